@@ -1,0 +1,4 @@
+from rlrecord.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reading recordings: one scan, and the frames, episodes and samplers on top of it."""

@@ -1,0 +1,188 @@
+"""One row group of one policy, narrowed by a selection: the unit that every reader reads."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlrecord.format import decode
+from rlrecord.format.batch import Id, Part
+from rlrecord.format.dtypes import Array
+from rlrecord.format.footer import Footer, PartEntry
+from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
+from rlrecord.storage.source import Source
+
+#: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
+RowFilter = Callable[["Chunk"], Array]
+
+
+class Selection(NamedTuple):
+    """Which rows are wanted; None stands for all. Ids are compared as text."""
+
+    policies: frozenset[str] | None = None
+    agents: frozenset[str] | None = None
+    phases: frozenset[str] | None = None
+    iterations: frozenset[int] | None = None
+    row_filters: tuple[RowFilter, ...] = ()
+
+    def wants(self, entry: PartEntry) -> bool:
+        """Whether a part may have wanted rows, judged by the footer alone."""
+        return (
+            (self.phases is None or entry.phase in self.phases)
+            and (self.iterations is None or entry.iteration in self.iterations)
+            and (self.agents is None or any(map(self.wants_agent, entry.agents)))
+        )
+
+    def wants_agent(self, agent: Id | None) -> bool:
+        return self.agents is None or (agent is not None and str(agent) in self.agents)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """Reads only the columns that are asked for. A name that this chunk lacks is left out of results."""
+
+    source: Source
+    group: int
+    selection: Selection = Selection()  # noqa: RUF009
+
+    @property
+    def footer(self) -> Footer:
+        return self.source.footer
+
+    @property
+    def policy_id(self) -> Id:
+        return self.footer.policy_id
+
+    @property
+    def key(self) -> tuple[str, str, int, int]:
+        """Names the row group, the same before and after it is sealed, and in any process."""
+        return (self.footer.segment, str(self.policy_id), *self.footer.row_groups[self.group][0][:2])
+
+    @cached_property
+    def entries(self) -> list[PartEntry]:
+        """The parts with rows that the footer cannot rule out."""
+        return [entry for entry in self.footer.row_groups[self.group] if entry.rows and self.selection.wants(entry)]
+
+    @cached_property
+    def rows(self) -> int:
+        """The number of selected rows. Only a filter on rows makes it read anything."""
+        if not self._splits_parts:
+            return sum(entry.rows for entry in self.entries)
+        mask = self.mask
+        return self.footer.group_rows[self.group] if mask is None else int(mask.sum())
+
+    @property
+    def mask(self) -> Array | None:
+        """Which of the row group's rows are selected, or None for all."""
+        packed = self._packed_mask
+        return None if packed is None else np.unpackbits(packed, count=self.footer.group_rows[self.group]).view(bool)
+
+    def whole(self) -> "Chunk":
+        """The same row group with all of its rows."""
+        return Chunk(self.source, self.group)
+
+    def arrow(self, names: Iterable[str]) -> dict[str, pa.Array]:
+        """The selected rows of columns in their stored types, with every row of `new_obs` filled in."""
+        arrays = self._read(names)
+        mask = self.mask
+        if mask is None:
+            return arrays
+        keep = pa.array(mask)
+        return {name: array.filter(keep) for name, array in arrays.items()}
+
+    def numpy(self, names: Iterable[str]) -> dict[str, Array]:
+        """The selected rows of columns in their own dtypes and shapes. See `decode.decode_column`."""
+        names = [name for name in names if name in self.footer.schema.names]
+        arrays = self.arrow([*names, *(NOTES_PREFIX + name for name in names)])
+        columns = self.footer.columns
+        return {
+            name: decode.decode_column(arrays, columns[name]) if name in columns else _context(arrays[name])
+            for name in names
+        }
+
+    def parts(self, keys: Collection[str] | None = None) -> Iterator[tuple[PartEntry, Part, dict[str, Any]]]:
+        """The parts as they were written, each with its batch's extras.
+
+        A part of which only some rows are selected comes with just those, and without padding,
+        extras, or values per sequence.
+
+        Args:
+            keys: Only these top-level keys of each part.
+        """
+        footer, policies = self.footer, self.selection.policies
+        entries = footer.row_groups[self.group]
+        # A part without rows may be listed in another policy's file.
+        wanted = [
+            self.selection.wants(entry)
+            and (policies is None or str(footer.layouts[entry.layout].policy_id) in policies)
+            for entry in entries
+        ]
+        if not any(wanted):
+            return
+        names = [
+            name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
+        ]
+        arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), "agent_id", EXTRAS_COLUMN])
+        mask = self.mask if self._splits_parts else None
+        starts = dict(
+            zip(
+                (entry[:2] for entry in entries),
+                np.cumsum([0, *(entry.rows for entry in entries)]).tolist(),
+                strict=False,
+            )
+        )
+        for entry, part, extras in decode.decode_parts(footer, self.group, arrays, wanted):
+            kept = None if mask is None else mask[starts[entry[:2]] :][: entry.rows]
+            if kept is not None and not kept.any():
+                continue
+            if kept is not None and not kept.all():
+                part = decode.take_rows(part, footer.layouts[entry.layout], kept)
+            if keys is not None:
+                part.columns = {key: value for key, value in part.columns.items() if key in keys or key == "seq_lens"}
+            yield entry, part, extras
+
+    def _read(self, names: Iterable[str]) -> dict[str, pa.Array]:
+        footer = self.footer
+        own = set(footer.schema.names)
+        names = [name for name in dict.fromkeys(names) if name in own]
+        follows = {name: column.follows for name in names if (column := footer.columns.get(name)) and column.follows}
+        arrays = self.source.read(self.group, own & {*names, *follows.values()})
+        for name, source in follows.items():
+            if source in arrays:
+                arrays[name] = decode.refill(footer, self.group, footer.columns[name], arrays[name], arrays[source])
+        return {name: arrays[name] for name in names}
+
+    @cached_property
+    def _has_unwanted_agents(self) -> bool:
+        wants = self.selection.wants_agent
+        return self.selection.agents is not None and not all(wants(a) for entry in self.entries for a in entry.agents)
+
+    @property
+    def _splits_parts(self) -> bool:
+        return bool(self.selection.row_filters) or self._has_unwanted_agents
+
+    @cached_property
+    def _packed_mask(self) -> Array | None:
+        entries, selection = self.footer.row_groups[self.group], self.selection
+        wanted = list(map(selection.wants, entries))
+        if all(wanted) and not self._splits_parts:
+            return None
+        mask = np.repeat(wanted, [entry.rows for entry in entries])
+        if self._has_unwanted_agents:
+            agents = self.source.read(self.group, ["agent_id"])["agent_id"]
+            mask &= pc.is_in(agents, pa.array(selection.agents, pa.string())).to_numpy(zero_copy_only=False)
+        for row_filter in selection.row_filters:
+            if mask.any():
+                mask &= row_filter(self.whole())
+        return None if mask.all() else np.packbits(mask)
+
+
+def _context(array: pa.Array) -> Array:
+    if pa.types.is_integer(array.type) and array.null_count:
+        return np.ma.MaskedArray(array.fill_null(0).to_numpy(), array.is_null().to_numpy(zero_copy_only=False))
+    values: Array = array.to_numpy(zero_copy_only=False)
+    return values

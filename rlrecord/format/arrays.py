@@ -1,0 +1,53 @@
+"""Other frameworks' arrays as NumPy arrays, without importing any framework."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from rlrecord.format.dtypes import Array, parse_dtype
+
+
+def is_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_foreign_array(value: Any) -> bool:
+    return not isinstance(value, np.ndarray | np.generic | type) and (
+        hasattr(value, "__array__") or hasattr(value, "__dlpack__")
+    )
+
+
+def to_numpy(value: Any) -> Array:
+    """A view of `value` where its memory allows, and otherwise a copy on the host."""
+    if is_tensor(value):
+        return _from_torch(value)
+    if hasattr(value, "__array__"):
+        try:
+            return np.asarray(value)
+        except TypeError:  # Device arrays refuse an implicit copy, but grant one through DLPack.
+            if not hasattr(value, "__dlpack__"):
+                raise
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):
+        return np.from_dlpack(value, device="cpu")
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided:
+        tensor = tensor.detach().to_dense()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    name = str(tensor.dtype).removeprefix("torch.")
+    array: Array
+    if name.startswith(("bfloat", "float8")):
+        same_width = torch.int16 if name == "bfloat16" else torch.uint8
+        array = tensor.detach().resolve_neg().view(same_width).numpy(force=True).view(parse_dtype(name))
+    elif name == "complex32":
+        array = tensor.detach().to(torch.complex64).numpy(force=True)
+    else:
+        array = tensor.numpy(force=True)
+    return array

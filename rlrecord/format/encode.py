@@ -1,0 +1,161 @@
+"""A batch as flat buffers: the cheap first half of writing, done while the caller waits.
+
+`assemble` is the second half. Each leaf becomes a list of buffers, by its kind:
+
+    array    the values (a wide `new_obs`: which rows are kept, then those rows)
+    ragged   the number of values in each row, then the values
+    text     an Arrow string array's three buffers
+    json     the same for the text, then for the notes if there are any; none if all rows are `{}`
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rlrecord.errors import BatchError
+from rlrecord.format import objects, values
+from rlrecord.format.batch import PHASES, Batch, Id, Part
+from rlrecord.format.dtypes import Array, raw_bytes
+from rlrecord.format.layout import Layout, Leaf, layout_of
+from rlrecord.format.leaves import Leaves, form_of, take_apart
+
+#: A contiguous array, or anything else with the buffer protocol.
+Buffer = Any
+
+
+@dataclass
+class EncodedPart:
+    layout: Layout
+    rows: int
+    #: The distinct agents.
+    agents: list[Id | None]
+    #: The buffers of each leaf, and last those of each row's index into `agents`, if it has several.
+    #: They may be views of the caller's arrays.
+    buffers: list[Sequence[Buffer]]
+    extras: str | None
+
+
+def encode_batch(batch: Batch, report: values.Report) -> list[EncodedPart]:
+    if batch.phase not in PHASES:
+        raise BatchError(f"phase is {batch.phase!r}; expected 'train' or 'eval'.")
+    for name, number in (("iteration", batch.iteration), ("env_steps", batch.env_steps)):
+        if number is not None and not (isinstance(number, int | np.integer) and 0 <= number < 2**63):
+            raise BatchError(f"{name} is {number!r}; expected a whole number from 0 up, or None.")
+    if not batch.parts:
+        raise BatchError("The batch has no parts. Give it at least one, which may be empty.")
+    return [_encode_part(part, {} if index else batch.extras, report) for index, part in enumerate(batch.parts)]
+
+
+def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.Report) -> EncodedPart:
+    leaves = take_apart(part)
+    reserved = tuple(
+        (name, form_of(np.asarray(example), (name,)))
+        for name, example in part.reserved.items()
+        if name not in part.columns
+    )
+    layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
+    buffers: list[Sequence[Buffer]] = [
+        (np.ascontiguousarray(value),)
+        if leaf.form.kind == "array" and leaf.follows is None and leaf.form.per != "part"
+        else _encode_leaf(leaf, value, layout, leaves, report)
+        for leaf, value in zip(layout.leaves, leaves.values, strict=True)
+    ]
+    agents, codes = _encode_agents(part, leaves)
+    buffers.append(codes)
+    return EncodedPart(layout, leaves.rows, agents, buffers, _encode_extras(part, batch_extras, leaves, report))
+
+
+def _encode_leaf(leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report: values.Report) -> Sequence[Buffer]:
+    if leaf.form.per == "part" or not len(value):
+        return ()
+    if leaf.follows is not None:
+        return _drop_repeated_rows(value, leaves.values[layout.index[leaf.follows]])
+    if leaf.form.kind == "ragged":
+        return np.array([row.size for row in value], np.int64), np.concatenate([row.reshape(-1) for row in value])
+    rows = value if type(value) is list else value.tolist()
+    if leaf.form.kind == "text":
+        return _string_buffers(rows, leaf.name)
+    if objects.all_empty(rows):
+        return ()
+    texts, notes = objects.encode_objects(rows, leaf.name, report)
+    return _string_buffers(texts, leaf.name) + (_string_buffers(notes, leaf.name) if any(notes) else [])
+
+
+def _string_buffers(rows: list[Any], name: str) -> list[Buffer]:
+    strings = pa.array(rows, pa.binary())
+    if isinstance(strings, pa.ChunkedArray):
+        raise BatchError(f"{name} holds more than 2 GiB of text. Write it in smaller batches.")
+    return [b"" if buffer is None else buffer for buffer in strings.buffers()]
+
+
+def _drop_repeated_rows(new_obs: Array, obs: Array) -> Sequence[Buffer]:
+    new_words, words = (_as_words(array) for array in (new_obs, obs))
+    kept = np.ones(len(new_obs), bool)
+    # A few rows at a time keep the comparison's result in the cache.
+    step = max(1, 2**17 // words.shape[1])
+    for start in range(0, len(kept) - 1, step):
+        stop = min(start + step, len(kept) - 1)
+        kept[start:stop] = (new_words[start:stop] != words[start + 1 : stop + 1]).any(axis=1)
+    return kept, new_words[kept]
+
+
+def _as_words(array: Array) -> Array:
+    rows = raw_bytes(array).reshape(len(array), -1)
+    return rows if rows.shape[1] % 8 else rows.view(np.uint64)
+
+
+def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequence[Buffer]]:
+    given = part.agent_id
+    if given is None and "agent_id" in part.columns:
+        node = dict(leaves.tree[1])["agent_id"]
+        form = leaves.forms[node] if type(node) is int else None
+        if form and not form.shape and (form.kind == "text" or "int" in form.dtype):
+            given = leaves.values[node]
+    if not isinstance(given, list | np.ndarray):
+        return [_agent(given)], ()
+    if len(given) != leaves.rows:
+        raise BatchError(
+            f"The batch has {leaves.rows} rows but agent_id has {len(given)}. Give one id for all rows, or one for each."
+        )
+    try:
+        if isinstance(given, np.ndarray) and given.dtype != object and given.ndim == 1:
+            distinct, codes = np.unique(given, return_inverse=True)
+            found = distinct.tolist()
+        else:
+            code_of = {agent: code for code, agent in enumerate(dict.fromkeys(given))}
+            found, codes = list(code_of), np.fromiter(map(code_of.__getitem__, given), np.int32, len(given))
+    except TypeError as error:
+        raise BatchError(f"agent_id must hold a string or an int for each row ({error}).") from error
+    agents = list(map(_agent, found))
+    if len({str(agent) for agent in agents}) != len(agents):
+        raise BatchError(f"Two of the agents {agents} have the same name as text. Rename one.")
+    return agents, ((codes.astype(np.int32),) if len(agents) > 1 else ())
+
+
+def _agent(agent: Any) -> Id | None:
+    if agent is None:
+        return None
+    return _checked_id(agent if isinstance(agent, str | int | np.integer) else str(agent), "agent_id")
+
+
+def _checked_id(value: Any, name: str) -> Id:
+    if isinstance(value, str) and (value.isascii() or value.encode("utf-8", "replace").decode() == value):
+        return str.__str__(value)
+    if isinstance(value, int | np.integer) and abs(value) < 2**63:
+        return int(value)
+    raise BatchError(f"{name} is {value!r}; expected a string or a 64-bit int.")
+
+
+def _encode_extras(part: Part, batch_extras: dict[str, Any], leaves: Leaves, report: values.Report) -> str | None:
+    extras = {
+        "batch": batch_extras,
+        "part": part.extras,
+        "padding": part.padding and [int(part.padding.length), bool(part.padding.stacked)],
+        "padding_values": {str(index): value for index, value in leaves.padding_values.items()},
+        "leaves": {str(i): leaves.values[i] for i, form in enumerate(leaves.forms) if form.per == "part"},
+    }
+    extras = {key: value for key, value in extras.items() if value}
+    return values.dumps(extras, "extras", report).decode() if extras else None

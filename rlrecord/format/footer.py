@@ -1,0 +1,110 @@
+"""The JSON under a file's `rlrecord` footer key."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import orjson
+import pyarrow as pa
+
+from rlrecord.errors import DamageError, VersionError
+from rlrecord.format.batch import Id
+from rlrecord.format.columns import Column, arrow_schema
+from rlrecord.format.layout import Layout, parse_layout
+
+FORMAT_VERSION = 1
+FOOTER_KEY = b"rlrecord"
+
+
+class PartEntry(NamedTuple):
+    """What the footer says about one part, whose rows are consecutive in one row group."""
+
+    batch_id: int
+    #: Which part of its batch this is, and how many the batch has.
+    position: int
+    parts: int
+    #: An index into the footer's layouts.
+    layout: int
+    rows: int
+    kind: str
+    env_steps: int | None
+    phase: str
+    iteration: int | None
+    #: Microseconds since 1970, UTC.
+    written_at: int
+    agents: list[Id | None]
+    #: Only for a part without rows. The others have theirs in the `_extras` column.
+    extras: str | None
+
+
+@dataclass(frozen=True)
+class Footer:
+    """Describes one file.
+
+    Attributes:
+        segment: The name of the journal that the file was sealed from.
+        run: Env, algorithm, library versions and the user's metadata.
+        policy: The policy's spaces, and what was done to its values.
+        row_groups: The parts in each row group. Only the first may be without rows.
+    """
+
+    writer_id: str
+    segment: str
+    policy_id: Id
+    run: dict[str, Any]
+    policy: dict[str, Any]
+    columns: dict[str, Column]
+    layouts: list[Layout]
+    row_groups: list[list[PartEntry]]
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return arrow_schema(self.columns.values())
+
+    @cached_property
+    def group_rows(self) -> list[int]:
+        return [sum(part.rows for part in group) for group in self.row_groups]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "writer_id": self.writer_id,
+            "segment": self.segment,
+            "policy_id": self.policy_id,
+            "run": self.run,
+            "policy": self.policy,
+            "columns": [column.to_json() for column in self.columns.values()],
+            "layouts": [orjson.Fragment(layout.text) for layout in self.layouts],
+            "row_groups": [list(map(tuple, group)) for group in self.row_groups],
+        }
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Footer":
+        return cls(
+            document["writer_id"],
+            document["segment"],
+            document["policy_id"],
+            dict(document["run"]),
+            dict(document["policy"]),
+            {column["name"]: Column.from_json(column) for column in document["columns"]},
+            [parse_layout(orjson.dumps(layout)) for layout in document["layouts"]],
+            [list(map(PartEntry._make, group)) for group in document["row_groups"]],
+        )
+
+
+def check_version(document: Any, file: str) -> None:
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is not int or version < 1:
+        raise damaged(file, "it states no format version")
+    if version > FORMAT_VERSION:
+        raise VersionError(
+            f"{file} has format version {version}, but this rlrecord reads up to version {FORMAT_VERSION}. "
+            "Upgrade rlrecord to read it."
+        )
+
+
+def damaged(file: str, cause: str) -> DamageError:
+    return DamageError(
+        f"{file} is damaged: {cause}. Restore it from a copy, or read the rest of the dataset with "
+        "rlrecord.open(..., skip_damaged=True)."
+    )

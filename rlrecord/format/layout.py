@@ -1,0 +1,176 @@
+"""A part's layout: its nesting, and the dtype and shape of each leaf as it was written."""
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import orjson
+
+from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import is_small_float, parse_dtype
+
+CONTEXT_COLUMNS = ("policy_id", "agent_id", "phase", "iteration", "writer_id", "batch_id", "written_at")
+EXTRAS_COLUMN = "_extras"
+NOTES_PREFIX = "_types."
+#: A tensor with at least this many bytes in a row is stored as bytes rather than as a list.
+WIDE_BYTES = 1024
+
+# Readers add `policy` from the folder's name.
+_TAKEN_NAMES = frozenset({*CONTEXT_COLUMNS, EXTRAS_COLUMN, "policy"})
+
+#: A leaf's index, or `("dict" | "ordered_dict" | "tuple", ((key, Tree), ...))`.
+Tree = Any
+Path = tuple[Id, ...]
+
+
+class Form(NamedTuple):
+    """What a leaf holds.
+
+    Attributes:
+        kind: `array`, `ragged` (arrays of varying length), `text` or `json`.
+        dtype: Of the array; of each row's array if ragged.
+        shape: Of one row. A ragged row's first dimension is -1.
+        per: `step`, `sequence`, or `part` for a value that is kept with the part's extras.
+        padded: Whether the caller's value included padding.
+        is_list: Whether the rows came in a list and not in an array.
+    """
+
+    kind: str
+    dtype: str
+    shape: tuple[int, ...] = ()
+    per: str = "step"
+    padded: bool = False
+    is_list: bool = False
+
+    @property
+    def row_bytes(self) -> int:
+        return parse_dtype(self.dtype).itemsize * math.prod(self.shape)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.kind == "array" and self.row_bytes >= WIDE_BYTES
+
+
+@dataclass(frozen=True)
+class Leaf:
+    name: str
+    path: Path
+    #: The container that each key of the path after the first is looked up in.
+    nesting: tuple[str, ...]
+    form: Form
+    #: For a wide `new_obs`, the `obs` column whose next row it usually equals.
+    follows: str | None = None
+
+
+class Layout:
+    """Build with `layout_of` or `parse_layout`, which return the same object for the same layout."""
+
+    def __init__(self, policy_id: Id, tree: Tree, forms: Sequence[Form], reserved: Sequence[tuple[str, Form]]) -> None:
+        self.policy_id = policy_id
+        self.tree = tree
+        self.leaves = _name_leaves(tree, forms)
+        self.reserved = tuple(Leaf(name, (name,), (), form) for name, form in reserved)
+        self.index = {leaf.name: number for number, leaf in enumerate(self.leaves)}
+        arrays = {i: leaf.form for i, leaf in enumerate(self.leaves) if leaf.form.kind in ("array", "ragged")}
+        #: The wide leaves of single bytes, which compress well.
+        self.images = [i for i, form in arrays.items() if form.is_wide and parse_dtype(form.dtype).itemsize == 1]
+        #: Whether every array has a dtype that Python's buffer protocol knows.
+        self.has_plain_dtypes = all(
+            parse_dtype(form.dtype).char in "?bBhHiIlLqQefd" and not is_small_float(parse_dtype(form.dtype))
+            for form in arrays.values()
+        )
+        document = {
+            "policy_id": policy_id,
+            "tree": tree,
+            "leaves": [{"name": leaf.name, **_form_to_json(leaf.form)} for leaf in self.leaves],
+            "reserved": [{"name": name, **_form_to_json(form)} for name, form in reserved],
+        }
+        self.text = orjson.dumps(document)
+        #: The keys, if nothing is nested.
+        self._flat_keys = [key for key, _ in tree[1]] if all(type(node) is int for _, node in tree[1]) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return parse_layout, (self.text,)
+
+    def nest(self, leaves: Sequence[Any]) -> dict[str, Any]:
+        """A part's columns from the value of each leaf."""
+        if self._flat_keys is not None:
+            return dict(zip(self._flat_keys, leaves, strict=True))
+        columns: dict[str, Any] = _nest(self.tree, leaves)
+        return columns
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(policy_id: Id, tree: Tree, forms: tuple[Form, ...], reserved: tuple[tuple[str, Form], ...]) -> Layout:
+    return Layout(policy_id, tree, forms, reserved)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_layout(text: bytes) -> Layout:
+    document = orjson.loads(text)
+    return layout_of(
+        document["policy_id"],
+        _frozen(document["tree"]),
+        tuple(map(_form_from_json, document["leaves"])),
+        tuple((leaf["name"], _form_from_json(leaf)) for leaf in document["reserved"]),
+    )
+
+
+def is_side_column(name: str) -> bool:
+    """Whether this column only serves exact readback."""
+    return name == EXTRAS_COLUMN or name.startswith(NOTES_PREFIX)
+
+
+def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
+    leaves: list[Leaf] = []
+    names: dict[Path, str] = {}
+    places = list(_walk(tree, (), ()))
+    taken: set[str] = set()
+    for path, _ in places:
+        name = ".".join(map(str, path))
+        # DuckDB ignores the case of column names.
+        if name.lower() in _TAKEN_NAMES or name.startswith(NOTES_PREFIX) or not name:
+            name = f"user.{name}"
+        while name in taken:
+            name += "~"
+        taken.add(name)
+        names[path] = name
+    form_at = {path: form for (path, _), form in zip(places, forms, strict=True)}
+    for path, nesting in places:
+        form, source = form_at[path], ("obs", *path[1:])
+        follows = path[0] == "new_obs" and form.is_wide and form.per == "step" and form_at.get(source) == form
+        leaves.append(Leaf(names[path], path, nesting[1:], form, names[source] if follows else None))
+    return tuple(leaves)
+
+
+def _walk(tree: Tree, path: Path, nesting: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    if type(tree) is int:
+        yield path, nesting
+    else:
+        for key, node in tree[1]:
+            yield from _walk(node, (*path, key), (*nesting, tree[0]))
+
+
+def _nest(tree: Tree, leaves: Sequence[Any]) -> Any:
+    if type(tree) is int:
+        return leaves[tree]
+    items = {key: _nest(node, leaves) for key, node in tree[1]}
+    if tree[0] == "tuple":
+        return tuple(items.values())
+    return OrderedDict(items) if tree[0] == "ordered_dict" else items
+
+
+def _frozen(node: Any) -> Any:
+    return tuple(map(_frozen, node)) if type(node) is list else node
+
+
+def _form_to_json(form: Form) -> dict[str, Any]:
+    defaults = Form._field_defaults
+    return {key: value for key, value in form._asdict().items() if key not in defaults or defaults[key] != value}
+
+
+def _form_from_json(leaf: dict[str, Any]) -> Form:
+    return Form(**{key: _frozen(value) for key, value in leaf.items() if key in Form._fields})

@@ -1,0 +1,245 @@
+"""Checks a caller's columns and takes them apart into leaves with one value per row."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.errors import BatchError
+from rlrecord.format.arrays import is_foreign_array, to_numpy
+from rlrecord.format.batch import Padding, Part
+from rlrecord.format.dtypes import Array, DType, dtype_name, is_number, raw_bytes
+from rlrecord.format.layout import Form, Path, Tree
+from rlrecord.format.values import MAX_DEPTH
+
+INFO_COLUMNS = ("infos", "new_infos")
+
+
+class Leaves(NamedTuple):
+    tree: Tree
+    forms: list[Form]
+    #: For each leaf, an array or a list without padding.
+    values: list[Any]
+    rows: int
+    #: For each leaf by its index, what it held in its padding, unless that was zeros or None.
+    padding_values: dict[int, Any]
+
+
+def take_apart(part: Part) -> Leaves:
+    if not isinstance(part.columns, Mapping):
+        raise BatchError(
+            f"Expected a mapping from column names to arrays, found {type(part.columns).__name__}. "
+            'Pass something like {"obs": obs, "actions": actions, "rewards": rewards}.'
+        )
+    paths: list[Path] = []
+    values: list[Any] = []
+    tree = ("dict", _flatten(part.columns, (), paths, values))
+    lengths = list(map(len, values))
+    if part.padding is None and ("seq_lens",) not in paths:
+        rows = lengths[0] if lengths else 0
+        if lengths.count(rows) != len(lengths):
+            other = next(index for index, length in enumerate(lengths) if length != rows)
+            raise _unequal(f"{_show(paths[0])} has {rows} rows", paths[other], lengths[other])
+        return Leaves(tree, list(map(form_of, values, paths)), values, rows, {})
+    return _take_apart_sequences(tree, paths, values, part.padding)
+
+
+def form_of(value: Any, path: Path) -> Form:
+    if type(value) is not list and value.dtype.kind != "O":
+        form = _array_form(value.dtype, value.shape[1:])
+        if form is None:
+            raise BatchError(
+                f"{_show(path)} has the dtype {value.dtype}, which cannot be stored. "
+                "Pass its fields as a dict of plain arrays."
+            )
+        if form.kind != "text" or _is_text(value.tolist()):
+            return form
+        return form._replace(kind="array")
+    is_list = type(value) is list
+    if path[0] not in INFO_COLUMNS and (is_list or value.ndim == 1):
+        types = set(map(type, value))
+        if str in types and types <= {str, type(None)} and _is_text(value):
+            return Form("text", "object", is_list=is_list)
+        if types == {np.ndarray} and (ragged := _ragged_form(value)):
+            return ragged._replace(is_list=is_list)
+    return Form("json", "object", () if is_list else value.shape[1:], is_list=is_list)
+
+
+def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tuple[Any, ...]:
+    if len(path) > MAX_DEPTH:
+        raise BatchError(f"{_show(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    children = []
+    for key, value in enumerate(node) if isinstance(node, tuple) else node.items():
+        if type(key) is not str or not key.isascii():
+            key = _checked_key(key, path)
+        here = (*path, key)
+        if type(value) is not np.ndarray or not value.ndim:
+            if isinstance(value, Mapping | tuple):
+                container = (
+                    "tuple" if isinstance(value, tuple) else "ordered_dict" if type(value) is OrderedDict else "dict"
+                )
+                children.append((key, (container, _flatten(value, here, paths, values))))
+                continue
+            value = _as_rows(value, here)
+        children.append((key, len(values)))
+        paths.append(here)
+        values.append(value)
+    return tuple(children)
+
+
+def _checked_key(key: Any, path: Path) -> str | int:
+    if isinstance(key, str) and _is_text([key]):
+        return str.__str__(key)
+    if path and isinstance(key, int | np.integer) and abs(key) < 2**63:
+        return int(key)
+    where = f"a key of {_show(path)}: those are strings or ints" if path else "a column name: those are strings"
+    raise BatchError(f"{key!r} cannot be {where}. Rename it.")
+
+
+def _as_rows(value: Any, path: Path) -> Any:
+    """An array with at least one dimension, or a list of rows that fit in none."""
+    if isinstance(value, list):
+        return _from_list(value, path)
+    if np.ma.is_masked(value):
+        raise BatchError(f"{_show(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
+    if isinstance(value, np.ndarray | range):
+        value = np.asarray(value)
+    elif is_foreign_array(value):
+        value = _from_foreign(value, path)
+    if not isinstance(value, np.ndarray) or not value.ndim:
+        raise BatchError(
+            f"{_show(path)} is a single {type(value).__name__}, but a column has a value for each row. "
+            "Pass an array or a list, also for a batch of one step."
+        )
+    return value
+
+
+def _from_foreign(value: Any, path: Path) -> Array:
+    try:
+        return to_numpy(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise BatchError(f"{_show(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
+
+
+def _from_list(rows: list[Any], path: Path) -> Any:
+    """Numbers become an array, as in a `SampleBatch`, if that changes no value."""
+    if path[0] in INFO_COLUMNS:
+        return list(rows)
+    if rows and is_foreign_array(rows[0]):
+        rows = [_from_foreign(row, path) if is_foreign_array(row) else row for row in rows]
+    try:
+        array = np.array(rows)
+    except (ValueError, TypeError, RuntimeError):
+        return list(rows)
+    may_have_rounded_ints = array.dtype == np.float64 and bool((np.abs(array) >= 2**53).any())
+    if may_have_rounded_ints and any(isinstance(x, int | np.integer) for x in np.array(rows, dtype=object).flat):
+        return list(rows)
+    return array if is_number(array.dtype) else list(rows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _array_form(dtype: DType, shape: tuple[int, ...]) -> Form | None:
+    name = dtype_name(dtype)
+    if name is None or not dtype.itemsize:
+        return None
+    return Form("text" if dtype.kind == "U" and not shape else "array", name, shape)
+
+
+def _ragged_form(rows: Any) -> Form | None:
+    kinds = {(row.dtype, row.ndim, row.shape[1:]) for row in rows}
+    dtype, ndim, inner = kinds.pop()
+    if kinds or not ndim or 0 in inner or not is_number(dtype):
+        return None
+    return Form("ragged", dtype.name, (-1, *inner))
+
+
+def _is_text(rows: Any) -> bool:
+    try:
+        "".join(filter(None, rows)).encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padding: Padding | None) -> Leaves:
+    seq_lens = _checked_seq_lens(paths, values, padding)
+    sequences = len(seq_lens)
+    # A sequence without steps has no first row to hold its values.
+    per_sequence = "sequence" if sequences and seq_lens.all() else "part"
+    is_state = [
+        path == ("seq_lens",) or (str(path[0]).startswith("state_in") and len(value) == sequences)
+        for path, value in zip(paths, values, strict=True)
+    ]
+    rows, expected = int(seq_lens.sum()), f"seq_lens adds up to {seq_lens.sum()} rows"
+    if not sequences and not all(is_state):
+        first = is_state.index(False)
+        rows = len(values[first])
+        expected = f"{_show(paths[first])} has {rows} rows"
+    real = None
+    if padding is not None:
+        real = (np.arange(padding.length) < seq_lens[:, None]).reshape(-1)
+        expected += f" in {sequences} sequences padded to {padding.length}"
+    forms, padding_values = [], {}
+    for index, (path, value) in enumerate(zip(paths, values, strict=True)):
+        if is_state[index]:
+            forms.append(form_of(value, path)._replace(per=per_sequence))
+            continue
+        flat = _padded_rows(value, sequences, padding)
+        if flat is not None and real is not None:
+            values[index], rest = _select(flat, real), _select(flat, ~real)
+            if not _is_blank(rest):
+                padding_values[index] = rest
+        elif len(value) != rows:
+            raise _unequal(expected, path, len(value))
+        forms.append(form_of(values[index], path)._replace(padded=flat is not None))
+    return Leaves(tree, forms, values, rows, padding_values)
+
+
+def _checked_seq_lens(paths: list[Path], values: list[Any], padding: Padding | None) -> Array:
+    if ("seq_lens",) not in paths:
+        raise BatchError("The batch is padded but has no seq_lens, so padding cannot be told from steps. Add it.")
+    given = values[paths.index(("seq_lens",))]
+    if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iuf" and np.isfinite(given).all():
+        seq_lens = given.astype(np.int64)
+        if (seq_lens == given).all() and (seq_lens >= 0).all():
+            if padding is not None and (seq_lens > padding.length).any():
+                raise BatchError(
+                    f"seq_lens has a sequence of {seq_lens.max()} steps, but sequences are padded to "
+                    f"{padding.length}. Correct seq_lens or max_seq_len."
+                )
+            return seq_lens
+    raise BatchError("seq_lens must hold one whole number of steps for each sequence. Correct it, or rename it.")
+
+
+def _padded_rows(value: Any, sequences: int, padding: Padding | None) -> Any:
+    """The value with a row for each step and each padding slot, or None if it is not padded."""
+    if padding is None or not sequences:
+        return None
+    if not padding.stacked:
+        return value if len(value) == sequences * padding.length else None
+    if isinstance(value, np.ndarray) and value.shape[:2] == (sequences, padding.length):
+        return value.reshape(sequences * padding.length, *value.shape[2:])
+    return None
+
+
+def _select(rows: Any, mask: Array) -> Any:
+    return [rows[index] for index in np.flatnonzero(mask)] if type(rows) is list else rows[mask]
+
+
+def _is_blank(rows: Any) -> bool:
+    if type(rows) is list or rows.dtype == object:
+        return all(row is None for row in (rows if type(rows) is list else rows.flat))
+    return not raw_bytes(rows).any()
+
+
+def _unequal(expected: str, path: Path, found: int) -> BatchError:
+    return BatchError(
+        f"{expected} but {_show(path)} has {found}. Every column needs one value for each step; "
+        "nothing of this batch was written."
+    )
+
+
+def _show(path: Path) -> str:
+    return ".".join(map(str, path))

@@ -1,0 +1,96 @@
+"""`SampleBatch` and `MultiAgentBatch` to and from the batches that the core stores."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+from rlrecord.errors import BatchError
+from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
+
+#: A `SampleBatch`'s attributes, with the values that a new one has.
+_ATTRIBUTES = {
+    "time_major": None,
+    "max_seq_len": None,
+    "zero_padded": False,
+    "_is_training": False,
+    "num_grad_updates": None,
+    "_slice_seq_lens_in_B": False,
+}
+
+
+def from_rllib(batch: Any, *, phase: str = "train", iteration: int | None = None) -> Batch:
+    """A view of a `SampleBatch`, a `MultiAgentBatch` or a plain mapping. Nothing is copied."""
+    if isinstance(batch, MultiAgentBatch):
+        parts = [part_of(own, policy_id) for policy_id, own in batch.policy_batches.items()]
+        extras = {} if parts else {"no_policies": True}
+        return Batch(parts or [Part({})], "MultiAgentBatch", int(batch.env_steps()), phase, iteration, extras)
+    if isinstance(batch, SampleBatch):
+        return Batch([part_of(batch, DEFAULT_POLICY)], "SampleBatch", None, phase, iteration)
+    if isinstance(batch, Mapping):
+        return Batch([Part(batch)], phase=phase, iteration=iteration)
+    raise BatchError(f"Expected a SampleBatch, a MultiAgentBatch or an episode, found {type(batch).__name__}.")
+
+
+def to_rllib(batch: Batch) -> Any:
+    """The object that was written. A plain mapping comes back as a `SampleBatch`, or, if it has another
+    policy than the default, as a `MultiAgentBatch`."""
+    if batch.kind.endswith("Episode"):
+        from rlrecord.rllib.episodes import to_episodes
+
+        return to_episodes(batch)
+    parts = [] if batch.extras.get("no_policies") else batch.parts
+    if batch.kind != "MultiAgentBatch" and [part.policy_id for part in parts] == [DEFAULT_POLICY]:
+        return sample_batch_of(parts[0])
+    policy_batches = {part.policy_id: sample_batch_of(part) for part in parts}
+    most_rows = max((own.count for own in policy_batches.values()), default=0)
+    return MultiAgentBatch(policy_batches, most_rows if batch.env_steps is None else batch.env_steps)
+
+
+def part_of(batch: SampleBatch, policy_id: Id) -> Part:
+    # Through `dict`, because a SampleBatch notes each key that is read, and may convert its value.
+    columns = dict(dict.items(batch))
+    extras = {name: value for name, new in _ATTRIBUTES.items() if (value := getattr(batch, name, new)) is not new}
+    return Part(columns, policy_id, padding=_padding_of(batch, columns), extras=extras)
+
+
+def sample_batch_of(part: Part) -> SampleBatch:
+    batch = SampleBatch(part.columns)
+    # The constructor turns lists into arrays and takes some keys for arguments.
+    dict.clear(batch)
+    dict.update(batch, part.columns)
+    for name, value in part.extras.items():
+        if name in _ATTRIBUTES:
+            setattr(batch, name, value)
+    return batch
+
+
+def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
+    seq_lens = columns.get(SampleBatch.SEQ_LENS)
+    if not batch.zero_padded or seq_lens is None or not len(seq_lens):
+        return None
+    sequences = len(seq_lens)
+    shapes = [
+        shape
+        for key, value in columns.items()
+        if key != "seq_lens" and not key.startswith("state_in")
+        for shape in _shapes(value)
+    ]
+    # The new API stack pads to [sequences, length, ...], and leaves max_seq_len at the longest sequence.
+    if (
+        shapes
+        and all(len(shape) > 1 and shape[0] == sequences for shape in shapes)
+        and len({shape[1] for shape in shapes}) == 1
+    ):
+        if int(seq_lens.max()) > 1 or batch._slice_seq_lens_in_B:
+            return Padding(shapes[0][1], stacked=True)
+    return Padding(int(batch.max_seq_len))
+
+
+def _shapes(value: Any) -> list[tuple[int, ...]]:
+    if isinstance(value, Mapping | tuple):
+        return [
+            shape for inner in (value.values() if isinstance(value, Mapping) else value) for shape in _shapes(inner)
+        ]
+    return [] if isinstance(value, list) else [tuple(np.shape(value) if not hasattr(value, "shape") else value.shape)]

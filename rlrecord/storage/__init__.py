@@ -1,0 +1,1 @@
+"""The writer, its journal, and the files that it publishes, on any file system."""

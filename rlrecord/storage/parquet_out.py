@@ -1,0 +1,70 @@
+"""Encoding one of a segment's files as Parquet."""
+
+import base64
+import zlib
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlrecord.format.footer import FOOTER_KEY, Footer
+from rlrecord.format.layout import CONTEXT_COLUMNS, is_side_column
+from rlrecord.storage.checksums import BLANK, chunk_range, fill_in, footer_start
+from rlrecord.storage.segment import SegmentFile
+
+_PAGE_BYTES = 2**20
+_WITH_STATISTICS = ("eps_id", "agent_id", "phase", "iteration", "batch_id")
+
+
+def encode_file(file: SegmentFile) -> list[Any]:
+    """The file's bytes, in pieces."""
+    footer = file.footer
+    names = footer.schema.names
+    document = footer.to_json()
+    sink = pa.BufferOutputStream()
+    writer = None
+    for group in range(len(footer.row_groups)):
+        table = pa.table(file.assemble(group, names))
+        writer = writer or pq.ParquetWriter(sink, table.schema, **_options(footer))
+        writer.write_table(table, row_group_size=max(len(table), 1))
+    assert writer is not None
+    # The tables' repeated text is dictionary-encoded, which is faster to write, but readers should
+    # see plain strings. So the Arrow schema that they restore is given here and not taken from the tables.
+    schema = footer.schema.with_metadata({FOOTER_KEY: orjson.dumps(document)})
+    checksums = {"footer": BLANK, "chunks": BLANK * len(names) * len(footer.row_groups)}
+    writer.add_key_value_metadata(
+        {
+            b"ARROW:schema": base64.b64encode(schema.serialize()),
+            FOOTER_KEY: orjson.dumps(document | {"crc32": checksums}),
+        }
+    )
+    writer.close()
+    data = memoryview(sink.getvalue()).cast("B")
+    start = footer_start(data)
+    metadata = pq.read_metadata(pa.BufferReader(data))
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    ranges = (chunk_range(group.column(index)) for group in groups for index in range(len(names)))
+    return [data[:start], fill_in(bytes(data[start:]), [zlib.crc32(data[first:end]) for first, end in ranges])]
+
+
+def _options(footer: Footer) -> dict[str, Any]:
+    encodings = {}
+    for column in footer.columns.values():
+        if column.encoding in ("scalar", "fixed_list", "list") and column.stored.startswith("float"):
+            encodings[column.name if column.encoding == "scalar" else f"{column.name}.list.element"] = (
+                "BYTE_STREAM_SPLIT"
+            )
+    widest = max((column.row_bytes for column in footer.columns.values() if column.encoding == "bytes"), default=1)
+    return {
+        "compression": "zstd",
+        "compression_level": 1,
+        "use_dictionary": [name for name in footer.schema.names if name in CONTEXT_COLUMNS or is_side_column(name)],
+        "column_encoding": encodings,
+        "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
+        "data_page_size": _PAGE_BYTES,
+        # Parquet looks at a page's size only between batches, and a page of images should stay in the cache.
+        "write_batch_size": max(8, min(8192, _PAGE_BYTES // widest)),
+        "write_page_checksum": True,
+        "store_schema": False,
+    }

@@ -1,0 +1,173 @@
+"""The thread that seals a writer's journals, and the bounded queue in front of it."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping
+
+from rlrecord.errors import WriteError
+from rlrecord.format.columns import Column, arrow_schema
+from rlrecord.storage.journal import Journal
+from rlrecord.storage.location import Location
+from rlrecord.storage.seal import publish_segment, read_back
+from rlrecord.storage.segment import SegmentFile
+
+# A sealer with journals is kept alive by its thread, even after its writer was dropped.
+_sealers: "weakref.WeakSet[Sealer]" = weakref.WeakSet()
+
+
+class Sealer:
+    """Holds the journal that is being written, and seals full or old ones in order.
+
+    Callers hold `lock` for every method and attribute. A journal whose seal fails stays first in the
+    queue, and is tried again once the failure has been raised to the caller.
+
+    Attributes:
+        current: The journal that takes the next batch, if one is open.
+        notices: Warnings for the caller's thread to give.
+    """
+
+    def __init__(self, root: Location, max_age_s: float) -> None:
+        self.lock = threading.RLock()
+        self.current: Journal | None = None
+        self.notices: list[str] = []
+        self._root = root
+        self._max_age_s = max_age_s
+        self._changed = threading.Condition(self.lock)
+        self._queue: deque[Journal] = deque()
+        self._failure: BaseException | None = None
+        self._thread: threading.Thread | None = None
+        self._known: dict[str, Mapping[str, Column]] = {}
+        self._drifted: set[str] = set()
+        _sealers.add(self)
+
+    @property
+    def journals(self) -> list[Journal]:
+        return [*self._queue, *filter(None, [self.current])]
+
+    def begin(self, journal: Journal) -> None:
+        self.current = journal
+        if self._thread is None:
+            thread = threading.Thread(target=self._run, name="rlrecord-sealer", daemon=True)
+            thread.start()
+            self._thread = thread
+        self._changed.notify_all()
+
+    def rotate(self) -> None:
+        """Queue the current journal to be sealed."""
+        if self.current is not None:
+            if self.current not in self._queue:
+                self._queue.append(self.current)
+            self.current = None
+            self._changed.notify_all()
+
+    def wait(self, max_bytes: int) -> None:
+        """Block while more than `max_bytes` are queued; -1 waits for all. Raises a failed seal."""
+        while self._failure is None and self._queue and sum(j.value_bytes for j in self._queue) > max_bytes:
+            self._changed.wait()
+        if self._failure is not None:
+            error = self._describe(self._failure)
+            self._retry()
+            raise error
+
+    def drain(self) -> None:
+        """Seal everything. After a failure the journals are left, unlocked, for recovery."""
+        self.rotate()
+        self._retry()  # A seal that failed before gets one more try, which loses nothing if it works.
+        while self._failure is None and self._queue:
+            self._changed.wait()
+        if self._failure is not None:
+            error = self._describe(self._failure)
+            self.abandon()
+            self._retry()  # With nothing left, the thread ends.
+            raise error
+
+    def abandon(self) -> None:
+        for journal in self.journals:
+            journal.close()
+        self._queue.clear()
+        self.current = None
+
+    def _retry(self) -> None:
+        self._failure = None
+        self._changed.notify_all()
+
+    def _describe(self, failure: BaseException) -> WriteError:
+        error = WriteError(
+            f"Cannot seal a file in {self._root}: {self._root.explain(failure)}. Earlier batches are safe in the "
+            f"journal. Remove the cause, then call flush(), or after closing run: rlrecord recover {self._root}"
+        )
+        # A driver's traceback may show credentials.
+        error.__cause__ = failure if self._root.is_local else None
+        return error
+
+    def _run(self) -> None:
+        while (journal := self._next()) is not None:
+            try:
+                files = publish_segment(self._root, read_back(journal), self._known)
+                with self.lock:
+                    self._remember(files)
+                    journal.remove()
+                    self._queue.popleft()
+                    self._changed.notify_all()
+            except BaseException as error:
+                with self.lock:
+                    self._failure = error
+                    self._changed.notify_all()
+
+    def _next(self) -> Journal | None:
+        """The next journal to seal, or None when the writer is idle and the thread should end."""
+        with self.lock:
+            while self._queue or self.current is not None:
+                left = None if self.current is None else self.current.started + self._max_age_s - time.monotonic()
+                if left is not None and left <= 0:
+                    self.rotate()
+                elif self._queue and self._failure is None:
+                    return self._queue[0]
+                else:
+                    self._changed.wait(left and min(left, threading.TIMEOUT_MAX))
+            self._thread = None
+            return None
+
+    def _remember(self, files: list[SegmentFile]) -> None:
+        for file in files:
+            folder = file.target.partition("/")[0]
+            before = self._known.get(folder)
+            self._known[folder] = file.footer.columns
+            if before is None or folder in self._drifted:
+                continue
+            changed = set(arrow_schema(before.values())) ^ set(file.footer.schema)
+            if changed:
+                self._drifted.add(folder)
+                names = sorted({field.name for field in changed if not field.name.startswith("_")})
+                self.notices.append(
+                    f"The columns {names} of policy {file.footer.policy_id!r} differ from those of its earlier files. "
+                    "Nothing is lost, but pandas and polars expect one schema in a folder: read it with "
+                    "rlrecord.open, or merge it with `rlrecord compact`."
+                )
+
+
+@atexit.register
+def _seal_at_exit() -> None:
+    failures = []
+    for sealer in list(_sealers):
+        try:
+            with sealer.lock:
+                sealer.drain()
+        except WriteError as error:
+            failures.append(str(error))
+    if failures:
+        raise WriteError("\n".join(failures))
+
+
+def _let_go_in_child() -> None:
+    # A forked child that kept the journals open would keep their locks after its parent's death.
+    for sealer in list(_sealers):
+        sealer.abandon()
+    _sealers.clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

@@ -1,0 +1,280 @@
+"""The one writer under every source of batches."""
+
+import os
+import socket
+import tempfile
+import time
+import warnings
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from rlrecord._version import __version__
+from rlrecord.errors import BatchError, ConfigError, RLRecordWarning, WriteError
+from rlrecord.format import values
+from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.format.encode import EncodedPart, encode_batch
+from rlrecord.format.footer import FORMAT_VERSION
+from rlrecord.storage import disk, records
+from rlrecord.storage.journal import Journal
+from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy_folder
+from rlrecord.storage.sealer import Sealer
+from rlrecord.storage.staging import Staging
+
+_Self = TypeVar("_Self", bound="Writer")
+
+_MAX_FOLDER_NAME = 255
+
+
+class Writer:
+    """Appends batches to a dataset. Any number of writers may share one.
+
+    Once `write` returns, the batch survives the death of the process; once `flush` returns, that of
+    the machine. If `write` raises an rlrecord error, nothing of that batch was stored.
+
+    Args:
+        path: A folder or an fsspec URL. It is created if need be.
+        storage_options: For the URL's file system.
+        metadata: Anything JSON can hold, to keep in every file.
+        strict: Refuse a batch with an object that cannot be stored, rather than store its `repr`.
+        max_file_bytes: Seal before the journal's batches exceed this, counted before compression.
+        max_age_s: Seal when the journal's first batch is this many seconds old.
+        max_pending_bytes: `write` waits while more than this is queued to be sealed.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        strict: bool = False,
+        max_file_bytes: int = 64 * 2**20,
+        max_age_s: float = 300.0,
+        max_pending_bytes: int = 256 * 2**20,
+    ) -> None:
+        limits = {"max_file_bytes": max_file_bytes, "max_age_s": max_age_s, "max_pending_bytes": max_pending_bytes}
+        for name, limit in limits.items():
+            if not isinstance(limit, int | float | np.number) or not limit > 0:
+                raise ConfigError(f"{name} is {limit!r}; expected a number above 0.")
+        self.location = Location.parse(path, storage_options)
+        self.writer_id = os.urandom(6).hex()
+        self._strict = strict
+        self._max_file_bytes = max_file_bytes
+        self._max_pending_bytes = max_pending_bytes
+        self._journal_folder = self.location.journal_folder()
+        self._sealer = Sealer(self.location, max_age_s)
+        self._staging = Staging(self._store, max_pending_bytes)
+        self._pid = os.getpid()
+        self._closed = False
+        self._batches = self._segments = self._clock = 0
+        self._reported: set[str] = set()
+        self._policies: set[Id] = set()
+        self._description: dict[str, Any] = {
+            "version": FORMAT_VERSION,
+            "writer_id": self.writer_id,
+            "host": socket.gethostname(),
+            "dataset": str(self.location),
+            "run": {"libraries": {"rlrecord": __version__, "numpy": np.__version__, "pyarrow": pa.__version__}},
+            "policies": {},
+        }
+        self._is_described = False
+        if not isinstance(metadata, Mapping | None):
+            raise ConfigError(f"metadata is a {type(metadata).__name__}; expected a dict.")
+        self.describe(run={"user": metadata or {}})
+        self._check_writable()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def write(
+        self,
+        columns: Mapping[str, Any],
+        *,
+        policy_id: Id = DEFAULT_POLICY,
+        agent_id: Any = None,
+        phase: str = "train",
+        iteration: int | None = None,
+    ) -> None:
+        """Store a batch of one policy. The caller may change its arrays as soon as this returns.
+
+        Args:
+            columns: A value for each row under each name: an array, a tensor or a list, or dicts and
+                tuples of those.
+            agent_id: A string or an int for all rows, or a list or array with one for each.
+            phase: `"train"` or `"eval"`.
+        """
+        self.write_batch(Batch([Part(columns, policy_id, agent_id)], phase=phase, iteration=iteration))
+
+    def write_batch(self, batch: Batch) -> None:
+        """Store a batch of any number of policies, as the adapters build it."""
+        self._check_usable()
+        self._staging.submit(batch)
+
+    def describe(
+        self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
+    ) -> None:
+        """Add to what the footers of the current and later files say of the run and of each policy."""
+        new = self._as_json(
+            {"run": run or {}, "policies": {str(key): value for key, value in (policies or {}).items()}}
+        )
+        with self._sealer.lock:
+            own_run = self._description["run"]
+            own_run |= new["run"] | {"libraries": own_run["libraries"] | new["run"].get("libraries", {})}
+            for policy_id, described in new["policies"].items():
+                self._description["policies"].setdefault(policy_id, {}).update(described)
+            self._is_described = False
+
+    def flush(self, *, seal: bool = True) -> None:
+        """Make every batch so far survive the machine.
+
+        Args:
+            seal: Also turn the journal into Parquet files, which other programs can read. Without it
+                the journal is only synced, so frequent flushes make no small files. A URL is always sealed.
+        """
+        if self._closed:
+            return
+        self._check_usable()
+        self._staging.drain()
+        with self._sealer.lock:
+            if seal or not self.location.is_local:
+                self._sealer.rotate()
+            self._sealer.wait(-1)
+            try:
+                if self._sealer.current is not None:
+                    self._sealer.current.sync()
+            except OSError as error:
+                raise self._refused(error) from error
+        self._give_notices()
+
+    def close(self) -> None:
+        """Seal what is left. Calling it again does nothing."""
+        if self._closed or self._pid != os.getpid():
+            return
+        try:
+            self._staging.drain()
+        finally:
+            with self._sealer.lock:
+                try:
+                    self._sealer.drain()
+                finally:
+                    # After Ctrl-C the seal goes on, and a second close waits for it.
+                    self._closed = not self._sealer.journals
+        self._give_notices()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"<rlrecord.Writer {str(self.location)!r}: {self._batches} batches, {'closed' if self._closed else 'open'}>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A Writer cannot be copied or pickled. Open one in each process; they may share the path.")
+
+    def _store(self, batch: Batch) -> None:
+        parts = encode_batch(batch, self._report)
+        self._check_policies(parts)
+        self._give_notices()
+        with self._sealer.lock:
+            self._sealer.wait(self._max_pending_bytes)
+            self._check_usable()
+            self._clock = max(self._clock + 1, time.time_ns() // 1000)
+            record, value_bytes = records.pack_batch(batch, self._batches, self._clock, parts)
+            try:
+                self._append(record, value_bytes)
+            except OSError as error:
+                raise self._refused(error) from error
+
+    def _append(self, record: list[Any], value_bytes: int) -> None:
+        sealer = self._sealer
+        if sealer.current and (
+            sealer.current.is_torn or sealer.current.value_bytes + value_bytes > self._max_file_bytes
+        ):
+            sealer.rotate()
+        journal = sealer.current or self._begin_journal()
+        try:
+            if not self._is_described:
+                journal.append(records.pack_description(self._description))
+                self._is_described = True
+            # Counted first, so that an interrupt can skip a number but never use one twice.
+            self._batches += 1
+            journal.append(record)
+        except FileNotFoundError:
+            sealer.rotate()  # Its batches can still be read through the open file.
+            raise
+        journal.value_bytes += value_bytes
+        if journal.value_bytes >= self._max_file_bytes:
+            sealer.rotate()
+
+    def _begin_journal(self) -> Journal:
+        seconds, micros = divmod(self._clock, 10**6)
+        stamp = f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z"
+        path = self._journal_folder / f"{stamp}-{self.writer_id}-{self._segments:06}{JOURNAL_SUFFIX}"
+        self._segments += 1
+        journal = Journal.create(path, records.pack_description(self._description))
+        self._sealer.begin(journal)
+        self._is_described = True
+        return journal
+
+    def _check_writable(self) -> None:
+        folder = Path(self.location.path) if self.location.is_local else self._journal_folder.parent
+        try:
+            disk.make_folder(folder)
+            tempfile.TemporaryFile(dir=folder, prefix=".").close()
+        except OSError as error:
+            cause = "a file is in the way" if isinstance(error, FileExistsError) else self.location.explain(error)
+            raise WriteError(f"Cannot write to {folder}: {cause}. Choose a folder that can be written to.") from error
+
+    def _check_usable(self) -> None:
+        if self._pid != os.getpid():
+            raise WriteError(
+                f"This writer of {self.location} belongs to the process that this one was forked from. "
+                "Open a new Writer here; it may use the same path."
+            )
+        if self._closed:
+            raise WriteError(f"The writer of {self.location} is closed. Open a new Writer to add to the dataset.")
+
+    def _check_policies(self, parts: list[EncodedPart]) -> None:
+        for part in parts:
+            policy_id = part.layout.policy_id
+            if policy_id not in self._policies:
+                if len(policy_folder(policy_id)) > _MAX_FOLDER_NAME:
+                    raise BatchError(f"The policy id {policy_id!r} is too long for the name of a folder. Shorten it.")
+                self._policies.add(policy_id)
+
+    def _refused(self, error: OSError) -> WriteError:
+        return WriteError(
+            f"Cannot write to {self._journal_folder}: {self.location.explain(error)}. Earlier batches are whole, "
+            "and the writer can be used again once the cause is removed."
+        )
+
+    def _report(self, key: str, value: Any) -> None:
+        problem = f"{key} holds a {type(value).__name__}, which cannot be stored"
+        if self._strict:
+            raise BatchError(f"{problem}. Convert it to numbers, text, arrays, lists or dicts, or drop strict=True.")
+        if key not in self._reported and len(self._reported) < 1000:
+            self._reported.add(key)
+            warnings.warn(
+                f"{problem}; its repr is stored instead. strict=True refuses it.", RLRecordWarning, stacklevel=2
+            )
+
+    def _as_json(self, document: dict[str, Any]) -> Any:
+        return orjson.loads(values.to_text(values.split(document, "metadata", self._report)[0]))
+
+    def _give_notices(self) -> None:
+        while self._sealer.notices:
+            warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
