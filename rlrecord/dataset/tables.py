@@ -1,6 +1,6 @@
 """A scan's rows as one Arrow table or one set of NumPy arrays, whatever their files' schemas."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from rlrecord.format.decode import missing_rows
 from rlrecord.format.dtypes import Array, cast, parse_dtype
 from rlrecord.format.values import object_array
 
+_masked_concatenate: Callable[[Sequence[Array]], Array] = np.ma.concatenate
 _CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
 
 
@@ -68,7 +69,7 @@ def chunk_arrays(chunk: Chunk, columns: dict[str, Column], names: Sequence[str])
 def concatenate(pieces: Sequence[Array]) -> Array:
     """A new array of all the pieces, masked if any is."""
     joined: Array = (
-        np.ma.concatenate(pieces)
+        _masked_concatenate(pieces)
         if any(map(np.ma.is_masked, pieces))
         else np.concatenate([np.asarray(p) for p in pieces])
     )
@@ -101,7 +102,7 @@ def _incompatible(name: str, found: dict[Column, str]) -> QueryError:
     )
     choose = "Choose one with filter(policy_id=...)" if len(set(found.values())) > 1 else "Read it with batches()"
     return QueryError(
-        f"The column {name!r} has types that do not fit in one table: {kinds}. {choose}, or leave the column out."
+        f"The column {name!r} has types that fit no one table: {kinds}. {choose}, or leave the column out."
     )
 
 

@@ -42,7 +42,6 @@ def _from_torch(tensor: Any) -> Array:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     name = str(tensor.dtype).removeprefix("torch.")
-    array: Array
     if name.startswith(("bfloat", "float8")):
         same_width = torch.int16 if name == "bfloat16" else torch.uint8
         array = tensor.detach().resolve_neg().view(same_width).numpy(force=True).view(parse_dtype(name))
@@ -50,4 +49,4 @@ def _from_torch(tensor: Any) -> Array:
         array = tensor.detach().to(torch.complex64).numpy(force=True)
     else:
         array = tensor.numpy(force=True)
-    return array
+    return np.asarray(array)

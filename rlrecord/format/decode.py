@@ -1,6 +1,7 @@
 """Stored columns as NumPy arrays, whole or as the parts that were written."""
 
 import functools
+import itertools
 import operator
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -262,7 +263,7 @@ def _ragged(array: pa.Array, dtype: str, shape: tuple[int, ...]) -> list[Array]:
     flat = cast(array.flatten().to_numpy(zero_copy_only=False), parse_dtype(dtype))
     offsets = array.offsets.to_numpy() if len(array) else np.zeros(1, np.int64)
     bounds = (offsets - offsets[0]).tolist()
-    return [flat[start:stop].reshape(shape) for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [flat[start:stop].reshape(shape) for start, stop in itertools.pairwise(bounds)]
 
 
 def _byte_rows(array: pa.Array) -> Array:

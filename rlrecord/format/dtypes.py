@@ -36,7 +36,8 @@ def parse_dtype(name: str) -> DType:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        small: DType = np.dtype(getattr(ml_dtypes, name))
+        return small
     return np.dtype(name)
 
 

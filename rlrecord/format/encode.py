@@ -118,7 +118,7 @@ def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequenc
         return [_agent(given)], ()
     if len(given) != leaves.rows:
         raise BatchError(
-            f"The batch has {leaves.rows} rows but agent_id has {len(given)}. Give one id for all rows, or one for each."
+            f"The batch has {leaves.rows} rows but agent_id has {len(given)}. Give one id for all, or one for each."
         )
     try:
         if isinstance(given, np.ndarray) and given.dtype != object and given.ndim == 1:
@@ -144,7 +144,7 @@ def _agent(agent: Any) -> Id | None:
 def _checked_id(value: Any, name: str) -> Id:
     if isinstance(value, str) and (value.isascii() or value.encode("utf-8", "replace").decode() == value):
         return str.__str__(value)
-    if isinstance(value, int | np.integer) and abs(value) < 2**63:
+    if isinstance(value, int | np.integer) and abs(int(value)) < 2**63:
         return int(value)
     raise BatchError(f"{name} is {value!r}; expected a string or a 64-bit int.")
 

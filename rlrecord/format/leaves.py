@@ -70,7 +70,7 @@ def form_of(value: Any, path: Path) -> Form:
 def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tuple[Any, ...]:
     if len(path) > MAX_DEPTH:
         raise BatchError(f"{_show(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
-    children = []
+    children: list[Any] = []
     for key, value in enumerate(node) if isinstance(node, tuple) else node.items():
         if type(key) is not str or not key.isascii():
             key = _checked_key(key, path)
@@ -92,7 +92,7 @@ def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tup
 def _checked_key(key: Any, path: Path) -> str | int:
     if isinstance(key, str) and _is_text([key]):
         return str.__str__(key)
-    if path and isinstance(key, int | np.integer) and abs(key) < 2**63:
+    if path and isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)
     where = f"a key of {_show(path)}: those are strings or ints" if path else "a column name: those are strings"
     raise BatchError(f"{key!r} cannot be {where}. Rename it.")

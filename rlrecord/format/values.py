@@ -24,6 +24,7 @@ MAX_ARRAY_ITEMS_IN_TEXT = 256
 #: The one float32 whose shortest decimal, parsed as a double, rounds to its neighbour.
 TWICE_ROUNDED = b"7.038531e-26"
 
+_BASES: dict[type, Any] = {int: int.__int__, float: float.__float__, str: str.__str__}
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -137,9 +138,9 @@ def _split_other(value: Any, key: str, report: Report, parents: tuple[int, ...])
     if isinstance(value, complex):
         return None, ["python", _raw(np.complex128(value))]
     # A subclass, such as an IntEnum, comes back as the equal value of its base class.
-    for base, convert in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
+    for base, convert in _BASES.items():
         if isinstance(value, base):
-            return split(convert(value), key, report)  # type: ignore[operator]
+            return split(convert(value), key, report)
     if is_foreign_array(value):
         try:
             array = to_numpy(value)

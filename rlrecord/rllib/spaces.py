@@ -34,6 +34,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
 
 def space_from_json(document: dict[str, Any] | None) -> Any:
     """The space, or None if the document is missing or any part of it cannot be rebuilt."""
+    if document is None:
+        return None
     match document:
         case {"type": "Box", "dtype": dtype, "shape": shape}:
             return spaces.Box(*bounds_from_json(document), tuple(shape), np.dtype(dtype).type)

@@ -48,7 +48,7 @@ class Listing:
 
 def list_dataset(paths: Paths, storage_options: Mapping[str, Any] | None, on_damage: OnDamage | None) -> Listing:
     """Everything under each path: a dataset, a policy's folder, a file, a folder of datasets, or a glob."""
-    given = list(paths) if isinstance(paths, list | tuple) else [paths]
+    given: list[Any] = list(paths) if isinstance(paths, list | tuple) else [paths]
     if not given:
         raise ConfigError("The list of paths is empty. Give at least one folder, file or glob.")
     listing = Listing()

@@ -185,10 +185,7 @@ class Segment:
     def _footer(self, policy_id: Any, columns: dict[str, Column], groups: list[list[_Slot]]) -> Footer:
         layouts: dict[Layout, int] = {}
         entries = [
-            [
-                PartEntry(*slot.entry[:3], layouts.setdefault(slot.layout, len(layouts)), *slot.entry[4:])
-                for slot in group
-            ]
+            [slot.entry._replace(layout=layouts.setdefault(slot.layout, len(layouts))) for slot in group]
             for group in groups
         ]
         writer_id = self.description.get("writer_id") or self.name.partition("-")[2].partition("-")[0]
