@@ -1,0 +1,50 @@
+"""Timing, peak memory and tables for the benchmarks."""
+
+import multiprocessing
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best_of(repeats: int, work: Callable[[], Any]) -> float:
+    return min(seconds(work) for _ in range(repeats))
+
+
+def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
+    """Run a module-level function in a fresh interpreter, so that earlier work cannot colour its figures."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def added_memory(work: Callable[[], Any]) -> tuple[float, int]:
+    """The seconds that `work` takes, and by how many bytes it raises the peak resident memory. Linux only."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    elapsed = seconds(work)
+    return elapsed, _status("VmHWM") - before
+
+
+def folder_bytes(folder: str | Path) -> int:
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """As Markdown, ready for docs/benchmarks.md."""
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
