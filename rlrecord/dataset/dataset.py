@@ -1,12 +1,13 @@
 """`open` and the `Dataset` that it returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
-from rlrecord.dataset import tables
+from rlrecord.dataset import filters, tables
 from rlrecord.dataset.scan import Scan, warn_of_damage
+from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
 from rlrecord.storage.listing import Paths
 
@@ -33,6 +34,29 @@ class Dataset:
 
     def __len__(self) -> int:
         return self._scan.rows
+
+    def filter(
+        self,
+        *,
+        policy_id: Id | Iterable[Id] | None = None,
+        agent_id: Id | Iterable[Id] | None = None,
+        phase: str | Iterable[str] | None = None,
+        iteration: int | Iterable[int] | None = None,
+    ) -> "Dataset":
+        """The steps that meet every condition. Each takes one value or several."""
+        return Dataset(filters.by_context(self._scan, policy_id, agent_id, phase, iteration))
+
+    def sampler(self, batch_size: int, seed: int | None = 0, **options: Any) -> Any:
+        """Shuffled transitions or windows."""
+        from rlrecord.dataset.sampler import Sampler
+
+        return Sampler(self._scan, batch_size, seed=seed, **options)
+
+    def to_ray(self, columns: Columns = None) -> Any:
+        """A Ray Data dataset that reads a row group in each task. Imports Ray."""
+        from rlrecord.rllib.ray_data import to_ray
+
+        return to_ray(self._scan, self._scan.resolve(columns))
 
     def to_arrow(self, columns: Columns = None) -> pa.Table:
         """A row for each step, in the types that the files hold. `obs` stands for all its leaves."""

@@ -1,0 +1,65 @@
+"""Narrowing a scan by what a user asked for."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import QueryError
+from rlrecord.format.batch import PHASES
+
+
+def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any) -> Scan:
+    """Decided by footers. A name that the recording lacks is a mistake; an iteration may be yet to come."""
+    policies, agents, phases = map(as_list, (policy_id, agent_id, phase))
+    if policies is not None:
+        _check_known("policy", "policies", policies, [source.footer.policy_id for source, _ in scan.groups])
+    if agents is not None:
+        _check_agents(scan, agents)
+    if phases is not None:
+        _check_known("phase", "phases", phases, PHASES)
+    scan = scan.narrow(policies=policies, agents=agents, phases=phases)
+    return scan if iteration is None else scan.narrow(iterations=_iterations(scan, iteration))
+
+
+def iterations_of(scan: Scan) -> list[int]:
+    found = {entry.iteration for chunk in scan.chunks for entry in chunk.entries}
+    return sorted(number for number in found if number is not None)
+
+
+def as_list(wanted: Any) -> list[Any] | None:
+    if wanted is None:
+        return None
+    is_many = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) and getattr(wanted, "ndim", 1) > 0
+    return list(wanted) if is_many else [wanted]
+
+
+def _check_known(noun: str, plural: str, wanted: list[Any], known: Sequence[Any]) -> None:
+    names = {str(name): name for name in known}
+    for name in wanted:
+        if str(name) not in names:
+            listed = f"The {plural} are: {', '.join(map(repr, names.values()))}" if names else f"It names no {plural}"
+            raise QueryError(f"The dataset has no {noun} {name!r}. {listed}.")
+
+
+def _check_agents(scan: Scan, agents: list[Any]) -> None:
+    # From the newest rows back, so that a long run costs no more than a short one.
+    unseen = set(map(str, agents))
+    for source, group in reversed(scan.groups):
+        entries = source.footer.row_groups[group]
+        unseen -= {str(agent) for entry in entries for agent in entry.agents if agent is not None}
+        if not unseen:
+            return
+    _check_known("agent", "agents", agents, Scan(scan.groups).agents)
+
+
+def _iterations(scan: Scan, iteration: Any) -> list[int]:
+    if isinstance(iteration, range) and iteration and min(iteration[0], iteration[-1]) >= 0:
+        return [number for number in iterations_of(scan) if number in iteration]
+    wanted = as_list(iteration) or []
+    for number in wanted:
+        if not isinstance(number, int | np.integer) or isinstance(number, bool):
+            raise QueryError(f"iteration is {number!r}; expected a whole number, such as 3, or -1 for the newest.")
+    found = iterations_of(scan) if any(number < 0 for number in wanted) else []
+    return [number if number >= 0 else found[number] for number in wanted if number >= -len(found)]
