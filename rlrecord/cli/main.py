@@ -1,26 +1,87 @@
-"""The `rlrecord` program."""
+"""The `rlrecord` program: its commands, and how each of them ends."""
 
+import functools
 import importlib
+import os
 import pkgutil
+import signal
 import sys
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
-from rlrecord.cli import commands
-from rlrecord.errors import RLRecordError
+from rlrecord._version import __version__
+from rlrecord.cli import commands, console
+from rlrecord.errors import RLRecordError, RLRecordWarning
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(help="Look into, convert and maintain recordings.", no_args_is_help=True, add_completion=False)
-    app.callback()(lambda: None)
+    app = typer.Typer(
+        help="Look into, convert and maintain recordings.",
+        no_args_is_help=True,
+        add_completion=False,
+        # Its tracebacks can show local variables, credentials among them.
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_program_options)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").run)
+        app.command(module.name)(_guarded(importlib.import_module(f"{commands.__name__}.{module.name}").run))
     return app
 
 
 def main() -> None:
-    try:
-        build_app()(prog_name="rlrecord")
-    except RLRecordError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+    build_app()(prog_name="rlrecord")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        console.say(f"rlrecord {__version__}")
+        raise typer.Exit
+
+
+def _program_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """Warnings and errors become one line each on standard error."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("default", RLRecordWarning)
+                warnings.showwarning = lambda message, *_, **__: console.warn(message)
+                command(**arguments)
+            sys.stdout.flush()
+        except (typer.Exit, typer.Abort, typer.BadParameter):
+            raise
+        except BrokenPipeError:
+            # Or Python would fail once more, as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(128 + signal.SIGPIPE) from None
+        except KeyboardInterrupt:
+            console.error("Interrupted.")
+            raise typer.Exit(128 + signal.SIGINT) from None
+        except Exception as error:
+            if os.environ.get("RLRECORD_TRACEBACK"):
+                raise
+            console.error(_explain(error))
+            raise typer.Exit(1) from None
+
+    return run
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RLRecordError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "Out of memory. Choose fewer rows or columns."
+    return f"Unexpected {type(error).__name__}: {error}. Set RLRECORD_TRACEBACK=1 to see where."

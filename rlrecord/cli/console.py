@@ -1,0 +1,160 @@
+"""All that the commands print. Whatever they pass in is shown as text, never obeyed as markup or escapes.
+
+Results go to standard output; progress, warnings and errors go to standard error.
+"""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_NARROWEST_WRAPPED = 24
+_UNBOUNDED = 10**6
+
+
+class Advance(Protocol):
+    def __call__(self, amount: float = 1, *, total: float | None = None) -> None:
+        """Add to the work done, and correct the total if one is given."""
+
+
+def safe(text: Any) -> str:
+    """With control characters, direction overrides and the like spelled out, as in `\\x1b`."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def say(text: str) -> None:
+    """One line of a result."""
+    print(_encodable(safe(text)))
+
+
+def warn(message: Any) -> None:
+    _complain("warning", "bold yellow", message)
+
+
+def error(message: Any) -> None:
+    _complain("error", "bold red", message)
+
+
+def print_json(document: Any) -> None:
+    """Strict JSON in ASCII, so that it is safe on a terminal too. NaN and infinity become null."""
+    print(json.dumps(plain(document), indent=2 if sys.stdout.isatty() else None, allow_nan=False))
+
+
+def plain(value: Any) -> Any:
+    """A value in the types that JSON has."""
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in value]
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
+        return plain(listed)
+    return str(value)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None = None) -> None:
+    """Numbers are aligned right. Columns that do not fit a terminal go on in another table below; none is cut."""
+    rows = [list(row) for row in rows]
+    cells = [[_encodable(safe(show(value))) for value in row] for row in rows]
+    names = [_encodable(safe(name)) for name in header]
+    console = _console()
+    if title:
+        console.print(Text(_encodable(safe(title)), "bold"), soft_wrap=True)
+    widths = [max(map(cell_len, column)) for column in zip(names, *cells, strict=True)]
+    for number, columns in enumerate(_fitting(widths, console.width)):
+        table = Table(box=None, pad_edge=False, header_style="bold cyan", show_header=any(names))
+        for column in columns:
+            is_numeric = all(isinstance(row[column], int | float | None) for row in rows)
+            table.add_column(Text(names[column]), justify="right" if is_numeric else "left", overflow="fold")
+        for row in cells:
+            table.add_row(*(Text(row[column]) for column in columns))
+        if number:
+            console.print()
+        console.print(table)
+
+
+def print_fields(fields: Mapping[str, Any], *, title: str | None = None) -> None:
+    """A name and a value on each line. Fields that are None are left out."""
+    print_table(["", ""], [(name, show(value)) for name, value in fields.items() if value is not None], title=title)
+
+
+def show(value: Any) -> str:
+    """A value for people to read."""
+    if value is None:
+        return ""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def show_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+@contextlib.contextmanager
+def progress(description: str, total: float | None = None) -> Iterator[Advance]:
+    """A bar that disappears when the work is done. It is drawn only if standard error is a terminal."""
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = _console(stderr=True)
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task(safe(description), total=total)
+
+    def advance(amount: float = 1, *, total: float | None = None) -> None:
+        bar.update(task, advance=amount, total=total)
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+
+def _console(*, stderr: bool = False) -> Console:
+    console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _UNBOUNDED
+    return console
+
+
+def _complain(kind: str, style: str, message: Any) -> None:
+    _console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)), soft_wrap=True)
+
+
+def _encodable(text: str) -> str:
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _fitting(widths: list[int], available: int) -> Iterator[list[int]]:
+    """Groups of columns, each led by the first, which tells the rows apart."""
+    group, used = [0], widths[0]
+    for column, width in list(enumerate(widths))[1:]:
+        # The last column may wrap rather than start a table of its own.
+        needed = min(width, _NARROWEST_WRAPPED) if column == len(widths) - 1 else width
+        if len(group) > 1 and used + 2 + needed > available:
+            yield group
+            group, used = [0], widths[0]
+        group.append(column)
+        used += 2 + width
+    yield group

@@ -1,0 +1,96 @@
+"""The arguments and options that commands share. Use each as a parameter's annotation."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rlrecord.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rlrecord.dataset.dataset import Dataset
+
+Paths = Annotated[
+    list[str],
+    typer.Argument(metavar="PATH...", help="Folders, files, globs or URLs of recordings.", show_default=False),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Leave out what fails its checksum, with a warning.")]
+StorageOptions = Annotated[
+    list[str] | None,
+    typer.Option("--storage-option", metavar="KEY=VALUE", help="For a URL's file system. Can be repeated."),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", "-c", metavar="NAME", help="Only this column, or key of an info. Can be repeated."),
+]
+
+
+def _filter_option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Filters (each can be repeated)")
+
+
+def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
+    """`true`, `false`, `null`, numbers and objects are read as JSON; a credential always stays text."""
+    parsed = {}
+    for number, option in enumerate(options or [], 1):
+        key, equals, value = option.partition("=")
+        if not key or not equals:
+            # The option itself may be a secret, so it is not repeated.
+            raise ConfigError(f"--storage-option number {number} is not of the form KEY=VALUE, such as anon=true.")
+        is_credential = re.search("key|secret|token|password|user", key) and not value.startswith("{")
+        parsed[key] = value if is_credential else json_or_text(value)
+    return parsed or None
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def open_dataset(
+    paths: Paths,
+    policy: Annotated[list[str] | None, _filter_option("--policy", "ID", "Only this policy.")] = None,
+    agent: Annotated[list[str] | None, _filter_option("--agent", "ID", "Only this agent.")] = None,
+    phase: Annotated[list[str] | None, _filter_option("--phase", "train|eval", "Only this phase.")] = None,
+    iteration: Annotated[
+        list[str] | None, _filter_option("--iteration", "N", "Only this iteration: 3, 3..7, or -1 for the newest.")
+    ] = None,
+    storage_option: StorageOptions = None,
+    skip_damaged: SkipDamaged = False,
+) -> "Dataset":
+    from rlrecord.dataset.dataset import open
+
+    iterations = [number for text in iteration for number in _iterations(text)] if iteration else None
+    data = open(paths, storage_options=parse_storage_options(storage_option), skip_damaged=skip_damaged)
+    return data.filter(policy_id=policy or None, agent_id=agent or None, phase=phase or None, iteration=iterations)
+
+
+def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the parameters of `open_dataset` in place of its first, which gets the dataset."""
+    paths, *shared = inspect.signature(open_dataset).parameters.values()
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        data = open_dataset(**{parameter.name: arguments.pop(parameter.name) for parameter in (paths, *shared)})
+        command(data, **arguments)
+
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *own, *shared)]
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _iterations(text: str) -> range:
+    match = re.fullmatch(r"(-?\d{1,18})(?:\.\.(-?\d{1,7}))?", text)
+    first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+    if first > last or first < 0 <= last or last - first > 10**7:
+        raise ConfigError(f"--iteration is {text!r}; expected a number such as 3, a range such as 3..7, or -1.")
+    return range(first, last + 1)
