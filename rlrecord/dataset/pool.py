@@ -1,0 +1,140 @@
+"""The steps that a sampler holds in memory, and the random order in which they leave."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from rlrecord.format.dtypes import Array
+
+#: The slot that is never filled. It holds zeros, or None for objects, and pads windows.
+BLANK = 0
+#: From this size on, an array is allocated by Arrow, which reuses freed memory. The C library would
+#: map it anew each time, and the page faults cost more than the copy.
+_LARGE_BYTES = 2**20
+#: Once the narrow columns outgrow the processor's cache, they are kept side by side, so that a step
+#: costs one cache miss and not one for each column.
+_CACHE_BYTES = 4 * 2**20
+_NARROW_BYTES = 128
+
+
+class Pool:
+    """A table with a step in each slot, numbered from 1.
+
+    Args:
+        examples: For each column, an array with its dtype and the shape of its rows.
+    """
+
+    def __init__(self, examples: Mapping[str, Array], slots: int) -> None:
+        self._slots = slots + 1
+        self._forms = {name: (example.dtype, example.shape[1:]) for name, example in examples.items()}
+        self._widths = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in self._forms.items()}
+        narrow = {n: w for n, w in self._widths.items() if 0 < w <= _NARROW_BYTES and not examples[n].dtype.hasobject}
+        if len(narrow) < 2 or sum(narrow.values()) * slots <= _CACHE_BYTES:
+            narrow = {}
+        # Powers of two first and largest first, so that each lies on its own boundary and copies fast.
+        names = sorted(narrow, key=lambda name: -(narrow[name] & -narrow[name]))
+        self._fields = {name: f"f{index}" for index, name in enumerate(names)}
+        self._record = np.dtype(
+            {
+                "names": list(self._fields.values()),
+                "formats": [f"V{narrow[name]}" for name in names],
+                "itemsize": -(-sum(narrow.values()) // 8) * 8,
+            }
+        )
+        self._packed = np.zeros((self._slots, self._record.itemsize), np.uint8)
+        self._columns = {
+            name: np.full((self._slots, *shape), None) if dtype.hasobject else np.zeros((self._slots, *shape), dtype)
+            for name, (dtype, shape) in self._forms.items()
+            if name not in narrow
+        }
+        #: For each column that some step has lacked, which slots lack it.
+        self._missing: dict[str, Array] = {}
+
+    def put(self, slots: Array, arrays: Mapping[str, Array]) -> None:
+        where = as_slice(slots)
+        records = np.empty(len(slots), self._record)
+        for name, array in arrays.items():
+            if np.ma.is_masked(array):
+                missing = self._missing.setdefault(name, np.zeros(self._slots, bool))
+                missing[where] = np.ma.getmaskarray(array).reshape(len(array), -1).any(axis=1)
+            elif name in self._missing:
+                self._missing[name][where] = False
+            if name in self._fields:
+                rows = np.ascontiguousarray(array, self._forms[name][0]).reshape(-1).view(np.uint8)
+                records[self._fields[name]] = rows.view(f"V{self._widths[name]}")
+            else:
+                self._columns[name][where] = np.asarray(array)
+        if self._fields:
+            whole = f"V{self._record.itemsize}"
+            self._packed.view(whole)[where, 0] = records.view(whole)
+
+    def take(self, slots: Array) -> dict[str, Array]:
+        """A new array for each column, whose first dimensions are those of `slots`."""
+        arrays = {}
+        count, outer, forms = slots.size, slots.shape, self._forms
+        for name, column in self._columns.items():
+            size = count * self._widths[name]
+            if size < _LARGE_BYTES or column.dtype.hasobject:
+                arrays[name] = column.take(slots, 0, mode="clip")
+            else:
+                out = np.frombuffer(pa.allocate_buffer(size), column.dtype).reshape(outer + column.shape[1:])
+                arrays[name] = column.take(slots, 0, out, mode="clip")
+        if self._fields:
+            records = self._packed.take(slots, 0, mode="clip").reshape(-1).view(self._record)
+            for name, field in self._fields.items():
+                dtype, shape = forms[name]
+                arrays[name] = records[field].copy().view(dtype).reshape(outer + shape)
+        for name, missing in self._missing.items():
+            if (lacking := missing[slots]).any():
+                mask = np.zeros(arrays[name].shape, bool)
+                mask[lacking] = True
+                arrays[name] = np.ma.MaskedArray(arrays[name], mask)
+        return arrays
+
+
+class Deck:
+    """A stack whose order is always uniformly random, however its cards were added and drawn.
+
+    A card is a row of an array. Adding and drawing take time for those cards only.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._cards: Array = np.empty(0, np.intp)
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, cards: Array) -> None:
+        old, new = self._count, self._count + len(cards)
+        self._count = new
+        if not old:
+            # Shuffling the rows of a matrix in place is much slower than gathering them.
+            is_plain = cards.ndim == 1 and cards.dtype != object
+            self._cards = self._rng.permutation(cards) if is_plain else cards[self._rng.permutation(new)]
+            return
+        if new > len(self._cards):
+            grown = np.empty((new + new // 2, *cards.shape[1:]), cards.dtype)
+            grown[:old] = self._cards[:old]
+            self._cards = grown
+        # The new cards get random places, and those that they displace get the new places that are left.
+        places = self._rng.choice(new, len(cards), replace=False)
+        is_left = np.ones(len(cards), bool)
+        is_left[places[places >= old] - old] = False
+        self._cards[old:new][is_left] = self._cards[places[places < old]]
+        self._cards[places] = cards
+
+    def draw(self, count: int) -> Array:
+        """The top cards, as a view that is good until the next `add`."""
+        self._count -= count
+        return self._cards[self._count : self._count + count]
+
+
+def as_slice(indices: Array) -> Array | slice:
+    """The same indices as a slice if they are consecutive, since that copies less."""
+    first, last = int(indices[0]), int(indices[-1])
+    is_run = last - first == len(indices) - 1 and bool((np.diff(indices) == 1).all())
+    return slice(first, last + 1) if is_run else indices
