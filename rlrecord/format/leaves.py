@@ -15,6 +15,8 @@ from rlrecord.format.layout import Form, Path, Tree
 from rlrecord.format.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
+#: How the names start of the columns that may have a value for each sequence.
+SEQUENCE_STATES = ("state_in", "next_state_in")
 
 
 class Leaves(NamedTuple):
@@ -169,7 +171,7 @@ def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padd
     # A sequence without steps has no first row to hold its values.
     per_sequence = "sequence" if sequences and seq_lens.all() else "part"
     is_state = [
-        path == ("seq_lens",) or (str(path[0]).startswith("state_in") and len(value) == sequences)
+        path == ("seq_lens",) or (str(path[0]).startswith(SEQUENCE_STATES) and len(value) == sequences)
         for path, value in zip(paths, values, strict=True)
     ]
     rows, expected = int(seq_lens.sum()), f"seq_lens adds up to {seq_lens.sum()} rows"

@@ -8,6 +8,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
+from rlrecord.format.leaves import SEQUENCE_STATES
 
 #: A `SampleBatch`'s attributes, with the values that a new one has.
 _ATTRIBUTES = {
@@ -74,7 +75,7 @@ def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
     shapes = [
         shape
         for key, value in columns.items()
-        if key != "seq_lens" and not key.startswith("state_in")
+        if key != "seq_lens" and not key.startswith(SEQUENCE_STATES)
         for shape in _shapes(value)
     ]
     # The new API stack pads to [sequences, length, ...], and leaves max_seq_len at the longest sequence.

@@ -83,7 +83,7 @@ def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[Enc
             index = sum(counts[: leaf + 1]) - 1
             if counts[leaf] and sizes[index]:
                 compressed.append((index, sizes[index]))
-                buffers[index] = _LZ4.compress(raw_bytes(buffers[index]))
+                buffers[index] = _LZ4.compress(raw_bytes(buffers[index]), asbytes=True)
                 sizes[index] = len(buffers[index])
         described.append((part.rows, part.agents, part.extras, size, offset, counts, sizes, compressed))
         offset += sum(sizes)
