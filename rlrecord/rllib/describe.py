@@ -1,0 +1,170 @@
+"""What a footer says of a live run and of its policies, in the terms of `schemas/footer-v1.schema.json`."""
+
+import importlib.metadata
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlrecord.rllib.spaces import space_to_json
+
+#: Connectors that rewrite the observations in an episode, by the name of a class that they derive from.
+_OBSERVATION_FILTERS = frozenset(
+    {
+        "MeanStdFilter",
+        "MultiAgentObservationPreprocessor",
+        "ObservationPreprocessor",
+        "PrevActionsPrevRewards",
+        "SingleAgentObservationPreprocessor",
+    }
+)
+
+
+def describe_run(config: Any, source: str = "env_runner") -> dict[str, Any]:
+    """The `run` of `Writer.describe`. It leaves out `env_config`, which may hold secrets."""
+    env = config.env
+    return {
+        "source": source,
+        "env": env if isinstance(env, str | None) else getattr(env, "__name__", type(env).__name__),
+        "algorithm": _algorithm_name(config),
+        "api_stack": "new" if config.enable_env_runner_and_connector_v2 else "old",
+        "multi_agent": bool(config.is_multi_agent),
+        "libraries": {name: version for name in ("ray", "gymnasium", "torch") if (version := _version(name))},
+    }
+
+
+def describe_policy(policy: Any) -> dict[str, Any]:
+    """A policy of the old API stack, judged by the connectors that it really has."""
+    config = policy.config
+    connectors = {
+        type(connector).__name__: connector
+        for pipeline in (policy.agent_connectors, policy.action_connectors)
+        for connector in getattr(pipeline, "connectors", ())
+    }
+    preprocessor, clipper = connectors.get("ObsPreprocessorConnector"), connectors.get("ClipRewardAgentConnector")
+    is_flat = preprocessor is not None and not preprocessor.is_identity()
+    observation_filter = config.get("observation_filter") or "NoFilter"
+    return {
+        "observation_space": space_to_json(
+            getattr(policy.observation_space, "original_space", policy.observation_space)
+        ),
+        "action_space": space_to_json(policy.action_space),
+        "action_distribution": _distribution_name(getattr(policy, "dist_class", None)),
+        "transforms": {
+            "normalized_actions": "NormalizeActionsConnector" in connectors,
+            "clipped_actions": "ClipActionsConnector" in connectors,
+            "flattened_actions": isinstance(policy.action_space, spaces.Dict | spaces.Tuple)
+            and not config.get("_disable_action_flattening"),
+            "flattened_observations": is_flat,
+            "observation_filter": None if observation_filter == "NoFilter" else _name(observation_filter),
+            "clipped_rewards": False if clipper is None else clipper.sign or clipper.limit,
+            "n_step": int(config.get("n_step") or 1),
+        },
+    }
+
+
+def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dict[str, Any]:
+    """A module of the new API stack.
+
+    Args:
+        agent_id: One of its agents, or None in a single-agent env.
+        obs: Some rows as they are stored. Any connector may rewrite them, so only they can tell their space.
+    """
+    if agent_id is None:
+        module = runner.module
+        env_space, action_space = runner.env.single_observation_space, runner.env.single_action_space
+    else:
+        module, env = runner.module[module_id] if runner.module else None, runner.env.envs[0].unwrapped
+        env_space, action_space = env.get_observation_space(agent_id), env.get_action_space(agent_id)
+    inbound = runner._env_to_module.connectors
+    filters = [
+        type(connector).__name__
+        for connector in inbound
+        if _OBSERVATION_FILTERS & _ancestors(connector) and "FlattenObservations" not in _ancestors(connector)
+    ]
+    is_raw = _fits(obs, env_space)
+    is_flat = (
+        not is_raw
+        and any("FlattenObservations" in _ancestors(connector) for connector in inbound)
+        and getattr(obs, "shape", ())[1:] == (_flat_size(env_space),)
+    )
+    described = {"observation_space": space_to_json(env_space), "action_space": space_to_json(action_space)}
+    if not is_raw and not is_flat:
+        outputs = [(type(own).__name__, _of_agent(own.observation_space, agent_id)) for own in inbound]
+        name, space = next((output for output in outputs if _fits(obs, output[1])), ("unknown", None))
+        described |= {"observation_space": space_to_json(space), "env_observation_space": space_to_json(env_space)}
+        filters = filters or [name]
+    scaler = next((own for own in runner._module_to_env.connectors if hasattr(own, "normalize_actions")), None)
+    return {
+        **described,
+        "action_distribution": _distribution_name(_module_distribution(module)),
+        "transforms": {
+            "normalized_actions": bool(scaler and scaler.normalize_actions),
+            "clipped_actions": bool(scaler and scaler.clip_actions),
+            "flattened_actions": False,
+            "flattened_observations": is_flat,
+            "observation_filter": ", ".join(filters) or None,
+            "clipped_rewards": False,
+            "n_step": 1,
+        },
+    }
+
+
+def _algorithm_name(config: Any) -> str | None:
+    # A config that came through a checkpoint or through Tune may have lost its `algo_class`.
+    name = _name(config.algo_class) if config.algo_class else type(config).__name__.removesuffix("Config")
+    return None if name == "Algorithm" else name
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _name(thing: Any) -> str:
+    return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
+
+
+def _module_distribution(module: Any) -> Any:
+    try:
+        return module and module.get_exploration_action_dist_cls()
+    except NotImplementedError:
+        return None
+
+
+def _distribution_name(distribution: Any) -> str | None:
+    if distribution is None:
+        return None
+    # RLlib binds a distribution's arguments by `functools.partial` on the old stack, by a subclass on the new.
+    distribution = getattr(distribution, "func", distribution)
+    while "<locals>.DistributionPartial" in getattr(distribution, "__qualname__", ""):
+        distribution = distribution.__base__
+    return _name(distribution)
+
+
+def _ancestors(connector: Any) -> set[str]:
+    return {base.__name__ for base in type(connector).__mro__}
+
+
+def _of_agent(space: Any, agent_id: Any) -> Any:
+    return space if agent_id is None else getattr(space, "spaces", {}).get(agent_id)
+
+
+def _flat_size(space: Any) -> int | None:
+    try:
+        return int(spaces.flatdim(space))
+    except (ValueError, NotImplementedError):
+        return None
+
+
+def _fits(rows: Any, space: Any) -> bool:
+    """Whether rows have a space's nesting and shapes."""
+    if isinstance(space, spaces.Dict):
+        return isinstance(rows, dict) and set(rows) == set(space) and all(_fits(rows[key], space[key]) for key in rows)
+    if isinstance(space, spaces.Tuple):
+        return isinstance(rows, tuple) and len(rows) == len(space) and all(map(_fits, rows, space))
+    if space is None:
+        return False
+    return space.shape is None or (isinstance(rows, np.ndarray) and rows.shape[1:] == space.shape)
