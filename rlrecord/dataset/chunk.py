@@ -87,12 +87,13 @@ class Chunk:
 
     def arrow(self, names: Iterable[str]) -> dict[str, pa.Array]:
         """The selected rows of columns in their stored types, with every row of `new_obs` filled in."""
-        arrays = self._read(names)
-        mask = self.mask
+        mask, schema = self.mask, self.footer.schema
         if mask is None:
-            return arrays
+            return self._read(names)
+        if not mask.any():
+            return {name: pa.array([], schema.field(name).type) for name in names if name in schema.names}
         keep = pa.array(mask)
-        return {name: array.filter(keep) for name, array in arrays.items()}
+        return {name: array.filter(keep) for name, array in self._read(names).items()}
 
     def numpy(self, names: Iterable[str]) -> dict[str, Array]:
         """The selected rows of columns in their own dtypes and shapes. See `decode.decode_column`."""
@@ -121,13 +122,13 @@ class Chunk:
             and (policies is None or str(footer.layouts[entry.layout].policy_id) in policies)
             for entry in entries
         ]
-        if not any(wanted):
+        mask = self.mask if self._splits_parts else None
+        if not any(wanted) or (mask is not None and not mask.any()):
             return
         names = [
             name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
         ]
         arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), "agent_id", EXTRAS_COLUMN])
-        mask = self.mask if self._splits_parts else None
         starts = dict(
             zip(
                 (entry[:2] for entry in entries),

@@ -74,11 +74,12 @@ class Scan:
     @cached_property
     def chunks(self) -> list[Chunk]:
         """The row groups that may have selected rows, judged by their footers."""
-        policies = self.selection.policies
+        policies, iterations = self.selection.policies, self.selection.iterations
         chunks = (
             Chunk(source, group, self.selection)
             for source, group in self.groups
-            if policies is None or str(source.footer.policy_id) in policies
+            if (policies is None or str(source.footer.policy_id) in policies)
+            and (iterations is None or not iterations.isdisjoint(source.footer.group_iterations[group]))
         )
         return [chunk for chunk in chunks if chunk.entries]
 

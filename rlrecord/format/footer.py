@@ -65,6 +65,10 @@ class Footer:
     def group_rows(self) -> list[int]:
         return [sum(part.rows for part in group) for group in self.row_groups]
 
+    @cached_property
+    def group_iterations(self) -> list[frozenset[int | None]]:
+        return [frozenset(part.iteration for part in group if part.rows) for group in self.row_groups]
+
     def to_json(self) -> dict[str, Any]:
         return {
             "version": FORMAT_VERSION,

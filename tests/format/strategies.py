@@ -30,7 +30,13 @@ def random_bits(dtype, shape, seed):
 
 arrays = st.builds(random_bits, dtypes, st.sampled_from(SHAPES), seeds)
 numpy_scalars = st.builds(random_bits, dtypes, st.just((1,)), seeds).map(lambda array: array[0])
-keys = st.sampled_from(["a", "b", "score", "1", "é"]) | any_text | st.integers(0, 2) | st.tuples(st.integers(0, 1)) | st.none()
+keys = (
+    st.sampled_from(["a", "b", "score", "1", "é"])
+    | any_text
+    | st.integers(0, 2)
+    | st.tuples(st.integers(0, 1))
+    | st.none()
+)
 scalars = (
     st.none()
     | st.booleans()
@@ -53,7 +59,12 @@ objects = st.recursive(
     ),
     max_leaves=6,
 )
-infos = st.just({}) | st.dictionaries(st.sampled_from("abc"), scalars) | st.dictionaries(keys, objects, max_size=3) | objects
+infos = (
+    st.just({})
+    | st.dictionaries(st.sampled_from("abc"), scalars)
+    | st.dictionaries(keys, objects, max_size=3)
+    | objects
+)
 
 
 @st.composite
@@ -91,14 +102,18 @@ def nested(rows):
 
 @st.composite
 def columns(draw, rows):
-    names = st.sampled_from(["obs", "new_obs", "actions", "rewards", "x", "obs.a", "phase", "Policy", "_extras", "_types.x", "é"])
+    names = st.sampled_from(
+        ["obs", "new_obs", "actions", "rewards", "x", "obs.a", "phase", "Policy", "_extras", "_types.x", "é"]
+    )
     found = {"t": np.arange(rows), **draw(st.dictionaries(names, nested(rows), max_size=3))}
     if draw(st.integers(0, 3)) == 0:
         frames = random_bits(np.dtype(draw(st.sampled_from(["uint8", "float32"]))), (rows + 1, 33, 33), draw(seeds))
         found["obs"], found["new_obs"] = frames[:-1], frames[1:].copy()
         found["new_obs"][draw(st.integers(0, 3)) :: 3] = 7
     if draw(st.booleans()):
-        found["infos"] = draw(st.sampled_from([list, object_array]))(draw(st.lists(infos, min_size=rows, max_size=rows)))
+        found["infos"] = draw(st.sampled_from([list, object_array]))(
+            draw(st.lists(infos, min_size=rows, max_size=rows))
+        )
     return found
 
 
@@ -108,7 +123,9 @@ def sample_batches(draw):
 
     kind = draw(st.sampled_from(["plain", "plain", "sequences", "padded"]))
     if kind == "plain":
-        return SampleBatch(draw(st.integers(0, 5).flatmap(columns)), _num_grad_updates=draw(st.sampled_from([None, 2.5])))
+        return SampleBatch(
+            draw(st.integers(0, 5).flatmap(columns)), _num_grad_updates=draw(st.sampled_from([None, 2.5]))
+        )
     seq_lens = np.array(draw(st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, 3]), min_size=1, max_size=3)), np.int32)
     sequences = len(seq_lens)
     found = draw(columns(int(seq_lens.sum()) if kind == "sequences" else sequences * 3))

@@ -97,7 +97,9 @@ def test_policies_of_different_shapes_that_come_and_go():
 def test_signalling_nans_survive_being_stored_wide(dtype):
     bits = {"float16": [0x7C01, 0xFE55], "float32": [0x7F800001, 0xFFC12345]}[dtype]
     nans = np.array(bits, f"u{np.dtype(dtype).itemsize}").view(dtype)
-    assert_round_trip([SampleBatch({"x": nans, "y": nans[:, None]}), SampleBatch({"x": np.ones(1), "y": np.ones((1, 1))})])
+    assert_round_trip(
+        [SampleBatch({"x": nans, "y": nans[:, None]}), SampleBatch({"x": np.ones(1), "y": np.ones((1, 1))})]
+    )
 
 
 def test_the_float32_that_text_rounds_twice():
@@ -111,7 +113,9 @@ def test_batches_across_many_row_groups_keep_their_order():
     frames = [rng.integers(0, 255, (41, 84, 84, 4), np.uint8) for _ in range(20)]
     assert_round_trip(
         [
-            MultiAgentBatch({"eyes": SampleBatch(obs=own[:-1], new_obs=own[1:]), "blind": SampleBatch(t=np.array([i]))}, 40)
+            MultiAgentBatch(
+                {"eyes": SampleBatch(obs=own[:-1], new_obs=own[1:]), "blind": SampleBatch(t=np.array([i]))}, 40
+            )
             for i, own in enumerate(frames)
         ]
     )

@@ -4,6 +4,8 @@ import atexit
 import contextlib
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -46,3 +48,8 @@ def local_ray(num_cpus=8):
         yield
     finally:
         ray.shutdown()
+
+
+if __name__ == "__main__":  # Runs a script that starts Ray by itself.
+    keep_ray_local()
+    sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))

@@ -1,0 +1,118 @@
+"""pandas, polars and DuckDB read a finished folder by themselves, and lose nothing."""
+
+import json
+
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+
+import rlrecord
+
+BIG_ID = 2**62 + 1
+
+
+def with_pandas(folder):
+    frame = pd.read_parquet(folder)
+    return {
+        name: [None if value is None or value is pd.NA or np.all(value != value) else value for value in frame[name]]
+        for name in frame
+    }
+
+
+def with_polars(folder):
+    return pl.read_parquet(folder).to_dict(as_series=False)
+
+
+def with_duckdb(folder):
+    result = duckdb.sql(f"select * from read_parquet('{folder}/*/*.parquet')")
+    return dict(zip(result.columns, map(list, zip(*result.fetchall(), strict=True)), strict=True))
+
+
+readers = pytest.mark.parametrize("read", [with_pandas, with_polars, with_duckdb])
+
+
+@readers
+def test_drifting_dtypes_and_late_info_keys(tmp_path, read):
+    infos = [[{}, {}], [{"a": 1}, {"a": "one"}], [{"late": {"score": 2.5}}, {7: np.float32(0.5)}]]
+    with rlrecord.Writer(tmp_path, max_file_bytes=1) as writer:
+        for batch, (ints, rewards) in enumerate([("int32", "int64"), ("int64", "float32"), ("int8", "float64")]):
+            columns = {
+                "obs": {"position": np.full((2, 2), batch, np.float32), "id": np.array([1, 2], ints)},
+                "actions": np.full((2, 2), batch, ints),
+                "rewards": np.array([batch, batch * 1.5], rewards),
+                "eps_id": np.array([BIG_ID, BIG_ID + 2]),
+                "infos": infos[batch],
+            }
+            writer.write(columns, agent_id=["scout", "miner"], iteration=batch or None)
+    files = list(tmp_path.rglob("*.parquet"))
+    assert len(files) == 3
+    assert len({pq.read_schema(file).remove_metadata() for file in files}) == 1
+    found = read(tmp_path)
+    assert [list(row) for row in found["obs.position"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
+    assert [list(row) for row in found["actions"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
+    assert found["obs.id"] == [1, 2] * 3
+    assert found["rewards"] == [0, 0, 1, 1.5, 2, 3]
+    assert found["eps_id"] == [BIG_ID, BIG_ID + 2] * 3
+    assert found["agent_id"] == ["scout", "miner"] * 3
+    assert found["iteration"] == [None, None, 1, 1, 2, 2]
+    assert list(map(json.loads, found["infos"])) == [
+        {},
+        {},
+        {"a": 1},
+        {"a": "one"},
+        {"late": {"score": 2.5}},
+        {"7": 0.5},
+    ]
+
+
+@readers
+def test_frames_sequences_and_columns_that_come_and_go(tmp_path, read):
+    frames = np.arange(4, dtype=np.uint8)[:, None, None] * np.ones((32, 32), np.uint8)
+    always = {"obs": frames[:-1], "new_obs": frames[1:], "seq_lens": np.array([2, 1]), "state_in_0": np.eye(2)}
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write(always)
+        writer.write(always | {"goal": np.ones((3, 2), np.float32), "hits": [np.arange(n) for n in range(1, 4)]})
+        writer.flush()
+        writer.write(always)
+    found = read(tmp_path)
+    assert found["obs"] == [frame.tobytes() for frame in frames[:-1]] * 3
+    assert found["new_obs"] == [None, None, frames[-1].tobytes()] * 3
+    assert found["seq_lens"] == [2, None, 1] * 3
+    as_lists = {
+        name: [row if row is None else list(row) for row in found[name]] for name in ("state_in_0", "goal", "hits")
+    }
+    assert as_lists["state_in_0"] == [[1, 0], None, [0, 1]] * 3
+    assert as_lists["goal"] == [None] * 3 + [[1, 1]] * 3 + [None] * 3
+    assert as_lists["hits"] == [None] * 3 + [[0], [0, 1], [0, 1, 2]] + [None] * 3
+
+
+@readers
+def test_a_users_column_with_a_context_name_survives(tmp_path, read):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write(
+            {"phase": [0.25], "Iteration": [7], "policy": ["greedy"]}, phase="eval", iteration=2, policy_id="p"
+        )
+    found = read(tmp_path)
+    assert (found["user.phase"], found["user.Iteration"], found["user.policy"]) == ([0.25], [7], ["greedy"])
+    assert (found["phase"], found["iteration"], found["policy_id"]) == (["eval"], [2], ["p"])
+
+
+def test_infos_can_be_queried_as_json(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"infos": [{}, {"outcome": {"score": np.float32(0.1), "lost": float("nan")}}]})
+    sql = f"select (infos->>'$.outcome.score')::double from '{tmp_path}/*/*.parquet'"
+    assert duckdb.sql(sql).fetchall() == [(None,), (0.1,)]
+    assert pl.read_parquet(tmp_path)["infos"].str.json_path_match("$.outcome.score").to_list() == [None, "0.1"]
+
+
+def test_a_column_that_first_appears_in_a_later_file_is_announced(tmp_path):
+    writer = rlrecord.Writer(tmp_path)
+    writer.write({"t": [0]})
+    writer.flush()
+    writer.write({"t": [1], "late": [2.5]})
+    with pytest.warns(rlrecord.RLRecordWarning, match=r"\['late'\].*rlrecord compact"):
+        writer.close()
+    assert rlrecord.open(tmp_path).to_arrow(["late"])["late"].to_pylist() == [None, 2.5]

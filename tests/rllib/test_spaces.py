@@ -1,0 +1,31 @@
+import json
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rlrecord.rllib.spaces import space_from_json, space_to_json
+from tests.support.footers import VALIDATOR
+
+SPACES = [
+    spaces.Box(np.array([-np.inf, 0.1], np.float32), np.array([np.inf, 2.0], np.float32)),
+    spaces.Box(-np.inf, np.inf, (2, 3), np.float64),
+    spaces.Box(0, 255, (84, 84, 4), np.uint8),
+    spaces.Discrete(3, start=-1),
+    spaces.MultiDiscrete([2, 3]),
+    spaces.MultiBinary(4),
+    spaces.Dict({"b": spaces.Tuple([spaces.Discrete(2), spaces.MultiBinary([2, 2])]), "a": spaces.Box(0, 1, ())}),
+]
+
+
+@pytest.mark.parametrize("space", SPACES, ids=lambda space: type(space).__name__)
+def test_round_trip(space):
+    document = json.loads(json.dumps(space_to_json(space), allow_nan=False))
+    VALIDATOR.evolve(schema=VALIDATOR.schema["$defs"]["space"]).validate(document)
+    assert space_from_json(document) == space
+
+
+def test_a_space_that_cannot_be_rebuilt():
+    document = space_to_json(spaces.Tuple([spaces.Text(5)]))
+    assert document["spaces"][0]["repr"].startswith("Text(")
+    assert space_from_json(document) is None
