@@ -1,11 +1,29 @@
 """Local files that outlast a power cut."""
 
 import os
+import tempfile
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 _MAX_BUFFERS_PER_CALL = 512
+
+
+class WatchedFolder:
+    """Holds a folder open, so that a new one at its path cannot pass for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd = os.open(path, os.O_RDONLY)
+        self.close = weakref.finalize(self, os.close, self._fd)
+        self.close.atexit = False
+
+    def has_vanished(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self._fd), os.stat(self._path))
+        except OSError:
+            return True
 
 
 def write_all(fd: int, buffers: Sequence[Any]) -> None:
@@ -44,6 +62,11 @@ def make_folder(folder: Path) -> None:
             make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
+
+
+def probe(folder: Path) -> None:
+    make_folder(folder)
+    tempfile.TemporaryFile(dir=folder, prefix=".").close()
 
 
 def publish(path: Path, buffers: Sequence[Any]) -> None:

@@ -4,14 +4,12 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from rlrecord.errors import DamageError
-from rlrecord.storage.listing import Listed, OnDamage
+from rlrecord.storage.listing import Listed, OnDamage, map_at_once
 from rlrecord.storage.parquet_in import ParquetFile
 
-_REMOTE_THREADS = 32
 #: Counted as the footers are on disk; parsed, they take a few times as much.
 _CACHE_BYTES = 32 * 2**20
 
@@ -56,11 +54,7 @@ def open_files(files: Sequence[Listed], on_damage: OnDamage | None) -> list[Parq
                 raise
             return error
 
-    if all(listed.location.is_local for listed in files):
-        opened = list(map(open_one, files))
-    else:
-        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            opened = list(pool.map(open_one, files))
+    opened = map_at_once(open_one, files, [listed.location for listed in files])
     for error in opened:
         if on_damage and isinstance(error, DamageError):
             on_damage(error)

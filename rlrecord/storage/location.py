@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -21,6 +21,10 @@ JOURNAL_FOLDER = "_journal"
 JOURNAL_SUFFIX = ".journal"
 #: On an object store, hides a segment's files until all of them are there.
 UPLOAD_SUFFIX = ".upload"
+#: Makes readers refuse a dataset that `convert` or `compact` has not finished.
+UNFINISHED_SUFFIX = ".unfinished"
+#: What recovery set aside. Readers ignore it.
+DAMAGED_SUFFIX = ".damaged"
 POLICY_PREFIX = "policy="
 
 _DRIVERS = {
@@ -33,38 +37,49 @@ _DRIVERS = {
     "abfss": "adlfs",
 }
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection_string", re.IGNORECASE)
+# A password may hold "/" and "@". Digits before a "/" are a port.
+_LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")
+_QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Location:
     """A file or folder. It prints without credentials."""
 
-    fs: Any = field(repr=False)
+    fs: Any
     path: str
     #: What stands before the path when it is shown, such as `s3://`.
     scheme: str = ""
-    secrets: tuple[str, ...] = field(default=(), repr=False)
+    secrets: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "Location":
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ConfigError(f"Expected a path or a URL, found {path!r}.")
-        url = os.fspath(path)
+        url = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+        if not url or "\0" in url:
+            raise ConfigError(f"Expected a path or a URL, found {redact(repr(path))}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise ConfigError(f"storage_options is a {type(storage_options).__name__}; expected a dict.")
+        if match := re.match(r"(s3a?|gs|gcs|az|abfss?):/(?!/)", url):
+            raise ConfigError(
+                f"The path starts with {match[0]}, which is what pathlib makes of {match[0]}/. Pass a URL as a string."
+            )
         if "://" not in url:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
         protocol = url.split("://")[0]
         options = dict(storage_options or {})
-        secrets = (*_secrets_in(options), *re.findall(r"://[^/@:]*:([^/@]+)@", url))
+        secrets = (*_secrets_in(options), *_secrets_of(url))
         try:
             fs, inner = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
-            remedy = f"Install it: pip install {_DRIVERS[protocol]}" if protocol in _DRIVERS else str(error)
+            driver = _DRIVERS.get(protocol.rpartition("::")[2])
+            remedy = f"Install it: pip install {driver}" if driver else str(error)
             raise ConfigError(f"{protocol}:// URLs need a driver that is not installed. {remedy}") from error
-        except (ValueError, TypeError, OSError) as error:
+        except Exception as error:  # Each driver has errors of its own, and some connect at once.
             cause = cls(None, "", "", secrets).scrub(str(error))
             raise ConfigError(f"Cannot open {redact(url)}: {cause}. Check the URL and storage_options.") from None
         scheme = "" if isinstance(fs, LocalFileSystem) or "://" in inner else f"{protocol}://"
-        return cls(fs, inner.rstrip("/") or "/", scheme, secrets)
+        # The driver may have more from fsspec's configuration.
+        return cls(fs, inner.rstrip("/") or "/", scheme, (*secrets, *_secrets_in(fs.storage_options)))
 
     @property
     def is_local(self) -> bool:
@@ -76,29 +91,32 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return self.at(self.path.rpartition("/")[0])
+        return self.at(self.path.rpartition("/")[0] or "/")
 
     def at(self, path: str) -> "Location":
         """Another path on the same file system."""
-        return replace(self, path=path)
+        return Location(self.fs, path, self.scheme, self.secrets)
 
     def __truediv__(self, name: str) -> "Location":
-        return self.at(f"{self.path}/{name}")
+        return self.at(f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
         return redact(self.scheme + self.path.lstrip("/")) if self.scheme or "://" in self.path else self.path
 
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
     def scrub(self, text: str) -> str:
         """A driver's message without this location's credentials."""
-        for secret in self.secrets:
+        for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "***")
         return redact(text)
 
     def explain(self, error: BaseException) -> str:
         """Why an operation here failed, in a few words."""
-        return self.scrub(getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+        return self.scrub(str(getattr(error, "strerror", None) or error) or type(error).__name__).rstrip(".")
 
-    def journal_folder(self, spool: PathLike | None = None) -> Path:
+    def journal_folder(self) -> Path:
         """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
         if self.is_local:
             return Path(self.path, JOURNAL_FOLDER)
@@ -107,8 +125,10 @@ class Location:
         options = self.fs.storage_options
         server = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url")
         server = server or options.get("host") or options.get("account_name") or ""
+        if not server and self.scheme.startswith("s3"):
+            server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
         digest = hashlib.sha256(f"{server} {self}".encode()).hexdigest()[:24]
-        return Path(spool or os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
+        return Path(os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
 
 
 def policy_folder(policy_id: Id) -> str:
@@ -120,9 +140,21 @@ def segment_of(file_name: str) -> str:
     return re.sub(r"(_\d+)?\.\w+$", "", file_name)
 
 
+def writer_of(segment: str) -> str:
+    return segment.partition("-")[2].partition("-")[0]
+
+
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*=[^\s'\"]*", r"\1", re.sub(r"://[^/@\s]*:[^/@\s]*@", "://", text))
+    return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
+
+
+def _secrets_of(url: str) -> list[str]:
+    passwords = _LOGIN.findall(url)
+    # A driver may take the password's first "/" for the end of the bucket's name, and quote that.
+    pieces = [piece for password in passwords for piece in password.split("/")]
+    values = [value for _, query in _QUERY.findall(url) for value in re.findall("=([^&]{8,})", query)]
+    return [secret for secret in (*passwords, *pieces, *values) if len(secret) > 3]
 
 
 def _secrets_in(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:

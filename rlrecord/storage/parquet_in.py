@@ -14,14 +14,24 @@ import pyarrow.parquet as pq
 
 from rlrecord.errors import FormatError, ReadError, RLRecordError
 from rlrecord.format.footer import FOOTER_KEY, Footer, check_version, damaged
-from rlrecord.storage import checksums, disk
+from rlrecord.storage import checksums, disk, limits
 from rlrecord.storage.location import Location
 
 _MAGIC = b"PAR1"
+_VERSION = b'{"version":%d,'
 # One request gets most footers.
 _TAIL_GUESS = 2**16
 # What pyarrow and a malformed document raise.
-_MALFORMED = (pa.ArrowException, OSError, ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError)
+_MALFORMED = (
+    pa.ArrowException,
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RuntimeError,
+    OverflowError,
+)
 
 
 @dataclass
@@ -50,7 +60,7 @@ class ParquetFile:
         except RLRecordError:
             raise
         except _MALFORMED as error:
-            raise damaged(name, f"its footer is malformed ({type(error).__name__}: {error})") from error
+            raise damaged(name, f"its footer is malformed ({type(error).__name__}: {error!s:.200})") from error
         return file
 
     def group_bytes(self, group: int) -> int:
@@ -62,6 +72,7 @@ class ParquetFile:
         indices = sorted(map(schema.get_field_index, names))
         image = self._fetch(group, indices)
         try:
+            self._check_decoded_sizes(group, names)
             reader = pq.ParquetFile(pa.BufferReader(image), metadata=self.metadata, pre_buffer=False).reader
             # By index, because pyarrow takes a dot in a name for nesting.
             table = reader.read_row_group(group, column_indices=indices)
@@ -70,12 +81,28 @@ class ParquetFile:
         if indices and len(table) != self.footer.group_rows[group]:
             raise damaged(str(self.location), f"row group {group} does not have the rows that the footer states")
         columns = (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns)
+        if [(field.name, field.type) for field in table.schema] != [(schema[i].name, schema[i].type) for i in indices]:
+            raise damaged(str(self.location), "its columns do not have the types that the footer states")
         return dict(zip(table.column_names, columns, strict=True))
 
     def check(self, group: int) -> None:
         self._fetch(group, range(len(self.footer.schema)))
+        if not group:
+            start = bytearray(len(_MAGIC))
+            with _reading(self.location):
+                _read_ranges(self.location, [(0, len(start))], memoryview(start))
+            if start != _MAGIC:
+                raise damaged(str(self.location), "it does not start as a Parquet file")
+
+    def _check_decoded_sizes(self, group: int, names: Collection[str]) -> None:
+        for column in filter(None, map(self.footer.columns.get, names)):
+            if column.encoding in ("bytes", "fixed_list"):
+                limits.check_decoded_size(self.footer.group_rows[group] * column.row_bytes, self.size)
 
     def _check_footer(self) -> None:
+        limits.check_footer(self.footer, self.size)
+        if type(self.chunk_crcs) is not str:
+            raise ValueError("its checksums are not text")
         groups = [self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups)]
         if groups != self.footer.group_rows or self.metadata.num_columns != len(self.footer.schema):
             raise damaged(str(self.location), "its footer disagrees with its Parquet metadata")
@@ -148,6 +175,10 @@ def _read_footer(location: Location, size: int) -> bytes:
     length = len(tail) - checksums.footer_start(tail)
     if not tail.endswith(_MAGIC) or length + len(_MAGIC) > size:
         raise damaged(str(location), "it does not end in a Parquet footer")
+    if length > limits.MAX_FOOTER_BYTES:
+        raise damaged(
+            str(location), f"it claims a footer of {length:,} bytes, and the limit is {limits.MAX_FOOTER_BYTES:,}"
+        )
     return tail[-length:] if length <= len(tail) else read_last(length)
 
 
@@ -156,7 +187,10 @@ def _parse(raw: bytes) -> Any:
 
 
 def _why_not_ours(raw: bytes, name: str) -> FormatError:
-    if checksums.has_checksum(raw) and b'{"version":1,' in raw:
+    # A later version may have other checksums. But one flipped bit also makes a 3, 5 or 9 of the version.
+    if checksums.has_checksum(raw) and (
+        _VERSION % 1 in raw or any(checksums.is_intact(raw.replace(_VERSION % n, _VERSION % 1)) for n in (3, 5, 9))
+    ):
         return damaged(name, "its footer fails its checksum")
     try:
         text = (_parse(raw).metadata or {}).get(FOOTER_KEY)

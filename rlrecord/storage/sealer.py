@@ -1,12 +1,15 @@
 """The thread that seals a writer's journals, and the bounded queue in front of it."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 - Its exit hook must be registered first, to run after ours.
+import contextlib
 import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Mapping
+from typing import NoReturn
 
 from rlrecord.errors import WriteError
 from rlrecord.format.columns import Column, arrow_schema
@@ -39,6 +42,9 @@ class Sealer:
         self._changed = threading.Condition(self.lock)
         self._queue: deque[Journal] = deque()
         self._failure: BaseException | None = None
+        #: The journal whose failed seal has been raised to the caller.
+        self._reported: Journal | None = None
+        self._has_failed = False
         self._thread: threading.Thread | None = None
         self._known: dict[str, Mapping[str, Column]] = {}
         self._drifted: set[str] = set()
@@ -50,11 +56,7 @@ class Sealer:
 
     def begin(self, journal: Journal) -> None:
         self.current = journal
-        if self._thread is None:
-            thread = threading.Thread(target=self._run, name="rlrecord-sealer", daemon=True)
-            thread.start()
-            self._thread = thread
-        self._changed.notify_all()
+        self._wake()
 
     def rotate(self) -> None:
         """Queue the current journal to be sealed."""
@@ -65,35 +67,63 @@ class Sealer:
             self._changed.notify_all()
 
     def wait(self, max_bytes: int) -> None:
-        """Block while more than `max_bytes` are queued; -1 waits for all. Raises a failed seal."""
+        """Block while more than `max_bytes` are queued. Raises a failed seal."""
         while self._failure is None and self._queue and sum(j.value_bytes for j in self._queue) > max_bytes:
-            self._changed.wait()
+            self._wait()
         if self._failure is not None:
-            error = self._describe(self._failure)
+            self._raise(self._failure)
+
+    def flush(self) -> None:
+        """Block until what is queued now is sealed, however much other threads add. Raises a failed seal."""
+        if not self._queue:
+            return
+        if self._queue[0] is self._reported:  # The caller may have removed the cause since the last try.
             self._retry()
-            raise error
+        last = self._queue[-1]
+        while self._failure is None and last in self._queue:
+            self._wait()
+        if self._failure is not None:
+            self._raise(self._failure)
 
     def drain(self) -> None:
         """Seal everything. After a failure the journals are left, unlocked, for recovery."""
         self.rotate()
+        unreported = self._failure if self._queue and self._queue[0] is not self._reported else None
         self._retry()  # A seal that failed before gets one more try, which loses nothing if it works.
         while self._failure is None and self._queue:
-            self._changed.wait()
+            self._wait()
         if self._failure is not None:
-            error = self._describe(self._failure)
-            self.abandon()
-            self._retry()  # With nothing left, the thread ends.
-            raise error
+            for journal in self.journals:
+                journal.close()
+            self._queue.clear()
+            self.current = None
+            self._raise(self._failure)
+        if unreported is not None:
+            cause = self._root.explain(unreported)
+            self.notices.append(f"Sealing in {self._root} failed ({cause}), then worked. Nothing is lost.")
 
-    def abandon(self) -> None:
-        for journal in self.journals:
-            journal.close()
-        self._queue.clear()
-        self.current = None
+    def _wait(self) -> None:
+        self._start_thread()
+        self._changed.wait()
+
+    def _wake(self) -> None:
+        self._start_thread()
+        self._changed.notify_all()
+
+    def _start_thread(self) -> None:
+        # Ctrl-C can come between making a thread and starting it.
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="rlrecord-sealer", daemon=True)
+            self._thread.start()
 
     def _retry(self) -> None:
         self._failure = None
         self._changed.notify_all()
+
+    def _raise(self, failure: BaseException) -> NoReturn:
+        self._reported = self._queue[0] if self._queue else None
+        self._retry()
+        raise self._describe(failure)
 
     def _describe(self, failure: BaseException) -> WriteError:
         error = WriteError(
@@ -107,20 +137,24 @@ class Sealer:
     def _run(self) -> None:
         while (journal := self._next()) is not None:
             try:
-                files = publish_segment(self._root, read_back(journal), self._known)
+                files = publish_segment(self._root, read_back(journal), self._known, is_retry=self._has_failed)
+                journal.remove()
+                self._remember(files)
+                del files  # They hold the journal open.
                 with self.lock:
-                    self._remember(files)
-                    journal.remove()
+                    self._has_failed = False
                     self._queue.popleft()
                     self._changed.notify_all()
             except BaseException as error:
                 with self.lock:
-                    self._failure = error
+                    self._failure, self._has_failed = error, True
                     self._changed.notify_all()
 
     def _next(self) -> Journal | None:
         """The next journal to seal, or None when the writer is idle and the thread should end."""
         with self.lock:
+            if self._thread is not threading.current_thread():
+                return None
             while self._queue or self.current is not None:
                 left = None if self.current is None else self.current.started + self._max_age_s - time.monotonic()
                 if left is not None and left <= 0:
@@ -150,7 +184,6 @@ class Sealer:
                 )
 
 
-@atexit.register
 def _seal_at_exit() -> None:
     failures = []
     for sealer in list(_sealers):
@@ -163,11 +196,17 @@ def _seal_at_exit() -> None:
         raise WriteError("\n".join(failures))
 
 
-def _let_go_in_child() -> None:
-    # A forked child that kept the journals open would keep their locks after its parent's death.
+atexit.register(_seal_at_exit)
+os.register_at_fork(after_in_child=_sealers.clear)
+
+
+def _seal_before_threads_end() -> None:
+    """Remote drivers need thread pools, which refuse work by the time that `atexit` runs."""
     for sealer in list(_sealers):
-        sealer.abandon()
-    _sealers.clear()
+        with contextlib.suppress(WriteError), sealer.lock:  # `_seal_at_exit` tries again, and reports it.
+            sealer.rotate()
+            sealer.flush()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_seal_before_threads_end)  # type: ignore[attr-defined]

@@ -1,8 +1,7 @@
 """The one writer under every source of batches."""
 
+import contextlib
 import os
-import socket
-import tempfile
 import time
 import warnings
 from collections.abc import Mapping
@@ -21,9 +20,11 @@ from rlrecord.format import values
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.format.encode import EncodedPart, encode_batch
 from rlrecord.format.footer import FORMAT_VERSION
-from rlrecord.storage import disk, records
+from rlrecord.storage import disk, records, store
 from rlrecord.storage.journal import Journal
+from rlrecord.storage.limits import MAX_PARTS
 from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy_folder
+from rlrecord.storage.recovery import recover_in_background, this_machine
 from rlrecord.storage.sealer import Sealer
 from rlrecord.storage.staging import Staging
 
@@ -72,14 +73,14 @@ class Writer:
         self._sealer = Sealer(self.location, max_age_s)
         self._staging = Staging(self._store, max_pending_bytes)
         self._pid = os.getpid()
-        self._closed = False
+        self._closed = self._is_closing = False
         self._batches = self._segments = self._clock = 0
         self._reported: set[str] = set()
         self._policies: set[Id] = set()
         self._description: dict[str, Any] = {
             "version": FORMAT_VERSION,
             "writer_id": self.writer_id,
-            "host": socket.gethostname(),
+            **this_machine(),
             "dataset": str(self.location),
             "run": {"libraries": {"rlrecord": __version__, "numpy": np.__version__, "pyarrow": pa.__version__}},
             "policies": {},
@@ -89,6 +90,8 @@ class Writer:
             raise ConfigError(f"metadata is a {type(metadata).__name__}; expected a dict.")
         self.describe(run={"user": metadata or {}})
         self._check_writable()
+        self._folder = self._watch_folder()
+        self._recovery = recover_in_background(self.location)
 
     @property
     def closed(self) -> bool:
@@ -122,6 +125,7 @@ class Writer:
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
     ) -> None:
         """Add to what the footers of the current and later files say of the run and of each policy."""
+        self._check_process()
         new = self._as_json(
             {"run": run or {}, "policies": {str(key): value for key, value in (policies or {}).items()}}
         )
@@ -146,12 +150,13 @@ class Writer:
         with self._sealer.lock:
             if seal or not self.location.is_local:
                 self._sealer.rotate()
-            self._sealer.wait(-1)
             try:
                 if self._sealer.current is not None:
-                    self._sealer.current.sync()
+                    self._sync(self._sealer.current)
             except OSError as error:
                 raise self._refused(error) from error
+            self._sealer.flush()
+            self._check_folder()
         self._give_notices()
 
     def close(self) -> None:
@@ -162,11 +167,18 @@ class Writer:
             self._staging.drain()
         finally:
             with self._sealer.lock:
+                self._is_closing = True
                 try:
                     self._sealer.drain()
+                    self._check_folder()
                 finally:
                     # After Ctrl-C the seal goes on, and a second close waits for it.
                     self._closed = not self._sealer.journals
+                    if self._closed and self._folder:
+                        self._folder.close()
+                        self._folder = None
+        if self._recovery is not None:
+            self._recovery.join()
         self._give_notices()
 
     def __enter__(self: _Self) -> _Self:
@@ -195,32 +207,49 @@ class Writer:
             self._clock = max(self._clock + 1, time.time_ns() // 1000)
             record, value_bytes = records.pack_batch(batch, self._batches, self._clock, parts)
             try:
-                self._append(record, value_bytes)
+                self._append(record, value_bytes, len(parts))
+            except WriteError:
+                raise
             except OSError as error:
                 raise self._refused(error) from error
 
-    def _append(self, record: list[Any], value_bytes: int) -> None:
+    def _append(self, record: list[Any], value_bytes: int, parts: int) -> None:
         sealer = self._sealer
         if sealer.current and (
             sealer.current.is_torn or sealer.current.value_bytes + value_bytes > self._max_file_bytes
         ):
             sealer.rotate()
         journal = sealer.current or self._begin_journal()
+        batch_id, size = self._batches, journal.size
         try:
             if not self._is_described:
                 journal.append(records.pack_description(self._description))
-                self._is_described = True
-            # Counted first, so that an interrupt can skip a number but never use one twice.
+                self._is_described, size = True, journal.size
+            # Counted first, so that an interrupt can never make a number be used twice.
             self._batches += 1
             journal.append(record)
-        except FileNotFoundError:
-            sealer.rotate()  # Its batches can still be read through the open file.
+        except BaseException as error:
+            if journal.size == size and not journal.is_torn:
+                self._batches = batch_id
+            if isinstance(error, FileNotFoundError):
+                sealer.rotate()  # Its batches can still be read through the open file.
+                self._check_folder()
             raise
         journal.value_bytes += value_bytes
-        if journal.value_bytes >= self._max_file_bytes:
+        journal.parts += parts
+        if journal.value_bytes >= self._max_file_bytes or journal.parts >= MAX_PARTS:
             sealer.rotate()
 
+    def _sync(self, journal: Journal) -> None:
+        if journal.path.exists():
+            journal.sync()
+        else:  # Only sealing gives the batches of a deleted journal a name again.
+            self._sealer.rotate()
+
     def _begin_journal(self) -> Journal:
+        if not self._batches and self._folder:  # Nothing was lost if the folder went before the first batch.
+            self._folder = self._watch_folder()
+        self._check_folder()
         seconds, micros = divmod(self._clock, 10**6)
         stamp = f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z"
         path = self._journal_folder / f"{stamp}-{self.writer_id}-{self._segments:06}{JOURNAL_SUFFIX}"
@@ -231,21 +260,45 @@ class Writer:
         return journal
 
     def _check_writable(self) -> None:
-        folder = Path(self.location.path) if self.location.is_local else self._journal_folder.parent
-        try:
-            disk.make_folder(folder)
-            tempfile.TemporaryFile(dir=folder, prefix=".").close()
-        except OSError as error:
-            cause = "a file is in the way" if isinstance(error, FileExistsError) else self.location.explain(error)
-            raise WriteError(f"Cannot write to {folder}: {cause}. Choose a folder that can be written to.") from error
+        with store.writing(self.location):
+            store.probe(self.location)
+        if not self.location.is_local:
+            try:
+                disk.probe(self._journal_folder.parent)
+            except OSError as error:
+                raise WriteError(
+                    f"Cannot spool the journal in {self._journal_folder.parent}: {self.location.explain(error)}. "
+                    "Set RLRECORD_SPOOL to a local folder that can be written to."
+                ) from error
 
-    def _check_usable(self) -> None:
+    def _watch_folder(self) -> disk.WatchedFolder | None:
+        if not self.location.is_local:
+            return None
+        with store.writing(self.location):
+            disk.make_folder(Path(self.location.path))
+            return disk.WatchedFolder(Path(self.location.path))
+
+    def _check_folder(self) -> None:
+        """Tell the caller, once, that the files sealed so far are not where they were put."""
+        if self._folder is None or not self._batches or not self._folder.has_vanished():
+            return
+        vanished, self._folder = self._folder, self._watch_folder()
+        vanished.close()
+        raise WriteError(
+            f"{self.location} was deleted or moved while it was being written, with the files sealed until then. "
+            "Batches that were still in the journal go to a new folder at the same path, as do later ones."
+        )
+
+    def _check_process(self) -> None:
         if self._pid != os.getpid():
             raise WriteError(
                 f"This writer of {self.location} belongs to the process that this one was forked from. "
                 "Open a new Writer here; it may use the same path."
             )
-        if self._closed:
+
+    def _check_usable(self) -> None:
+        self._check_process()
+        if self._is_closing:
             raise WriteError(f"The writer of {self.location} is closed. Open a new Writer to add to the dataset.")
 
     def _check_policies(self, parts: list[EncodedPart]) -> None:
@@ -277,4 +330,5 @@ class Writer:
 
     def _give_notices(self) -> None:
         while self._sealer.notices:
-            warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
+            with contextlib.suppress(IndexError):  # Another thread was first.
+                warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
