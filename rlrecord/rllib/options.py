@@ -41,11 +41,11 @@ class RecordOptions:
     def checked(
         cls,
         path: PathLike,
+        writer_options: Mapping[str, Any],
         *,
         phases: str | Collection[str] = PHASES,
         columns: str | Collection[str] | None = None,
         one_in: int = 1,
-        **writer_options: Any,
     ) -> "RecordOptions":
         """A relative path is resolved here, because runners and Tune's trials have other working folders."""
         own_phases = _names(phases, "phases")
@@ -60,7 +60,7 @@ class RecordOptions:
             location = Location.parse(path, writer_options.get("storage_options"))
             path = location.path if location.is_local else path
         own_columns = None if columns is None else _names(columns, "columns")
-        return cls(os.fspath(path), own_phases, own_columns, int(one_in), writer_options)
+        return cls(os.fspath(path), own_phases, own_columns, int(one_in), dict(writer_options))
 
     @property
     def is_url(self) -> bool:

@@ -1,0 +1,134 @@
+"""What an env itself reported at each step, which RLlib's batches and episodes lose or alter.
+
+RLlib holds infos by reference, drops the terminal one, drops `__common__`, and lets Gymnasium cast them
+across sub-envs. So the recorder listens at the env, and takes everything else from RLlib.
+"""
+
+import copy
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.format.values import MAX_DEPTH
+
+COMMON = "__common__"
+
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None), *np.sctypeDict.values()}) - {np.void, np.object_}
+
+
+class Visit(NamedTuple):
+    """One moment at which an agent heard from the env. A step leads from one visit to the next."""
+
+    env_t: int
+    info: Any
+    #: False if the env ended the agent's trajectory without giving it an observation.
+    observed: bool = True
+
+
+class Steps(NamedTuple):
+    """Consecutive steps of one agent."""
+
+    first_t: int
+    #: One more than there are steps.
+    visits: list[Visit]
+
+    def columns(self) -> dict[str, Any]:
+        infos = [visit.info for visit in self.visits]
+        return {
+            "infos": infos[:-1],
+            "new_infos": infos[1:],
+            "t": np.arange(self.first_t, self.first_t + len(infos) - 1),
+            "env_t": np.array([visit.env_t for visit in self.visits[:-1]], np.int64),
+        }
+
+
+class EnvLog:
+    """The visits of one episode that have not been stored yet."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.env_t = -1
+        #: Whether the episode is one of those to be stored; None until its first steps are taken out.
+        self.is_kept: bool | None = None
+        #: Whether the env ended the episode by truncation alone.
+        self.is_truncated = False
+        self._visits: defaultdict[Any, deque[Visit]] = defaultdict(deque)
+        self._taken: defaultdict[Any, int] = defaultdict(int)
+        self._done: set[Any] = set()
+
+    def add(self, agent_id: Any, info: Any) -> None:
+        """Note a reset or a step of a single-agent env."""
+        self.env_t += 1
+        self._visits[agent_id].append(Visit(self.env_t, snapshot(info)))
+
+    def add_joint(
+        self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
+    ) -> None:
+        """Note a reset or a step of a multi-agent env."""
+        self.env_t += 1
+        infos = infos or {}
+        common = snapshot(infos.get(COMMON))
+        is_over = terminateds.get("__all__") or truncateds.get("__all__")
+        self.is_truncated = bool(is_over and not terminateds.get("__all__"))
+        for agent_id in {**self._visits, **obs}:
+            is_last = is_over or terminateds.get(agent_id) or truncateds.get(agent_id)
+            if agent_id in self._done or not (agent_id in obs or is_last):
+                continue
+            info = snapshot(infos.get(agent_id, {}))
+            if common and isinstance(info, dict | None):
+                info = {**(info or {}), COMMON: common}
+            self._visits[agent_id].append(Visit(self.env_t, info, agent_id in obs))
+            if is_last:
+                self._done.add(agent_id)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(len(visits) > 1 for visits in self._visits.values())
+
+    def take(self, agent_id: Any, count: int) -> Steps | None:
+        """An agent's next steps, or None if the log has fewer."""
+        if len(self._visits.get(agent_id, ())) <= count:
+            return None
+        visits = self._visits[agent_id]
+        steps = Steps(self._taken[agent_id], [*(visits.popleft() for _ in range(count)), visits[0]])
+        self._taken[agent_id] += count
+        return steps
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A copy that the env cannot change later. Objects that are stored as their `repr` are not copied."""
+    kind = type(value)
+    if kind is dict and _SCALARS.issuperset(map(type, value.values())):
+        return value.copy()
+    if kind in _SCALARS:
+        return value
+    try:
+        return _copy_container(value, depth + 1)
+    except _TooDeepError:
+        if depth:
+            raise
+        return copy.copy(value)
+
+
+class _TooDeepError(Exception):
+    """A value contains itself, or nests more deeply than can be stored."""
+
+
+def _copy_container(value: Any, depth: int) -> Any:
+    if depth > MAX_DEPTH:
+        raise _TooDeepError
+    if isinstance(value, Mapping):
+        copied = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            copied[key] = snapshot(item, depth)
+        return copied
+    if isinstance(value, list | tuple):
+        items = [snapshot(item, depth) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.ndarray | set | bytearray | deque):
+        return value.copy()
+    return value.detach().clone() if hasattr(value, "detach") and hasattr(value, "clone") else value

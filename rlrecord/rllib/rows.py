@@ -1,0 +1,61 @@
+"""The columns of a live recording, and how trajectories are cut and joined."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.errors import BatchError
+from rlrecord.format.batch import Id, Part
+
+#: The columns that come first in a live recording, on both API stacks. The model's outputs follow by name.
+STEP_COLUMNS = (
+    *("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds"),
+    *("infos", "new_infos", "eps_id", "t", "env_t"),
+)
+
+
+class Trajectory(NamedTuple):
+    """Consecutive steps of one agent in one episode."""
+
+    agent_id: Any
+    rows: int
+    columns: dict[str, Any]
+
+
+def join(policy_id: Id, trajectories: Sequence[Trajectory]) -> Part:
+    """One part of trajectories that have the same columns. It is far cheaper to write than a part for each."""
+    agents = [trajectory.agent_id for trajectory in trajectories]
+    agent_id = agents[0]
+    if agents.count(agent_id) != len(agents):
+        agent_id = [agent for agent, rows, _ in trajectories for agent in [agent] * rows]
+    columns = {}
+    for name in trajectories[0].columns:
+        try:
+            columns[name] = concatenate([trajectory.columns[name] for trajectory in trajectories])
+        except (ValueError, KeyError, TypeError, IndexError) as error:
+            raise BatchError(
+                f"{name} differs in shape between the episodes or agents of {policy_id!r} ({error}). "
+                "Map agents with different spaces to different policies."
+            ) from error
+    return Part(columns, policy_id, agent_id)
+
+
+def concatenate(values: list[Any]) -> Any:
+    first = values[0]
+    if type(first) is np.ndarray:
+        return np.concatenate(values)
+    if isinstance(first, Mapping):
+        return {key: concatenate([value[key] for value in values]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(concatenate(list(column)) for column in zip(*values, strict=True))
+    return [row for value in values for row in value]
+
+
+def rows_of(value: Any, rows: slice) -> Any:
+    """Some rows of a column, which may be nested."""
+    if type(value) is np.ndarray:
+        return value[rows]
+    if isinstance(value, Mapping):
+        return {key: rows_of(inner, rows) for key, inner in value.items()}
+    return tuple(rows_of(inner, rows) for inner in value) if isinstance(value, tuple) else value[rows]
