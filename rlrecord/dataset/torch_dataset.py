@@ -16,8 +16,8 @@ _MAX_WORKERS = 1024
 class TorchDataset(IterableDataset):
     """Yields whole batches, so give `batch_size=None` to its `DataLoader`. Each pass has a new order.
 
-    Numbers become tensors without a copy. Text, objects and times become lists, and a column that
-    some steps lack stays a masked NumPy array, since a tensor would hide that.
+    Numbers become tensors without a copy. Text, objects and times become lists, and so does a column
+    that some steps of the batch lack, with None for those, since a tensor would hide that.
     """
 
     def __init__(self, sampler: Sampler, epoch: int, epochs: int) -> None:
@@ -60,7 +60,7 @@ def _convert(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_convert, value))
     if np.ma.isMaskedArray(value):
-        return value
+        return value.tolist()
     dtype = value.dtype
     if is_small_float(dtype):
         if not hasattr(torch, dtype.name):

@@ -37,6 +37,9 @@ def to_numpy(value: Any) -> Array:
 
 def _from_torch(tensor: Any) -> Array:
     torch = sys.modules["torch"]
+    if tensor.is_nested:  # Its rows differ in length.
+        rows = tensor.detach().unbind()
+        return np.fromiter(map(_from_torch, rows), object, len(rows))
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
     if tensor.is_quantized:

@@ -1,0 +1,89 @@
+"""Copying tensors from a device to the host without waiting. Torch is used only if the caller has imported it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from rlrecord.errors import BatchError
+
+#: Blocks until a copy has arrived, and raises if it failed. Any thread may call it.
+Wait = Callable[[], None]
+
+
+class Devices(Protocol):
+    """One kind of device. Buffers are one-dimensional `uint8` tensors."""
+
+    def in_use(self) -> bool:
+        """Whether there can be any such tensor in this process. It is asked for every batch."""
+
+    def holds(self, value: Any) -> bool:
+        """Whether this is a dense tensor on such a device."""
+
+    def allocate(self, size: int, device: Any) -> Any:
+        """A host buffer that copies can fill while the caller goes on."""
+
+    def send(self, source: Any, target: Any) -> Wait:
+        """Start a copy that follows the work that the caller has queued so far."""
+
+
+class Cuda:
+    """Pinned buffers, and a side stream for each GPU so that copies overlap the caller's kernels."""
+
+    def __init__(self) -> None:
+        self._streams: dict[Any, Any] = {}
+
+    def in_use(self) -> bool:
+        # Another thread may be in the middle of importing torch.
+        is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+        return is_initialized is not None and bool(is_initialized())
+
+    def holds(self, value: Any) -> bool:
+        torch = sys.modules["torch"]
+        # A subclass, such as a distributed tensor, may not keep its values in its own storage.
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_cuda:
+            return False
+        if torch.cuda.is_current_stream_capturing():
+            raise BatchError("A CUDA graph is being captured, so tensors have no values yet. Write after its replay.")
+        return value.layout is torch.strided and not value.is_quantized and not value.is_nested
+
+    def allocate(self, size: int, device: Any) -> Any:
+        torch = sys.modules["torch"]
+        # Pinning needs a context, which it would otherwise create on GPU 0.
+        with torch.cuda.device(device):
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def send(self, source: Any, target: Any) -> Wait:
+        cuda, device = sys.modules["torch"].cuda, source.device
+        with cuda.device(device):
+            if device not in self._streams:
+                self._streams[device] = cuda.Stream(device)
+            side = self._streams[device]
+            side.wait_stream(cuda.current_stream(device))
+            # The source is freed once this returns. Its memory must not be handed out before it is read.
+            source.record_stream(side)
+            with cuda.stream(side):
+                target.copy_(source, non_blocking=True)
+            arrived = cuda.Event(blocking=True)  # Waiting for it sleeps rather than spins.
+            arrived.record(side)
+
+        def wait() -> None:
+            with cuda.device(device):
+                arrived.synchronize()
+
+        return wait
+
+
+def send_packed(devices: Devices, tensors: Sequence[Any], offsets: Sequence[int], target: Any) -> Wait:
+    """Start one copy of a device's tensors to these byte offsets of `target`.
+
+    They are first gathered on the device, on the caller's own stream. Whatever the caller does to them
+    next is queued behind that, so it cannot change what is sent, and it never waits for the slow copy.
+    """
+    torch = sys.modules["torch"]
+    # This keeps autograd out, and works on buffers that were made inside or outside inference mode.
+    with torch.inference_mode():
+        packed = torch.empty(len(target), dtype=torch.uint8, device=tensors[0].device)
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            if size := tensor.numel() * tensor.element_size():
+                packed[offset : offset + size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return devices.send(packed, target)
