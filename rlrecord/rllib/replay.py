@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
@@ -53,9 +52,10 @@ def replay(
 
 def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
     given = config.input_
-    source = getattr(given, SOURCE_ATTRIBUTE, None)
+    earlier = config.input_config.get(SOURCE_ATTRIBUTE)
+    source = earlier if earlier is not None and given == str(earlier) else getattr(given, SOURCE_ATTRIBUTE, None)
     if isinstance(source, ReplaySource):
-        return replace(source, **{name: value for name, value in options.items() if value is not None})
+        return source.with_options(**options)
     if isinstance(given, str | os.PathLike | list | tuple | Dataset) and given not in ("sampler", "dataset"):
         return ReplaySource.of(given, **options)
     raise ConfigError(

@@ -146,12 +146,12 @@ def stored_form(scan: Scan, observation_space: Any, action_space: Any) -> ValueF
 
 def _form_of(footer: Footer, observation_space: Any, action_space: Any, subject: str) -> ValueForm:
     own_observations = space_from_json(footer.policy.get("observation_space"))
-    if own_observations is not None and not _same(observation_space, own_observations, bounds=False):
+    if own_observations is not None and not same_space(observation_space, own_observations, bounds=False):
         if not is_flattened(observation_space, own_observations):
             raise _other_space("observation", observation_space, own_observations, subject)
         observation_space = own_observations
     own_actions = space_from_json(footer.policy.get("action_space"))
-    if own_actions is not None and not _same(action_space, own_actions, bounds=True):
+    if own_actions is not None and not same_space(action_space, own_actions, bounds=True):
         raise _other_space("action", action_space, own_actions, subject)
 
     # The two stacks differ only for a Dict whose keys are out of order.
@@ -194,7 +194,7 @@ def _fits(shape: Sequence[int], expected: Sequence[int]) -> bool:
     return tuple(shape) == tuple(expected) or math.prod(shape) == math.prod(expected) == 1
 
 
-def _same(a: Any, b: Any, *, bounds: bool) -> bool:
+def same_space(a: Any, b: Any, *, bounds: bool) -> bool:
     ours, theirs = dict(leaves(a)), dict(leaves(b))
 
     def same(x: Any, y: Any) -> bool:

@@ -13,7 +13,8 @@ from rlrecord.errors import ConfigError
 from rlrecord.storage.listing import Paths
 from rlrecord.storage.location import redact
 
-#: `input_from` leaves its `ReplaySource` under this attribute of the function that it returns.
+#: `input_from` leaves its `ReplaySource` under this attribute of the function that it returns. On the new API
+#: stack it is under this key of `input_config`.
 SOURCE_ATTRIBUTE = "rlrecord_source"
 
 
@@ -52,6 +53,16 @@ class ReplaySource:
         else:
             origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
         return cls(origin, None if storage_options is None else dict(storage_options), seed, memory_budget)
+
+    def with_options(self, **options: Any) -> "ReplaySource":
+        """The same steps, with those of the options of `of` that are not None replaced."""
+        own: dict[str, Any] = {
+            "storage_options": self.storage_options,
+            "seed": self.seed,
+            "memory_budget": self.memory_budget,
+        }
+        path = Dataset(self.origin) if isinstance(self.origin, Scan) else self.origin
+        return self.of(path, **own | {name: value for name, value in options.items() if value is not None})
 
     def open(self) -> Scan:
         return self.origin if isinstance(self.origin, Scan) else Scan.open(self.origin, self.storage_options)
