@@ -203,15 +203,14 @@ def _expand(location: Location) -> list[Listed | _Wanted]:
         if info is not None:
             is_file = os.path.isfile(location.path) if location.is_local else info["type"] == "file"
             return [_listed(location, info) if is_file else _folder(location)]
+        if glob.has_magic(location.path) and not location.journal_folder().exists():
+            return _glob(location)
         # Its first files may still be in a journal.
-        wanted = _folder(location)
-        if wanted.folder.journal_folder().exists():
-            return [wanted]
-        if not glob.has_magic(location.path):
-            raise DatasetNotFoundError(
-                f"{location} does not exist. Check the path, which should be the one that was recorded to."
-            )
-        return _glob(location)
+        if _folder(location).folder.journal_folder().exists():
+            return [_folder(location)]
+        raise DatasetNotFoundError(
+            f"{location} does not exist. Check the path, which should be the one that was recorded to."
+        )
 
 
 def _folder(folder: Location) -> _Wanted:
@@ -223,17 +222,22 @@ def _folder(folder: Location) -> _Wanted:
 
 def _glob(location: Location) -> list[Listed | _Wanted]:
     found = location.fs.glob(location.path, detail=True)
-    if not found:
-        raise DatasetNotFoundError(f"Nothing matches {location}. Check the pattern.")
-    pattern = re.compile(glob_translate(location.path))
+    # Also for the policies and files that a journal is going to become.
+    pattern = re.compile(f"{glob_translate(location.path)}|{glob_translate(location.path + '/*')}")
     matches: list[Listed | _Wanted] = []
+    if not found:
+        roots = [root for root in (location.parent, location.parent.parent) if root.journal_folder().exists()]
+        if not roots:
+            raise DatasetNotFoundError(f"Nothing matches {location}. Check the pattern.")
+        matches.append(_Wanted(roots[0], pattern))
     for path, info in sorted(found.items()):
         match = location.at(path.rstrip("/"))
         below = match.path[len(os.path.commonpath([match.path, location.path])) :].split("/")
         if any(name.startswith(".") for name in below) or JOURNAL_FOLDER in below[:-1]:
             continue
         if os.path.isdir(match.path) if match.is_local else info["type"] == "directory":
-            matches.append(_folder(match))
+            is_policy = match.name.startswith(POLICY_PREFIX)
+            matches.append(_Wanted(match.parent, pattern) if is_policy else _folder(match))
         elif match.parent.name.startswith(POLICY_PREFIX):  # Its segment may be half sealed.
             matches.append(_Wanted(match.parent.parent, pattern))
         elif match.name.lower().endswith((".parquet", *_RLLIB_SUFFIXES)):

@@ -36,7 +36,7 @@ _MALFORMED = (
 
 @dataclass
 class ParquetFile:
-    """A `Source` for a sealed file."""
+    """A `Source` for a sealed file. Columns after those of its footer are for other programs, and only checked."""
 
     location: Location
     size: int
@@ -86,7 +86,7 @@ class ParquetFile:
         return dict(zip(table.column_names, columns, strict=True))
 
     def check(self, group: int) -> None:
-        self._fetch(group, range(len(self.footer.schema)))
+        self._fetch(group, range(self.metadata.num_columns))
         if not group:
             start = bytearray(len(_MAGIC))
             with _reading(self.location):
@@ -104,7 +104,7 @@ class ParquetFile:
         if type(self.chunk_crcs) is not str:
             raise ValueError("its checksums are not text")
         groups = [self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups)]
-        if groups != self.footer.group_rows or self.metadata.num_columns != len(self.footer.schema):
+        if groups != self.footer.group_rows or self.metadata.num_columns < len(self.footer.schema):
             raise damaged(str(self.location), "its footer disagrees with its Parquet metadata")
 
     def _fetch(self, group: int, indices: Sequence[int]) -> memoryview:
@@ -117,9 +117,9 @@ class ParquetFile:
         with _reading(self.location):
             _read_ranges(self.location, _adjoined(ranges), image)
         for index, (start, end) in zip(indices, ranges, strict=True):
-            at = 8 * (group * len(self.footer.schema) + index)
+            at = 8 * (group * self.metadata.num_columns + index)
             if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[at : at + 8]:
-                column = self.footer.schema.names[index]
+                column = chunks.column(index).path_in_schema.removesuffix(".list.element")
                 raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")
         return image
 

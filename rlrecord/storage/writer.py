@@ -36,8 +36,9 @@ _MAX_FOLDER_NAME = 255
 class Writer:
     """Appends batches to a dataset. Any number of writers may share one.
 
-    Once `write` returns, the batch survives the death of the process; once `flush` returns, that of
-    the machine. If `write` raises an rlrecord error, nothing of that batch was stored.
+    Once `write` of host data returns, the batch survives the death of the process; once `flush` returns,
+    that of the machine. A batch with CUDA tensors is journalled shortly after `write`, and by `flush`
+    at the latest. If `write` raises an rlrecord error, nothing of that batch was stored.
 
     Args:
         path: A folder or an fsspec URL. It is created if need be.
@@ -164,16 +165,17 @@ class Writer:
         if self._closed or self._pid != os.getpid():
             return
         try:
-            self._staging.drain()
+            self._staging.close()
         finally:
             with self._sealer.lock:
-                self._is_closing = True
+                # Batches that could not be brought from their device yet are stored by a second close.
+                self._is_closing = not self._staging.pending
                 try:
                     self._sealer.drain()
                     self._check_folder()
                 finally:
                     # After Ctrl-C the seal goes on, and a second close waits for it.
-                    self._closed = not self._sealer.journals
+                    self._closed = self._is_closing and not self._sealer.journals
                     if self._closed and self._folder:
                         self._folder.close()
                         self._folder = None
