@@ -1,0 +1,69 @@
+"""`rlrecord convert`."""
+
+import dataclasses
+import enum
+from typing import Annotated
+
+import typer
+
+from rlrecord.cli import console
+from rlrecord.cli.options import Json, StorageOptions, parse_storage_options
+
+
+class InfosWith(enum.Enum):
+    obs = "obs"
+    new_obs = "new_obs"
+
+
+def run(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.", show_default=False)
+    ],
+    destination: Annotated[
+        str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.", show_default=False)
+    ],
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
+    infos_with: Annotated[
+        InfosWith | None,
+        typer.Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
+    ] = None,
+    max_line_bytes: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB"),
+    ] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Spread the files over a Ray cluster.")] = False,
+    storage_option: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Turn RLlib's own JSON or Parquet recordings into a dataset."""
+    from rlrecord.conversion.convert import convert, count
+    from rlrecord.conversion.limits import MAX_LINE_BYTES
+    from rlrecord.storage.location import redact
+
+    with console.progress("Converting") as advance:
+        shown = 0
+
+        def show(done: int, total: int) -> None:
+            nonlocal shown
+            advance(done - shown, total=total)
+            shown = done
+
+        result = convert(
+            sources,
+            destination,
+            storage_options=parse_storage_options(storage_option),
+            skip_bad=skip_bad,
+            infos_with=None if infos_with is None else infos_with.value,
+            max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
+            ray=ray,
+            progress=show,
+        )
+    what = f"{count(result.steps, 'step')} from {count(result.files, 'file')}"
+    if as_json:
+        console.print_json(dataclasses.asdict(result))
+    elif result.already_done:
+        console.say(f"{redact(destination)} already holds these {what}. Nothing was changed.")
+    else:
+        skipped = {"bad line": result.skipped_lines, "damaged file": result.skipped_files, "cut line": result.cut_short}
+        notes = "".join(f" Skipped {count(number, noun)}." for noun, number in skipped.items() if number)
+        console.say(f"Converted {what} into {redact(destination)}.{notes}")

@@ -1,0 +1,158 @@
+"""One type for each column of a whole dataset: the narrowest that changes none of its values."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.conversion.arrays import MAX_EXACT_INT
+from rlrecord.conversion.nesting import Path
+from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import Array
+from rlrecord.format.values import object_array
+
+
+class ColumnType(NamedTuple):
+    """What the rows of a leaf are.
+
+    Attributes:
+        kind: `array`, `ragged` (arrays whose first dimension varies), `text`, `json`, or `none` if all are None.
+        shape: Of one row; for a ragged one, without its first dimension.
+    """
+
+    kind: str
+    dtype: str = "object"
+    shape: tuple[int, ...] = ()
+    has_negatives: bool = False
+    has_huge_ints: bool = False
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """The fields that decide how values are written."""
+        return self[:3]
+
+
+_JSON, _TEXT, _NONE = ColumnType("json"), ColumnType("text"), ColumnType("none")
+
+
+def type_of(array: Array, path: Path) -> ColumnType:
+    if array.dtype != object:
+        return _array_type(array, "array")
+    if path[0] in ("infos", "new_infos"):
+        return _JSON
+    types = set(map(type, array)) - {type(None)}
+    if types == {np.ndarray} and all(row is not None and row.ndim and row.dtype != object for row in array):
+        # An empty list says nothing about what the others hold.
+        rows = [row for row in array if len(row)] or array[:1]
+        return functools.reduce(join, (_array_type(row, "ragged") for row in rows))
+    return _TEXT if types == {str} else _JSON if types else _NONE
+
+
+def join(a: ColumnType, b: ColumnType) -> ColumnType:
+    if a == b:
+        return a
+    kinds = {a.kind, b.kind}
+    if not kinds <= {"array", "ragged"}:
+        return _TEXT if kinds == {"text", "none"} else _JSON
+    kind, shape = a.kind, a.shape
+    if (kind, shape) != (b.kind, b.shape):
+        tails = {own.shape if own.kind == "ragged" else own.shape[1:] if own.shape else None for own in (a, b)}
+        tail = tails.pop()
+        if tails or tail is None:
+            return _JSON
+        kind, shape = "ragged", tail
+    has_negatives, has_huge_ints = a.has_negatives or b.has_negatives, a.has_huge_ints or b.has_huge_ints
+    dtype = np.promote_types(a.dtype, b.dtype)
+    if dtype.kind in "fc":
+        if {np.dtype(own.dtype).kind for own in (a, b)} == {"i", "u"} and not has_negatives:
+            dtype = np.dtype(np.uint64)
+        elif has_huge_ints:
+            return _JSON
+    return ColumnType(kind, dtype.name, shape, has_negatives, has_huge_ints)
+
+
+def join_for(path: Path, a: ColumnType, b: ColumnType) -> ColumnType:
+    joined = join(a, b)
+    # The old API stack numbers its episodes, and the new one names them.
+    return _TEXT if path == ("eps_id",) and joined == _JSON and _TEXT in (a, b) else joined
+
+
+def conform(array: Array, target: ColumnType) -> Array:
+    if target.kind == "array":
+        return array.astype(target.dtype, copy=False)
+    if target.kind == "ragged":
+        return object_array([row.astype(target.dtype, copy=False).reshape(len(row), *target.shape) for row in array])
+    if target.kind == "text" and array.dtype != object:
+        return object_array(list(map(str, array.tolist())))
+    return array if array.dtype == object else object_array(array.tolist())
+
+
+def concatenate(arrays: list[Array], path: Path) -> Array:
+    first = arrays[0]
+    if len(arrays) == 1:
+        return first
+    if any(array.dtype != first.dtype or array.shape[1:] != first.shape[1:] for array in arrays):
+        target = functools.reduce(functools.partial(join_for, path), (type_of(array, path) for array in arrays))
+        arrays = [conform(array, target) for array in arrays]
+    return np.concatenate(arrays)
+
+
+def example_of(column: ColumnType) -> Array:
+    """An array from which the writer infers this type."""
+    if column.kind == "array":
+        return np.zeros((0, *column.shape), column.dtype)
+    if column.kind == "ragged":
+        return object_array([np.zeros((1, *column.shape), column.dtype)])
+    return object_array([""] if column.kind == "text" else [None])
+
+
+class Plan:
+    """What is known of every column so far. It only ever widens.
+
+    Attributes:
+        types: By policy, then by leaf.
+        optional: By policy, the leaves that some steps lack.
+        tuples: The values that are known to be tuples of columns, which JSON writes like a list of rows.
+        guessed: Those that could be either, and were read as rows.
+    """
+
+    def __init__(self, tuples: Iterable[tuple[Id, Path]] = ()) -> None:
+        self.types: dict[Id, dict[Path, ColumnType]] = {}
+        self.optional: dict[Id, set[Path]] = {}
+        self.tuples = set(tuples)
+        self.guessed: set[tuple[Id, Path]] = set()
+
+    def add(self, policy_id: Id, found: dict[Path, ColumnType], optional: Iterable[Path] = ()) -> None:
+        known = self.types.setdefault(policy_id, dict(found))
+        self.optional.setdefault(policy_id, set()).update(optional, known.keys() ^ found.keys())
+        for path, own in found.items():
+            known[path] = join_for(path, known.get(path, own), own)
+        for path in found:
+            # The writer stores a frame once only if both columns have one dtype.
+            if path[0] == "obs" and (twin := ("new_obs", *path[1:])) in known:
+                joined = join(known[path], known[twin])
+                if joined.kind == known[path].kind == known[twin].kind:
+                    known[path] = known[twin] = joined
+
+    def merge(self, other: "Plan") -> None:
+        for policy_id, types in other.types.items():
+            self.add(policy_id, types, other.optional[policy_id])
+        self.tuples |= other.tuples
+        self.guessed |= other.guessed
+
+    def schema(self, policy_id: Id) -> tuple[Any, ...]:
+        """Equal for two plans if they give the same files."""
+        types = self.types[policy_id]
+        # Optional columns come last, so a derived `t` that turns out to be one is stored as before.
+        is_t_last = next(reversed(types)) == ("t",) and self.optional[policy_id] == {("t",)}
+        return [(path, own.stored) for path, own in types.items()], set() if is_t_last else {*self.optional[policy_id]}
+
+
+def _array_type(array: Array, kind: str) -> ColumnType:
+    if array.dtype.kind not in "biufc":
+        return _JSON
+    if array.dtype.kind == "i" or array.dtype == np.uint64:
+        low, high = int(array.min(initial=0)), int(array.max(initial=0))
+        return ColumnType(kind, array.dtype.name, array.shape[1:], low < 0, max(-low, high) > MAX_EXACT_INT)
+    return ColumnType(kind, array.dtype.name, array.shape[1:])

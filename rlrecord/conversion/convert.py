@@ -1,0 +1,184 @@
+"""`convert`: RLlib's own recordings into a dataset."""
+
+import functools
+import hashlib
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlrecord.conversion.column_types import Plan
+from rlrecord.conversion.files import SourceFile, find_files
+from rlrecord.conversion.limits import MAX_LINE_BYTES
+from rlrecord.conversion.nesting import show
+from rlrecord.conversion.reading import Problems
+from rlrecord.conversion.task import Outcome, Task, run_task
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
+from rlrecord.storage.draft import keep_part, new_dataset
+from rlrecord.storage.listing import Paths
+from rlrecord.storage.location import Location, PathLike
+
+#: One to learn which lists are tuples, one to learn the types, one to write.
+_MAX_ATTEMPTS = 3
+_UNEVEN = ("ragged", "json")
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` did.
+
+    Attributes:
+        steps: The rows of the dataset.
+        files: The source files.
+        skipped_lines: Bad lines or rows left out by `skip_bad`.
+        skipped_files: Files that `skip_bad` left out, whole or from some point on.
+        cut_short: Last lines left out because their writer did not finish them.
+        already_done: The destination held these same files already, so they were not read again.
+    """
+
+    steps: int
+    files: int
+    skipped_lines: int = 0
+    skipped_files: int = 0
+    cut_short: int = 0
+    already_done: bool = False
+
+
+def convert(
+    source: Paths,
+    destination: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    skip_bad: bool = False,
+    infos_with: Literal["obs", "new_obs"] | None = None,
+    max_line_bytes: int = MAX_LINE_BYTES,
+    ray: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Conversion:
+    """Turn RLlib's own recordings into a new dataset, which appears whole or not at all.
+
+    Args:
+        source: A file, a folder, a glob or an fsspec URL, or a list of those. It is only read.
+        destination: A folder or a URL that does not exist yet, or is empty.
+        storage_options: For the file system of whichever of the two is a URL.
+        skip_bad: Leave out lines that cannot be converted, with a warning that counts them.
+        infos_with: Which observation the source's `infos` came with. By default `new_obs` in files
+            that have `dones`, as RLlib wrote them then, and otherwise `obs`.
+        max_line_bytes: The longest line that is read. It may unpack to twice as much.
+        ray: Spread the files over the Ray cluster.
+        progress: Called now and then with the bytes that are done, and the total.
+    """
+    if infos_with not in (None, "obs", "new_obs"):
+        raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
+    if not isinstance(max_line_bytes, int) or max_line_bytes < 1:
+        raise ConfigError(f"max_line_bytes is {max_line_bytes!r}; expected a whole number above 0.")
+    files = find_files(source, storage_options, Location.parse(destination, storage_options))
+    digest = _digest(files, skip_bad, infos_with)
+    if (steps := _steps_converted(destination, storage_options, digest)) is not None:
+        return Conversion(steps, len(files), already_done=True)
+    run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
+    problems = Problems(skip_bad)
+    with new_dataset(destination, storage_options) as draft:
+        task = Task(files, Plan(), draft, storage_options, run, skip_bad, infos_with, max_line_bytes)
+        plan, outcomes = _run_until_types_agree(task, ray, progress)
+        for outcome in outcomes:
+            problems.add(outcome.problems)
+        steps = sum(outcome.steps for outcome in outcomes)
+        if not steps:
+            raise _nothing_found(files, problems)
+        for outcome in outcomes:
+            keep_part(draft, outcome.folder, storage_options)
+    for notice in _notices(problems, plan, sum(outcome.repeats for outcome in outcomes)):
+        warnings.warn(notice, RLRecordWarning, stacklevel=2)
+    return Conversion(steps, len(files), problems.lines, problems.files, len(problems.cut_short))
+
+
+def _run_until_types_agree(
+    whole: Task, use_ray: bool, progress: Callable[[int, int], None] | None
+) -> tuple[Plan, list[Outcome]]:
+    """Each task writes with the types that it has seen so far, and is run again if others prove them wrong."""
+    run: Callable[[list[Task], Callable[[int], None]], list[Outcome]] = _run_here
+    shares = [whole.files]
+    if use_ray:
+        from rlrecord.conversion.shares import divide
+        from rlrecord.rllib.convert_on_ray import count_cpus, run_on_ray
+
+        shares, run = divide(whole.files, count_cpus(), whole.max_line_bytes), run_on_ray
+    done = total = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if progress:
+            progress(done, total)
+
+    plan, todo = Plan(), list(range(len(shares)))
+    outcomes: dict[int, Outcome] = {}
+    for _ in range(_MAX_ATTEMPTS):
+        total += sum(file.size for number in todo for file in shares[number])
+        tasks = [whole._replace(files=shares[number], plan=plan) for number in todo]
+        outcomes.update(zip(todo, run(tasks, advance), strict=True))
+        plan = Plan()
+        for outcome in outcomes.values():
+            plan.merge(outcome.plan)
+        if plan.guessed & plan.tuples:
+            # The types were learned from rows that were really columns.
+            plan, todo = Plan(plan.tuples), list(outcomes)
+        else:
+            todo = [number for number, outcome in outcomes.items() if not outcome.fits(plan)]
+        if not todo:
+            return plan, list(outcomes.values())
+    raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _run_here(tasks: list[Task], advance: Callable[[int], None]) -> list[Outcome]:
+    return list(map(functools.partial(run_task, advance=advance), tasks))
+
+
+def _digest(files: list[SourceFile], *options: Any) -> str:
+    described = [(str(file.location), file.size, file.stamp) for file in files]
+    return hashlib.sha256(ascii((described, options)).encode()).hexdigest()[:32]
+
+
+def _steps_converted(destination: PathLike, storage_options: Mapping[str, Any] | None, digest: str) -> int | None:
+    try:
+        scan = Scan.open(destination, storage_options)
+    except RLRecordError:
+        return None
+    is_same = all(source.footer.run.get("converted_from", {}).get("digest") == digest for source in scan.sources)
+    return scan.rows if is_same else None
+
+
+def _nothing_found(files: list[SourceFile], problems: Problems) -> ConversionError:
+    name = str(files[0].location) if len(files) == 1 else f"the {len(files)} files from {files[0].location} on"
+    causes = [*problems.examples, *(f"{where}: it is cut short" for where in problems.cut_short)]
+    return ConversionError(f"There is no step in {name}{f' ({causes[0]})' if causes else ''}. Nothing was written.")
+
+
+def _notices(problems: Problems, plan: Plan, repeats: int) -> list[str]:
+    notices = []
+    if cut := problems.cut_short:
+        listed = "; ".join(cut[:3]) + (f"; and {len(cut) - 3} more" if len(cut) > 3 else "")
+        notices.append(f"Skipped {count(len(cut), 'last line')} cut short, as when a writer crashes: {listed}.")
+    if problems.lines or problems.files:
+        counts = {"bad line": problems.lines, "damaged file": problems.files}
+        skipped = " and ".join(count(number, noun) for noun, number in counts.items() if number)
+        notices.append(f"Skipped {skipped}, starting with {'; '.join(problems.examples)}.")
+    if repeats:
+        notices.append(
+            f"The source starts an episode that it already holds {count(repeats, 'time')}, as RLlib's recorder does "
+            "unless output_max_rows_per_file is set. Every copy was kept."
+        )
+    for policy_id, types in plan.types.items():
+        odd = [show(path) for path, own in types.items() if path[0] in ("obs", "actions") and own.kind in _UNEVEN]
+        if odd:
+            notices.append(
+                f"The steps of policy {policy_id!r} differ in the shape or type of {', '.join(odd)}. Every value "
+                "was kept, but if the files come from different envs, convert them apart."
+            )
+    return notices
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,248 @@
+"""What a recording implies but does not hold: each step's `t`, and the info at its other end."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.conversion.nesting import Path
+from rlrecord.conversion.records import Steps
+from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import Array
+
+#: A derived `t` where the data does not tell.
+UNKNOWN_T = -1
+
+_REMEMBERED = 20_000
+_SAMPLED_VALUES = 32
+
+
+@dataclass(slots=True)
+class _Trajectory:
+    """How far one has come."""
+
+    first_obs: bytes | None
+    next_t: int = UNKNOWN_T
+    has_ended: bool = False
+    last_new_obs: bytes | None = None
+    last_new_info: Any = None
+
+
+class _Fragment(NamedTuple):
+    """Adjacent rows that are consecutive steps of one trajectory."""
+
+    key: tuple[Any, ...]
+    start: int
+    last: int
+    t: int
+    #: Whether its first row is the step after the last one that was seen.
+    continues: bool
+    has_ended: bool
+    trajectory: _Trajectory
+
+
+class Deriver:
+    """Follows trajectories through batches that it is given in the order in which they were written.
+
+    A batch's `new_infos` may be completed by the next batch, so it is final only after that one.
+
+    Attributes:
+        repeats: How many episodes of the new API stack began a second time.
+    """
+
+    def __init__(self, infos_with: str | None) -> None:
+        self.repeats = 0
+        self._infos_with = infos_with
+        self._trajectories: OrderedDict[tuple[Any, ...], _Trajectory] = OrderedDict()
+        #: For the batch before and this one: where each trajectory's last step lacks its new info.
+        self._waited: dict[tuple[Any, ...], tuple[Array, int]] = {}
+        self._waiting: dict[tuple[Any, ...], tuple[Array, int]] = {}
+
+    def complete(self, policies: dict[Id, Steps]) -> set[Id]:
+        """Add to the leaves. Returns the policies whose `t` is derived, and so may be `UNKNOWN_T`."""
+        self._waited, self._waiting = self._waiting, {}
+        return {policy_id for policy_id, steps in policies.items() if self._complete(policy_id, steps)}
+
+    def _complete(self, policy_id: Id, steps: Steps) -> bool:
+        leaves = steps.leaves
+        # Up to Ray 2.2, whose batches had `dones`, a row's info was the one that its step returned.
+        is_early = ("dones",) in leaves and ("terminateds",) not in leaves
+        infos_with = self._infos_with or ("new_obs" if is_early else "obs")
+        _rename_dones(leaves)
+        fragments = self._follow(policy_id, steps)
+        if ("infos",) in leaves and ("new_infos",) not in leaves:
+            (self._add_new_infos if infos_with == "obs" else _add_infos)(leaves, fragments)
+        # In shuffled rows, the first that is met of an episode is not its first step.
+        loose = sum(not own.continues and not (own.has_ended and own.start == own.last) for own in fragments)
+        if ("t",) in leaves or 2 * loose > steps.rows > 1:
+            return False
+        starts = np.array([fragment.start for fragment in fragments])
+        lengths = np.diff(starts, append=steps.rows)
+        first_t = np.repeat([fragment.t for fragment in fragments], lengths)
+        counted = first_t + np.arange(steps.rows) - np.repeat(starts, lengths)
+        leaves["t",] = np.where(first_t == UNKNOWN_T, UNKNOWN_T, counted)
+        return True
+
+    def _follow(self, policy_id: Id, steps: Steps) -> list[_Fragment]:
+        """Cut the rows into fragments, and find where in its trajectory each one belongs."""
+        leaves, rows = steps.leaves, steps.rows
+        ended = _flags(leaves, "terminateds", rows) | _flags(leaves, "truncateds", rows)
+        ids = [_scalars(leaves, name) for name in ("eps_id", "agent_index", "agent_id")]
+        given_t = _scalars(leaves, "t")
+        if given_t is not None and given_t.dtype.kind not in "iu":
+            given_t = None
+        obs, new_obs = (None, None) if given_t is not None else _sample_both(leaves)
+
+        # N-step learning flags the last n steps, so `eps_id` and `t` together overrule a flag.
+        follows = ~ended[:-1] if given_t is None or ids[0] is None else np.ones(rows - 1, bool)
+        for column in ids:
+            if column is not None:
+                follows &= column[1:] == column[:-1]
+        if given_t is not None:
+            follows &= given_t[1:] == given_t[:-1] + 1
+        if obs is not None and new_obs is not None:
+            follows[follows] = _are_close(new_obs[:-1][follows], obs[1:][follows])
+        starts = np.flatnonzero(np.append(True, ~follows))
+        lasts = np.append(starts[1:], rows) - 1
+
+        nothing = [None] * len(starts)
+        each = zip(
+            starts.tolist(),
+            lasts.tolist(),
+            ended[lasts].tolist(),
+            _began_before(leaves, starts).tolist(),
+            nothing if given_t is None else given_t[starts].tolist(),
+            zip(*(nothing if column is None else column[starts].tolist() for column in ids), strict=True),
+            strict=True,
+        )
+        fragments = []
+        for start, last, has_ended, is_midway, t, own_ids in each:
+            key = (policy_id, *own_ids)
+            first_obs = None if obs is None else obs[start].tobytes()
+            known = self._trajectories.pop(key, None)
+            is_open = known is not None and not known.has_ended
+            if known is not None and is_open and t is None:
+                continues = _is_same(known.last_new_obs, first_obs)
+                t = known.next_t if continues else 0 if known.first_obs == first_obs else UNKNOWN_T
+            else:
+                continues = known is not None and is_open and known.next_t == t
+                t = t if t is not None else UNKNOWN_T if is_midway else 0
+            self.repeats += known is not None and t == 0 and type(own_ids[0]) is str and own_ids[1] is None
+            trajectory = known if known is not None and t != 0 else _Trajectory(first_obs)
+            trajectory.next_t = UNKNOWN_T if t == UNKNOWN_T else t + last - start + 1
+            trajectory.has_ended = has_ended
+            trajectory.last_new_obs = None if new_obs is None else new_obs[last].tobytes()
+            self._trajectories[key] = trajectory
+            fragments.append(_Fragment(key, start, last, t, continues, has_ended, trajectory))
+        while len(self._trajectories) > _REMEMBERED:
+            self._trajectories.popitem(last=False)
+        return fragments
+
+    def _add_new_infos(self, leaves: dict[Path, Any], fragments: list[_Fragment]) -> None:
+        infos = leaves["infos",]
+        new_infos = leaves["new_infos",] = np.roll(infos, -1)
+        for key, start, last, t, continues, has_ended, _ in fragments:
+            if t == 0:
+                infos[start] = _unwrapped(infos[start])
+            waiting = self._waiting.pop(key, None) or self._waited.pop(key, None)
+            if continues and waiting:
+                waiting[0][waiting[1]] = infos[start]
+            new_infos[last] = None
+            if not has_ended:
+                self._waiting[key] = (new_infos, last)
+
+
+def _add_infos(leaves: dict[Path, Any], fragments: list[_Fragment]) -> None:
+    """For a source whose `infos` are really the new infos."""
+    new_infos = leaves["new_infos",] = leaves["infos",]
+    infos = leaves["infos",] = np.roll(new_infos, 1)
+    for _, start, last, _, continues, has_ended, trajectory in fragments:
+        infos[start] = trajectory.last_new_info if continues else None
+        trajectory.last_new_info = None if has_ended else new_infos[last]
+
+
+def _rename_dones(leaves: dict[Path, Any]) -> None:
+    dones = leaves.get(("dones",))
+    if dones is None:
+        return
+    if ("terminateds",) not in leaves:
+        renamed = {("terminateds",) if path == ("dones",) else path: value for path, value in leaves.items()}
+        leaves.clear()
+        leaves.update(renamed)
+        return
+    # A `SampleBatch` computes `dones` from the other two, and refuses a column of that name.
+    del leaves["dones",]
+    if not np.array_equal(dones, _flags(leaves, "terminateds", len(dones)) | _flags(leaves, "truncateds", len(dones))):
+        leaves["source_dones",] = dones
+
+
+def _scalars(leaves: dict[Path, Any], name: str) -> Array | None:
+    array: Array | None = leaves.get((name,))
+    if array is None or array.size != len(array):
+        return None
+    if array.dtype == object and not set(map(type, array)) <= {str, int, type(None)}:
+        return None
+    return array.reshape(-1)
+
+
+def _flags(leaves: dict[Path, Any], name: str, rows: int) -> Array:
+    array = _scalars(leaves, name)
+    return np.zeros(rows, bool) if array is None else array.astype(bool)
+
+
+def _sample_both(leaves: dict[Path, Any]) -> tuple[Array | None, Array | None]:
+    obs, new_obs = _sample(leaves, "obs"), _sample(leaves, "new_obs")
+    return (obs, new_obs) if obs is not None and new_obs is not None and obs.shape == new_obs.shape else (None, None)
+
+
+def _sample(leaves: dict[Path, Any], name: str) -> Array | None:
+    """A few numbers of each row, enough to tell that two observations differ."""
+    samples = []
+    for path, array in leaves.items():
+        if path[0] == name and array.dtype.kind in "biuf" and array.size:
+            flat = array.reshape(len(array), -1)
+            samples.append(flat[:, :: -(-flat.shape[1] // _SAMPLED_VALUES)].astype(np.float64))
+    return np.hstack(samples)[:, :_SAMPLED_VALUES] if samples else None
+
+
+def _are_close(a: Array, b: Array) -> Array:
+    """pandas rounds to ten decimals what it writes as JSON, but leaves a packed column exact."""
+    same: Array = (a == b).all(axis=-1)
+    if not same.all():
+        same[~same] = np.isclose(a[~same], b[~same], rtol=1e-6, atol=1e-9, equal_nan=True).all(axis=-1)
+    return same
+
+
+def _is_same(a: bytes | None, b: bytes | None) -> bool:
+    if a is None or b is None or a == b:
+        return True
+    return len(a) == len(b) and bool(_are_close(np.frombuffer(a)[None], np.frombuffer(b)[None])[0])
+
+
+def _began_before(leaves: dict[Path, Any], starts: Array) -> Array:
+    """Whether these rows show that a step came before them.
+
+    At an episode's start, the previous reward and action are zero, or in some versions the step's own.
+    """
+    shown = np.zeros(len(starts), bool)
+    for name in ("rewards", "actions"):
+        own, previous = leaves.get((name,)), leaves.get((f"prev_{name}",))
+        if (
+            own is not None
+            and previous is not None
+            and own.shape == previous.shape
+            and own.dtype != object != previous.dtype
+        ):
+            own, previous = (array[starts].reshape(len(starts), -1) for array in (own, previous))
+            shown |= (previous != 0).any(axis=1) & (previous != own).any(axis=1)
+    return shown
+
+
+def _unwrapped(info: Any) -> Any:
+    """From an env's second episode on, RLlib holds a single agent's reset info as `{env_id: {"agent0": info}}`."""
+    if type(info) is dict and len(info) == 1:
+        ((env_id, agents),) = info.items()
+        if str(env_id).isdigit() and type(agents) is dict and list(agents) == ["agent0"]:
+            return agents["agent0"]
+    return info

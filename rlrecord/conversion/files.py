@@ -1,0 +1,224 @@
+"""Finding the files to convert, and opening what is inside them without writing anything."""
+
+import contextlib
+import glob
+import gzip
+import io
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO, Any, NamedTuple, cast
+
+from rlrecord.errors import ConfigError, DatasetNotFoundError, ReadError, RLRecordError
+from rlrecord.storage.listing import Paths
+from rlrecord.storage.location import Location
+
+#: What reading a damaged archive raises.
+ARCHIVE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".zip")
+# With output="logdir", recordings lie among the files of Tune and of checkpoints.
+_TUNE_FILE = re.compile(
+    r"(params|result|rllib_checkpoint|metadata|trial_metadata|(experiment_state|basic-variant-state).*)\.json"
+)
+_BUFFER_BYTES = 2**20
+
+
+class SourceFile(NamedTuple):
+    location: Location
+    size: int
+    #: Changes when the file does.
+    stamp: str
+    #: For a zip file, the names and sizes of source files beside it. `JsonReader` unzips a copy there.
+    neighbours: frozenset[tuple[str, int]] = frozenset()
+
+
+class Content(NamedTuple):
+    """A file, or a member of an archive, with any compression undone."""
+
+    name: str
+    stream: IO[bytes]
+
+
+def find_files(sources: Paths, storage_options: Mapping[str, Any] | None, destination: Location) -> list[SourceFile]:
+    """Each file once, in the order of the sources, and within one by name, with numbers in order."""
+    given: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
+    if not given:
+        raise ConfigError("The list of sources is empty. Give at least one file, folder or glob.")
+    found: dict[str, SourceFile] = {}
+    for source in given:
+        location = Location.parse(source, storage_options)
+        try:
+            files = [file for file in _files_at(location) if not f"{file.location}/".startswith(f"{destination}/")]
+        except RLRecordError:
+            raise
+        except Exception as error:  # Each file system's driver has errors of its own.
+            raise ReadError(f"Cannot list {location}: {location.explain(error)}.") from None
+        if not files:
+            raise DatasetNotFoundError(
+                f"{location} holds no file that ends in {', '.join(_SUFFIXES)}, outside the destination. "
+                "Check the path, or name the files themselves."
+            )
+        for file in sorted(files, key=lambda file: natural_key(file.location.path)):
+            own = file.location
+            found.setdefault(os.path.realpath(own.path) if own.is_local else str(own), file)
+    folders: dict[str, set[tuple[str, int]]] = {}
+    for file in found.values():
+        folders.setdefault(str(file.location.parent), set()).add((file.location.name, file.size))
+    beside = {folder: frozenset(names) for folder, names in folders.items()}
+    return [
+        file._replace(neighbours=beside[str(file.location.parent)]) if _is_zip(file) else file
+        for file in found.values()
+    ]
+
+
+def natural_key(name: str) -> list[Any]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)(?![0-9A-Za-z])", name))]
+
+
+def open_file(file: SourceFile) -> IO[bytes]:
+    location = file.location
+    if location.is_local:
+        return open(location.path, "rb", _BUFFER_BYTES)
+    return io.BufferedReader(_Remote(location), _BUFFER_BYTES)
+
+
+def contents(file: SourceFile, stream: IO[bytes]) -> Iterator[Content]:
+    """What a file holds, judged by its first bytes and not by its name."""
+    name = str(file.location)
+    if not peek(stream).startswith(b"PK"):
+        yield Content(name, _without_gzip(stream))
+        return
+    with zipfile.ZipFile(stream) as archive:
+        members = [member for member in archive.infolist() if _is_recording(member.filename)]
+        if not members:
+            raise zipfile.BadZipFile(f"it holds no file that ends in {', '.join(_SUFFIXES[:-1])}")
+        for member in sorted(members, key=lambda member: natural_key(member.filename)):
+            if (member.filename, member.file_size) in file.neighbours:
+                continue
+            try:
+                inner = archive.open(member)
+            except (RuntimeError, NotImplementedError) as error:  # A password, or an unknown compression.
+                raise zipfile.BadZipFile(str(error)) from None
+            with inner:
+                yield Content(f"{name}/{member.filename}", _without_gzip(_buffered(inner)))
+
+
+def peek(stream: IO[bytes]) -> bytes:
+    return cast(io.BufferedReader, stream).peek(4)[:4]
+
+
+class _Remote(io.RawIOBase):
+    """A file of any file system, whose driver's errors become `ReadError`s without credentials."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._file = None
+        with self._reading():
+            self._file = location.fs.open(location.path, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(cast(Any, self._file).seek(offset, whence))
+
+    def readinto(self, buffer: Any) -> int:
+        with self._reading():
+            data = cast(Any, self._file).read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise ReadError(f"Cannot read {self._location}: {self._location.explain(error)}.") from None
+
+
+def _without_gzip(stream: IO[bytes]) -> IO[bytes]:
+    return _buffered(gzip.GzipFile(fileobj=stream)) if peek(stream).startswith(b"\x1f\x8b") else stream
+
+
+class _Eager(io.RawIOBase):
+    """Hands on what a decompressor has ready, so that damage further on does not take whole lines with it."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read1(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _buffered(stream: Any) -> IO[bytes]:
+    return io.BufferedReader(_Eager(stream), _BUFFER_BYTES)
+
+
+def _is_zip(file: SourceFile) -> bool:
+    return file.location.name.lower().endswith(".zip")
+
+
+def _is_recording(relative_path: str) -> bool:
+    names = [name for name in relative_path.lower().split("/") if name not in ("", ".", "..")] or [""]
+    is_hidden = any(name.startswith(".") or name == "__macosx" for name in names)
+    return names[-1].endswith(_SUFFIXES) and not is_hidden and not _TUNE_FILE.fullmatch(names[-1])
+
+
+def _files_at(location: Location) -> Iterator[SourceFile]:
+    fs = location.fs
+    fs.invalidate_cache()
+    if fs.exists(location.path):
+        matches = {location.path: fs.info(location.path)}
+    elif glob.has_magic(location.path):
+        matches = fs.glob(location.path, detail=True)
+        matches = {path: info for path, info in matches.items() if not location.at(path).name.startswith(".")}
+        if not matches:
+            raise DatasetNotFoundError(f"Nothing matches {location}. Check the pattern.")
+    else:
+        raise DatasetNotFoundError(f"{location} does not exist. Check the path.")
+    for path, info in matches.items():
+        if info["type"] == "directory" or (info.get("islink") and fs.isdir(path)):
+            inside = _walk(path) if location.is_local else fs.find(path, detail=True).items()
+            for inner, about in inside:
+                if _is_recording(inner.removeprefix(path)):
+                    yield _source_file(location.at(inner), about)
+        elif path == location.path or not _TUNE_FILE.fullmatch(location.at(path).name):
+            yield _source_file(location.at(path), info)
+
+
+def _walk(folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Unlike fsspec's, this follows links and does not pass over a folder that it cannot read."""
+
+    def fail(error: OSError) -> None:
+        raise ReadError(f"Cannot list {error.filename}: {error.strerror}.") from error
+
+    seen = set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        seen.add(os.path.realpath(parent))
+        folders[:] = [name for name in folders if os.path.realpath(f"{parent}/{name}") not in seen]
+        yield from ((f"{parent}/{name}", {}) for name in names)
+
+
+def _source_file(location: Location, info: dict[str, Any]) -> SourceFile:
+    if location.is_local:
+        status = os.stat(location.path)
+        return SourceFile(location, status.st_size, str(status.st_mtime_ns))
+    stamp = next((info[key] for key in ("ETag", "etag", "mtime", "LastModified", "created") if key in info), "")
+    return SourceFile(location, info["size"] or 0, str(stamp))

@@ -1,0 +1,78 @@
+"""Joining the records of a source into batches that are worth writing, under today's column names."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlrecord.conversion.arrays import MAX_EXACT_INT, narrowed, to_array
+from rlrecord.conversion.column_types import concatenate
+from rlrecord.conversion.nesting import Path
+from rlrecord.conversion.records import Record, Steps
+from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import Array
+from rlrecord.format.values import object_array
+
+#: Counted as read and as unpacked.
+GATHER_BYTES = 2**21
+
+
+@dataclass
+class Gathered:
+    """Consecutive records in which each policy has the same leaves."""
+
+    #: The first record, for messages.
+    origin: str
+    env_steps: int | None
+    size: int = 0
+    _steps: dict[Id, list[Steps]] = field(default_factory=dict)
+
+    def accepts(self, record: Record, size: int) -> bool:
+        if self.size + size > GATHER_BYTES or (record.env_steps is None) != (self.env_steps is None):
+            return False
+        for policy_id, steps in record.policies.items():
+            if policy_id in self._steps:
+                first = self._steps[policy_id][0]
+                if steps.leaves.keys() != first.leaves.keys() or steps.per_sequence != first.per_sequence:
+                    return False
+            elif self.env_steps is None and self._steps:
+                return False
+        return True
+
+    def add(self, record: Record, size: int) -> None:
+        self.size += size
+        if self.env_steps is not None and record.env_steps is not None:
+            self.env_steps += record.env_steps
+        for policy_id, steps in record.policies.items():
+            if steps.rows:
+                self._steps.setdefault(policy_id, []).append(steps)
+
+    def take(self) -> dict[Id, Steps]:
+        """The steps of each policy, with an array for each leaf."""
+        steps, self._steps = self._steps, {}
+        return {policy_id: _joined(pieces) for policy_id, pieces in steps.items()}
+
+
+def _joined(pieces: list[Steps]) -> Steps:
+    leaves = {path: _joined_leaf(path, [piece.leaves[path] for piece in pieces]) for path in pieces[0].leaves}
+    for path, array in leaves.items():
+        if path[0] in ("terminateds", "truncateds", "dones"):
+            if array.dtype.kind in "iuf" and ((array == 0) | (array == 1)).all():
+                leaves[path] = array != 0
+        elif path[0] in ("rewards", "prev_rewards") and array.dtype.kind in "biu":
+            if int(array.min(initial=0)) >= -MAX_EXACT_INT and int(array.max(initial=0)) <= MAX_EXACT_INT:
+                leaves[path] = narrowed(array.astype(np.float64))
+        elif path == ("eps_id",) and array.dtype == object:
+            leaves[path] = object_array([None if row is None else str(row) for row in array])
+    return Steps(sum(piece.rows for piece in pieces), leaves, pieces[0].per_sequence)
+
+
+def _joined_leaf(path: Path, values: list[Any]) -> Array:
+    if path[0] in ("infos", "new_infos"):
+        return object_array(list(itertools.chain.from_iterable(values)))
+    arrays: list[Array] = []
+    for is_list, run in itertools.groupby(values, lambda value: type(value) is list):
+        own = list(run)
+        arrays += [to_array(list(itertools.chain.from_iterable(own)))] if is_list else own
+    return concatenate(arrays, path)

@@ -1,0 +1,159 @@
+"""The records of one source file, and what is done about those that are bad."""
+
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from rlrecord.conversion import files, ray_tables
+from rlrecord.conversion.column_types import Plan
+from rlrecord.conversion.files import ARCHIVE_ERRORS, Content, SourceFile
+from rlrecord.conversion.json_lines import is_cut_short, parse_json, read_lines
+from rlrecord.conversion.limits import BadRecord, Budget
+from rlrecord.conversion.records import Record, RecordReader
+from rlrecord.errors import ConversionError, ReadError, RLRecordError
+
+_EXAMPLES = 3
+_PROGRESS_BYTES = 2**19
+#: What NumPy and pyarrow raise when a table's values are not what its schema declares.
+_TABLE_ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError)
+
+
+class Where(NamedTuple):
+    name: str
+    unit: str = ""
+    number: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.unit} {self.number}" if self.unit else self.name
+
+
+class Found(NamedTuple):
+    record: Record
+    #: Its bytes, as read and as unpacked.
+    size: int
+    where: Where
+
+
+@dataclass
+class Problems:
+    """Raises the first problem, or counts them all.
+
+    Attributes:
+        lines, files: How many bad lines or rows were skipped, and how many files were from some point on.
+        examples: The first few of those.
+        cut_short: The last lines that a writer did not finish.
+    """
+
+    skip_bad: bool
+    lines: int = 0
+    files: int = 0
+    examples: list[str] = field(default_factory=list)
+    cut_short: list[str] = field(default_factory=list)
+
+    def report(self, where: Where, cause: object, *, ends_file: bool = False) -> None:
+        problem = f"{where}: {cause}"
+        if not self.skip_bad:
+            raise ConversionError(
+                f"Cannot convert {problem}. Nothing was written. Mend it, or leave it out "
+                "with --skip-bad (skip_bad=True)."
+            ) from None
+        self.files += ends_file
+        self.lines += not ends_file
+        if len(self.examples) < _EXAMPLES:
+            self.examples.append(problem)
+
+    def add(self, other: "Problems") -> None:
+        self.lines += other.lines
+        self.files += other.files
+        self.examples = (self.examples + other.examples)[:_EXAMPLES]
+        self.cut_short += other.cut_short
+
+
+def read_records(
+    file: SourceFile, plan: Plan, problems: Problems, max_line_bytes: int, advance: Callable[[int], None]
+) -> Generator[Found, None, None]:
+    done = unreported = 0
+    try:
+        with files.open_file(file) as stream:
+            for content in files.contents(file, stream):
+                read = _table_records if files.peek(content.stream) == ray_tables.MAGIC else _line_records
+                for found in read(content, plan, problems, max_line_bytes):
+                    unreported += found.size
+                    yield found
+                    del found
+                    if unreported > _PROGRESS_BYTES and stream.seekable():
+                        position = min(max(done, stream.tell()), file.size)
+                        advance(position - done)
+                        done, unreported = position, 0
+    except ARCHIVE_ERRORS as error:
+        problems.report(Where(str(file.location)), f"the archive cannot be read ({error})", ends_file=True)
+    except RLRecordError:
+        raise
+    except OSError as error:
+        raise ReadError(f"Cannot read {file.location}: {file.location.explain(error)}.") from error
+    advance(file.size - done)
+
+
+def _line_records(content: Content, plan: Plan, problems: Problems, max_line_bytes: int) -> Iterator[Found]:
+    number = 0
+    try:
+        for line in read_lines(content.stream, max_line_bytes):
+            number += 1
+            where = Where(content.name, "line", number)
+            if isinstance(line, BadRecord):
+                problems.report(where, line)
+                continue
+            if not line or line.isspace():
+                continue
+            try:
+                parsed = parse_json(line)
+            except BadRecord as error:
+                if is_cut_short(line):
+                    problems.cut_short.append(str(where))
+                else:
+                    problems.report(where, error)
+                continue
+            size, budget = len(line), Budget(max_line_bytes)
+            del line
+            try:
+                record = RecordReader(plan, budget).read(parsed)
+            except BadRecord as error:
+                problems.report(where, error)
+                continue
+            del parsed
+            yield Found(record, size + budget.spent, where)
+            del record
+    except (*ARCHIVE_ERRORS, UnicodeDecodeError) as error:
+        problems.report(Where(content.name, "line", number + 1), f"the file is damaged here ({error})", ends_file=True)
+
+
+def _table_records(content: Content, plan: Plan, problems: Problems, max_line_bytes: int) -> Iterator[Found]:
+    def read(rows: ray_tables.Rows, row: int | None) -> Found:
+        budget = Budget(max_line_bytes)
+        reader = RecordReader(plan, budget)
+        try:
+            record = reader.read_rows(rows.columns(budget)) if row is None else reader.read(rows.record(row, budget))
+        except _TABLE_ERRORS as error:
+            raise BadRecord(f"its values do not fit its schema ({str(error)[:200]})") from None
+        size = rows.batch.nbytes // (1 if row is None else rows.batch.num_rows)
+        return Found(record, size + budget.spent, Where(content.name, "row", before + (row or 0) + 1))
+
+    before = 0
+    try:
+        for rows in ray_tables.read_table(content.stream, max_line_bytes):
+            try:
+                together = read(rows, None) if rows.are_alike_steps else None
+            except BadRecord:
+                together = None  # One by one, the bad row is found.
+            if together:
+                yield together
+            for row in range(0 if together else rows.batch.num_rows):
+                try:
+                    yield read(rows, row)
+                except BadRecord as error:
+                    problems.report(Where(content.name, "row", before + row + 1), error)
+            before += rows.batch.num_rows
+    except BadRecord as error:
+        problems.report(Where(content.name), error, ends_file=True)

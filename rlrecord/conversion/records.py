@@ -1,0 +1,280 @@
+"""One record of any of RLlib's layouts, checked and taken apart into the leaves of each policy."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.conversion import limits
+from rlrecord.conversion.arrays import to_array
+from rlrecord.conversion.column_types import Plan
+from rlrecord.conversion.episode_states import read_episode
+from rlrecord.conversion.json_lines import parse_json
+from rlrecord.conversion.limits import BadRecord, Budget
+from rlrecord.conversion.nesting import Path, show
+from rlrecord.conversion.packed import is_packed, unpack
+from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.format.values import object_array
+
+_INFOS = ("infos", "new_infos")
+#: The columns whose rows are samples of a space, and so may nest.
+_SPACES = frozenset({"obs", "new_obs", "actions", "prev_actions"})
+#: The columns with one plain value for each step, by which a record's steps are counted.
+_SCALARS = ("terminateds", "dones", "eps_id", "t", "rewards")
+_NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
+_PLAIN = frozenset({bool, int, float})
+#: Fewer rows than this stay in a list, until those of many records become an array together.
+_FEW_ROWS = 8
+
+
+@dataclass
+class Steps:
+    """Rows of one policy.
+
+    Attributes:
+        leaves: An array, or a short list of rows, under each path.
+        per_sequence: The paths that have a value for each sequence and not for each step.
+    """
+
+    rows: int
+    leaves: dict[Path, Any]
+    per_sequence: frozenset[Path] = frozenset()
+
+
+class Record(NamedTuple):
+    policies: dict[Id, Steps]
+    #: Only a `MultiAgentBatch` has this.
+    env_steps: int | None = None
+    #: Of its one policy, as a footer holds them.
+    spaces: dict[str, Any] | None = None
+
+
+@dataclass
+class RecordReader:
+    """Reads one record."""
+
+    plan: Plan
+    budget: Budget
+    _policy_id: Id = DEFAULT_POLICY
+    _leaves: dict[Path, Any] = field(default_factory=dict)
+
+    def read(self, record: Any) -> Record:
+        for _ in range(2):
+            # Ray Data wraps an item that is not a dict, and once wrapped all.
+            if type(record) is dict and len(record) == 1 and record.keys() <= {"value", "item"}:
+                (record,) = record.values()
+                record = parse_json(record) if type(record) is str else record
+        if type(record) is bytes:
+            episode = read_episode(record, self.budget)
+            return self.read_rows(episode.columns)._replace(spaces=episode.spaces)
+        if type(record) is not dict:
+            found = "list" if isinstance(record, list) else "single value"
+            raise BadRecord(f"it is a {found}, but each line must be one object: a batch or a step")
+        kind = record.pop("type") if record.get("type") in ("SampleBatch", "MultiAgentBatch") else None
+        if kind == "MultiAgentBatch" or "policy_batches" in record:
+            return self._multi_agent(record)
+        probe = next((record[name] for name in _SCALARS if record.get(name) is not None), None)
+        is_batch = kind is not None if probe is None else isinstance(probe, list | np.ndarray) or is_packed(probe)
+        if is_batch:
+            return Record({DEFAULT_POLICY: self._steps(record, DEFAULT_POLICY, may_have_tuples=True)})
+        if "rewards" in record and record["rewards"] is None:
+            record["rewards"] = math.nan
+        return self.read_rows({name: None if value is None else [value] for name, value in record.items()})
+
+    def read_rows(self, columns: dict[str, Any]) -> Record:
+        """Steps of one policy, with a list or an array of rows under each name."""
+        for name in ("agent_id", "module_id"):
+            if type(columns.get(name)) is list and all(row is None for row in columns[name]):
+                del columns[name]
+        if isinstance(columns.get("type"), list) and columns["type"][0] == "SampleBatch":
+            del columns["type"]
+        policy_id = DEFAULT_POLICY if (modules := columns.pop("module_id", None)) is None else modules[0]
+        if not isinstance(policy_id, str | int | np.integer):
+            raise BadRecord(f"module_id is {policy_id!r:.60}, but must be a string or an int")
+        policy_id = policy_id if isinstance(policy_id, str) else int(policy_id)
+        return Record({policy_id: self._steps(columns, policy_id, may_have_tuples=False)})
+
+    def _multi_agent(self, record: dict[str, Any]) -> Record:
+        batches, count = record.get("policy_batches"), record.get("count")
+        if type(batches) is not dict or not all(isinstance(own, dict | None) for own in batches.values()):
+            raise BadRecord("it is a MultiAgentBatch, but has no policy_batches with an object for each policy")
+        # In a table, a policy that a batch lacks is null.
+        policies = {name: self._steps(own, name, may_have_tuples=True) for name, own in batches.items() if own}
+        if count is None:
+            count = max((steps.rows for steps in policies.values()), default=0)
+        if type(count) not in (int, float) or not 0 <= count < 2**40:
+            raise BadRecord(f"count is {count!r:.60}, but must be a number of steps")
+        return Record(policies, int(count))
+
+    def _steps(self, given: dict[str, Any], policy_id: Id, *, may_have_tuples: bool) -> Steps:
+        self._policy_id, self._leaves = policy_id, {}
+        # In a table, a column that a batch lacks is null.
+        columns = {
+            name: value if type(value) is list else self._unpacked(value)
+            for name, value in given.items()
+            if value is not None
+        }
+        if not columns.keys() & {"obs", "actions", "rewards"}:
+            names = ", ".join(map(str, given))[:200] or "none"
+            raise BadRecord(f"it has none of the columns obs, actions and rewards (its keys are: {names})")
+        counted = next((columns[name] for name in _SCALARS if isinstance(columns.get(name), list | np.ndarray)), None)
+        rows = len(counted) if may_have_tuples and counted is not None and np.ndim(counted[:1]) else None
+        for name, value in columns.items():
+            # Most columns of a short record are a few plain numbers.
+            if type(value) is list and 0 < len(value) < _FEW_ROWS and _PLAIN.issuperset(map(type, value)):
+                self._leaves[name,] = value
+            else:
+                self._add((name,), value, rows)
+        return _checked(self._leaves)
+
+    def _unpacked(self, value: Any) -> Any:
+        if is_packed(value):
+            value = unpack(value, self.budget)
+        return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+    def _add(self, path: Path, value: Any, rows: int | None) -> None:
+        """`rows` is the number of steps, given where a list may be a tuple of columns."""
+        if len(path) > limits.MAX_NESTING:
+            raise limits.too_deep()
+        if isinstance(value, np.ndarray) and value.ndim:
+            if value.dtype.kind in "biufc":
+                self._leaves[path] = value
+                return
+            value, rows = value.tolist(), None
+        if isinstance(value, dict) and path[0] not in _INFOS:
+            for key, inner in value.items():
+                if not isinstance(key, str | int | np.integer):
+                    raise BadRecord(f"{show(path)} has the key {key!r:.60}, but keys must be strings or ints")
+                self._add((*path, key), inner, rows)
+        elif isinstance(value, tuple) or (type(value) is list and self._is_tuple(path, value, rows)):
+            for index, inner in enumerate(value):
+                self._add((*path, (index,)), inner, rows)
+        elif type(value) is list:
+            self._add_rows(path, value)
+        else:
+            raise BadRecord(f"{show(path)} is {value!r:.60}, but a batch has a list or a packed value there")
+
+    def _add_rows(self, path: Path, rows: list[Any]) -> None:
+        if rows and is_packed(rows[0]):
+            rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
+        if path[0] in _INFOS:
+            if any(map(_is_filled, rows) if set(map(type, rows)) - {dict} else rows):
+                limits.check_nesting(rows)
+            self._leaves[path] = rows
+        elif rows and (path[0] in _SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
+            self._add(path, inner, None)
+        elif len(rows) < _FEW_ROWS and rows and path[0] not in _NUMERIC and _is_simple(rows):
+            self._leaves[path] = rows
+        else:
+            self._leaves[path] = array = to_array(rows)
+            if len(path) == 1 and path[0] in _NUMERIC and array.dtype == object:
+                self._leaves[path] = _only_numbers(path[0], rows)
+
+    def _is_tuple(self, path: Path, value: list[Any], rows: int | None) -> bool:
+        """JSON writes a tuple of columns as a list, just as it writes rows."""
+        if not rows or not value or path[0] not in _SPACES or not all(_has_rows(item, rows) for item in value):
+            return False
+        key = (self._policy_id, path)
+        if len(value) != rows or _has_unlike_items(value):
+            self.plan.tuples.add(key)
+        elif key not in self.plan.tuples:
+            self.plan.guessed.add(key)
+        return key in self.plan.tuples
+
+
+def _is_filled(info: Any) -> bool:
+    return info is not None
+
+
+def _is_simple(rows: list[Any]) -> bool:
+    """Whether each row is text, an array, or a flat list of numbers."""
+    return all(
+        isinstance(row, str | np.ndarray) or (type(row) is list and _PLAIN.issuperset(map(type, row))) for row in rows
+    )
+
+
+def _has_rows(value: Any, rows: int, depth: int = 0) -> bool:
+    """Whether this can be a column of so many rows, or a dict or tuple of such."""
+    if depth > limits.MAX_NESTING or not isinstance(value, dict | list) or not value:
+        return False
+    if isinstance(value, list) and len(value) == rows:
+        return True
+    return all(_has_rows(inner, rows, depth + 1) for inner in (value.values() if isinstance(value, dict) else value))
+
+
+def _outline(value: Any) -> tuple[Any, ...]:
+    """The shape of nested lists, judged by their first items, and what they end in."""
+    lengths = []
+    while isinstance(value, list) and value:
+        lengths.append(len(value))
+        value = value[0]
+    return (*lengths, "number" if isinstance(value, int | float | None) else type(value))
+
+
+def _has_unlike_items(items: list[Any]) -> bool:
+    return len(set(map(_outline, items))) > 1
+
+
+def _transposed(rows: list[Any]) -> Any:
+    """Rows that are all alike dicts or tuples, as a dict or a tuple of columns; other rows as None."""
+    first = rows[0]
+    if isinstance(first, dict):
+        if all(isinstance(row, dict) and row.keys() == first.keys() for row in rows):
+            return {key: [row[key] for row in rows] for key in first}
+        return None
+    is_tuple = isinstance(first, tuple) or (type(first) is list and len(first) <= 64 and _has_unlike_items(first))
+    if is_tuple and all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
+        return tuple(map(list, zip(*rows, strict=True)))
+    return None
+
+
+def _only_numbers(name: str, rows: list[Any]) -> Any:
+    if name == "rewards" and all(row is None or isinstance(row, int | float) or _is_null(row) for row in rows):
+        array = to_array([math.nan if row is None or _is_null(row) else row for row in rows])
+        if array.dtype != object:
+            return array
+    odd = next((row for row in rows if not isinstance(row, int | float | np.generic)), rows[0])
+    raise BadRecord(f"{name} holds {odd!r:.60}, but must hold a number or a bool for each step")
+
+
+def _is_null(row: Any) -> bool:
+    return isinstance(row, str) and row == "null"
+
+
+def _checked(leaves: dict[Path, Any]) -> Steps:
+    seq_lens = leaves.get(("seq_lens",))
+    if seq_lens is not None and len(seq_lens):
+        return _checked_sequences(leaves, np.asarray(seq_lens))
+    if seq_lens is not None:
+        del leaves["seq_lens",]
+    if not leaves:
+        raise BadRecord("its columns hold no values")
+    lengths = set(map(len, leaves.values()))
+    if len(lengths) > 1:
+        first = ("rewards",) if ("rewards",) in leaves else next(iter(leaves))
+        other = next(path for path, value in leaves.items() if len(value) != len(leaves[first]))
+        raise BadRecord(f"{show(first)} has {len(leaves[first])} rows but {show(other)} has {len(leaves[other])}")
+    return Steps(lengths.pop(), leaves)
+
+
+def _checked_sequences(leaves: dict[Path, Any], seq_lens: Any) -> Steps:
+    if seq_lens.ndim != 1 or seq_lens.dtype.kind not in "iuf" or not ((seq_lens > 0) & (seq_lens < 2**31)).all():
+        raise BadRecord("seq_lens must hold a number of steps above 0 for each sequence")
+    seq_lens = leaves["seq_lens",] = seq_lens.astype(np.int32)
+    rows, sequences = int(seq_lens.sum()), len(seq_lens)
+    per_sequence = frozenset(
+        path
+        for path, value in leaves.items()
+        if path == ("seq_lens",) or (path[0].startswith("state_in") and len(value) == sequences)
+    )
+    for path, value in leaves.items():
+        if path in per_sequence or len(value) == rows:
+            continue
+        length, rest = divmod(len(value), sequences)
+        if rest or length < seq_lens.max():
+            raise BadRecord(f"seq_lens adds up to {rows} rows but {show(path)} has {len(value)}")
+        # JSON forgot that the batch was zero-padded. Padding is not steps.
+        is_real = (np.arange(length) < seq_lens[:, None]).reshape(-1)
+        leaves[path] = object_array(value)[is_real].tolist() if type(value) is list else value[is_real]
+    return Steps(rows, leaves, per_sequence)

@@ -1,0 +1,180 @@
+"""Converting some files, in order, into one folder: all of a conversion, or one machine's share of it."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.conversion.column_types import Plan, conform, example_of, type_of
+from rlrecord.conversion.derive import UNKNOWN_T, Deriver
+from rlrecord.conversion.files import SourceFile
+from rlrecord.conversion.gather import GATHER_BYTES, Gathered
+from rlrecord.conversion.nesting import Path, find_clash, nest, show
+from rlrecord.conversion.reading import Problems, read_records
+from rlrecord.conversion.records import Steps
+from rlrecord.errors import BatchError, ConversionError
+from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.storage.draft import new_part
+from rlrecord.storage.writer import Writer
+
+#: A longer record is written as several batches, so that the writer's copies of it stay small.
+_MAX_BATCH_BYTES = 2**25
+_MAX_PENDING_BYTES = 2**26
+
+
+class Task(NamedTuple):
+    files: list[SourceFile]
+    #: What is known of the columns already, from an earlier attempt.
+    plan: Plan
+    draft: str
+    storage_options: Mapping[str, Any] | None
+    #: For the footers.
+    run: dict[str, Any]
+    skip_bad: bool
+    infos_with: str | None
+    max_line_bytes: int
+
+
+@dataclass
+class Outcome:
+    """What one attempt at a task left.
+
+    Attributes:
+        folder: Where the files are, inside the draft.
+        plan: The task's own, widened by all that it read.
+        written: The schema that each policy was written with, or None if one turned out too narrow.
+    """
+
+    folder: str
+    plan: Plan
+    problems: Problems
+    written: dict[Id, Any] | None = field(default_factory=dict)
+    steps: int = 0
+    repeats: int = 0
+
+    def fits(self, plan: Plan) -> bool:
+        return self.written is not None and all(plan.schema(own) == schema for own, schema in self.written.items())
+
+
+class _Ready(NamedTuple):
+    origin: str
+    env_steps: int | None
+    policies: dict[Id, Steps]
+    with_derived_t: set[Id]
+
+
+def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Outcome:
+    """`advance` is told of each further number of the files' bytes that has been read."""
+    plan = copy.deepcopy(task.plan)
+    outcome = Outcome(new_part(task.draft), plan, Problems(task.skip_bad))
+    deriver = Deriver(task.infos_with)
+    writer = Writer(outcome.folder, storage_options=task.storage_options, max_pending_bytes=_MAX_PENDING_BYTES)
+    try:
+        writer.describe(run=task.run)
+        held = None
+        for gathered in _gather(task, outcome, writer, advance):
+            policies = gathered.take()
+            ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies))
+            _add_to_plan(ready, plan)
+            outcome.steps += sum(steps.rows for steps in policies.values())
+            if held:
+                _write(held, outcome, writer)
+            held = ready
+        if held:
+            _write(held, outcome, writer)
+    except BaseException:
+        # The draft is discarded, so a failure to seal it must not hide the cause.
+        with contextlib.suppress(Exception):
+            writer.close()
+        raise
+    writer.close()
+    outcome.repeats = deriver.repeats
+    return outcome
+
+
+def _gather(task: Task, outcome: Outcome, writer: Writer, advance: Callable[[int], None]) -> Iterator[Gathered]:
+    gathered = None
+    described: dict[Id, Any] = {}
+    for file in task.files:
+        for record, size, where in read_records(file, outcome.plan, outcome.problems, task.max_line_bytes, advance):
+            if gathered is not None and not gathered.accepts(record, size):
+                yield gathered
+                gathered = None
+            if gathered is None:
+                gathered = Gathered(str(where), None if record.env_steps is None else 0)
+            gathered.add(record, size)
+            if record.spaces and (spaces := dict.fromkeys(record.policies, record.spaces)) != described:
+                writer.describe(policies=(described := spaces))
+            del record
+            if gathered.size >= GATHER_BYTES:
+                yield gathered
+                gathered = None
+    if gathered is not None:
+        yield gathered
+
+
+def _add_to_plan(ready: _Ready, plan: Plan) -> None:
+    for policy_id, steps in ready.policies.items():
+        optional = []
+        if policy_id in ready.with_derived_t:
+            unknown = steps.leaves["t",] == UNKNOWN_T
+            optional = [("t",)] if unknown.any() else []
+            # Sequences are not cut apart to leave some of their steps without a `t`.
+            if optional and steps.per_sequence:
+                del steps.leaves["t",]
+                ready.with_derived_t.remove(policy_id)
+                optional = []
+        plan.add(policy_id, {path: type_of(array, path) for path, array in steps.leaves.items()}, optional)
+
+
+def _write(ready: _Ready, outcome: Outcome, writer: Writer) -> None:
+    plan = outcome.plan
+    if not outcome.fits(plan) or outcome.written is None:
+        outcome.written = None  # The rest is only read, to finish the plan for another attempt.
+        return
+    parts: list[Part] = []
+    for policy_id, steps in ready.policies.items():
+        if policy_id not in outcome.written and (clash := find_clash(plan.types[policy_id])):
+            raise ConversionError(
+                f"{show(clash)} of policy {policy_id!r} is nested in one way in some steps and in another way in "
+                "others, so they cannot share columns. Convert the files of each env apart."
+            )
+        outcome.written[policy_id] = plan.schema(policy_id)
+        parts += _parts(policy_id, steps, plan, policy_id in ready.with_derived_t)
+    kind = "SampleBatch" if ready.env_steps is None and list(ready.policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
+    # RLlib's batches hold each policy once.
+    is_whole = len(parts) == len(ready.policies)
+    try:
+        for own in [parts] if is_whole and parts else [[part] for part in parts]:
+            writer.write_batch(Batch(own, kind, ready.env_steps if is_whole else None))
+    except BatchError as error:
+        raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
+
+
+def _parts(policy_id: Id, steps: Steps, plan: Plan, has_derived_t: bool) -> Iterator[Part]:
+    types = plan.types[policy_id]
+    leaves = {path: conform(steps.leaves[path], own) for path, own in types.items() if path in steps.leaves}
+    agents = leaves.pop(("agent_id",)).tolist() if _are_agent_ids(steps.leaves.get(("agent_id",))) else None
+    names = {path[0] for path in plan.optional[policy_id]} - {"agent_id"}
+    reserved = nest({path: example_of(own) for path, own in types.items() if path[0] in names})
+    cuts = {0, steps.rows}
+    if not steps.per_sequence:
+        size = sum(array.nbytes for array in leaves.values())
+        cuts.update(range(0, steps.rows, max(1, steps.rows * _MAX_BATCH_BYTES // max(1, size))))
+    unknown = steps.leaves["t",] == UNKNOWN_T if has_derived_t else np.zeros(1, bool)
+    cuts.update((np.flatnonzero(unknown[1:] != unknown[:-1]) + 1).tolist())
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        own: dict[Path, Any] = leaves if len(cuts) == 2 else {path: rows[start:stop] for path, rows in leaves.items()}
+        if has_derived_t and unknown[start]:
+            own = {path: rows for path, rows in own.items() if path != ("t",)}
+        yield Part(nest(own), policy_id, agents and agents[start:stop], reserved=reserved)
+
+
+def _are_agent_ids(array: Any) -> bool:
+    if array is None or array.ndim != 1:
+        return False
+    return array.dtype.kind == "i" or set(map(type, array)) <= {str, int, type(None)}
