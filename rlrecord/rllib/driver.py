@@ -50,7 +50,7 @@ class Driver:
             self._announce(algorithm.iteration)
         # Without runners of its own, evaluation borrows the local one.
         borrowed = None if algorithm.eval_env_runner_group else Recorder.of(algorithm.env_runner)
-        notice = borrowed and borrowed.notice
+        notice = borrowed.notice if borrowed else None
         if borrowed and notice:
             borrowed.notice = notice._replace(is_evaluating=True)
         try:

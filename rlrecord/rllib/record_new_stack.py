@@ -11,6 +11,7 @@ from rlrecord.rllib.describe import describe_module
 from rlrecord.rllib.env_log import EnvLog
 from rlrecord.rllib.episodes import DEFAULT_AGENT, columns_of
 from rlrecord.rllib.hooks import around
+from rlrecord.rllib.last_steps import rescue_last_steps
 from rlrecord.rllib.options import RecordOptions
 from rlrecord.rllib.recorder import Recorder
 from rlrecord.rllib.rows import Trajectory, join
@@ -26,6 +27,8 @@ class RunnerRecorder(Recorder):
         self._open: dict[str, tuple[Any, EnvLog]] = {}
         #: By sub-env, the log of its current episode.
         self._logs: defaultdict[int, EnvLog] = defaultdict(EnvLog)
+        #: By episode and agent, a last step that RLlib left out of the episode.
+        self._rescued: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
         self._is_in_info = False
 
     def describe(self, part: Part) -> dict[str, Any]:
@@ -67,7 +70,7 @@ class RunnerRecorder(Recorder):
         self._open = {
             episode.id_: (episode, self._open[episode.id_][1])
             for episode in self._ongoing()
-            if episode.id_ in self._open
+            if episode is not None and episode.id_ in self._open
         }
         parts = [join(module_id, trajectories) for (module_id, _), trajectories in groups.items()]
         for part in parts:
@@ -76,11 +79,13 @@ class RunnerRecorder(Recorder):
 
     def _ongoing(self) -> list[Any]:
         runner = self.runner
-        episodes = getattr(runner, "_ongoing_episodes", None) or getattr(runner, "_episodes", ())  # Older Rays.
-        return [episode for episode in episodes if episode is not None]
+        episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes  # As older Rays call it.
+        return episodes
 
     def _trajectories(self, episode: Any, log: EnvLog) -> Iterator[tuple[Id, Trajectory]]:
-        own_episodes = episode.agent_episodes if self.is_multi_agent else {DEFAULT_AGENT: episode}
+        own_episodes = {DEFAULT_AGENT: episode}
+        if self.is_multi_agent:
+            own_episodes = episode.agent_episodes | self._rescued.pop(episode.id_, {})
         for agent_id, own in own_episodes.items():
             rows = len(own)
             if not rows:
@@ -122,6 +127,8 @@ class RunnerRecorder(Recorder):
         result = step(actions)
         for index, (obs, _, terminateds, truncateds, infos) in enumerate(zip(*result, strict=True)):
             self._logs[index].add_joint(obs, infos, terminateds, truncateds)
+            if any(terminateds.values()):
+                rescue_last_steps(self._ongoing(), index, obs, terminateds, self._rescued)
         return result
 
 

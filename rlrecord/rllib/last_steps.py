@@ -1,0 +1,63 @@
+"""A step that RLlib's multi-agent episodes lose.
+
+An agent may end without a last observation, as the loser of a board game does. If that step would be the
+agent's first since the episode was cut into chunks, RLlib drops it, with its action and the final reward.
+The step is rebuilt here for the recording, and training goes on without it as it would have.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+
+def rescue_last_steps(
+    episodes: list[Any], index: int, obs: Mapping[Any, Any], terminateds: Mapping[Any, Any], into: Mapping[str, Any]
+) -> None:
+    """Call this between a sub-env's step and the runner's adding it to `episodes[index]`.
+
+    `into[episode id][agent id]` then becomes an episode of just the step that was lost, if one is.
+    """
+    at_risk = [
+        agent_id
+        for agent_id, own in episodes[index].agent_episodes.items()
+        if (terminateds.get(agent_id) or terminateds.get("__all__")) and agent_id not in obs and not len(own)
+    ]
+    if at_risk:
+        episodes[index] = _StandIn(episodes, index, at_risk, into)
+
+
+class _StandIn:
+    """Takes an episode's place for one `add_env_step`, to see the actions. An episode's methods cannot be wrapped."""
+
+    def __init__(self, episodes: list[Any], index: int, agents: list[Any], into: Mapping[str, Any]) -> None:
+        self._episodes, self._index, self._episode = episodes, index, episodes[index]
+        self._agents, self._into = agents, into
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._episode, name)
+
+    def add_env_step(self, **step: Any) -> None:
+        episode = self._episodes[self._index] = self._episode
+        last_steps = {agent_id: _last_step(episode, agent_id, step) for agent_id in self._agents}
+        episode.add_env_step(**step)
+        for agent_id, last_step in last_steps.items():
+            if last_step is not None and not len(episode.agent_episodes.get(agent_id, ())):
+                self._into[episode.id_][agent_id] = last_step
+
+
+def _last_step(episode: Any, agent_id: Any, step: dict[str, Any]) -> Any:
+    action = step["actions"].get(agent_id, episode._hanging_actions_end.get(agent_id))
+    if action is None:
+        return None
+    own = episode.agent_episodes[agent_id]
+    outputs = step["extra_model_outputs"].get(agent_id) or episode._hanging_extra_model_outputs_end.get(agent_id)
+    return SingleAgentEpisode(
+        observations=[own.get_observations(-1)] * 2,
+        actions=[action],
+        rewards=[episode._hanging_rewards_end.get(agent_id, 0.0) + step["rewards"].get(agent_id, 0.0)],
+        extra_model_outputs={name: [value] for name, value in (outputs or {}).items()},
+        terminated=True,
+        len_lookback_buffer=0,
+        module_id=own.module_id,
+    )
