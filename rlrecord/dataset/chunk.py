@@ -14,6 +14,7 @@ from rlrecord.format.batch import Id, Part
 from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
+from rlrecord.format.parts import decode_parts, take_rows
 from rlrecord.storage.source import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
@@ -128,22 +129,15 @@ class Chunk:
         names = [
             name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
         ]
-        arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), "agent_id", EXTRAS_COLUMN])
-        starts = dict(
-            zip(
-                (entry[:2] for entry in entries),
-                np.cumsum([0, *(entry.rows for entry in entries)]).tolist(),
-                strict=False,
-            )
-        )
-        for entry, part, extras in decode.decode_parts(footer, self.group, arrays, wanted):
-            kept = None if mask is None else mask[starts[entry[:2]] :][: entry.rows]
-            if kept is not None and not kept.any():
-                continue
-            if kept is not None and not kept.all():
-                part = decode.take_rows(part, footer.layouts[entry.layout], kept)
-            if keys is not None:
-                part.columns = {key: value for key, value in part.columns.items() if key in keys or key == "seq_lens"}
+        has_agents = any(len(entry.agents) > 1 for entry in entries)
+        side = [*(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *(["agent_id"] if has_agents else [])]
+        for entry, part, extras, start in decode_parts(footer, self.group, self._read([*names, *side]), wanted):
+            if mask is not None:
+                kept = mask[start : start + entry.rows]
+                if not kept.any():
+                    continue
+                if not kept.all():
+                    part = take_rows(part, footer.layouts[entry.layout], kept)
             yield entry, part, extras
 
     def _read(self, names: Iterable[str]) -> dict[str, pa.Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import Array, cast, is_number, parse_dtype
@@ -31,10 +32,10 @@ def assemble(footer: Footer, group: int, parts: Sequence[EncodedPart], names: Co
         if column.name not in names and notes not in names:
             continue
         pieces = [piece for run in runs for piece in _pieces(run, column.name)]
-        if column.encoding in ("text", "json"):
-            arrays[column.name] = _strings(pieces, column, notes=False)
-            if column.encoding == "json":
-                arrays[notes] = _strings(pieces, column, notes=True)
+        if column.encoding == "json":
+            arrays[column.name], arrays[notes] = _objects(pieces, column)
+        elif column.encoding == "text":
+            arrays[column.name] = _strings(pieces, column)
         elif column.encoding == "bytes":
             arrays[column.name] = _bytes(pieces, column)
         else:
@@ -171,18 +172,34 @@ def _bytes(pieces: list[_Piece], column: Column) -> pa.Array:
     return pa.Array.from_buffers(column.arrow_type, len(rows), [_validity(present), pa.py_buffer(rows)])
 
 
-def _strings(pieces: list[_Piece], column: Column, *, notes: bool) -> pa.Array:
-    first = 3 if notes else 0
+def _strings(pieces: list[_Piece], column: Column) -> pa.Array:
     chunks = [pa.array([], pa.string())]
-    filled = [(_count(part, column), buffers[first : first + 3]) for part, leaf, buffers in pieces if leaf]
-    for has_buffers, run in itertools.groupby(filled, lambda piece: bool(piece[1])):
-        if has_buffers:
-            for count, (validity, *rest) in run:
-                buffers = [pa.py_buffer(validity) if len(validity) else None, *map(pa.py_buffer, rest)]
-                chunks.append(pa.Array.from_buffers(pa.string(), count, buffers))
-        else:
-            count = sum(count for count, _ in run)
-            chunks.append(pa.nulls(count, pa.string()) if notes else pa.repeat("{}", count))
+    for part, leaf, buffers in pieces:
+        if leaf:
+            own = [pa.py_buffer(buffers[0]) if len(buffers[0]) else None, *map(pa.py_buffer, buffers[1:])]
+            chunks.append(pa.Array.from_buffers(pa.string(), _count(part, column), own))
     strings = pa.concat_arrays(chunks)
     present = _present(pieces, column)
     return strings if present is None else strings.take(pa.array(np.cumsum(present) - 1, mask=~present))
+
+
+def _objects(pieces: list[_Piece], column: Column) -> tuple[pa.Array, pa.Array]:
+    """The text and the notes. See `EncodedObjects`."""
+    encoded = [buffers for _, _, buffers in pieces if buffers]
+    flags = [buffers[0] if buffers else bytes(_count(part, column)) for part, leaf, buffers in pieces if leaf]
+    present = _present(pieces, column)
+    filled = _spread(np.frombuffer(b"".join(flags), bool), present)
+    lines = pa.array([b"".join([b"{}\n", *(buffers[1] for buffers in encoded)])], pa.binary())
+    texts = pc.split_pattern(lines, "\n").flatten().view(pa.string())
+    if filled.all():
+        texts = texts[1:-1]
+    else:
+        texts = texts.take(pa.array(np.cumsum(filled) * filled, mask=None if present is None else ~present))
+    notes = {b"": -1}
+    found = [np.empty(0, np.int32)]
+    for lines, run in itertools.groupby(encoded, lambda buffers: bytes(buffers[2])):
+        own = np.array([notes.setdefault(note, len(notes) - 1) for note in lines.split(b"\n")], np.int32)
+        found.append(own[np.frombuffer(b"".join([buffers[3] for buffers in run]), np.int32)])
+    codes = np.full(len(filled), -1, np.int32)
+    codes[filled] = np.concatenate(found)
+    return texts, _repeated(codes, [note.decode() for note in notes if note])

@@ -98,7 +98,13 @@ def arrow_schema(columns: Iterable[Column]) -> pa.Schema:
 def columns_of(layout: Layout) -> dict[str, Column]:
     """The columns of a file that holds only parts of this layout."""
     columns = {leaf.name: _column_of(leaf) for leaf in layout.leaves if leaf.form.per != "part"}
-    return columns | {leaf.name: _column_of(leaf) for leaf in layout.reserved}
+    for leaf in layout.reserved:
+        reserved = _column_of(leaf)
+        own = columns.pop(leaf.name, reserved)
+        columns[leaf.name] = (
+            merge_column(own, reserved, lambda name: not own.dtype.endswith("int64")) or own
+        ).nullable()
+    return columns
 
 
 def merge_columns(

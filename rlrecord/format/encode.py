@@ -5,7 +5,7 @@
     array    the values (a wide `new_obs`: which rows are kept, then those rows)
     ragged   the number of values in each row, then the values
     text     an Arrow string array's three buffers
-    json     the same for the text, then for the notes if there are any; none if all rows are `{}`
+    json     the four of `EncodedObjects`, or none if all rows are `{}`
 """
 
 from collections.abc import Sequence
@@ -17,10 +17,11 @@ import pyarrow as pa
 
 from rlrecord.errors import BatchError
 from rlrecord.format import objects, values
+from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import PHASES, Batch, Id, Part
 from rlrecord.format.dtypes import Array, raw_bytes
-from rlrecord.format.layout import Layout, Leaf, layout_of
-from rlrecord.format.leaves import Leaves, form_of, take_apart
+from rlrecord.format.layout import NOTHING, Layout, Leaf, layout_of
+from rlrecord.format.leaves import Leaves, outline, take_apart
 
 #: A contiguous array, or anything else with the buffer protocol.
 Buffer = Any
@@ -51,11 +52,7 @@ def encode_batch(batch: Batch, report: values.Report) -> list[EncodedPart]:
 
 def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.Report) -> EncodedPart:
     leaves = take_apart(part)
-    reserved = tuple(
-        (name, form_of(np.asarray(example), (name,)))
-        for name, example in part.reserved.items()
-        if name not in part.columns
-    )
+    reserved = outline(part.reserved) if part.reserved else NOTHING
     layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
     buffers: list[Sequence[Buffer]] = [
         (np.ascontiguousarray(value),)
@@ -78,10 +75,7 @@ def _encode_leaf(leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report:
     rows = value if type(value) is list else value.tolist()
     if leaf.form.kind == "text":
         return _string_buffers(rows, leaf.name)
-    if objects.all_empty(rows):
-        return ()
-    texts, notes = objects.encode_objects(rows, leaf.name, report)
-    return _string_buffers(texts, leaf.name) + (_string_buffers(notes, leaf.name) if any(notes) else [])
+    return objects.encode_objects(rows, leaf.name, report) or ()
 
 
 def _string_buffers(rows: list[Any], name: str) -> list[Buffer]:
@@ -109,6 +103,10 @@ def _as_words(array: Array) -> Array:
 
 def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequence[Buffer]]:
     given = part.agent_id
+    if type(given) is range or (given is not None and is_foreign_array(given)):
+        given = np.array(given) if type(given) is range else to_numpy(given)
+    if isinstance(given, np.ndarray) and not given.ndim:
+        given = given.item()
     if given is None and "agent_id" in part.columns:
         node = dict(leaves.tree[1])["agent_id"]
         form = leaves.forms[node] if type(node) is int else None

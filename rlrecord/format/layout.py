@@ -54,6 +54,11 @@ class Form(NamedTuple):
         return self.kind == "array" and self.row_bytes >= WIDE_BYTES
 
 
+#: A tree, and the form of each of its leaves.
+Outline = tuple[Tree, tuple[Form, ...]]
+NOTHING: Outline = (("dict", ()), ())
+
+
 @dataclass(frozen=True)
 class Leaf:
     name: str
@@ -68,11 +73,11 @@ class Leaf:
 class Layout:
     """Build with `layout_of` or `parse_layout`, which return the same object for the same layout."""
 
-    def __init__(self, policy_id: Id, tree: Tree, forms: Sequence[Form], reserved: Sequence[tuple[str, Form]]) -> None:
+    def __init__(self, policy_id: Id, tree: Tree, forms: Sequence[Form], reserved: Outline) -> None:
         self.policy_id = policy_id
         self.tree = tree
         self.leaves = _name_leaves(tree, forms)
-        self.reserved = tuple(Leaf(name, (name,), (), form) for name, form in reserved)
+        self.reserved = _name_leaves(*reserved)
         self.index = {leaf.name: number for number, leaf in enumerate(self.leaves)}
         arrays = {i: leaf.form for i, leaf in enumerate(self.leaves) if leaf.form.kind in ("array", "ragged")}
         #: The wide leaves of single bytes, which compress well.
@@ -85,8 +90,8 @@ class Layout:
         document = {
             "policy_id": policy_id,
             "tree": tree,
-            "leaves": [{"name": leaf.name, **_form_to_json(leaf.form)} for leaf in self.leaves],
-            "reserved": [{"name": name, **_form_to_json(form)} for name, form in reserved],
+            "leaves": list(map(_leaf_to_json, self.leaves)),
+            "reserved": {"tree": reserved[0], "leaves": list(map(_leaf_to_json, self.reserved))},
         }
         self.text = orjson.dumps(document)
         #: The keys, if nothing is nested.
@@ -104,19 +109,14 @@ class Layout:
 
 
 @functools.lru_cache(maxsize=1024)
-def layout_of(policy_id: Id, tree: Tree, forms: tuple[Form, ...], reserved: tuple[tuple[str, Form], ...]) -> Layout:
+def layout_of(policy_id: Id, tree: Tree, forms: tuple[Form, ...], reserved: Outline) -> Layout:
     return Layout(policy_id, tree, forms, reserved)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_layout(text: bytes) -> Layout:
     document = orjson.loads(text)
-    return layout_of(
-        document["policy_id"],
-        _frozen(document["tree"]),
-        tuple(map(_form_from_json, document["leaves"])),
-        tuple((leaf["name"], _form_from_json(leaf)) for leaf in document["reserved"]),
-    )
+    return layout_of(document["policy_id"], *_outline_from_json(document), _outline_from_json(document["reserved"]))
 
 
 def is_side_column(name: str) -> bool:
@@ -167,10 +167,12 @@ def _frozen(node: Any) -> Any:
     return tuple(map(_frozen, node)) if type(node) is list else node
 
 
-def _form_to_json(form: Form) -> dict[str, Any]:
+def _leaf_to_json(leaf: Leaf) -> dict[str, Any]:
     defaults = Form._field_defaults
-    return {key: value for key, value in form._asdict().items() if key not in defaults or defaults[key] != value}
+    form = {key: value for key, value in leaf.form._asdict().items() if key not in defaults or defaults[key] != value}
+    return {"name": leaf.name, **form}
 
 
-def _form_from_json(leaf: dict[str, Any]) -> Form:
-    return Form(**{key: _frozen(value) for key, value in leaf.items() if key in Form._fields})
+def _outline_from_json(document: dict[str, Any]) -> Outline:
+    fields = ({key: _frozen(value) for key, value in leaf.items() if key != "name"} for leaf in document["leaves"])
+    return _frozen(document["tree"]), tuple(Form(**own) for own in fields)

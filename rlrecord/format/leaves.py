@@ -11,7 +11,7 @@ from rlrecord.errors import BatchError
 from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import Padding, Part
 from rlrecord.format.dtypes import Array, DType, dtype_name, is_number, raw_bytes
-from rlrecord.format.layout import Form, Path, Tree
+from rlrecord.format.layout import Form, Outline, Path, Tree
 from rlrecord.format.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
@@ -44,11 +44,19 @@ def take_apart(part: Part) -> Leaves:
         if lengths.count(rows) != len(lengths):
             other = next(index for index, length in enumerate(lengths) if length != rows)
             raise _unequal(f"{_show(paths[0])} has {rows} rows", paths[other], lengths[other])
-        return Leaves(tree, list(map(form_of, values, paths)), values, rows, {})
+        return Leaves(tree, list(map(_form_of, values, paths)), values, rows, {})
     return _take_apart_sequences(tree, paths, values, part.padding)
 
 
-def form_of(value: Any, path: Path) -> Form:
+def outline(examples: Mapping[str, Any]) -> Outline:
+    """The nesting and forms of columns, whatever their lengths."""
+    paths: list[Path] = []
+    values: list[Any] = []
+    tree = ("dict", _flatten(examples, (), paths, values))
+    return tree, tuple(map(_form_of, values, paths))
+
+
+def _form_of(value: Any, path: Path) -> Form:
     if type(value) is not list and value.dtype.kind != "O":
         form = _array_form(value.dtype, value.shape[1:])
         if form is None:
@@ -186,7 +194,10 @@ def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padd
     forms, padding_values = [], {}
     for index, (path, value) in enumerate(zip(paths, values, strict=True)):
         if is_state[index]:
-            forms.append(form_of(value, path)._replace(per=per_sequence))
+            form = _form_of(value, path)
+            # A null would be taken for a row that starts no sequence.
+            kind = "json" if form.kind == "text" and any(row is None for row in value) else form.kind
+            forms.append(form._replace(kind=kind, per=per_sequence))
             continue
         flat = _padded_rows(value, sequences, padding)
         if flat is not None and real is not None:
@@ -195,7 +206,7 @@ def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padd
                 padding_values[index] = rest
         elif len(value) != rows:
             raise _unequal(expected, path, len(value))
-        forms.append(form_of(values[index], path)._replace(padded=flat is not None))
+        forms.append(_form_of(values[index], path)._replace(padded=flat is not None))
     return Leaves(tree, forms, values, rows, padding_values)
 
 

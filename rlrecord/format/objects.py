@@ -1,7 +1,13 @@
-"""A column of Python objects, such as infos, as a column of JSON text and one of type notes."""
+"""A column of Python objects, such as infos, as a column of JSON text and one of type notes.
 
+`values` defines both, one value at a time. That is too slow for every row, so this module learns
+the note for each *signature* (keys and types) that it meets, and lets orjson write the text.
+"""
+
+import array
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -9,71 +15,60 @@ import orjson
 from rlrecord.format import values
 from rlrecord.format.dtypes import parse_dtype
 
-_PYTHON_SCALARS = frozenset({bool, int, float, str, type(None)})
-_NUMPY_SCALARS = {
-    np.dtype(name).type: name
-    for name in ("bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64)))
-}
-_NOT_FLAT = b"?"
+_NUMBERS = ("bool", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+_SCALARS = frozenset({bool, int, float, str, type(None), *(np.dtype(name).type for name in _NUMBERS)})
+_KEYS = frozenset({str, int})
+_MAX_SIGNATURES = 4096
+_MAX_SIGNATURE_DEPTH = 6
+_FLAT = orjson.OPT_SERIALIZE_NUMPY
+_NESTED = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_UNKNOWN = b"?"
+
+# By signature. An empty note stands for none.
+_flat_notes: dict[Any, bytes] = {}
+_nested_notes: dict[Any, bytes] = {}
 
 
-class _FlatNotes(dict[tuple[Any, ...], bytes | None]):
-    """The type note for each combination of keys and value types that a flat dict was seen with."""
-
-    def __missing__(self, signature: tuple[Any, ...]) -> bytes | None:
-        keys, types = signature[: len(signature) // 2], signature[len(signature) // 2 :]
-        note: bytes | None = _NOT_FLAT
-        if all(type(key) is str and key.isascii() for key in keys) and all(
-            kind in _PYTHON_SCALARS or kind in _NUMPY_SCALARS for kind in types
-        ):
-            names = {key: _NUMPY_SCALARS[kind] for key, kind in zip(keys, types, strict=True) if kind in _NUMPY_SCALARS}
-            note = orjson.dumps(names) if names else None
-        if len(self) >= 4096:
-            self.clear()
-        self[signature] = note
-        return note
+class EncodedObjects(NamedTuple):
+    #: A byte for each row, 0 where it is `{}`. The rest is about the other rows alone.
+    filled: bytes
+    #: Each row's text and a newline.
+    texts: bytes
+    #: Each distinct note and a newline.
+    notes: bytes
+    #: Each row's index into the notes, as int32.
+    codes: bytes
 
 
-_flat_notes = _FlatNotes()
+def encode_objects(rows: Sequence[Any], name: str, report: values.Report) -> EncodedObjects | None:
+    """None if every row is `{}`, as the infos of many envs are."""
+    if list(map(type, rows)).count(dict) == len(rows):
+        filled = bytes(map(bool, rows))
+    else:
+        filled = bytes([type(row) is not dict or bool(row) for row in rows])
+    if 1 not in filled:
+        return None
+    rows = list(itertools.compress(rows, filled))
+    texts, notes = _encode_flat_dicts(rows)
+    if _UNKNOWN in notes:
+        for index, note in enumerate(notes):
+            if note is _UNKNOWN:
+                texts[index], notes[index] = _encode_one(rows[index], name, report)
+    code_of = dict(zip(dict.fromkeys(notes), itertools.count()))
+    codes = bytes(4 * len(notes)) if len(code_of) == 1 else array.array("i", map(code_of.__getitem__, notes)).tobytes()
+    return EncodedObjects(filled, b"\n".join([*texts, b""]), b"\n".join([*code_of, b""]), codes)
 
 
-def all_empty(rows: Sequence[Any]) -> bool:
-    """Whether every row is `{}`, as the infos of many envs are."""
-    return set(map(type, rows)) <= {dict} and not any(rows)
-
-
-def encode_objects(rows: Sequence[Any], name: str, report: values.Report) -> tuple[list[bytes], list[bytes | None]]:
-    """The JSON text and the type note of each row."""
-    # Most infos are flat dicts of scalars. orjson writes those as they are, and their note follows
-    # from their types alone. The other rows are walked value by value.
-    flat, dumps, option = _flat_notes, orjson.dumps, orjson.OPT_SERIALIZE_NUMPY
-    notes = [flat[(*row, *map(type, row.values()))] if type(row) is dict else _NOT_FLAT for row in rows]
-    try:
-        texts = [
-            b"null" if note is _NOT_FLAT else dumps(row, None, option) for row, note in zip(rows, notes, strict=True)
-        ]
-    except orjson.JSONEncodeError:  # A huge int, or text that is not valid Unicode.
-        texts = [b"null"] * len(rows)
-    if _needs_walk(b"".join(texts)):
-        for index, text in enumerate(texts):
-            if _needs_walk(text):
-                plain, note = values.split(rows[index], name, report)
-                texts[index] = values.to_text(plain)
-                notes[index] = None if note is None else values.to_text(note)
-    return texts, notes
-
-
-def decode_objects(texts: Any, notes: Iterable[tuple[str, list[int]]]) -> list[Any]:
+def decode_objects(texts: Any, notes: Iterable[tuple[Any, list[int]]]) -> list[Any]:
     """The rows that `encode_objects` was given.
 
     Args:
         texts: A buffer with every row's text, joined by commas.
-        notes: Each distinct note, with the rows that have it.
+        notes: Each distinct note, parsed, with the rows that have it.
     """
     rows: list[Any] = orjson.loads(b"".join((b"[", texts, b"]")))
-    for text, indices in notes:
-        note = orjson.loads(text)
-        if type(note) is dict:
+    for note, indices in notes:
+        if type(note) is dict and len(indices) > 4:
             _join_dicts([rows[index] for index in indices], note)
         else:
             for index in indices:
@@ -81,9 +76,72 @@ def decode_objects(texts: Any, notes: Iterable[tuple[str, list[int]]]) -> list[A
     return rows
 
 
-def _needs_walk(text: bytes) -> bool:
+def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
+    """The text and note of each row that is a dict of scalars with a known signature."""
+    known, dumps = _flat_notes.get, orjson.dumps
+    notes = [known((*row, *map(type, row.values())), _UNKNOWN) if type(row) is dict else _UNKNOWN for row in rows]
+    try:
+        texts = [b"" if note is _UNKNOWN else dumps(row, None, _FLAT) for row, note in zip(rows, notes, strict=True)]
+    except orjson.JSONEncodeError:  # A huge int, a key that only equals a string, or a lone surrogate.
+        return [b""] * len(rows), [_UNKNOWN] * len(rows)
+    if _may_be_inexact(b"".join(texts)):
+        notes = [_UNKNOWN if _may_be_inexact(text) else note for text, note in zip(texts, notes, strict=True)]
+    return texts, notes
+
+
+def _encode_one(row: Any, name: str, report: values.Report) -> tuple[bytes, bytes]:
+    signature = _signature(row, _MAX_SIGNATURE_DEPTH)
+    try:
+        direct = None if signature is None else orjson.dumps(row, None, _NESTED)
+    except orjson.JSONEncodeError:
+        direct = None
+    if direct is not None and _may_be_inexact(direct):
+        direct = None
+    if direct is not None and (known := _nested_notes.get(signature)) is not None:
+        return direct, known
+    plain, parsed = values.split(row, name, report)
+    text, note = values.to_text(plain), b"" if parsed is None else values.to_text(parsed)
+    if text == direct:
+        if len(_nested_notes) >= _MAX_SIGNATURES:
+            _nested_notes.clear()
+            _flat_notes.clear()
+        _nested_notes[signature] = note
+        if type(row) is dict and set(map(type, row)) == {str} and _SCALARS.issuperset(map(type, row.values())):
+            _flat_notes[(*row, *map(type, row.values()))] = note
+    return text, note
+
+
+def _signature(value: Any, depth: int) -> Any:
+    """What decides a value's note, unless its text shows otherwise. None if more than that does."""
+    kind = type(value)
+    if kind is dict:
+        if not value:
+            return kind
+        if not _KEYS.issuperset(map(type, value)):
+            return None
+        signature, items = [kind, *value], value.values()
+    elif kind is list or kind is tuple:
+        signature, items = [kind], value
+    elif kind is np.ndarray:
+        is_small = (
+            value.dtype.type in _SCALARS and value.dtype.isnative and 0 < value.size <= values.MAX_ARRAY_ITEMS_IN_TEXT
+        )
+        return (kind, value.dtype.type, value.shape) if is_small else None
+    else:
+        return kind if kind in _SCALARS else None
+    if not depth or len(value) > values.MAX_ARRAY_ITEMS_IN_TEXT:
+        return None
+    for item in items:
+        inner = type(item)
+        if inner not in _SCALARS and (inner := _signature(item, depth - 1)) is None:
+            return None
+        signature.append(inner)
+    return tuple(signature)
+
+
+def _may_be_inexact(text: bytes) -> bool:
     # orjson writes NaN and infinity as null.
-    return b"null" in text or values.TWICE_ROUNDED in text
+    return text.find(b"null") >= 0 or text.find(values.TWICE_ROUNDED) >= 0
 
 
 def _join_dicts(rows: list[dict[str, Any]], note: dict[str, Any]) -> None:

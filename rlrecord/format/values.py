@@ -182,7 +182,15 @@ def _split_array(value: Array, key: str, report: Report, parents: tuple[int, ...
         return (split(value.tolist(), key, report)[0] if is_short_text else None), _raw(value)
     with np.errstate(invalid="ignore"):
         if np.isfinite(value).all():
-            return value.tolist(), ["array", dtype_name(value.dtype), value.shape]
+            # orjson writes a float32 with its own shortest digits, and a Python float with a double's.
+            is_short = (
+                value.dtype == np.float32 and value.ndim and TWICE_ROUNDED not in to_text(np.ascontiguousarray(value))
+            )
+            return np.ascontiguousarray(value) if is_short else value.tolist(), [
+                "array",
+                dtype_name(value.dtype),
+                value.shape,
+            ]
     return value.tolist(), _raw(value)
 
 

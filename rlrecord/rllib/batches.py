@@ -57,10 +57,17 @@ def part_of(batch: SampleBatch, policy_id: Id) -> Part:
 
 
 def sample_batch_of(part: Part) -> SampleBatch:
-    batch = SampleBatch(part.columns)
-    # The constructor turns lists into arrays and takes some keys for arguments.
-    dict.clear(batch)
-    dict.update(batch, part.columns)
+    columns = part.columns
+    first = next(iter(columns.values()), None)
+    # The constructor is slow, turns lists into arrays and takes some keys for arguments, so it is
+    # only asked to count the steps, and only where that is not plain.
+    if type(first) is np.ndarray and "seq_lens" not in columns:
+        batch = SampleBatch()
+        batch.count = len(first)
+    else:
+        batch = SampleBatch(columns)
+        dict.clear(batch)
+    dict.update(batch, columns)
     for name, value in part.extras.items():
         if name in _ATTRIBUTES:
             setattr(batch, name, value)

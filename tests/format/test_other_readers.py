@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
+from rlrecord.format.batch import Batch, Part
 
 BIG_ID = 2**62 + 1
 
@@ -116,3 +117,25 @@ def test_a_column_that_first_appears_in_a_later_file_is_announced(tmp_path):
     with pytest.warns(rlrecord.RLRecordWarning, match=r"\['late'\].*rlrecord compact"):
         writer.close()
     assert rlrecord.open(tmp_path).to_arrow(["late"])["late"].to_pylist() == [None, 2.5]
+
+
+@readers
+def test_reserved_columns_give_separate_writers_one_schema(tmp_path, read):
+    reserved = {"state": {"h": np.zeros((0, 2), np.float32)}, "logp": np.zeros(0, np.float32)}
+    for columns in (
+        {"t": [0]},
+        {"logp": np.array([-0.5], np.float32), "t": [1], "state": {"h": np.ones((1, 2), np.float32)}},
+    ):
+        with rlrecord.Writer(tmp_path) as writer:
+            writer.write_batch(Batch([Part(columns, reserved=reserved)]))
+    found = read(tmp_path)
+    assert found["logp"] == [None, -0.5]
+    assert [row if row is None else list(row) for row in found["state.h"]] == [None, [1, 1]]
+    assert [list(batch) for batch in rlrecord.open(tmp_path).batches()] == [["t"], ["logp", "t", "state"]]
+
+
+@pytest.mark.parametrize("agents", [[0, 1], range(2), np.arange(2), pd.Series([0, 1])], ids=type)
+def test_an_agent_for_each_row(tmp_path, agents):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"t": [0, 0]}, agent_id=agents)
+    assert with_polars(tmp_path)["agent_id"] == ["0", "1"]

@@ -23,7 +23,7 @@ def assert_same(found, expected, where="value"):
         for index, (own, item) in enumerate(zip(found, expected, strict=True)):
             assert_same(own, item, f"{where}[{index}]")
     elif isinstance(expected, np.ndarray | np.generic):
-        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), where
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape), f"{where}: {found!r} is not {expected!r}"
         if expected.dtype == object:
             assert_same(list(found.flat), list(expected.flat), where)
         else:
