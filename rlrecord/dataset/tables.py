@@ -96,10 +96,10 @@ def _merge(a: Column, b: Column) -> Column | None:
 
 
 def _incompatible(name: str, found: dict[Column, str]) -> QueryError:
-    kinds = "; ".join(
-        f"{column.encoding if column.dtype == 'object' else column.dtype}{list(column.shape) or ''} for policy {policy!r}"
-        for column, policy in found.items()
-    )
+    def show(column: Column) -> str:
+        return f"{column.encoding if column.dtype == 'object' else column.dtype}{list(column.shape) or ''}"
+
+    kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in found.items())
     choose = "Choose one with filter(policy_id=...)" if len(set(found.values())) > 1 else "Read it with batches()"
     return QueryError(
         f"The column {name!r} has types that fit no one table: {kinds}. {choose}, or leave the column out."

@@ -101,9 +101,7 @@ def columns_of(layout: Layout) -> dict[str, Column]:
     for leaf in layout.reserved:
         reserved = _column_of(leaf)
         own = columns.pop(leaf.name, reserved)
-        columns[leaf.name] = (
-            merge_column(own, reserved, lambda name: not own.dtype.endswith("int64")) or own
-        ).nullable()
+        columns[leaf.name] = (merge_column(own, reserved, lambda name: False) or own).nullable()
     return columns
 
 

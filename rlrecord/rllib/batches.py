@@ -86,13 +86,9 @@ def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
         for shape in _shapes(value)
     ]
     # The new API stack pads to [sequences, length, ...], and leaves max_seq_len at the longest sequence.
-    if (
-        shapes
-        and all(len(shape) > 1 and shape[0] == sequences for shape in shapes)
-        and len({shape[1] for shape in shapes}) == 1
-    ):
-        if int(seq_lens.max()) > 1 or batch._slice_seq_lens_in_B:
-            return Padding(shapes[0][1], stacked=True)
+    leading = {shape[:2] for shape in shapes}
+    if len(leading) == 1 and len(first := leading.pop()) == 2 and first[0] == sequences:
+        return Padding(first[1], stacked=True)
     return Padding(int(batch.max_seq_len))
 
 
