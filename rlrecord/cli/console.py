@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 _NARROWEST_WRAPPED = 24
+_MOST_ITEMS = 8
 _UNBOUNDED = 10**6
 
 
@@ -24,9 +25,9 @@ class Advance(Protocol):
         """Add to the work done, and correct the total if one is given."""
 
 
-def safe(text: Any) -> str:
+def safe(value: Any) -> str:
     """With control characters, direction overrides and the like spelled out, as in `\\x1b`."""
-    text = str(text)
+    text = str(value)
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
@@ -85,7 +86,11 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, title: 
             table.add_row(*(Text(row[column]) for column in columns))
         if number:
             console.print()
-        console.print(table)
+        # Rich fills each line with spaces up to the table's width.
+        for line in console.render_lines(table, pad=False):
+            text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+            text.rstrip()
+            console.print(text, soft_wrap=True)
 
 
 def print_fields(fields: Mapping[str, Any], *, title: str | None = None) -> None:
@@ -97,6 +102,11 @@ def show(value: Any) -> str:
     """A value for people to read."""
     if value is None:
         return ""
+    if getattr(value, "ndim", 0):
+        return show(value.tolist()) if value.size <= _MOST_ITEMS else f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, list):
+        items = [f"{item:.4g}" if isinstance(item, float) else show(item) for item in value[:_MOST_ITEMS]]
+        return f"[{', '.join(items)}{', ...' if len(value) > _MOST_ITEMS else ''}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rlrecord.cli import console
 from rlrecord.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -79,8 +80,11 @@ def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        from rlrecord.dataset.progress import watched_by
+
         data = open_dataset(**{parameter.name: arguments.pop(parameter.name) for parameter in (paths, *shared)})
-        command(data, **arguments)
+        with watched_by(console.progress):
+            command(data, **arguments)
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *own, *shared)]
     run.__dict__["__signature__"] = inspect.Signature(parameters)

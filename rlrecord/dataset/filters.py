@@ -1,5 +1,6 @@
 """Narrowing a scan by what a user asked for."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import PHASES
+
+_TRIES = 16
 
 
 def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any) -> Scan:
@@ -61,5 +64,15 @@ def _iterations(scan: Scan, iteration: Any) -> list[int]:
     for number in wanted:
         if not isinstance(number, int | np.integer) or isinstance(number, bool):
             raise QueryError(f"iteration is {number!r}; expected a whole number, such as 3, or -1 for the newest.")
-    found = iterations_of(scan) if any(number < 0 for number in wanted) else []
+    found = _newest(scan, -min(wanted)) if wanted and min(wanted) < 0 else []
     return [number if number >= 0 else found[number] for number in wanted if number >= -len(found)]
+
+
+def _newest(scan: Scan, count: int) -> list[int]:
+    """The last iterations with selected rows, found without looking at the parts of earlier ones."""
+    stated = {number for source, group in scan.groups for number in source.footer.group_iterations[group]}
+    newest_first = sorted((number for number in stated if number is not None), reverse=True)
+    # Each try costs a pass over the row groups, so many of them cost more than one over the parts.
+    tried = (number for number in newest_first[:_TRIES] if scan.narrow(iterations=[number]).chunks)
+    found = list(itertools.islice(tried, count))
+    return found[::-1] if len(found) == count else iterations_of(scan)

@@ -36,8 +36,10 @@ class Fragments:
         start, rows: Its range among that chunk's selected rows.
         t: Of its first row.
         actor: An index into the cutter's actors.
-        writer: The same number for the fragments of one writer, or of one batch of a learner.
+        writer: An index into the cutter's writers, among which each batch of a learner counts as one.
         written_at: Of its first row, in microseconds.
+        is_live: Whether an env runner recorded it, whose episodes no other writer continues.
+        iteration: Of its last row, or -1 for none.
         terminated, truncated: Of its last row.
         eps_id: An Arrow array, null where there is none.
     """
@@ -49,6 +51,8 @@ class Fragments:
     actor: Array
     writer: Array
     written_at: Array
+    is_live: Array
+    iteration: Array
     terminated: Array
     truncated: Array
     eps_id: Any
@@ -66,7 +70,7 @@ class Fragments:
 
     @classmethod
     def join(cls, pieces: Sequence["Fragments"]) -> "Fragments":
-        kinds = (np.int32, np.int32, np.int32, np.int64, np.int32, np.int32, np.int64, bool, bool)
+        kinds = (np.int32, np.int32, np.int32, np.int64, np.int32, np.int32, np.int64, bool, np.int64, bool, bool)
         arrays = {
             field.name: np.concatenate([np.empty(0, kind), *(getattr(piece, field.name) for piece in pieces)])
             for field, kind in zip(fields(cls), kinds, strict=False)
@@ -88,11 +92,13 @@ class Cutter:
     def actors(self) -> list[Actor]:
         return list(self._actors)
 
+    @property
+    def writers(self) -> list[str]:
+        return [writer_id for writer_id, _ in self._writers]
+
     def cut(self, chunk: Chunk, number: int) -> Fragments:
         if not chunk.rows:
             return Fragments.join([])
-        footer = chunk.footer
-        entries = footer.row_groups[chunk.group]
         part = part_of_rows(chunk)
         arrays = chunk.arrow(["eps_id", *_NUMBERS])
         t = _numbers(arrays.get("t"), len(part), NO_T)
@@ -102,10 +108,7 @@ class Cutter:
         eps_id = pa.nulls(len(part)) if eps_id is None else eps_id
         has_id = eps_id.is_valid().to_numpy(zero_copy_only=False)
         actor = self._actors_of(chunk, part)
-        # A learner's batches are drawn afresh each time, so none continues the one before.
-        is_learner = footer.run.get("source") == "learner"
-        writers = [(footer.writer_id, entry.batch_id if is_learner else None) for entry in entries]
-        writer = np.array([self._writers.setdefault(key, len(self._writers)) for key in writers], np.int32)[part]
+        writer, written_at = self._writers_of(chunk, part)
 
         goes_on = (actor[1:] == actor[:-1]) & (writer[1:] == writer[:-1]) & (has_id[1:] == has_id[:-1])
         goes_on &= t[1:] == np.where(t[:-1] == NO_T, NO_T, t[:-1] + 1)
@@ -122,11 +125,34 @@ class Cutter:
             t[start],
             actor[start],
             writer[start],
-            np.array([entry.written_at for entry in entries], np.int64)[part[start]],
+            written_at[start],
+            np.full(len(start), chunk.footer.run.get("source") == "env_runner"),
+            iterations_of_parts(chunk)[part[last]],
             terminated[last],
             truncated[last],
             eps_id.take(start),
         )
+
+    def _writers_of(self, chunk: Chunk, part: Array) -> tuple[Array, Array]:
+        """Each row's writer, and when it was written."""
+        footer = chunk.footer
+        if footer.run.get("compacted"):
+            # The file has a writer of its own, but its rows remember theirs.
+            stored = chunk.arrow(["writer_id", "batch_id", "written_at"])
+            names, batch_ids = stored["writer_id"].dictionary_encode(), stored["batch_id"].to_numpy()
+            written_at = stored["written_at"].cast(pa.int64()).to_numpy()
+            is_first = changes(names.indices.to_numpy(), batch_ids)
+            part = np.cumsum(is_first) - 1
+            first = np.flatnonzero(is_first)
+            origins = list(zip(stored["writer_id"].take(first).to_pylist(), batch_ids[first].tolist(), strict=True))
+        else:
+            entries = footer.row_groups[chunk.group]
+            written_at = np.array([entry.written_at for entry in entries], np.int64)[part]
+            origins = [(footer.writer_id, entry.batch_id) for entry in entries]
+        # A learner's batches are drawn afresh each time, so none continues the one before.
+        is_learner = footer.run.get("source") == "learner"
+        keys = ((writer_id, batch_id if is_learner else None) for writer_id, batch_id in origins)
+        return np.array([self._writers.setdefault(key, len(self._writers)) for key in keys], np.int32)[part], written_at
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
         entries = chunk.footer.row_groups[chunk.group]
@@ -164,6 +190,11 @@ def part_of_rows(chunk: Chunk) -> Array:
     part = np.repeat(np.arange(len(entries), dtype=np.int32), [entry.rows for entry in entries])
     mask = chunk.mask
     return part if mask is None else part[mask]
+
+
+def iterations_of_parts(chunk: Chunk) -> Array:
+    entries = chunk.footer.row_groups[chunk.group]
+    return np.array([-1 if entry.iteration is None else entry.iteration for entry in entries], np.int64)
 
 
 def changes(*keys: Array) -> Array:

@@ -1,14 +1,17 @@
 """Sums of rewards: for each trajectory, and discounted for each row."""
 
 import numbers
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.fragments import ranges
-from rlrecord.dataset.trajectories import Trajectories
-from rlrecord.errors import QueryError
+from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories import Trajectories, index_trajectories
+from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.dtypes import Array
 
 
@@ -60,6 +63,15 @@ class Returns:
         )
 
 
+def row_returns(scan: Scan, gamma: float) -> Array:
+    gamma = checked_gamma(gamma)
+    require_rewards(scan)
+    warn_of_n_step(scan)
+    returns = Returns(index_trajectories(scan), gamma)
+    pieces = (returns.of_chunk(number).returns for number, _ in each_chunk(scan.chunks, "Discounting"))
+    return np.concatenate([np.empty(0), *pieces])
+
+
 def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
     """The rewards that each trajectory has, discounted to its first row. Missing steps count as 0."""
     since_first = index.fragments.t - index.first_t[index.trajectory]
@@ -69,13 +81,12 @@ def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
 
 def fragment_sums(index: Trajectories, gamma: float) -> Array:
     sums = np.zeros(len(index.fragments))
-    for number, chunk in enumerate(index.chunks):
+    for number, chunk in each_chunk(index.chunks, "Adding rewards"):
         own = index.in_chunk(number)
-        if own.start < own.stop:
-            rewards, counts = rewards_of(chunk), index.fragments.rows[own]
-            if gamma != 1:
-                rewards = rewards * (gamma ** np.arange(counts.max()))[ranges(np.zeros_like(counts), counts)]
-            sums[own] = np.add.reduceat(rewards, index.fragments.start[own])
+        rewards, counts = rewards_of(chunk), index.fragments.rows[own]
+        if gamma != 1:
+            rewards = rewards * (gamma ** np.arange(counts.max()))[ranges(np.zeros_like(counts), counts)]
+        sums[own] = np.add.reduceat(rewards, index.fragments.start[own])
     return sums
 
 
@@ -89,8 +100,29 @@ def rewards_of(chunk: Chunk) -> Array:
     """As doubles, and NaN where a row has none. It may be read-only."""
     if not has_rewards(chunk):
         return np.full(chunk.rows, np.nan)
-    rewards: Array = np.ma.filled(chunk.numpy(["rewards"])["rewards"].astype(np.float64, copy=False), np.nan)
+    if chunk.footer.columns["rewards"].encoding == "scalar":
+        stored: Array = chunk.arrow(["rewards"])["rewards"].cast("float64", safe=False).to_numpy(zero_copy_only=False)
+        return stored
+    rewards: Array = np.ma.filled(chunk.numpy(["rewards"])["rewards"].astype(np.float64), np.nan)
     return rewards.reshape(-1)
+
+
+def require_rewards(scan: Scan) -> None:
+    if scan.chunks and not any(map(has_rewards, scan.chunks)):
+        raise QueryError(
+            f"Returns need a column 'rewards' with one number for each step. The columns are: {', '.join(scan.names)}."
+        )
+
+
+def warn_of_n_step(scan: Scan) -> None:
+    transforms = (source.footer.policy.get("transforms") or {} for source in scan.sources)
+    if (n_step := max((own.get("n_step") or 1 for own in transforms), default=1)) > 1:
+        warnings.warn(
+            f"The rewards were recorded with n_step={n_step}, so each is a sum over several steps and returns "
+            "come out too large. Record with n_step=1 for true returns.",
+            RLRecordWarning,
+            stacklevel=4,
+        )
 
 
 def checked_gamma(gamma: float) -> float:

@@ -1,10 +1,12 @@
 """Deciding which fragments make one trajectory.
 
 With `eps_id` and `t`, an actor's fragments of one id are one trajectory, ordered by `t`, whoever wrote
-them. If some of their steps coincide, the id was used again or steps were stored twice, and each
-fragment goes to the trajectory that it continues. Without `eps_id` or `t` nothing shows that one writer
-continued another's work, so each writer's fragments are taken in written order and split where a
-trajectory ends or `t` goes back.
+them. Only env runners are kept apart: their seeded ids recur, and they never share an episode. If some
+steps coincide, the id was used again or steps were stored twice, and each fragment goes to the trajectory
+that it continues.
+
+Without `eps_id` or `t` nothing shows that one writer continued another's work, so each writer's fragments
+are taken in written order and split where a trajectory ends or `t` goes back.
 """
 
 from typing import NamedTuple
@@ -35,7 +37,7 @@ def stitch(fragments: Fragments) -> Stitched:
     episode = episode_codes(fragments)
     has_t = fragments.t != NO_T
     is_keyed = has_t & (episode >= 0)
-    writer = np.where(is_keyed, -1, fragments.writer)
+    writer = np.where(is_keyed & ~fragments.is_live, -1, fragments.writer)
     order = np.lexsort((np.where(is_keyed, fragments.t, fragments.written_at), has_t, writer, fragments.actor, episode))
 
     has_t, is_keyed = has_t[order], is_keyed[order]

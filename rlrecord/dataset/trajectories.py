@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 
 from rlrecord.dataset.chunk import Chunk, Selection
-from rlrecord.dataset.fragments import Actor, Cutter, Fragments, changes, ranges
+from rlrecord.dataset.fragments import Cutter, Fragments, changes, iterations_of_parts, part_of_rows, ranges
+from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.stitching import Stitched, stitch
 from rlrecord.format.dtypes import Array
@@ -43,6 +44,7 @@ class Trajectories:
 
     Attributes:
         chunks: The scan's.
+        actors, writers: What the fragments' `actor` and `writer` are indices into.
         fragments: In the order of the scan's rows, each of which is in exactly one. Every `t` is filled in.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
         order, offsets: Trajectory `i` is the fragments `order[offsets[i] : offsets[i + 1]]`, in that order.
@@ -50,9 +52,9 @@ class Trajectories:
         length: For each trajectory, its rows.
     """
 
-    def __init__(self, chunks: list[Chunk], actors: list[Actor], fragments: Fragments, stitched: Stitched) -> None:
+    def __init__(self, chunks: list[Chunk], cutter: Cutter, fragments: Fragments, stitched: Stitched) -> None:
         self.chunks = chunks
-        self.actors = actors
+        self.actors, self.writers = cutter.actors, cutter.writers
         self.fragments = replace(fragments, t=stitched.t)
         self.trajectory = stitched.trajectory
         self._repeats = stitched.repeats
@@ -77,6 +79,11 @@ class Trajectories:
     def actor(self) -> Array:
         """An index into `actors`, which have the policy, the phase and the agent."""
         return self.fragments.actor[self.first]
+
+    @property
+    def iteration(self) -> Array:
+        """Of its last step, or -1 for none."""
+        return self.fragments.iteration[self.last]
 
     @property
     def first_t(self) -> Array:
@@ -174,9 +181,12 @@ def index_trajectories(scan: Scan) -> Trajectories:
     """Reads `eps_id`, `t`, the agent and the flags that end an episode, one chunk at a time."""
     if needs_unselected_rows(scan):
         return _index_within_whole(scan)
-    cutter = Cutter()
-    fragments = Fragments.join([cutter.cut(chunk, number) for number, chunk in enumerate(scan.chunks)])
-    return Trajectories(scan.chunks, cutter.actors, fragments, stitch(fragments))
+    return _index(scan, Cutter())
+
+
+def _index(scan: Scan, cutter: Cutter) -> Trajectories:
+    fragments = Fragments.join([cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching")])
+    return Trajectories(scan.chunks, cutter, fragments, stitch(fragments))
 
 
 def needs_unselected_rows(scan: Scan) -> bool:
@@ -187,11 +197,11 @@ def needs_unselected_rows(scan: Scan) -> bool:
 
 
 def _index_within_whole(scan: Scan) -> Trajectories:
-    selection = scan.selection
-    whole = index_trajectories(Scan(scan.groups, Selection(selection.policies), scan.name))
+    cutter = Cutter()
+    whole = _index(Scan(scan.groups, Selection(scan.selection.policies), scan.name), cutter)
     numbers = {(id(chunk.source), chunk.group): number for number, chunk in enumerate(whole.chunks)}
     pieces, labels = [], [np.empty(0, np.int64)]
-    for number, chunk in enumerate(scan.chunks):
+    for number, chunk in each_chunk(scan.chunks, "Stitching"):
         fragment = whole.rows_of(numbers[id(chunk.source), chunk.group]).fragment
         mask = chunk.mask
         row = np.arange(len(fragment)) if mask is None else np.flatnonzero(mask)
@@ -207,6 +217,7 @@ def _index_within_whole(scan: Scan) -> Trajectories:
                 start=start.astype(np.int32),
                 rows=rows.astype(np.int32),
                 t=cut.t + skipped,
+                iteration=iterations_of_parts(chunk)[part_of_rows(chunk)[start + rows - 1]],
                 terminated=cut.terminated & has_end,
                 truncated=cut.truncated & has_end,
             )
@@ -214,4 +225,4 @@ def _index_within_whole(scan: Scan) -> Trajectories:
         labels.append(whole.trajectory[fragment[row[start]]])
     fragments = Fragments.join(pieces)
     stitched = stitch(replace(fragments, eps_id=pa.array(np.concatenate(labels))))
-    return Trajectories(scan.chunks, whole.actors, fragments, stitched)
+    return Trajectories(scan.chunks, cutter, fragments, stitched)

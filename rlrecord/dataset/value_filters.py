@@ -1,0 +1,191 @@
+"""Narrowing a scan by what its rows hold. The rows are chosen once, and remembered as one bit each."""
+
+import hashlib
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlrecord.dataset import infos
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.filters import as_list
+from rlrecord.dataset.frames import data_frame, to_pandas
+from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.returns import require_rewards, trajectory_returns, warn_of_n_step
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.summary import FINAL_INFO, final_infos
+from rlrecord.dataset.trajectories import Trajectories, index_trajectories
+from rlrecord.dataset.typed import as_text
+from rlrecord.errors import QueryError
+from rlrecord.format.dtypes import Array
+
+
+@dataclass(frozen=True, eq=False)
+class _KeptRows:
+    """A `RowFilter`. It has packed bits for each row group that keeps any row."""
+
+    bits: dict[Any, Array]
+
+    def __call__(self, chunk: Chunk) -> Array:
+        rows, bits = chunk.rows, self.bits.get(chunk.key)
+        return np.zeros(rows, bool) if bits is None else np.unpackbits(bits, count=rows).view(bool)
+
+
+def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
+    """`keep` is given each chunk with its index, and says which of its selected rows stay."""
+    bits = {}
+    for number, chunk in each_chunk(scan.chunks, "Filtering"):
+        kept, mask = keep(number, chunk), chunk.mask
+        if kept.any():
+            if mask is not None:
+                mask[mask.copy()] = kept
+            bits[chunk.key] = np.packbits(kept if mask is None else mask)
+    return scan.narrow(row_filter=_KeptRows(bits))
+
+
+def first_rows(scan: Scan, count: int) -> Scan:
+    starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
+
+    def keep(number: int, chunk: Chunk) -> Array:
+        kept = np.zeros(chunk.rows, bool)
+        kept[: max(count - starts[number], 0)] = True
+        return kept
+
+    return keep_rows(scan, keep)
+
+
+def by_eps_id(scan: Scan, ids: Iterable[Any]) -> Scan:
+    """Ids are compared as text, so those beyond the precision of a float stay apart."""
+    scan.resolve("eps_id")
+    ids = list(ids)
+    if large := [one for one in ids if isinstance(one, float | np.floating) and abs(one) >= 2**53]:
+        raise QueryError(
+            f"eps_id is the float {large[0]!r}, which has lost digits of the id. Take it from its column, as in "
+            "summary['eps_id'].iloc[0], rather than from a row of mixed types."
+        )
+    texts = pa.array(list(map(str, ids)), pa.string())
+
+    def keep(_: int, chunk: Chunk) -> Array:
+        stored = chunk.arrow(["eps_id"]).get("eps_id")
+        if stored is None:
+            return np.zeros(chunk.rows, bool)
+        if pa.types.is_nested(stored.type):
+            stored = pc.list_element(stored, 0)
+        encoded = stored.dictionary_encode(null_encoding="encode")
+        is_wanted = pc.is_in(encoded.dictionary.cast(pa.string()), texts).to_numpy(zero_copy_only=False)
+        kept: Array = is_wanted[encoded.indices.to_numpy()]
+        return kept
+
+    return keep_rows(scan, keep)
+
+
+def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
+    frame = to_pandas(scan, _names("where", conditions))
+    kept = _meets_all(frame, conditions)
+    starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
+    return keep_rows(scan, lambda number, _: kept[starts[number] : starts[number + 1]])
+
+
+def by_trajectories(
+    scan: Scan,
+    complete: bool | None,
+    min_return: float | None,
+    max_return: float | None,
+    final_info: Mapping[str, Any] | None,
+) -> Scan:
+    index = index_trajectories(scan)
+    kept = np.ones(len(index), bool) if complete is None else index.complete == bool(complete)
+    if min_return is not None or max_return is not None:
+        low, high = _bound("min_return", min_return, -np.inf), _bound("max_return", max_return, np.inf)
+        require_rewards(scan)
+        warn_of_n_step(scan)
+        returns = trajectory_returns(index)
+        kept &= (low <= returns) & (returns <= high)
+    if final_info is not None:
+        keys = _names(FINAL_INFO, final_info)
+        root = "new_infos" if any(infos.is_under(name, "new_infos") for name in scan.names) else "infos"
+        columns = final_infos(index, root, root, keys)
+        types = infos.with_absent_keys(scan, [f"{root}.{key}" for key in keys], dict.fromkeys(columns))
+        columns = {name: columns[name] if name in columns else pa.nulls(len(index), types[name]) for name in types}
+        conditions = {f"{root}.{key}": condition for key, condition in final_info.items()}
+        kept &= _meets_all(data_frame(columns, len(index)), conditions) & (index.terminated | index.truncated)
+    return _keep_trajectories(scan, index, kept)
+
+
+def split(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
+    """Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part."""
+    if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
+        raise QueryError(f"validation is {fraction!r}; expected a share of the episodes between 0 and 1, such as 0.1.")
+    if not isinstance(seed, int | np.integer):
+        raise QueryError(f"seed is {seed!r}; expected a whole number.")
+    index = index_trajectories(scan)
+    names = [f"#{number}" if one is None else f"={one}" for number, one in enumerate(index.eps_id.to_pylist())]
+    hashes = b"".join(hashlib.blake2b(f"{seed}{name}".encode(), digest_size=8).digest() for name in names)
+    distinct, rank = np.unique(np.frombuffer(hashes, "<u8"), return_inverse=True)
+    if len(distinct) < 2:
+        raise QueryError(f"A split needs at least 2 episodes, but the dataset has {len(distinct)}.")
+    is_held_out = rank < min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
+    return _keep_trajectories(scan, index, ~is_held_out), _keep_trajectories(scan, index, is_held_out)
+
+
+def _keep_trajectories(scan: Scan, index: Trajectories, kept: Array) -> Scan:
+    def keep(number: int, _: Chunk) -> Array:
+        own = index.in_chunk(number)
+        return np.repeat(kept[index.trajectory[own]], index.fragments.rows[own])
+
+    return keep_rows(scan, keep)
+
+
+def _names(argument: str, conditions: Any) -> list[str]:
+    if not isinstance(conditions, Mapping):
+        raise QueryError(f"{argument} is {conditions!r}; expected a dict such as {{'name': value}}.")
+    return list(map(str, conditions))
+
+
+def _bound(name: str, value: float | None, default: float) -> float:
+    if value is not None and not isinstance(value, numbers.Real):
+        raise QueryError(f"{name} is {value!r}; expected a number.")
+    return default if value is None else value
+
+
+def _meets_all(frame: Any, conditions: Mapping[str, Any]) -> Array:
+    kept = np.ones(len(frame), bool)
+    for name, condition in conditions.items():
+        if name not in frame:
+            inner = ", ".join(column for column in frame if infos.is_under(column, name)) or "nothing"
+            raise QueryError(f"A condition needs one column, but {name!r} holds {inner}. Name one of them.")
+        kept &= _meets(frame[name], name, condition)
+    return kept
+
+
+def _meets(series: Any, name: str, condition: Any) -> Array:
+    import pandas as pd
+
+    if callable(condition):
+        answer = condition(series)
+        if np.shape(answer) != (len(series),) or pd.api.types.infer_dtype(answer) not in ("boolean", "empty"):
+            raise QueryError(
+                f"The function for {name!r} must take a Series and give a bool for each element, "
+                "as `lambda values: values > 0` does."
+            )
+        return np.asarray(pd.array(answer, "boolean").to_numpy(bool, na_value=False))
+    wanted = [None] if condition is None else as_list(condition) or []
+    values = [value for value in wanted if value is not None]
+    kind = pd.api.types.infer_dtype(series)
+    if kind == "string":
+        values = list(map(as_text, values))
+    elif kind == "floating":
+        # Most floats were written with 32 bits, in which 0.1 is another number.
+        with np.errstate(over="ignore"):
+            values += [float(np.float32(value)) for value in values if isinstance(value, float)]
+    elif kind == "mixed" and any(isinstance(cell, np.ndarray | list | dict) for cell in series):
+        raise QueryError(f"{name!r} holds arrays or objects, which equal no single value. Give a function instead.")
+    met: Array = series.isin(values).to_numpy(bool, copy=True)
+    if any(value is None for value in wanted):
+        met |= series.isna().to_numpy()
+    return met
