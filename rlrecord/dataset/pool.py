@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.format.dtypes import Array
+from rlrecord.format.dtypes import Array, raw_bytes
 
 #: The slot that is never filled. It holds zeros, or None for objects, and pads windows.
 BLANK = 0
@@ -17,6 +18,7 @@ _LARGE_BYTES = 2**20
 #: costs one cache miss and not one for each column.
 _CACHE_BYTES = 4 * 2**20
 _NARROW_BYTES = 128
+_CACHE_LINE = 64
 
 
 class Pool:
@@ -33,17 +35,23 @@ class Pool:
         narrow = {n: w for n, w in self._widths.items() if 0 < w <= _NARROW_BYTES and not examples[n].dtype.hasobject}
         if len(narrow) < 2 or sum(narrow.values()) * slots <= _CACHE_BYTES:
             narrow = {}
+        alike: dict[Any, list[str]] = {}
         # Powers of two first and largest first, so that each lies on its own boundary and copies fast.
-        names = sorted(narrow, key=lambda name: -(narrow[name] & -narrow[name]))
-        self._fields = {name: f"f{index}" for index, name in enumerate(names)}
+        for name in sorted(narrow, key=lambda name: -(narrow[name] & -narrow[name])):
+            alike.setdefault(self._forms[name], []).append(name)
+        #: Columns of one dtype and shape share a field of the record, so that one call unpacks them all.
+        self._fields = {f"f{index}": names for index, names in enumerate(alike.values())}
         self._record = np.dtype(
             {
-                "names": list(self._fields.values()),
-                "formats": [f"V{narrow[name]}" for name in names],
+                "names": list(self._fields),
+                "formats": [(f"V{narrow[names[0]]}", (len(names),)) for names in alike.values()],
                 "itemsize": -(-sum(narrow.values()) // 8) * 8,
             }
         )
-        self._packed = np.zeros((self._slots, self._record.itemsize), np.uint8)
+        memory = np.empty(self._slots * self._record.itemsize + _CACHE_LINE, np.uint8)
+        aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: len(memory) - _CACHE_LINE]
+        self._packed = aligned.reshape(self._slots, self._record.itemsize)
+        self._packed[BLANK] = 0
         self._columns = {
             name: np.full((self._slots, *shape), None) if dtype.hasobject else np.zeros((self._slots, *shape), dtype)
             for name, (dtype, shape) in self._forms.items()
@@ -54,19 +62,20 @@ class Pool:
 
     def put(self, slots: Array, arrays: Mapping[str, Array]) -> None:
         where = as_slice(slots)
-        records = np.empty(len(slots), self._record)
         for name, array in arrays.items():
             if np.ma.is_masked(array):
                 missing = self._missing.setdefault(name, np.zeros(self._slots, bool))
                 missing[where] = np.ma.getmaskarray(array).reshape(len(array), -1).any(axis=1)
             elif name in self._missing:
                 self._missing[name][where] = False
-            if name in self._fields:
-                rows = np.ascontiguousarray(array, self._forms[name][0]).reshape(-1).view(np.uint8)
-                records[self._fields[name]] = rows.view(f"V{self._widths[name]}")
-            else:
+            if name in self._columns:
                 self._columns[name][where] = np.asarray(array)
         if self._fields:
+            records = np.empty(len(slots), self._record)
+            for field, names in self._fields.items():
+                for index, name in enumerate(names):
+                    rows = raw_bytes(np.asarray(arrays[name], self._forms[name][0]))
+                    records[field][:, index] = rows.view(f"V{self._widths[name]}")
             whole = f"V{self._record.itemsize}"
             self._packed.view(whole)[where, 0] = records.view(whole)
 
@@ -83,9 +92,11 @@ class Pool:
                 arrays[name] = column.take(slots, 0, out, mode="clip")
         if self._fields:
             records = self._packed.take(slots, 0, mode="clip").reshape(-1).view(self._record)
-            for name, field in self._fields.items():
-                dtype, shape = forms[name]
-                arrays[name] = records[field].copy().view(dtype).reshape(outer + shape)
+            for field, names in self._fields.items():
+                dtype, shape = forms[names[0]]
+                unpacked = records[field].T.copy().view(dtype).reshape((-1, *outer, *shape))
+                for index, name in enumerate(names):
+                    arrays[name] = unpacked[index]
         for name, missing in self._missing.items():
             if (lacking := missing[slots]).any():
                 mask = np.zeros(arrays[name].shape, bool)

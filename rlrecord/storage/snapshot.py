@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rlrecord.errors import BatchError
-from rlrecord.format.arrays import is_foreign_array, is_tensor, to_numpy
+from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Part
 from rlrecord.format.dtypes import Array, DType, dtype_name
 from rlrecord.format.encode import encode_batch
@@ -97,7 +97,7 @@ class Snapshot:
         return waits
 
     def _copy_part(self, part: Part) -> Part:
-        if not isinstance(part.columns, Mapping) or is_tensor(part.agent_id):
+        if not isinstance(part.columns, Mapping):
             raise DoubtError
         columns = {key: np.asarray(value) if type(value) is range else value for key, value in part.columns.items()}
         return replace(

@@ -1,6 +1,7 @@
 import collections
 import gc
 import itertools
+import multiprocessing
 import pickle
 import subprocess
 import sys
@@ -157,6 +158,14 @@ def test_ranks_of_one_row_group_take_equally_many_batches(tmp_path, rows, drop_l
     ids = ids_of(itertools.chain(*shards))
     assert len(ids) == len(set(ids)) == (expected * 12 if drop_last else rows)
     assert {len(batch["id"]) for batch in itertools.chain(*shards)} <= ({4} if drop_last else {1, 2, 3, 4})
+
+
+@pytest.mark.parametrize("workers", [2, 3, 11])
+def test_a_shard_splits_evenly_among_workers(numbered, workers):
+    sampler = Sampler(numbered, 64, columns="id", rank=1, world_size=2)
+    parts = [ids_of(sampler._for_worker(worker, workers)) for worker in range(workers)]
+    assert sorted(itertools.chain(*parts)) == sorted(ids_of(sampler))
+    assert max(map(len, parts)) - min(map(len, parts)) <= 1
 
 
 def test_a_shard_of_a_long_run_decodes_only_its_own_row_groups(numbered, monkeypatch):
@@ -336,6 +345,22 @@ def test_threads_end_when_the_iterator_is_dropped(wide, budget, threads):
     without = iter(Sampler(wide, 64, prefetch=0, memory_budget=budget))
     assert_same(next(without), first)
     assert not prefetch_threads()
+
+
+def test_an_iterator_carried_over_a_fork_raises_rather_than_hangs(wide):
+    batches = iter(Sampler(wide, 64, epochs=None))
+    next(batches)
+
+    def in_child():
+        with pytest.raises(rlrecord.ReadError, match="forked"):
+            next(batches)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert len(next(batches)["id"]) == 64
+    batches.close()
 
 
 def test_damage_found_on_a_thread_is_raised_to_the_caller(tmp_path):

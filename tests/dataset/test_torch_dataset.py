@@ -1,4 +1,5 @@
 import itertools
+import traceback
 
 import ml_dtypes
 import numpy as np
@@ -46,7 +47,9 @@ def test_without_workers_it_gives_the_samplers_own_batches(data):
     assert [ids_of(loader), ids_of(loader)] == [ids_of(sampler), ids_of(sampler)]
 
 
-@pytest.mark.parametrize(("context", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+@pytest.mark.parametrize(
+    ("context", "persistent"), [("fork", False), ("fork", True), pytest.param("spawn", True, marks=pytest.mark.slow)]
+)
 def test_workers_give_each_step_once_in_a_new_order_each_epoch(data, context, persistent):
     dataset = data.sampler(8).to_torch()
     loader = load(dataset, 2, context, persistent_workers=persistent)
@@ -67,5 +70,7 @@ def test_ranks_with_workers_are_disjoint_and_take_equally_many_batches(data, opt
 
 
 def test_an_error_in_a_worker_reaches_the_caller(data):
-    with pytest.raises(rlrecord.ConfigError, match="no batch of 60"):
+    with pytest.raises(rlrecord.ConfigError, match="no batch of 60") as caught:
         next(iter(load(data.sampler(60, epochs=None, drop_last=True).to_torch())))
+    # Left to the garbage collector, the loader would wait five seconds for each worker.
+    traceback.clear_frames(caught.tb)

@@ -214,6 +214,14 @@ def test_write_itself_reports_an_object_that_cannot_be_stored(tmp_path, writer):
     assert numbers(tmp_path) == [0]
 
 
+@pytest.mark.parametrize("move", [torch.tensor, on_device])
+def test_agents_may_be_a_tensor(tmp_path, writer, device, move):
+    device.let_through()
+    writer.write(numbered(0), agent_id=move([4, 5, 4]))
+    writer.flush()
+    assert list(rlrecord.open(tmp_path).to_numpy()["agent_id"]) == ["4", "5", "4"]
+
+
 def test_without_memory_to_spare_a_plain_copy_is_made(tmp_path, writer, device):
     def allocate(size, device):
         raise torch.OutOfMemoryError("out of memory")
