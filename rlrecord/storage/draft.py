@@ -18,9 +18,12 @@ import orjson
 
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.storage import disk, store
+from rlrecord.storage.journal import remove_if_empty
 from rlrecord.storage.location import JOURNAL_FOLDER, POLICY_PREFIX, UNFINISHED_SUFFIX, Location, PathLike
 
 _PARTS = ".parts"
+# Gone if the draft was cleared, even when a writer has made the folder again.
+_OWNER = ".owner"
 _DRAFT = r"\.[0-9a-f]{12}\.draft"
 _FILE = re.compile(rf"{POLICY_PREFIX}[^/]*/[^/.][^/]*\.parquet")
 
@@ -41,14 +44,14 @@ def new_dataset(dest: PathLike, storage_options: Mapping[str, Any] | None = None
                 disk.make_folder(Path(draft.path))
                 stack.enter_context(_locked(draft))
             store.probe(draft)
-            if not target.is_local:
-                store.put(draft / ".owner", [b""])
+            store.put(draft / _OWNER, [b""])
         yield draft.path if target.is_local else f"{os.fspath(dest).rstrip('/')}/{name}"
         with store.writing(target):
-            if not store.exists(draft if target.is_local else draft / ".owner"):
+            if not store.exists(draft / _OWNER):
                 raise WriteError(f"The unfinished files of {target} were removed by another program. Run it again.")
             store.remove_tree(draft / _PARTS)
             _check_empty(target)
+            store.remove(draft / _OWNER, and_empty_folder=False)
             if is_beside:
                 store.move(draft, target)
             else:
@@ -109,11 +112,14 @@ def _clear_earlier_attempts(target: Location) -> None:
         except BlockingIOError:
             raise ConfigError(f"Another program is writing {target}. Wait for it, or choose another.") from None
     for name in store.names_in(target / JOURNAL_FOLDER):
+        marker = target / JOURNAL_FOLDER / name
         if name.endswith(UNFINISHED_SUFFIX):
-            marker = target / JOURNAL_FOLDER / name
             for moved in filter(_FILE.fullmatch, orjson.loads(store.get(marker))):
                 store.remove(target / moved)
+        if name.removesuffix(".tmp").endswith(UNFINISHED_SUFFIX):
             store.remove(marker)
+    if target.is_local:
+        remove_if_empty(target.journal_folder())
 
 
 @contextlib.contextmanager

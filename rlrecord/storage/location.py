@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -133,6 +134,11 @@ class Location:
 
 def policy_folder(policy_id: Id) -> str:
     return POLICY_PREFIX + quote(str(policy_id), safe="")
+
+
+def segment_name(microseconds: int, writer_id: str, number: int) -> str:
+    seconds, micros = divmod(microseconds, 10**6)
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z-{writer_id}-{number:06}"
 
 
 def segment_of(file_name: str) -> str:

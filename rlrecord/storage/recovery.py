@@ -194,7 +194,8 @@ def _rows_if_complete(old: list[Location], segment: Segment) -> int | None:
     entries = [entry for file in files for group in file.footer.row_groups for entry in group]
     expected = [*entries, *(e for file in segment.files() for group in file.footer.row_groups for e in group)]
     parts = {entry.batch_id: entry.parts for entry in expected}
-    return sum(entry.rows for entry in entries) if len(entries) == sum(parts.values()) else None
+    is_complete = len(entries) == len({entry[:2] for entry in entries}) == sum(parts.values())
+    return sum(entry.rows for entry in entries) if is_complete else None
 
 
 def _known_columns(files: list[Location], segment: str) -> KnownColumns:

@@ -44,6 +44,8 @@ class Sealer:
         self._failure: BaseException | None = None
         #: The journal whose failed seal has been raised to the caller.
         self._reported: Journal | None = None
+        #: Set when the caller asks for a new try, so that a failure of the one under way does not count.
+        self._is_try_stale = False
         self._has_failed = False
         self._thread: threading.Thread | None = None
         self._known: dict[str, Mapping[str, Column]] = {}
@@ -78,6 +80,7 @@ class Sealer:
         if not self._queue:
             return
         if self._queue[0] is self._reported:  # The caller may have removed the cause since the last try.
+            self._is_try_stale = True
             self._retry()
         last = self._queue[-1]
         while self._failure is None and last in self._queue:
@@ -89,6 +92,7 @@ class Sealer:
         """Seal everything. After a failure the journals are left, unlocked, for recovery."""
         self.rotate()
         unreported = self._failure if self._queue and self._queue[0] is not self._reported else None
+        self._is_try_stale = self._has_failed
         self._retry()  # A seal that failed before gets one more try, which loses nothing if it works.
         while self._failure is None and self._queue:
             self._wait()
@@ -147,7 +151,7 @@ class Sealer:
                     self._changed.notify_all()
             except BaseException as error:
                 with self.lock:
-                    self._failure, self._has_failed = error, True
+                    self._failure, self._has_failed = None if self._is_try_stale else error, True
                     self._changed.notify_all()
 
     def _next(self) -> Journal | None:
@@ -160,6 +164,7 @@ class Sealer:
                 if left is not None and left <= 0:
                     self.rotate()
                 elif self._queue and self._failure is None:
+                    self._is_try_stale = False
                     return self._queue[0]
                 else:
                     self._changed.wait(left and min(left, threading.TIMEOUT_MAX))

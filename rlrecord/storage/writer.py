@@ -5,7 +5,6 @@ import os
 import time
 import warnings
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from rlrecord.format.footer import FORMAT_VERSION
 from rlrecord.storage import disk, records, store
 from rlrecord.storage.journal import Journal
 from rlrecord.storage.limits import MAX_PARTS
-from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy_folder
+from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy_folder, segment_name
 from rlrecord.storage.recovery import recover_in_background, this_machine
 from rlrecord.storage.sealer import Sealer
 from rlrecord.storage.staging import Staging
@@ -252,9 +251,7 @@ class Writer:
         if not self._batches and self._folder:  # Nothing was lost if the folder went before the first batch.
             self._folder = self._watch_folder()
         self._check_folder()
-        seconds, micros = divmod(self._clock, 10**6)
-        stamp = f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z"
-        path = self._journal_folder / f"{stamp}-{self.writer_id}-{self._segments:06}{JOURNAL_SUFFIX}"
+        path = self._journal_folder / (segment_name(self._clock, self.writer_id, self._segments) + JOURNAL_SUFFIX)
         self._segments += 1
         journal = Journal.create(path, records.pack_description(self._description))
         self._sealer.begin(journal)

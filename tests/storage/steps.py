@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 
 import pytest
 
@@ -44,6 +45,14 @@ class FailAt:
         if self._left == -1:
             self.has_failed = True
             raise self._error
+
+
+def eventually(condition):
+    for _ in range(6000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def contents(folder):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -139,7 +140,7 @@ def test_eight_processes_write_while_one_reads(tmp_path):
             writer.kill()
     assert [(writer.wait(), writer.stderr.read()) for writer in writers] == [(0, "")] * 8
     seen.append(numbers_by_source(tmp_path))
-    for before, after in zip(seen, seen[1:], strict=False):  # noqa: RUF007
+    for before, after in itertools.pairwise(seen):
         assert all(numbers == list(range(len(numbers))) for numbers in after.values())
         assert all(len(after[source]) >= len(numbers) for source, numbers in before.items())
     assert seen[-1] == {source: list(range(25)) for source in range(8)}

@@ -2,7 +2,6 @@ import copy
 import errno
 import os
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,21 +10,13 @@ import pytest
 
 import rlrecord
 from rlrecord.storage import sealer
-from tests.storage.steps import before_each_step
+from tests.storage.steps import before_each_step, eventually
 from tests.support.footers import footer_of
 from tests.support.numbered import leftovers, numbered, numbers_by_source, numbers_in, run_python, write_numbered
 
 
 def files_of(folder, policy="a"):
     return sorted(folder.glob(f"policy={policy}/*.parquet"))
-
-
-def eventually(condition):
-    for _ in range(6000):
-        if condition():
-            return True
-        time.sleep(0.01)
-    return False
 
 
 class Gate:

@@ -114,9 +114,11 @@ class Bucket:
         self.fs = s3fs.S3FileSystem(**self.storage_options)
         self.fs.call_s3("create_bucket", Bucket=self.name)
 
-    def keys(self):
+    def files(self):
         self.fs.invalidate_cache()
         return sorted(path.removeprefix(f"{self.name}/") for path in self.fs.find(self.name))
+
+    keys = files
 
     def fail(self, method, part="", *, times=float("inf"), denied=False, after=False, message="Ordered by the test"):
         """Fail requests whose path has `part` in it, with a server error or as forbidden."""

@@ -1,0 +1,53 @@
+from typing import Annotated
+
+import typer
+
+from rlrecord.cli import console
+from rlrecord.cli.options import Json, SkipDamaged, StorageOptions, parse_storage_options
+
+
+def run(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Folders, files, globs or URLs.", show_default=False)
+    ],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.", show_default=False)],
+    typed_infos: Annotated[
+        bool, typer.Option("--typed-infos", help="Add a Parquet column for each key of the infos, for SQL.")
+    ] = False,
+    file_mib: Annotated[
+        int, typer.Option("--file-mib", min=1, help="About how much goes in a file, in MiB before compression.")
+    ] = 256,
+    on_ray: Annotated[bool, typer.Option("--ray", help="Write the files on a Ray cluster, through Ray Data.")] = False,
+    storage_option: StorageOptions = None,
+    skip_damaged: SkipDamaged = False,
+    as_json: Json = False,
+) -> None:
+    """Merge recordings into large files with whole episodes together. The sources are not changed."""
+    from rlrecord.upkeep.compact import Mapper, compact
+
+    mapper: Mapper = map
+    if on_ray:
+        from rlrecord.rllib.compact_on_ray import map_on_ray
+
+        mapper = map_on_ray
+    with console.progress("Compacting") as advance:
+        done = compact(
+            sources,
+            dest,
+            storage_options=parse_storage_options(storage_option),
+            file_bytes=file_mib * 2**20,
+            typed_infos=typed_infos,
+            skip_damaged=skip_damaged,
+            mapper=mapper,
+            on_file=lambda total: advance(total=total),
+        )
+    if as_json:
+        console.print_json(done._asdict())
+    else:
+        console.print_fields(
+            {
+                "rows": f"{done.rows:,}",
+                "files": f"{done.files:,}, from {done.files_before:,}",
+                "size": f"{console.show_bytes(done.bytes)}, from {console.show_bytes(done.bytes_before)}",
+            }
+        )

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from rlrecord.cli import console
+from rlrecord.cli.options import Json, Paths, StorageOptions, parse_storage_options
+
+
+def run(
+    paths: Paths,
+    force: Annotated[
+        bool, typer.Option("--force", help="Take for dead the writers that cannot be checked, such as other hosts'.")
+    ] = False,
+    storage_option: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Seal the journals of dead writers, and leave live ones alone. Exits with 1 if something needs your attention."""
+    from rlrecord.upkeep.recover import recover
+
+    outcomes = []
+    with console.progress("Recovering") as advance:
+        for outcome in recover(paths, storage_options=parse_storage_options(storage_option), force=force):
+            outcomes.append(outcome)
+            advance()
+    if as_json:
+        console.print_json([outcome._asdict() for outcome in outcomes])
+    elif outcomes:
+        rows = [(outcome.status, outcome.rows or None, outcome.file, outcome.detail) for outcome in outcomes]
+        console.print_table(["status", "rows", "file", "detail"], rows)
+    else:
+        console.say("Nothing to recover.")
+    if any(outcome.status in ("salvaged", "unsure", "failed") for outcome in outcomes):
+        raise typer.Exit(1)

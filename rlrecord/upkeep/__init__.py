@@ -1,0 +1,1 @@
+"""Checking, recovering and merging datasets: the work behind `verify`, `recover` and `compact`."""

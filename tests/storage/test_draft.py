@@ -1,0 +1,92 @@
+import os
+import shutil
+
+import pytest
+
+import rlrecord
+from rlrecord.storage.draft import keep_part, new_dataset, new_part
+from tests.storage.steps import restore, states_during
+from tests.support.numbered import leftovers, numbers_in, write_numbered
+
+
+def fill(path, numbers=range(2), **options):
+    with rlrecord.Writer(path, **options) as writer:
+        write_numbered(writer, numbers)
+
+
+def make(dest, **options):
+    with new_dataset(dest, **options) as draft:
+        fill(draft, **options)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_death_at_each_step_leaves_all_or_nothing(tmp_path, exists):
+    (tmp_path / "disk" / ("dest" if exists else "")).mkdir(parents=True)
+    states = states_during(tmp_path / "disk", lambda: make(tmp_path / "disk" / "dest"))
+    assert os.listdir(tmp_path / "disk") == ["dest"]
+    assert leftovers(tmp_path / "disk" / "dest") == []
+    for number, state in enumerate(states):
+        dest = restore(state, tmp_path / str(number)) / "dest"
+        if not numbers_in(dest):
+            make(dest)
+            assert (os.listdir(dest.parent), leftovers(dest)) == (["dest"], [])
+        assert numbers_in(dest) == [0, 1]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_failure_leaves_nothing(tmp_path, exists):
+    with pytest.raises(KeyboardInterrupt), new_dataset(tmp_path if exists else tmp_path / "dest") as draft:
+        fill(draft)
+        raise KeyboardInterrupt
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("dest", ["", "mine"])
+def test_a_destination_that_holds_anything_is_refused(tmp_path, dest):
+    (tmp_path / "mine").write_text("mine")
+    with pytest.raises(rlrecord.ConfigError, match="already exists"):
+        make(tmp_path / dest)
+    assert os.listdir(tmp_path) == ["mine"]
+
+
+def test_two_at_once(tmp_path):
+    with new_dataset(tmp_path / "dest") as draft:
+        fill(draft)
+        with pytest.raises(rlrecord.ConfigError, match="Another program is writing"):
+            make(tmp_path / "dest")
+        make(tmp_path / "other")
+    assert numbers_in(tmp_path / "dest") == [0, 1]
+
+
+def test_a_draft_that_was_removed_and_begun_again_is_not_published(tmp_path):
+    with pytest.raises(rlrecord.WriteError, match="removed by another"), new_dataset(tmp_path / "dest") as draft:
+        fill(draft)
+        shutil.rmtree(draft)
+        fill(draft, [2])
+    assert os.listdir(tmp_path) == []
+
+
+def test_only_the_attempt_that_is_kept_counts(tmp_path):
+    with new_dataset(tmp_path / "dest") as draft:
+        parts = [new_part(draft), new_part(draft)]
+        for part in parts:
+            fill(part)
+        keep_part(draft, parts[1])
+        with pytest.raises(rlrecord.WriteError, match="all nodes share"):
+            keep_part(draft, new_part(draft))
+    assert (numbers_in(tmp_path / "dest"), leftovers(tmp_path / "dest")) == ([0, 1], [])
+
+
+def test_on_an_object_store(s3):
+    url, options = f"{s3.url}/dest", s3.storage_options
+    s3.fail("PUT", "dest/policy=b", denied=True)
+    with pytest.raises(rlrecord.WriteError):
+        make(url, storage_options=options)
+    with pytest.raises(rlrecord.DatasetNotFoundError, match="is unfinished"):
+        rlrecord.open(url, storage_options=options)
+    s3.heal()
+    make(url, storage_options=options)
+    assert numbers_in(url, options) == [0, 1]
+    assert [key.split("/")[1] for key in s3.files()] == ["policy=a", "policy=b"]
+    with pytest.raises(rlrecord.ConfigError, match="already exists"):
+        make(url, storage_options=options)
