@@ -49,7 +49,7 @@ def describe_policy(policy: Any) -> dict[str, Any]:
             getattr(policy.observation_space, "original_space", policy.observation_space)
         ),
         "action_space": space_to_json(policy.action_space),
-        "action_distribution": _distribution_name(getattr(policy, "dist_class", None)),
+        "action_distribution": distribution_name(getattr(policy, "dist_class", None)),
         "transforms": {
             "normalized_actions": "NormalizeActionsConnector" in connectors,
             "clipped_actions": "ClipActionsConnector" in connectors,
@@ -97,7 +97,7 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
     scaler = next((own for own in runner._module_to_env.connectors if hasattr(own, "normalize_actions")), None)
     return {
         **described,
-        "action_distribution": _distribution_name(_module_distribution(module)),
+        "action_distribution": distribution_name(module_distribution(module)),
         "transforms": {
             "normalized_actions": bool(scaler and scaler.normalize_actions),
             "clipped_actions": bool(scaler and scaler.clip_actions),
@@ -127,14 +127,14 @@ def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
 
-def _module_distribution(module: Any) -> Any:
+def module_distribution(module: Any) -> Any:
     try:
         return module and module.get_exploration_action_dist_cls()
     except NotImplementedError:
         return None
 
 
-def _distribution_name(distribution: Any) -> str | None:
+def distribution_name(distribution: Any) -> str | None:
     if distribution is None:
         return None
     # RLlib binds a distribution's arguments by `functools.partial` on the old stack, by a subclass on the new.

@@ -25,6 +25,8 @@ class Visit(NamedTuple):
     info: Any
     #: False if the env ended the agent's trajectory without giving it an observation.
     observed: bool = True
+    #: Whether the env ended it by truncation alone.
+    truncated: bool = False
 
 
 class Steps(NamedTuple):
@@ -54,8 +56,6 @@ class EnvLog:
         self.env_t = -1
         #: Whether the episode is one of those to be stored; None until its first steps are taken out.
         self.is_kept: bool | None = None
-        #: Whether the env ended the episode by truncation alone.
-        self.is_truncated = False
         self._visits: defaultdict[Any, deque[Visit]] = defaultdict(deque)
         self._taken: defaultdict[Any, int] = defaultdict(int)
         self._done: set[Any] = set()
@@ -73,7 +73,6 @@ class EnvLog:
         infos = infos or {}
         common = snapshot(infos.get(COMMON))
         is_over = terminateds.get("__all__") or truncateds.get("__all__")
-        self.is_truncated = bool(is_over and not terminateds.get("__all__"))
         for agent_id in {**self._visits, **obs}:
             is_last = is_over or terminateds.get(agent_id) or truncateds.get(agent_id)
             if agent_id in self._done or not (agent_id in obs or is_last):
@@ -81,17 +80,22 @@ class EnvLog:
             info = snapshot(infos.get(agent_id, {}))
             if common and isinstance(info, dict | None):
                 info = {**(info or {}), COMMON: common}
-            self._visits[agent_id].append(Visit(self.env_t, info, agent_id in obs))
+            truncated = bool(is_last and not (terminateds.get(agent_id) or terminateds.get("__all__")))
+            self._visits[agent_id].append(Visit(self.env_t, info, agent_id in obs, truncated))
             if is_last:
                 self._done.add(agent_id)
 
     @property
     def has_steps(self) -> bool:
-        return any(len(visits) > 1 for visits in self._visits.values())
+        return any(map(self.waiting, self._visits))
+
+    def waiting(self, agent_id: Any) -> int:
+        """The number of an agent's steps that have not been taken out."""
+        return max(len(self._visits.get(agent_id, ())) - 1, 0)
 
     def take(self, agent_id: Any, count: int) -> Steps | None:
         """An agent's next steps, or None if the log has fewer."""
-        if len(self._visits.get(agent_id, ())) <= count:
+        if self.waiting(agent_id) < count:
             return None
         visits = self._visits[agent_id]
         steps = Steps(self._taken[agent_id], [*(visits.popleft() for _ in range(count)), visits[0]])

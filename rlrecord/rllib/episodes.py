@@ -55,7 +55,7 @@ def columns_of(episode: Any, eps_id: Any) -> dict[str, Any]:
         "env_t": t,
     }
     for name in sorted(episode.extra_model_outputs):
-        columns[_column(name)] = _steps(episode.extra_model_outputs[name])
+        columns[column_of_output(name)] = _steps(episode.extra_model_outputs[name])
     return columns
 
 
@@ -114,7 +114,9 @@ def to_episodes(batch: Batch) -> Any:
 def _part_of(episode: Any, eps_id: Any) -> Part:
     has_steps = len(episode) > 0
     buffers = {"obs": episode.observations, "actions": episode.actions, "rewards": episode.rewards}
-    buffers |= {"infos": episode.infos} | {_column(name): own for name, own in episode.extra_model_outputs.items()}
+    buffers |= {"infos": episode.infos} | {
+        column_of_output(name): own for name, own in episode.extra_model_outputs.items()
+    }
     given_spaces = {"observation_space": episode.observation_space, "action_space": episode.action_space}
     extras = {
         "attributes": {name: getattr(episode, name) for name in _ATTRIBUTES},
@@ -135,7 +137,7 @@ def _episode_of(part: Part) -> Any:
     columns, extras = dict(part.columns), part.extras
     if columns:
         for name in ("obs", "infos"):
-            columns[name] = concatenate([columns[name], rows_of(columns[f"new_{name}"], slice(-1, None))])
+            columns[name] = _with_last(columns[name], columns[f"new_{name}"])
     buffers = {name: _buffer_of(columns.get(name), **beside) for name, beside in extras["buffers"].items()}
     episode = SingleAgentEpisode()
     for name, value in extras["attributes"].items():
@@ -143,7 +145,7 @@ def _episode_of(part: Part) -> Any:
     buffers["rewards"].space = episode.rewards.space
     episode.observations, episode.infos = buffers["obs"], buffers["infos"]
     episode.actions, episode.rewards = buffers["actions"], buffers["rewards"]
-    episode.extra_model_outputs.update({name: buffers[_column(name)] for name in extras["outputs"]})
+    episode.extra_model_outputs.update({name: buffers[column_of_output(name)] for name in extras["outputs"]})
     for name, document in extras["spaces"].items():
         setattr(episode, name, space_from_json(document))
     getattr(episode, "custom_data", {}).update(extras["custom_data"])
@@ -153,13 +155,23 @@ def _episode_of(part: Part) -> Any:
     return episode
 
 
+def _with_last(column: Any, following: Any) -> Any:
+    """A column's rows, and then the last of the column that follows it by a step."""
+    if isinstance(column, Mapping):
+        return {key: _with_last(value, following[key]) for key, value in column.items()}
+    if isinstance(column, tuple):
+        return tuple(map(_with_last, column, following))
+    is_alike = isinstance(column, np.ndarray) and column.shape == getattr(following, "shape", None)
+    return np.concatenate([column, following[-1:]]) if is_alike else [*column, following[-1]]
+
+
 def _needed(part: Part) -> set[str]:
     attributes = part.extras.get("attributes")
     has_steps = attributes and attributes["t"] > attributes["t_started"]
     return {*part.extras["buffers"], "new_obs", "new_infos"} if has_steps else set()
 
 
-def _column(output: str) -> str:
+def column_of_output(output: str) -> str:
     return f"model_{output}" if output in STEP_COLUMNS else output
 
 

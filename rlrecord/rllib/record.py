@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils import force_list
 
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.rllib.driver import Driver
@@ -121,6 +122,9 @@ def _hook_new_stack(config: Any, options: RecordOptions) -> None:
     config.output = None
 
     def on_algorithm_init(*, algorithm: Any, **_: Any) -> None:
+        for name in ("on_environment_created", "on_episode_created", "on_sample_end"):
+            if not any(hasattr(own, _MARK) for own in force_list(getattr(algorithm.config, f"callbacks_{name}"))):
+                raise ConfigError(f"The callback {name} was replaced after rlrecord.record(config). Call that last.")
         warn_if_scattered(options, algorithm.config)
         Driver(algorithm, options)
 
@@ -136,8 +140,7 @@ def _hook_new_stack(config: Any, options: RecordOptions) -> None:
     for callback in (on_algorithm_init, on_environment_created, on_episode_created, on_sample_end):
         setattr(callback, _MARK, None)
         setting = f"callbacks_{callback.__name__}"
-        given = getattr(config, setting) or []
-        users = [own for own in (given if isinstance(given, list | tuple) else [given]) if not hasattr(own, _MARK)]
+        users = [own for own in force_list(getattr(config, setting)) if not hasattr(own, _MARK)]
         setattr(config, setting, [*users, callback])
 
 

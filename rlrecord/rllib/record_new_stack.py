@@ -1,23 +1,28 @@
 """Recording an env runner of the new API stack: its episodes, corrected by what the env reported."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.rllib.describe import describe_module
 from rlrecord.rllib.env_log import EnvLog
 from rlrecord.rllib.episodes import DEFAULT_AGENT, columns_of
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.last_steps import rescue_last_steps
+from rlrecord.rllib.model_outputs import reserved_columns
 from rlrecord.rllib.options import RecordOptions
 from rlrecord.rllib.recorder import Recorder
 from rlrecord.rllib.rows import Trajectory, join
 
-#: Some modules compute this only while they explore.
-_RESERVED = {"action_logp": np.zeros(0, np.float32)}
+_LOST_STEPS = (
+    "RLlib lost an agent's step where it cut an episode into chunks, so the recording has a gap in t. "
+    'Set episode_lookback_horizon to 1 or more, or batch_mode to "complete_episodes".'
+)
 
 
 class RunnerRecorder(Recorder):
@@ -29,6 +34,7 @@ class RunnerRecorder(Recorder):
         self._logs: defaultdict[int, EnvLog] = defaultdict(EnvLog)
         #: By episode and agent, a last step that RLlib left out of the episode.
         self._rescued: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
+        self._reserved: dict[Id, dict[str, Any]] = {}
         self._is_in_info = False
 
     def describe(self, part: Part) -> dict[str, Any]:
@@ -74,8 +80,16 @@ class RunnerRecorder(Recorder):
         }
         parts = [join(module_id, trajectories) for (module_id, _), trajectories in groups.items()]
         for part in parts:
-            part.reserved = _RESERVED
+            part.reserved = self._reserved_for(part)
         self.store(parts, env_steps)
+
+    def _reserved_for(self, part: Part) -> dict[str, Any]:
+        if part.policy_id not in self._reserved:
+            module, ready = self.runner.module, self.runner._cached_to_module or None
+            if self.is_multi_agent and module is not None:
+                module, ready = module[part.policy_id], (ready or {}).get(part.policy_id)
+            self._reserved[part.policy_id] = reserved_columns(module, ready, part.columns["obs"])
+        return self._reserved[part.policy_id]
 
     def _ongoing(self) -> list[Any]:
         runner = self.runner
@@ -88,6 +102,9 @@ class RunnerRecorder(Recorder):
             own_episodes = episode.agent_episodes | self._rescued.pop(episode.id_, {})
         for agent_id, own in own_episodes.items():
             rows = len(own)
+            if self.is_multi_agent and (lost := log.waiting(agent_id) - rows) > 0:
+                log.take(agent_id, lost)
+                warnings.warn(_LOST_STEPS, RLRecordWarning, stacklevel=2)
             if not rows:
                 continue
             columns = columns_of(own, episode.id_)
@@ -102,8 +119,7 @@ class RunnerRecorder(Recorder):
             if "weights_seq_no" not in columns:
                 columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)
             if "action_logp" in columns:
-                # Moved to where it stands when it is only reserved, so that files agree.
-                columns["action_logp"] = _one_logp_a_step(columns.pop("action_logp"))
+                columns["action_logp"] = _one_logp_a_step(columns["action_logp"])
             yield own.module_id if self.is_multi_agent else DEFAULT_POLICY, Trajectory(agent_id, rows, columns)
 
     def _add_info(self, add_info: Callable[..., Any], vector_infos: Any, info: Any, env_index: int) -> Any:

@@ -116,7 +116,7 @@ class WorkerRecorder(Recorder):
             new_infos = piece.corrections["new_infos"]
             piece.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: piece.rows]
         elif not steps.visits[-1].observed:
-            piece.corrections |= _true_ending(columns, log.is_truncated)
+            piece.corrections |= _true_ending(columns, steps.visits[-1].truncated)
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]

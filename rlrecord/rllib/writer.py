@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from types import TracebackType
 from typing import Any, Self
 
+from ray.rllib.offline import offline_env_runner
 from ray.rllib.offline.output_writer import OutputWriter
 
 from rlrecord.errors import RLRecordWarning
@@ -150,4 +151,4 @@ def _explain_ignored_output(log_record: logging.LogRecord) -> bool:
 
 
 # On import, which also happens on each remote runner that unpickles an `output_to`.
-logging.getLogger("ray.rllib.offline.offline_env_runner").addFilter(_explain_ignored_output)
+offline_env_runner.logger.addFilter(_explain_ignored_output)

@@ -122,6 +122,8 @@ class _Game(_Logging, MultiAgentEnv):
             self.open_steps[agent].update(actions=action, rewards=0.0)
         self.env_t += 1
         observers, (ended, is_over, truncated) = self.observers(), self.ending()
+        if is_over:  # Nobody joins at the very end.
+            observers = [agent for agent in observers if agent in ended]
         rewards = {agent: self.env_t + self._index(agent) / 4 for agent in self.open_steps}
         for agent, reward in rewards.items():
             self.open_steps[agent]["rewards"] += reward
@@ -194,3 +196,26 @@ class Turns(_Game):
     def ending(self):
         is_over = self.env_t == 11
         return set(self.possible_agents) if is_over else set(), is_over, is_over and bool(self.config.get("truncate"))
+
+
+class Crowd(_Game):
+    """Four agents, of which a random few observe at each of 12 steps. Any but the first may leave, seen or unseen.
+
+    Options: `seed`, for the schedule; `tell_all`, as for `Turns`.
+    """
+
+    def __init__(self, config=None):
+        super().__init__(config, ["a", "b", "c", "d"])
+        self.schedule = np.random.default_rng(self.config.get("seed"))
+
+    def observers(self):
+        if not self.env_t:
+            self.gone = set()
+            return ["a", "b"]
+        return [agent for agent in "abcd" if agent not in self.gone and self.schedule.random() < 0.4] or ["a"]
+
+    def ending(self):
+        is_over = self.env_t == 12
+        ended = {agent for agent in self.open_steps if is_over or (agent != "a" and self.schedule.random() < 0.1)}
+        self.gone |= ended
+        return ended, is_over, False
