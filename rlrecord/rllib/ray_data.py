@@ -26,14 +26,11 @@ class RowGroupDatasource(ray.data.Datasource):
 
     Args:
         keeps_rows: Whether `read` gives one row for each of a chunk's, so that footers can count them.
-        rng: Shuffles the row groups, anew each time that the dataset is executed.
     """
 
-    def __init__(
-        self, chunks: Sequence[Chunk], read: Read, *, keeps_rows: bool = False, rng: np.random.Generator | None = None
-    ) -> None:
+    def __init__(self, chunks: Sequence[Chunk], read: Read, *, keeps_rows: bool = False) -> None:
         super().__init__()
-        self._chunks, self._read, self._keeps_rows, self._rng = list(chunks), read, keeps_rows, rng
+        self._chunks, self._read, self._keeps_rows = list(chunks), read, keeps_rows
 
     def get_name(self) -> str:
         return "RLRecord"
@@ -44,8 +41,7 @@ class RowGroupDatasource(ray.data.Datasource):
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[Any]:
         """Newer versions of Ray pass a row limit too, which they enforce again after reading."""
         count = len(self._chunks)
-        order = np.arange(count) if self._rng is None else self._rng.permutation(count)
-        runs = ([self._chunks[i] for i in run] for run in np.array_split(order, max(1, min(parallelism, count))))
+        runs = ([self._chunks[i] for i in run] for run in np.array_split(range(count), max(1, min(parallelism, count))))
         return [ray.data.ReadTask(_read_function(self._read, run), self._metadata(run)) for run in runs]
 
     def dataset(self) -> Any:

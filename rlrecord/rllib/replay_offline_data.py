@@ -1,6 +1,7 @@
 """The `offline_data_class` through which an algorithm of the new API stack reads a dataset."""
 
 import functools
+import secrets
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from rlrecord.rllib.replay_feed import FeedHandle, Supply
 from rlrecord.rllib.replay_needs import Needs, needs_of
 from rlrecord.rllib.replay_source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib.replay_steps import ModuleSteps
-from rlrecord.rllib.replay_stream import streams
+from rlrecord.rllib.replay_stream import Stream
 from rlrecord.rllib.replay_values import NEW_STACK_OBSERVATIONS, Converter, ValueForm
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
@@ -42,7 +43,6 @@ class ReplayData(OfflineData):
         self.config = config
         self.iter_batches_kwargs: dict[str, Any] = {}
         self.learner_handles: list[Any] = []
-        self.locality_hints: list[str] = []
         self._source: ReplaySource = config.input_config[SOURCE_ATTRIBUTE]
         if config.input_ != str(self._source):
             raise ConfigError(
@@ -79,18 +79,21 @@ class ReplayData(OfflineData):
         handle, learners, is_remote = FeedHandle.new(), self.learner_handles, bool(self.config.num_learners)
         windows = ray.get(learners[0].apply.remote(_windows)) if is_remote else _windows(learners[0])
         seed = self.config.seed if self._source.seed is None else self._source.seed
+        # Learners must agree on their shares even where no seed is given.
+        shared_seed = secrets.randbits(32) if seed is None else seed
         budget = max(1, (self._source.memory_budget or MEMORY_BUDGET) // len(self._modules))
         supplies: list[dict[Id, Supply]] = [{} for _ in learners]
         for module_id, (scan, config, needs, _) in self._modules.items():
             converter, window = self._converters[module_id], windows[module_id]
             steps = ModuleSteps(scan, needs, converter, gamma=config.gamma, batch_steps=batch_steps, window=window)
+            ranks = range(len(learners))
             starts: list[Any]
             if is_remote and not needs.episodes:
-                starts = streams(steps, self.locality_hints, seed=seed, memory_budget=budget)
+                starts = [Stream(steps, rank, len(ranks), shared_seed, seed is not None, budget) for rank in ranks]
             else:
                 # Whole trajectories span row groups, so each learner reads its own shard of them.
-                batches = functools.partial(steps.batches, seed=seed, memory_budget=budget, world_size=len(learners))
-                starts = [functools.partial(batches, rank=rank) for rank in range(len(learners))]
+                batches = functools.partial(steps.batches, seed=seed, memory_budget=budget, world_size=len(ranks))
+                starts = [functools.partial(batches, rank=rank) for rank in ranks]
             final = steps.final_observations()
             for own, start in zip(supplies, starts, strict=True):
                 own[module_id] = Supply(start, final, needs.episodes)

@@ -105,12 +105,12 @@ class ModuleSteps:
         )
         return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_items))
 
-    def items_of(self, chunk: Chunk, seed: int) -> Iterator[Columns]:
+    def items_of(self, chunk: Chunk, seed: int) -> Columns:
         """All of one row group's, shuffled. A window ends where the row group does; a return does not."""
-        if chunk.rows:
-            scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
-            options: dict[str, Any] = {"columns": self._keys, "window": self.window, "derive": self.targets}
-            yield from map(self._converted, Sampler(scan, chunk.rows, seed=seed, prefetch=0, **options))
+        scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
+        options: dict[str, Any] = {"columns": self._keys, "window": self.window, "derive": self.targets}
+        (items,) = Sampler(scan, chunk.rows, seed=seed, prefetch=0, **options)
+        return self._converted(items)
 
     def final_observations(self) -> Any:
         """What `END` points into, or None."""

@@ -1,9 +1,12 @@
-"""Streams one module's steps to remote learners through Ray Data."""
+"""Streams one module's steps to remote learners through Ray Data.
+
+Each learner executes a dataset of its own over a disjoint share of the row groups. A `streaming_split`
+would make learners wait for each other in Ray Data while they also wait for each other's gradients.
+"""
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,83 +14,107 @@ import numpy as np
 import pyarrow as pa
 import ray
 import tree
+from ray.data import ExecutionResources
 
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.rllib.ray_data import RowGroupDatasource
 from rlrecord.rllib.replay_steps import Columns, ModuleSteps, full_batches
 
-#: Ray Data takes a moment to start each pass, so a small dataset is repeated to give a learner this many batches.
-_LEAST_BATCHES = 64
+#: Ray Data takes a moment to start each pass, so a small share is repeated until it has this many batches.
+_LEAST_BATCHES = 256
 #: Ray's shuffle buffer holds a second copy while it shuffles, and blocks wait in front of it.
 _BUFFER_SHARE = 3
+_LEAST_WAITING_BYTES = 64 * 2**20
+
+#: By `Chunk.key`, which of a row group's shuffled rows are meant.
+Share = Mapping[Any, range]
 
 
 @dataclass(frozen=True)
 class Stream:
-    """One learner's share. Call it in that learner's process, and in all the others at the same time.
+    """One learner's batches, without end. Call it in that learner's process.
 
     An item travels as one fixed-size record, which Ray shuffles with a single copy whatever its nesting.
+
+    Attributes:
+        seed: The same for all learners, so that they agree on how to divide a row group.
+        is_ordered: Whether blocks must arrive in the seed's order, though a slow task then holds up the others.
     """
 
-    split: Any
-    example: Columns
-    batch_items: int
-    buffer_items: int
+    steps: ModuleSteps
+    rank: int
+    world_size: int
     seed: int
+    is_ordered: bool
+    memory_budget: int
 
     def __call__(self) -> Iterator[Columns]:
-        return full_batches(map(self._unpacked, self._tables()), self.batch_items)
+        steps = self.steps
+        share = share_of(steps.scan.chunks, self.rank, self.world_size, self.seed)
+        chunks = [chunk for chunk in steps.scan.chunks if chunk.key in share]
+        example = tree.map_structure(lambda rows: rows[:0].copy(), steps.items_of(chunks[0], 0))
+        tables = self._tables(chunks, share, _record_dtype(example).itemsize)
+        return full_batches((_unpacked(table, example) for table in tables), steps.batch_items)
 
-    def _tables(self) -> Iterator[pa.Table]:
-        for epoch in itertools.count():
-            yield from self.split.iter_batches(
-                batch_size=self.batch_items,
+    def _tables(self, chunks: list[Chunk], share: Share, item_bytes: int) -> Iterator[pa.Table]:
+        steps, rng = self.steps, np.random.default_rng([self.seed, self.rank])
+        budget = self.memory_budget // _BUFFER_SHARE
+        affordable, own = max(steps.batch_items, budget // item_bytes), math.ceil(steps.items / self.world_size)
+        repeats = max(1, min(_LEAST_BATCHES * steps.batch_items, affordable) // own)
+        read = functools.partial(_read_records, work=ray.put((steps, share)), seed=self.seed, repeats=repeats)
+        while True:
+            dataset = RowGroupDatasource([chunks[i] for i in rng.permutation(len(chunks))], read).dataset()
+            dataset.context.enable_progress_bars = False
+            options = dataset.context.execution_options
+            options.preserve_order = self.is_ordered
+            waiting = max(budget, _LEAST_WAITING_BYTES)
+            options.resource_limits = ExecutionResources.for_limits(object_store_memory=waiting)
+            yield from dataset.iter_batches(
+                batch_size=steps.batch_items,
                 batch_format="pyarrow",
-                local_shuffle_buffer_size=self.buffer_items,
-                local_shuffle_seed=(self.seed + epoch) % 2**32,
+                local_shuffle_buffer_size=min(affordable, max(steps.batch_items, own * repeats)),
+                local_shuffle_seed=int(rng.integers(2**32)),
             )
 
-    def _unpacked(self, table: pa.Table) -> Columns:
-        dtype, packed = _record_dtype(self.example), table.column(0).combine_chunks()
-        records = np.frombuffer(packed.buffers()[1], dtype, len(packed), packed.offset * dtype.itemsize)
-        batch: Columns = tree.unflatten_as(self.example, [records[name].copy() for name in dtype.names or ()])
-        return batch
+
+def share_of(chunks: list[Chunk], rank: int, world_size: int, seed: int) -> Share:
+    """An equal part of the rows, from row groups chosen at random. Only one at each end is divided."""
+    total = sum(chunk.rows for chunk in chunks)
+    first = total * rank // world_size
+    end = max(total * (rank + 1) // world_size, first + 1)
+    share, start = {}, 0
+    for index in np.random.default_rng(seed).permutation(len(chunks)):
+        chunk = chunks[index]
+        if rows := range(max(first - start, 0), min(end - start, chunk.rows)):
+            share[chunk.key] = rows
+        start += chunk.rows
+    return share
 
 
-def streams(steps: ModuleSteps, nodes: list[str], *, seed: int | None, memory_budget: int) -> list[Stream]:
-    """Disjoint, equal shares for the learners on these nodes. Row groups are read in a new order in each pass."""
-    learners, rng = len(nodes), np.random.default_rng(seed)
-    first = next(items for chunk in steps.scan.chunks for items in steps.items_of(chunk, 0))
-    example = tree.map_structure(lambda rows: rows[:0].copy(), first)
-    affordable = memory_budget // (_BUFFER_SHARE * _record_dtype(example).itemsize)
-    wanted = max(steps.batch_items, min(_LEAST_BATCHES * steps.batch_items, affordable))
-    repeats = math.ceil(wanted * learners / steps.items)
-    read = functools.partial(_read_records, steps=ray.put(steps), seed=int(rng.integers(2**32)), repeats=repeats)
-    dataset = RowGroupDatasource(steps.scan.chunks, read, rng=rng.spawn(1)[0]).dataset()
-    dataset.context.enable_progress_bars = False
-    dataset.context.execution_options.preserve_order = seed is not None
-    buffer_items = max(steps.batch_items, min(affordable, math.ceil(steps.items * repeats / learners)))
-    splits = dataset.streaming_split(learners, equal=True, locality_hints=None if seed is not None else nodes)
-    return [Stream(split, example, steps.batch_items, buffer_items, int(rng.integers(2**32))) for split in splits]
-
-
-def _read_records(chunk: Chunk, steps: Any, seed: int, repeats: int) -> Iterator[pa.Table]:
-    for items in _fetched(steps).items_of(chunk, seed):
-        leaves, dtype = tree.flatten(items), _record_dtype(items)
-        records = np.empty(len(leaves[0]), dtype)
-        for name, rows in zip(dtype.names or (), leaves, strict=True):
-            records[name] = rows
-        buffer = pa.py_buffer(np.tile(records.view(np.uint8), repeats))
-        yield pa.table(
-            {"item": pa.Array.from_buffers(pa.binary(dtype.itemsize), len(records) * repeats, [None, buffer])}
-        )
+def _read_records(chunk: Chunk, work: Any, seed: int, repeats: int) -> Iterator[pa.Table]:
+    steps, share = _fetched(work)
+    items = steps.items_of(chunk, seed)
+    leaves, dtype, rows = tree.flatten(items), _record_dtype(items), share[chunk.key]
+    start, stop = (row * len(leaves[0]) // chunk.rows for row in (rows.start, rows.stop))
+    records = np.empty(max(stop - start, 1), dtype)
+    for name, values in zip(dtype.names or (), leaves, strict=True):
+        records[name] = values[start : start + len(records)]
+    buffer = pa.py_buffer(np.tile(records.view(np.uint8), repeats))
+    yield pa.table({"item": pa.Array.from_buffers(pa.binary(dtype.itemsize), len(records) * repeats, [None, buffer])})
 
 
 @functools.lru_cache(maxsize=8)
-def _fetched(reference: Any) -> ModuleSteps:
+def _fetched(reference: Any) -> tuple[ModuleSteps, Share]:
     """It holds every footer, so a worker unpickles it once, not for each row group."""
-    steps: ModuleSteps = ray.get(reference)
-    return steps
+    work: tuple[ModuleSteps, Share] = ray.get(reference)
+    return work
+
+
+def _unpacked(table: pa.Table, example: Columns) -> Columns:
+    dtype, packed = _record_dtype(example), table.column(0).combine_chunks()
+    records = np.frombuffer(packed.buffers()[1], dtype, len(packed), packed.offset * dtype.itemsize)
+    batch: Columns = tree.unflatten_as(example, [records[name].copy() for name in dtype.names or ()])
+    return batch
 
 
 def _record_dtype(items: Columns) -> np.dtype[np.void]:

@@ -5,12 +5,10 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
-from ray.rllib.connectors.learner import FrameStackingLearner
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import rlrecord
 from rlrecord.rllib.replay_steps import full_batches
@@ -120,22 +118,20 @@ def test_td_lambda_goes_through_rllibs_connectors_with_whole_trajectories(tmp_pa
         assert np.isfinite(algorithm.train()["learners"][policy_id]["vf_loss"])
 
 
+class FirstObservation(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in episodes:
+            first = np.tile(episode.get_observations(0), (len(episode), 1))
+            self.add_n_batch_items(batch, "obs", first, len(episode), episode)
+        return batch
+
+
 def test_a_learner_connector_of_the_users_sees_stitched_trajectories(tmp_path):
-    """It stacks five observations, of which the oldest is at last the episode's first."""
-    steps = play(MemoryLesson, 20)
-    steps["obs"], steps["new_obs"] = (
-        steps[key][:, :1] * 2 - 1 * (steps["t"] == 0)[:, None] for key in ("obs", "new_obs")
-    )
-    write(tmp_path, steps, fragment=3)
-    config = small(BCConfig(), batch=20).environment(
-        observation_space=spaces.Box(-1, 1, (1,), np.float32), action_space=Lesson.action_space
-    )
-    config.training(learner_connector=lambda *_: FrameStackingLearner(num_frames=5))
-    config.rl_module(rl_module_spec=RLModuleSpec(observation_space=spaces.Box(-1, 1, (5,), np.float32)))
-    with built(rlrecord.replay(config, tmp_path)) as algorithm:
+    config = small(BCConfig(), batch=20).training(learner_connector=lambda *_: FirstObservation())
+    with built(rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3))) as algorithm:
         batch = next_batch(algorithm)
-        assert batch["obs"].shape == (20, 5)
-        np.testing.assert_array_equal(batch["obs"].sum(axis=1), 1 - 2 * batch["actions"])
+        assert len(batch["obs"]) == 20
+        np.testing.assert_array_equal(batch["obs"], np.eye(2)[batch["actions"]])
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
 
 
@@ -169,7 +165,7 @@ def test_the_seed_decides_the_order_and_is_by_default_the_configs(tmp_path):
 )
 def test_only_the_needed_columns_are_decoded(tmp_path, monkeypatch, make, expected):
     steps = play(SteeringLesson, 20)
-    write(tmp_path, steps | {"infos": [{"a": 1}] * 200, "vf_preds": steps["rewards"]}, SteeringLesson)
+    write(tmp_path, steps | {"infos": np.full(200, {"a": 1}), "vf_preds": steps["rewards"]}, SteeringLesson)
     names, read = set(), ParquetFile.read
     monkeypatch.setattr(ParquetFile, "read", lambda file, group, own: names.update(own) or read(file, group, own))
     with built(rlrecord.replay(small(make()), tmp_path)) as algorithm:

@@ -9,6 +9,8 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLearner
 
 import rlrecord
+from rlrecord.dataset.scan import Scan
+from rlrecord.rllib.replay_stream import share_of
 from tests.support.students import agreement, built, small, steering_error, trained_module
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
 
@@ -31,15 +33,15 @@ def keeping_learner():
 
 
 def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
-    """`large` fills more than the updates use of it, in six files; `small` is used many times over."""
+    """`large` has more steps than the updates use, in four files, and more than the budget. `small` is repeated."""
     large = play(Lesson, 1200)
     large["truncateds"], large["terminateds"] = large["terminateds"], np.zeros(12_000, bool)
-    for rows in np.array_split(np.arange(12_000), 6):
+    for rows in np.array_split(np.arange(12_000), 4):
         write(tmp_path, {key: value[rows] for key, value in large.items()}, Lesson, policy_id="large")
     teach(tmp_path, WideLesson, 25, policy_id="small")
     config = small(MARWILConfig(), iterations=30, batch=64).learners(num_learners=2)
     config.training(gamma=0.5, learner_class=keeping_learner())
-    with built(rlrecord.replay(config, tmp_path)) as algorithm:
+    with built(rlrecord.replay(config, tmp_path, memory_budget=2**20)) as algorithm:
         for _ in range(3):
             algorithm.train()
         kept = [result.get() for result in algorithm.learner_group.foreach_learner(lambda learner: learner.kept)]
@@ -51,16 +53,29 @@ def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
     batches = [batch for own in kept for batch in own["large"]]
     rows = [np.array([row_of[obs.tobytes()] for obs in batch["obs"]]) for batch in batches]
     assert len(np.unique(rows)) == 2 * 90 * 64
-    assert len(set(rows[0] // 2000)) > 1, "A batch mixes row groups."
+    assert len(set(rows[0] // 3000)) > 1, "A batch mixes row groups."
     is_last = np.concatenate(rows) % 10 == 9
     targets, after = (np.concatenate([batch[key] for batch in batches])[is_last] for key in ("value_targets", "after"))
     assert after.max() > 1
     np.testing.assert_allclose(targets, 1 + 0.5 * after, rtol=1e-4)
 
 
+@pytest.mark.parametrize("learners", [1, 2, 3, 7])
+def test_shares_are_disjoint_equal_and_whole(tmp_path, learners):
+    for episodes in (1, 30, 9):
+        teach(tmp_path, episodes=episodes)
+    chunks = Scan.open(tmp_path).chunks
+    shares = [share_of(chunks, rank, learners, seed=1) for rank in range(learners)]
+    assert {sum(map(len, share.values())) for share in shares} <= {400 // learners, 400 // learners + 1}
+    for chunk in chunks:
+        assert sorted(row for share in shares for row in share.get(chunk.key, ())) == list(range(chunk.rows))
+
+
 def test_a_remote_recurrent_learner_goes_on_for_many_passes(tmp_path):
-    config = small(BCConfig(), iterations=75, use_lstm=True, lstm_cell_size=16, max_seq_len=8).learners(num_learners=1)
-    with built(rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3))) as algorithm:
+    config = small(BCConfig(), iterations=40, use_lstm=True, lstm_cell_size=16, max_seq_len=8).learners(num_learners=1)
+    with built(
+        rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3), memory_budget=500_000)
+    ) as algorithm:
         for _ in range(2):
             algorithm.train()
         assert agreement(trained_module(algorithm), MemoryLesson) == 1

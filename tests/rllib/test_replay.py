@@ -1,0 +1,204 @@
+"""What `replay` accepts, and recordings that cross from one API stack to the other."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from ray import tune
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import FlattenObservations
+
+import rlrecord
+from rlrecord.rllib.replay_source import ReplaySource
+from tests.support.recordings import running, tiny
+from tests.support.s3 import SECRET, s3, s3_server  # noqa: F401
+from tests.support.students import agreement, built, module_of, next_batch, small
+from tests.support.teacher import DictLesson, Lesson, SteeringLesson, play, teach, write
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+
+def assert_learns(config):
+    with built(config) as algorithm:
+        algorithm.train()
+        assert agreement(module_of(algorithm), Lesson) > 0.9
+
+
+def bc():
+    return small(BCConfig(), iterations=30)
+
+
+@pytest.mark.parametrize(
+    "given", [str, lambda path: [str(path)], rlrecord.input_from], ids=["text", "list", "function"]
+)
+def test_without_a_path_it_takes_over_the_configs_input(tmp_path, given):
+    assert_learns(rlrecord.replay(bc().offline_data(input_=given(teach(tmp_path)))))
+
+
+def test_a_second_call_keeps_the_dataset_and_its_filter(tmp_path):
+    teach(tmp_path, phase="eval")
+    teach(tmp_path, episodes=1)
+    config = rlrecord.replay(small(BCConfig()), rlrecord.open(tmp_path).filter(phase="train"))
+    with built(rlrecord.replay(config, seed=3)) as algorithm:
+        assert len(np.unique(next_batch(algorithm)["obs"], axis=0)) == 10
+
+
+def test_a_single_agent_config_takes_the_only_policy_by_any_name(tmp_path):
+    assert_learns(rlrecord.replay(bc(), teach(tmp_path, policy_id="shared")))
+
+
+def test_bare_observations_and_actions_are_enough_for_bc(tmp_path):
+    steps = play(Lesson, 100)
+    write(tmp_path, {"obs": steps["obs"].astype(np.float64), "actions": steps["actions"].astype(np.float32)[:, None]})
+    assert_learns(rlrecord.replay(bc().environment(Lesson), tmp_path))
+
+
+def test_steps_that_are_still_in_a_journal(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write(play(Lesson, 100))
+        assert_learns(rlrecord.replay(bc().environment(Lesson), tmp_path))
+
+
+def test_a_url_with_credentials_that_nothing_shows(s3):  # noqa: F811
+    url = teach(f"{s3.url}/run", storage_options=s3.storage_options)
+    config = rlrecord.replay(bc(), url, storage_options=s3.storage_options)
+    assert url in repr(config.to_dict())
+    assert SECRET not in repr(config.to_dict())
+    assert_learns(config)
+
+
+@pytest.mark.slow
+def test_a_url_on_a_remote_learner(s3):  # noqa: F811
+    url = teach(f"{s3.url}/run", storage_options=s3.storage_options)
+    config = bc().learners(num_learners=1)
+    with built(rlrecord.replay(config, url, storage_options=s3.storage_options)) as algorithm:
+        assert algorithm.train()["learners"]["default_policy"]["policy_loss"] < 0.3
+
+
+def test_a_relative_path_survives_a_checkpoint_and_another_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = rlrecord.replay(small(BCConfig(), iterations=15), teach("run"))
+    with built(config) as algorithm:
+        algorithm.train()
+        algorithm.save_to_path(tmp_path / "checkpoint")
+    monkeypatch.chdir(tmp_path / "checkpoint")
+    restored = Algorithm.from_checkpoint(str(tmp_path / "checkpoint"))
+    try:
+        assert restored.train()["training_iteration"] == 2
+        assert agreement(module_of(restored), Lesson) > 0.9
+    finally:
+        restored.stop()
+
+
+@pytest.mark.slow
+def test_under_tune(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = rlrecord.replay(bc().environment(DictLesson), rlrecord.open(teach("run", DictLesson)))
+    run = tune.RunConfig(stop={"training_iteration": 4}, storage_path=str(tmp_path / "results"), verbose=0)
+    (result,) = tune.Tuner("BC", param_space=config, run_config=run).fit()
+    assert result.metrics["learners"]["default_policy"]["policy_loss"] < 0.4
+
+
+def test_a_source_can_be_pickled(tmp_path):
+    data = rlrecord.open(teach(teach(tmp_path, episodes=1), episodes=2, phase="eval")).filter(phase="eval")
+    assert pickle.loads(pickle.dumps(ReplaySource.of(data))).open().rows == 20
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (({"env": "CartPole-v1"}, "."), {}, "Expected an AlgorithmConfig.*found dict"),
+        ((BCConfig(),), {}, "found input_='sampler'"),
+        ((BCConfig(), 7), {}, "Expected a path.*found 7"),
+        ((BCConfig(), []), {}, "list of paths is empty"),
+        ((BCConfig(), "."), {"seed": -1}, "seed is -1"),
+        ((BCConfig(), "."), {"memory_budget": "1GB"}, "memory_budget is '1GB'"),
+        ((PPOConfig(), "."), {}, "Expected an offline algorithm.*found PPOConfig"),
+    ],
+)
+def test_bad_arguments(arguments, options, message):
+    with pytest.raises(rlrecord.ConfigError, match=message):
+        rlrecord.replay(*arguments, **options)
+
+
+def test_a_missing_dataset(tmp_path):
+    with pytest.raises(rlrecord.DatasetNotFoundError, match="does not exist"):
+        rlrecord.replay(BCConfig(), tmp_path / "nothing")
+
+
+class DictSteering(SteeringLesson):
+    """Keeps the actions that it is given."""
+
+    observation_space = DictLesson.observation_space
+    draw = DictLesson.draw
+    given = {}  # noqa: RUF012
+
+    def pay(self, action):
+        self.given[self.obs["numbers"].tobytes()] = (int(self.obs["which"]), float(action[0]))
+        return 1.0
+
+
+def record_ppo(stack, env, path, steps, iterations=1):
+    config = tiny(stack, env, steps=steps).debugging(seed=0)
+    if stack == "new" and env is DictSteering:
+        config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    with running(rlrecord.record(config, path)) as algorithm:
+        for _ in range(iterations):
+            algorithm.train()
+    return path
+
+
+@pytest.mark.parametrize("stack", ["old", "new"])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_learner_gets_what_the_env_saw_whichever_stack_recorded_it(tmp_path, stack, normalize):
+    record_ppo(stack, DictSteering, tmp_path, steps=15, iterations=2)
+    config = small(MARWILConfig(), batch=30).training(gamma=1.0).environment(normalize_actions=normalize)
+    with built(rlrecord.replay(config, tmp_path)) as algorithm:
+        batch = next_batch(algorithm)
+    which, actions = np.array([DictSteering.given[obs[:2].tobytes()] for obs in batch["obs"]]).T
+    np.testing.assert_array_equal(batch["obs"][:, 2:], np.eye(2)[which.astype(int)])
+    found = 15 + 5 * batch["actions"].clip(-1, 1) if normalize else batch["actions"]
+    np.testing.assert_allclose(found[:, 0], actions, rtol=1e-5)
+    assert sorted(batch["value_targets"]) == sorted([*range(1, 11)] * 3)
+
+
+def test_marwil_improves_on_recordings_of_both_stacks_together(tmp_path):
+    paths = [record_ppo(stack, Lesson, tmp_path / stack, steps=500) for stack in ("old", "new")]
+    config = small(MARWILConfig(), iterations=100, batch=256).training(gamma=0.1, moving_average_sqd_adv_norm_start=1.0)
+    with built(rlrecord.replay(config, paths)) as algorithm:
+        algorithm.train()
+        assert agreement(module_of(algorithm), Lesson) > 0.8
+
+
+def test_the_old_stack_learns_from_a_recording_of_the_new(tmp_path):
+    config = tiny("old", None, config=MARWILConfig(), steps=0, model={"fcnet_hiddens": [32]}).debugging(seed=0)
+    config.training(gamma=0.1, lr=0.01, train_batch_size=256, moving_average_sqd_adv_norm_start=1.0)
+    with running(rlrecord.replay(config, record_ppo("new", Lesson, tmp_path, steps=1000))) as algorithm:
+        for _ in range(60):
+            algorithm.train()
+        steps = play(Lesson, 40, seed=99)
+        actions = algorithm.get_policy().compute_actions(steps["obs"], explore=False)[0]
+    assert np.mean(actions == steps["taught"]) > 0.8
+
+
+@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
+def test_rllibs_own_input_trains_bc_on_a_recording(tmp_path, stack):
+    """The recorded policy is made a teacher: each action's logit is its observation, a hundred times over."""
+    config = tiny(stack, Lesson, steps=600, model={"fcnet_hiddens": [2], "fcnet_activation": "linear"})
+    with running(rlrecord.record(config, tmp_path)) as algorithm:
+        actor = algorithm.get_module() if stack == "new" else algorithm.get_policy().model
+        for weights in actor.parameters():
+            weights.data = 10 * torch.eye(2) if weights.shape == (2, 2) else torch.zeros_like(weights)
+        algorithm.train()
+    config = small(BCConfig(), iterations=1).offline_data(
+        input_=str(tmp_path), map_batches_kwargs={"concurrency": 1}, input_read_method_kwargs={"override_num_blocks": 1}
+    )
+    config.environment(observation_space=Lesson.observation_space, action_space=Lesson.action_space)
+    with built(config) as algorithm:
+        for _ in range(20):
+            algorithm.train()
+        assert agreement(module_of(algorithm), Lesson) > 0.9
