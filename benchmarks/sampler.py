@@ -105,7 +105,7 @@ def main() -> None:
         memory_rows,
     )
     print_table(
-        "How well steps are shuffled. A batch is worth n independent steps if the mean age of its steps varies as theirs",
+        "How well steps are shuffled. A batch is worth n independent steps if its mean age varies as much as theirs",
         ["Data", "Order", "Row groups in a batch", "Episodes in a batch", "Worth", "Correlation with written order"],
         shuffle_rows,
     )

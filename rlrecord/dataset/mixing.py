@@ -19,7 +19,7 @@ MASK, LENGTHS = "mask", "lengths"
 #: Smaller batches take less time to gather than to hand from one thread to another.
 _THREAD_BYTES = 2**20
 #: How many times its decoded size a row group takes while it is read and decoded, with what allocators hold back.
-_DECODING = 7
+_DECODING = 11
 
 
 class Plan(NamedTuple):

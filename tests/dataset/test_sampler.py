@@ -114,7 +114,7 @@ def test_the_seed_and_the_epoch_decide_the_order(numbered, budget):
 
 
 def test_a_stream_mixes_row_groups(numbered):
-    sampler = Sampler(numbered, 64, memory_budget=65_000)
+    sampler = Sampler(numbered, 64, memory_budget=76_000)
     batches = list(sampler)
     assert not sampler.in_memory
     assert np.mean([len(set(batch["id"] // 50)) for batch in batches]) > 15
