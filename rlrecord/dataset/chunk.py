@@ -14,7 +14,7 @@ from rlrecord.format.batch import Id, Part
 from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
-from rlrecord.format.parts import decode_parts, take_rows
+from rlrecord.format.parts import DecodedPart, decode_parts, take_rows
 from rlrecord.storage.source import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
@@ -107,7 +107,7 @@ class Chunk:
         }
 
     def parts(self, keys: Collection[str] | None = None) -> Iterator[tuple[PartEntry, Part, dict[str, Any]]]:
-        """The parts as they were written, each with its batch's extras.
+        """The parts as they were written, each with its batch's extras. The call itself does the reading.
 
         A part of which only some rows are selected comes with just those, and without padding,
         extras, or values per sequence.
@@ -125,20 +125,21 @@ class Chunk:
         ]
         mask = self.mask if self._splits_parts else None
         if not any(wanted) or (mask is not None and not mask.any()):
-            return
+            return iter(())
         names = [
             name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
         ]
         has_agents = any(len(entry.agents) > 1 for entry in entries)
         side = [*(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *(["agent_id"] if has_agents else [])]
-        for entry, part, extras, start in decode_parts(footer, self.group, self._read([*names, *side]), wanted):
-            if mask is not None:
-                kept = mask[start : start + entry.rows]
-                if not kept.any():
-                    continue
-                if not kept.all():
-                    part = take_rows(part, footer.layouts[entry.layout], kept)
-            yield entry, part, extras
+        return self._selected(decode_parts(footer, self.group, self._read([*names, *side]), wanted), mask)
+
+    def _selected(self, parts: Iterator[DecodedPart], mask: Array | None) -> Iterator[tuple[PartEntry, Part, Any]]:
+        for entry, part, extras, start in parts:
+            kept = None if mask is None else mask[start : start + entry.rows]
+            if kept is None or (kept.any() and kept.all()):
+                yield entry, part, extras
+            elif kept.any():
+                yield entry, take_rows(part, self.footer.layouts[entry.layout], kept), extras
 
     def _read(self, names: Iterable[str]) -> dict[str, pa.Array]:
         footer = self.footer

@@ -1,5 +1,6 @@
 """The one scan under every reader: a snapshot of a dataset's row groups, narrowed by a selection."""
 
+import contextlib
 import heapq
 import itertools
 import warnings
@@ -8,8 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from rlrecord.dataset.chunk import Chunk, RowFilter, Selection
+from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, QueryError, RLRecordWarning
-from rlrecord.format.batch import Batch, Id
+from rlrecord.format.batch import Batch, Id, Part
+from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.storage.footers import open_files
 from rlrecord.storage.listing import OnDamage, Paths, list_dataset
@@ -136,28 +139,20 @@ class Scan:
 
     def batches(self, keys: Collection[str] | None = None) -> Iterator[Batch]:
         """Each written batch with its selected parts, every writer's in order. See `Chunk.parts`."""
-        for segment in self.segments():
-            files: dict[int, list[Chunk]] = {}
-            for source, group in segment.groups:
-                files.setdefault(id(source), []).append(Chunk(source, group, self.selection))
-            streams = [
-                itertools.chain.from_iterable(chunk.parts(keys) for chunk in chunks) for chunks in files.values()
-            ]
-            merged = heapq.merge(*streams, key=lambda found: found[0][:2])
-            writer_id = segment.groups[0][0].footer.writer_id
-            for batch_id, same_batch in itertools.groupby(merged, lambda found: found[0].batch_id):
-                entries, parts, extras = zip(*same_batch, strict=True)
-                entry = entries[0]
-                yield Batch(
-                    list(parts),
-                    entry.kind,
-                    entry.env_steps,
-                    entry.phase,
-                    entry.iteration,
-                    extras[0],
-                    writer_id,
-                    batch_id,
-                )
+        segments = [[Chunk(*group, self.selection) for group in segment.groups] for segment in self.segments()]
+        in_order_of_need = [chunk for chunks in segments for chunk in sorted(chunks, key=lambda own: own.key[2:])]
+        with contextlib.closing(ReadAhead(in_order_of_need, lambda chunk: chunk.parts(keys))) as reader:
+            for chunks in segments:
+                files = [list(own) for _, own in itertools.groupby(chunks, lambda chunk: id(chunk.source))]
+                streams = [itertools.chain.from_iterable(map(reader.take, own)) for own in files]
+                merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda found: found[0][:2])
+                for _, found in itertools.groupby(merged, lambda found: found[0].batch_id):
+                    yield _batch_of(chunks[0].footer.writer_id, *zip(*found, strict=True))
+
+
+def _batch_of(writer_id: str, entries: Sequence[PartEntry], parts: Sequence[Part], extras: Sequence[Any]) -> Batch:
+    own = entries[0]
+    return Batch(list(parts), own.kind, own.env_steps, own.phase, own.iteration, extras[0], writer_id, own.batch_id)
 
 
 def warn_of_damage(error: DamageError) -> None:

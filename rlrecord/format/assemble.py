@@ -20,7 +20,7 @@ _Piece = tuple[EncodedPart, Leaf | None, Sequence[Buffer]]
 
 
 def assemble(footer: Footer, group: int, parts: Sequence[EncodedPart], names: Collection[str]) -> dict[str, pa.Array]:
-    """The named columns of a row group. Text that repeats comes dictionary-encoded."""
+    """The named columns of a row group. Text that repeats comes dictionary-encoded, and bytes may come chunked."""
     entries = [entry for entry in footer.row_groups[group] if entry.rows]
     parts = [part for part in parts if part.rows]
     if not parts:
@@ -159,17 +159,18 @@ def _numbers(pieces: list[_Piece], column: Column) -> pa.Array:
     return pa.Array.from_buffers(column.arrow_type, len(offsets) - 1, buffers, children=[pa.array(values)])
 
 
-def _bytes(pieces: list[_Piece], column: Column) -> pa.Array:
-    filled = [buffers[-1] for _, leaf, buffers in pieces if leaf]
-    data = filled[0] if len(filled) == 1 else b"".join(filled)
-    rows = np.frombuffer(data, np.uint8).reshape(-1, column.row_bytes)
+def _bytes(pieces: list[_Piece], column: Column) -> pa.Array | pa.ChunkedArray:
+    filled = [pa.py_buffer(buffers[-1]) for _, leaf, buffers in pieces if leaf]
     present = _present(pieces, column)
-    if present is not None:
-        # The slots of null rows are never read, so their memory is left untouched.
-        spread = np.frombuffer(pa.allocate_buffer(len(present) * column.row_bytes), np.uint8).reshape(len(present), -1)
-        spread[present] = rows
-        rows = spread
-    return pa.Array.from_buffers(column.arrow_type, len(rows), [_validity(present), pa.py_buffer(rows)])
+    if present is None:
+        return pa.chunked_array(
+            [pa.Array.from_buffers(column.arrow_type, len(own) // column.row_bytes, [None, own]) for own in filled]
+        )
+    # The slots of null rows are never read, so their memory is left untouched.
+    buffer = pa.allocate_buffer(len(present) * column.row_bytes)
+    rows = np.frombuffer(buffer, np.uint8).reshape(len(present), -1)
+    rows[present] = np.frombuffer(b"".join(filled), np.uint8).reshape(-1, column.row_bytes)
+    return pa.Array.from_buffers(column.arrow_type, len(rows), [_validity(present), buffer])
 
 
 def _strings(pieces: list[_Piece], column: Column) -> pa.Array:

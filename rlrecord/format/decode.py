@@ -25,15 +25,14 @@ def refill(footer: Footer, group: int, column: Column, stored: pa.Array, source:
     entries = footer.row_groups[group]
     written = [column.name in footer.layouts[entry.layout].index for entry in entries]
     present = np.repeat(written, [entry.rows for entry in entries])
-    kept = valid_rows(stored)
-    buffer = pa.allocate_buffer(len(stored) * column.row_bytes)
-    rows = np.frombuffer(buffer, np.uint8).reshape(len(stored), -1)
-    if source.type == stored.type:
-        rows[:-1] = byte_rows(source)[1:]
-    rows[kept] = byte_rows(stored)[kept]
-    rows[~present] = 0
+    left_out = np.flatnonzero(np.diff(present & ~valid_rows(stored), prepend=False, append=False)).reshape(-1, 2)
+    rows = byte_rows(stored)
+    # The array was decoded for this call alone, so its empty slots can be filled in place.
+    rows = rows if rows.flags.writeable else rows.copy()
+    for start, stop in left_out.tolist():
+        rows[start:stop] = byte_rows(source)[start + 1 : stop + 1]
     validity = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
-    return pa.Array.from_buffers(stored.type, len(stored), [validity, buffer])
+    return pa.Array.from_buffers(stored.type, len(stored), [validity, pa.py_buffer(rows)])
 
 
 def decode_column(arrays: Arrays, column: Column) -> Array:

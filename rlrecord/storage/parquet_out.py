@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlrecord.format.footer import FOOTER_KEY, Footer
-from rlrecord.format.layout import CONTEXT_COLUMNS, is_side_column
+from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
 from rlrecord.storage.checksums import BLANK, chunk_range, fill_in, footer_start
 from rlrecord.storage.segment import SegmentFile
 
@@ -65,6 +65,8 @@ def _options(footer: Footer) -> dict[str, Any]:
         "data_page_size": _PAGE_BYTES,
         # Parquet looks at a page's size only between batches, and a page of images should stay in the cache.
         "write_batch_size": max(8, min(8192, _PAGE_BYTES // widest)),
+        # Version 2 compresses a page's values where they lie, which saves a copy of every image.
+        "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",
         "write_page_checksum": True,
         "store_schema": False,
     }

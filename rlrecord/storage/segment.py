@@ -24,6 +24,8 @@ from rlrecord.storage.location import Location, policy_folder, segment_of
 from rlrecord.storage.records import Record, read_body, read_records, unpack_part
 
 ROW_GROUP_BYTES = 8 * 2**20
+# Images fill a row group in so few rows that its fixed costs would outweigh them.
+_IMAGE_FACTOR = 3
 # An env's rewards may be ints in one batch and floats in the next.
 _ALWAYS_FLOAT = ("rewards", "prev_rewards")
 
@@ -222,7 +224,10 @@ class SegmentFile:
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         arrays = self.assemble(group, names)
-        return {name: array.cast(self.footer.schema.field(name).type) for name, array in arrays.items()}
+        whole = {
+            name: own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own for name, own in arrays.items()
+        }
+        return {name: array.cast(self.footer.schema.field(name).type) for name, array in whole.items()}
 
     def check(self, group: int) -> None:
         for _ in self.segment.load(self.groups[group]):
@@ -236,7 +241,7 @@ def _row_groups(slots: list[_Slot], empty: list[_Slot]) -> list[list[_Slot]]:
         slots = sorted([*slots, *empty], key=lambda slot: slot.entry[:2])
     for slot in slots:
         if slot.entry.rows:
-            if size and size + slot.size > ROW_GROUP_BYTES:
+            if size and size + slot.size > ROW_GROUP_BYTES * (_IMAGE_FACTOR if slot.layout.images else 1):
                 groups.append([])
                 size = 0
             size += max(slot.size, 1)
