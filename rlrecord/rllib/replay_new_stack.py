@@ -20,6 +20,7 @@ from rlrecord.rllib.replay_connector import EncodableObservations, encodable_spa
 from rlrecord.rllib.replay_feed import LEARNER_BATCHES_ITSELF
 from rlrecord.rllib.replay_needs import check_offline
 from rlrecord.rllib.replay_offline_data import SPACES_KEY, ReplayData
+from rlrecord.rllib.replay_restore import allow_restoring
 from rlrecord.rllib.replay_source import SOURCE_ATTRIBUTE, ReplaySource
 
 #: An observation space and an action space, of which either may be unknown.
@@ -32,7 +33,7 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     check_offline(config)
     scan = source.open()
     given, is_by_agent = _given_spaces(config)
-    if not config.is_multi_agent and (is_by_agent or (len(scan.policies) > 1 and _is_unknown(given))):
+    if not config.is_multi_agent and (is_by_agent or (len(scan.policies) > 1 and _may_be_by_agent(given, scan))):
         _adopt_policies(config, scan)
     if config.is_multi_agent:
         by_module = _multi_agent_spaces(config, scan, given)
@@ -47,6 +48,7 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     # RLlib takes a config for an offline one only if its input is text.
     config.offline_data(input_=str(source), offline_data_class=ReplayData, dataset_num_iters_per_learner=iterations)
     config.input_config = {**config.input_config, SOURCE_ATTRIBUTE: source, SPACES_KEY: by_module}
+    allow_restoring(config)
     if isinstance(config, CQLConfig) and config.lr == CQLConfig().lr:
         config.lr = None  # CQL's default is for the old stack, and fails its own validation on this one.
     if hasattr(config, "_is_online"):
@@ -198,5 +200,7 @@ def _first_known(*choices: Spaces) -> Spaces:
     return observations, actions
 
 
-def _is_unknown(pair: Spaces) -> bool:
-    return all(space is None for space in pair)
+def _may_be_by_agent(given: Spaces, scan: Scan) -> bool:
+    """Whether the config has no spaces, or Dict spaces whose keys are the dataset's agents."""
+    agents = {*map(str, scan.agents), *map(str, scan.policies)}
+    return all(space is None or (isinstance(space, spaces.Dict) and {*map(str, space)} & agents) for space in given)

@@ -79,17 +79,25 @@ def test_a_url_on_a_remote_learner(s3):  # noqa: F811
         assert algorithm.train()["learners"]["default_policy"]["policy_loss"] < 0.3
 
 
-def test_a_relative_path_survives_a_checkpoint_and_another_working_folder(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_evaluated", [False, True])
+def test_a_relative_path_survives_a_checkpoint_and_another_working_folder(tmp_path, monkeypatch, is_evaluated):
     monkeypatch.chdir(tmp_path)
-    config = rlrecord.replay(small(BCConfig(), iterations=15), teach("run"))
-    with built(config) as algorithm:
+    config = small(BCConfig(), iterations=120).environment(DictLesson)
+    if is_evaluated:
+        config.evaluation(evaluation_interval=5, evaluation_duration=5, evaluation_config={"explore": False})
+    with built(rlrecord.replay(config, teach("run", DictLesson))) as algorithm:
         algorithm.train()
+        weights = algorithm.learner_group.get_weights()
         algorithm.save_to_path(tmp_path / "checkpoint")
     monkeypatch.chdir(tmp_path / "checkpoint")
     restored = Algorithm.from_checkpoint(str(tmp_path / "checkpoint"))
     try:
-        assert restored.train()["training_iteration"] == 2
-        assert agreement(module_of(restored), Lesson) > 0.9
+        np.testing.assert_equal(restored.learner_group.get_weights(), weights)
+        if is_evaluated:
+            assert restored.evaluate()["env_runners"]["episode_return_mean"] > 8
+        result = restored.train()
+        assert result["training_iteration"] == 2
+        assert result["learners"]["default_policy"]["policy_loss"] < 0.3
     finally:
         restored.stop()
 
