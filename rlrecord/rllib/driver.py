@@ -83,8 +83,9 @@ class Driver:
 
     def _announce(self, iteration: int) -> None:
         algorithm = self._algorithm
-        trial_id = None if algorithm.trial_id == "default" else algorithm.trial_id
-        notice = Notice(iteration, str(algorithm.logdir), trial_id)
+        # An algorithm's `trial_id` is "default" even under Tune.
+        trial = getattr(algorithm._storage, "trial_dir_name", None)
+        notice = Notice(iteration, str(algorithm.logdir), trial)
         for runner in self._local_runners():
             _tell(notice, runner)
         for actor in self._actors(healthy_only=False):

@@ -28,7 +28,8 @@ class Notice(NamedTuple):
 
     iteration: int
     log_dir: str
-    trial_id: str | None
+    #: The name of Tune's folder for this trial.
+    trial: str | None
     #: Set while the algorithm evaluates on a runner that otherwise samples for training.
     is_evaluating: bool = False
 
@@ -135,8 +136,8 @@ class Recorder:
 
     def _introduce(self, part: Part) -> None:
         run = describe_run(self.runner.config) | {"multi_agent": self.is_multi_agent, "one_in": self.options.one_in}
-        if self.notice and self.notice.trial_id:
-            run["trial_id"] = self.notice.trial_id
+        if self.notice and self.notice.trial:
+            run["trial"] = self.notice.trial
         self.writer.describe(run=run, policies={part.policy_id: self.describe(part)})
         self._described.add(part.policy_id)
         present = [*part.columns, *part.reserved]

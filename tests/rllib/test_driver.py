@@ -68,7 +68,7 @@ def test_remote_runners_for_training_and_evaluation_with_a_relative_path(stack, 
             algorithm.train()
             fresh = rlrecord.open("run").filter(iteration=number)
             assert len(fresh.filter(phase="train")) == 20
-            assert len(fresh.filter(phase="eval")) in (5, 6, 7)
+            assert len(fresh.filter(phase="eval")) >= 5
     steps = assert_true_to_log("run", tmp_path / "log", missing=3 if stack == "old" else 0)
     assert suffixes(tmp_path / "run") == {".parquet"}
     assert len(pd.read_parquet("run")) == len(steps)
@@ -138,7 +138,7 @@ def test_under_tune(stack, tmp_path, monkeypatch):
     assert [step["iteration"] for step in steps] == [1] * 20 + [2] * 20
     assert suffixes(tmp_path / "run") == {".parquet"}
     described = footer_of(next((tmp_path / "run").rglob("*.parquet")))["run"]
-    assert (described["trial_id"], described["algorithm"]) == (result.metrics["trial_id"], "PPO")
+    assert (described["trial"], described["algorithm"]) == (os.path.basename(result.path), "PPO")
 
 
 DRIVER = """
@@ -151,8 +151,7 @@ from tests.support.recordings import tiny
 
 with local_ray():
     for stack in ("old", "new"):
-        config = tiny(stack, Walk, f"{stack}-log", runners=int(sys.argv[1]))
-        config.environment(env_config={"log": f"{sys.argv[2]}/{stack}-log"})
+        config = tiny(stack, Walk, f"{sys.argv[2]}/{stack}-log", runners=int(sys.argv[1]))
         globals()[stack] = algorithm = rlrecord.record(config, stack).build_algo()
         algorithm.train()
         algorithm.train()

@@ -170,10 +170,10 @@ def test_random_schedules(stack, fragment, run, log):
 
 
 def test_a_step_that_rllib_loses_is_reported_and_leaves_the_others_true(run, log):
-    config = shared(tiny("new", Turns, log, steps=4, agents=["x", "y"])).env_runners(episode_lookback_horizon=0)
+    config = shared(tiny("new", Turns, log, steps=5, agents=["x", "y"])).env_runners(episode_lookback_horizon=0)
     with running(rlrecord.record(config, run)) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match="gap in t"):
-        for _ in range(2):
-            algorithm.env_runner.sample()
+        algorithm.env_runner.sample()
+        algorithm.env_runner.sample(num_timesteps=6)
     steps, logged = steps_of(run), read_log(log)
     assert 0 < len(steps) < len(logged)
     for step in steps:
