@@ -3,6 +3,7 @@
 Results go to standard output; progress, warnings and errors go to standard error.
 """
 
+import base64
 import contextlib
 import json
 import math
@@ -61,6 +62,8 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [plain(item) for item in value]
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
     if hasattr(value, "isoformat"):
         return value.isoformat()
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):

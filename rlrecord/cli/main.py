@@ -1,6 +1,7 @@
 """The `rlrecord` program: its commands, and how each of them ends."""
 
 import functools
+import gc
 import importlib
 import os
 import pkgutil
@@ -17,7 +18,8 @@ from rlrecord.cli import commands, console
 from rlrecord.errors import RLRecordError, RLRecordWarning
 
 
-def build_app() -> typer.Typer:
+def build_app(first_argument: str | None = None) -> typer.Typer:
+    """If the argument names a command, the app has only that one, which starts sooner."""
     app = typer.Typer(
         help="Look into, convert and maintain recordings.",
         no_args_is_help=True,
@@ -27,13 +29,19 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_program_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(_guarded(importlib.import_module(f"{commands.__name__}.{module.name}").run))
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    for name in [first_argument] if first_argument in names else names:
+        app.command(name)(_guarded(importlib.import_module(f"{commands.__name__}.{name}").run))
     return app
 
 
 def main() -> None:
-    build_app()(prog_name="rlrecord")
+    # Imports and footers make many objects and no garbage, which the collector would look through again and again.
+    gc.set_threshold(200_000)
+    try:
+        build_app(next(iter(sys.argv[1:]), None))(prog_name="rlrecord")
+    finally:
+        gc.freeze()
 
 
 def _print_version(is_asked: bool) -> None:

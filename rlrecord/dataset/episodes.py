@@ -4,6 +4,7 @@ A first pass over the key columns indexes only the trajectories that no single c
 second pass reads each chunk once, and keeps no rows but those of such trajectories until they are done.
 """
 
+import itertools
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,8 +85,7 @@ class _Piece(NamedTuple):
     #: Where the last of them is, which orders the trajectories that a chunk finishes.
     last_start: int
     rows: slice | Array
-    positions: slice | Array
-    steps: int
+    positions: Array
     #: Which of the two indexes it is in, and its number there.
     key: tuple[bool, int]
     facts: tuple[Any, ...]
@@ -109,7 +109,7 @@ def episodes(scan: Scan, columns: str | Iterable[str] | None) -> Iterator[Trajec
 def _episodes(scan: Scan, layouts: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
     id_columns = [source.footer.columns["eps_id"] for source in scan.sources if "eps_id" in source.footer.columns]
     ids_are_text = len({column.stored for column in id_columns}) > 1
-    pending: dict[tuple[bool, int], list[tuple[_Piece, dict[str, Array]]]] = {}
+    pending: dict[tuple[bool, int], list[tuple[Array, dict[str, Array]]]] = {}
     missing: dict[tuple[bool, int], int] = {}
     for chunk, pieces in _pieces_by_chunk(scan):
         names, columns = layouts[str(chunk.policy_id)]
@@ -118,11 +118,15 @@ def _episodes(scan: Scan, layouts: Mapping[str, tuple[list[str], dict[str, Colum
         masked = [name for name, array in arrays.items() if np.ma.isMaskedArray(array)]
         for piece in pieces:
             # Copies, so that a trajectory that is kept does not keep its whole chunk.
-            own = {name: array[piece.rows].copy() for name, array in arrays.items()}
+            rows = piece.rows
+            if isinstance(rows, slice):
+                own = {name: array[rows].copy() for name, array in arrays.items()}
+            else:
+                own = {name: array.take(rows, 0) for name, array in arrays.items()}
             eps_id, agent_id, policy_id, phase, iteration, length, *flags = piece.facts
-            if piece.steps < length:
-                pending.setdefault(piece.key, []).append((piece, own))
-                missing[piece.key] = missing.get(piece.key, length) - piece.steps
+            if len(piece.positions) < length:
+                pending.setdefault(piece.key, []).append((piece.positions.copy(), own))
+                missing[piece.key] = missing.get(piece.key, length) - len(piece.positions)
                 if missing[piece.key]:
                     continue
                 del missing[piece.key]
@@ -142,9 +146,8 @@ def _episodes(scan: Scan, layouts: Mapping[str, tuple[list[str], dict[str, Colum
         del arrays
 
 
-def _joined(pieces: Sequence[tuple[_Piece, dict[str, Array]]]) -> dict[str, Array]:
-    positions = [np.r_[piece.positions] for piece, _ in pieces]
-    order = np.argsort(np.concatenate(positions))
+def _joined(pieces: Sequence[tuple[Array, dict[str, Array]]]) -> dict[str, Array]:
+    order = np.argsort(np.concatenate([positions for positions, _ in pieces]))
     is_in_order = bool((np.diff(order) == 1).all())
     joined = {name: tables.concatenate([arrays[name] for _, arrays in pieces]) for name in pieces[0][1]}
     return joined if is_in_order else {name: array[order] for name, array in joined.items()}
@@ -183,15 +186,14 @@ def _pieces(index: Trajectories, chunk: int, *, is_local: bool) -> Iterator[_Pie
     starts, counts, positions = index.fragments.start[order], index.fragments.rows[order], index.position[order]
     firsts = np.flatnonzero(changes(index.trajectory[order]))
     numbers = index.trajectory[order[firsts]]
-    bounds = zip(firsts.tolist(), [*firsts[1:].tolist(), len(order)], strict=True)
-    totals = zip(np.maximum.reduceat(starts, firsts).tolist(), np.add.reduceat(counts, firsts).tolist(), strict=True)
-    found = zip(bounds, totals, positions[firsts].tolist(), numbers.tolist(), _facts(index, numbers), strict=True)
-    for (first, stop), (last_start, count), position, number, facts in found:
-        rows: slice | Array = slice(last_start, last_start + count)
-        places: slice | Array = slice(position, position + count)
-        if stop - first > 1:
-            rows, places = (ranges(begins[first:stop], counts[first:stop]) for begins in (starts, positions))
-        yield _Piece(last_start, rows, places, count, (is_local, number), facts)
+    rows, places = ranges(starts, counts), ranges(positions, counts)
+    bounds = itertools.pairwise([*(np.cumsum(counts) - counts)[firsts].tolist(), len(rows)])
+    last_starts = np.maximum.reduceat(starts, firsts).tolist()
+    is_single = (np.diff(firsts, append=len(order)) == 1).tolist()
+    found = zip(bounds, last_starts, is_single, numbers.tolist(), _facts(index, numbers), strict=True)
+    for (first, stop), last_start, is_one_range, number, facts in found:
+        own_rows = slice(last_start, last_start + stop - first) if is_one_range else rows[first:stop]
+        yield _Piece(last_start, own_rows, places[first:stop], (is_local, number), facts)
 
 
 def _facts(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:

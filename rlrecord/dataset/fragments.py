@@ -39,6 +39,7 @@ class Fragments:
         writer: An index into the cutter's writers, among which each batch of a learner counts as one.
         written_at: Of its first row, in microseconds.
         is_live: Whether an env runner recorded it, whose episodes no other writer continues.
+        began_earlier: Whether conversion left its `t` null, because the recording lacks its episode's start.
         iteration: Of its last row, or -1 for none.
         terminated, truncated: Of its last row.
         eps_id: An Arrow array, null where there is none.
@@ -52,6 +53,7 @@ class Fragments:
     writer: Array
     written_at: Array
     is_live: Array
+    began_earlier: Array
     iteration: Array
     terminated: Array
     truncated: Array
@@ -70,7 +72,7 @@ class Fragments:
 
     @classmethod
     def join(cls, pieces: Sequence["Fragments"]) -> "Fragments":
-        kinds = (np.int32, np.int32, np.int32, np.int64, np.int32, np.int32, np.int64, bool, np.int64, bool, bool)
+        kinds = (np.int32, np.int32, np.int32, np.int64, np.int32, np.int32, np.int64, bool, bool, np.int64, bool, bool)
         arrays = {
             field.name: np.concatenate([np.empty(0, kind), *(getattr(piece, field.name) for piece in pieces)])
             for field, kind in zip(fields(cls), kinds, strict=False)
@@ -102,8 +104,8 @@ class Cutter:
         part = part_of_rows(chunk)
         arrays = chunk.arrow(["eps_id", *_NUMBERS])
         t = _numbers(arrays.get("t"), len(part), NO_T)
-        terminated = _numbers(arrays.get("terminateds", arrays.get("dones")), len(part), 0) != 0
-        truncated = _numbers(arrays.get("truncateds"), len(part), 0) != 0
+        terminated = _flags(arrays.get("terminateds", arrays.get("dones")), len(part))
+        truncated = _flags(arrays.get("truncateds"), len(part))
         eps_id = _scalars(arrays.get("eps_id"))
         eps_id = pa.nulls(len(part)) if eps_id is None else eps_id
         has_id = eps_id.is_valid().to_numpy(zero_copy_only=False)
@@ -118,6 +120,7 @@ class Cutter:
         goes_on &= (~(terminated | truncated) | (has_id & (t != NO_T)))[:-1]
         start = np.flatnonzero(np.append(True, ~goes_on))
         last = np.append(start[1:], len(part)) - 1
+        source = chunk.footer.run.get("source")
         return Fragments(
             np.full(len(start), number, np.int32),
             start.astype(np.int32),
@@ -126,7 +129,8 @@ class Cutter:
             actor[start],
             writer[start],
             written_at[start],
-            np.full(len(start), chunk.footer.run.get("source") == "env_runner"),
+            np.full(len(start), source == "env_runner"),
+            (t[start] == NO_T) & (source == "converted" and "t" in arrays),
             iterations_of_parts(chunk)[part[last]],
             terminated[last],
             truncated[last],
@@ -136,6 +140,8 @@ class Cutter:
     def _writers_of(self, chunk: Chunk, part: Array) -> tuple[Array, Array]:
         """Each row's writer, and when it was written."""
         footer = chunk.footer
+        # A learner's batches are drawn afresh each time, so none continues the one before.
+        is_learner = footer.run.get("source") == "learner"
         if footer.run.get("compacted"):
             # The file has a writer of its own, but its rows remember theirs.
             stored = chunk.arrow(["writer_id", "batch_id", "written_at"])
@@ -148,15 +154,19 @@ class Cutter:
         else:
             entries = footer.row_groups[chunk.group]
             written_at = np.array([entry.written_at for entry in entries], np.int64)[part]
+            if not is_learner:
+                writer = self._writers.setdefault((footer.writer_id, None), len(self._writers))
+                return np.full(len(part), writer, np.int32), written_at
             origins = [(footer.writer_id, entry.batch_id) for entry in entries]
-        # A learner's batches are drawn afresh each time, so none continues the one before.
-        is_learner = footer.run.get("source") == "learner"
         keys = ((writer_id, batch_id if is_learner else None) for writer_id, batch_id in origins)
         return np.array([self._writers.setdefault(key, len(self._writers)) for key in keys], np.int32)[part], written_at
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
         entries = chunk.footer.row_groups[chunk.group]
         real = {None if agent is None else str(agent): agent for entry in entries for agent in entry.agents}
+        if len(real) == 1 and None not in real and len({entry.phase for entry in entries}) == 1:
+            only = Actor(chunk.policy_id, entries[0].phase, next(iter(real.values())), None)
+            return np.full(len(part), self._actors.setdefault(only, len(self._actors)), np.int32)
         code_of = {agent: code for code, agent in enumerate(real)}
         if any(len(entry.agents) > 1 for entry in entries):
             names = pa.array(list(real), pa.string())
@@ -187,7 +197,7 @@ class Cutter:
 def part_of_rows(chunk: Chunk) -> Array:
     """For each selected row, the index of its part among all those of the row group."""
     entries = chunk.footer.row_groups[chunk.group]
-    part = np.repeat(np.arange(len(entries), dtype=np.int32), [entry.rows for entry in entries])
+    part = np.repeat(np.arange(len(entries)), [entry.rows for entry in entries])
     mask = chunk.mask
     return part if mask is None else part[mask]
 
@@ -218,6 +228,13 @@ def _scalars(array: pa.Array | None) -> pa.Array | None:
     if array is None or not pa.types.is_nested(array.type):
         return array
     return pc.list_element(array, 0) if pc.all(pc.equal(pc.list_value_length(array), 1)).as_py() else None
+
+
+def _flags(stored: pa.Array | None, rows: int) -> Array:
+    if stored is not None and stored.type == pa.bool_() and not stored.null_count:
+        return np.asarray(stored.to_numpy(zero_copy_only=False))
+    flags: Array = _numbers(stored, rows, 0) != 0
+    return flags
 
 
 def _numbers(stored: pa.Array | None, rows: int, missing: int) -> Array:

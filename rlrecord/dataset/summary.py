@@ -35,7 +35,7 @@ def summarize(scan: Scan, gamma: float | None = None) -> Any:
         "truncated": index.truncated,
         **_actor_columns(index, "phase"),
         "iteration": pa.array(index.iteration, mask=index.iteration < 0),
-        "first_t": index.first_t,
+        "first_t": pa.array(index.first_t, mask=index.fragments.began_earlier[index.first]),
         "writer_id": _taken(index.writers, index.fragments.writer[index.last]),
         **final_infos(index, "new_infos", FINAL_INFO),
     }

@@ -106,7 +106,8 @@ class Trajectories:
     @property
     def complete(self) -> Array:
         """Whether it has every step from the first to one that ends it."""
-        complete: Array = (self.first_t == 0) & (self.missing == 0) & (self.terminated | self.truncated)
+        has_start = (self.first_t == 0) & ~self.fragments.began_earlier[self.first]
+        complete: Array = has_start & (self.missing == 0) & (self.terminated | self.truncated)
         return complete
 
     @property

@@ -63,7 +63,7 @@ def by_eps_id(scan: Scan, ids: Iterable[Any]) -> Scan:
     """Ids are compared as text, so those beyond the precision of a float stay apart."""
     scan.resolve("eps_id")
     ids = list(ids)
-    if large := [one for one in ids if isinstance(one, float | np.floating) and abs(one) >= 2**53]:
+    if large := [one for one in ids if isinstance(one, float | np.floating) and abs(float(one)) >= 2**53]:
         raise QueryError(
             f"eps_id is the float {large[0]!r}, which has lost digits of the id. Take it from its column, as in "
             "summary['eps_id'].iloc[0], rather than from a row of mixed types."

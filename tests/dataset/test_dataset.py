@@ -87,6 +87,15 @@ def test_env_runners_never_share_an_episode(tmp_path):
     assert (summary["length"].tolist(), summary["writer_id"].nunique()) == ([2, 2], 2)
 
 
+def test_a_converted_episode_without_its_start_is_incomplete(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.describe(run={"source": "converted"})
+        writer.write({"terminateds": [False, True]})
+        writer.write({"terminateds": [True], "t": [0]})
+    summary = rlrecord.open(tmp_path).summary()
+    assert (summary["complete"].tolist(), summary["first_t"].tolist()) == ([False, True], [pd.NA, 0])
+
+
 def test_episodes_are_stitched_in_their_own_shapes(hunt):
     first, evaluated, unfinished, prey = hunt.episodes()
     assert first["obs"]["position"].tolist() == [[t, t] for t in range(5)]
@@ -156,7 +165,7 @@ def test_episodes_hold_no_more_memory_for_more_data(tmp_path):
         finally:
             tracemalloc.stop()
 
-    peak(2)
+    peak(1)
     # A file's footer may cost a little. An index of all fragments would cost about 20 bytes a step.
     assert (peak(20) - peak(2)) / (18 * 2001) < 3
 
