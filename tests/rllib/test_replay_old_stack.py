@@ -9,6 +9,7 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.offline.estimators import DirectMethod, DoublyRobust, ImportanceSampling, WeightedImportanceSampling
 
 import rlrecord
@@ -164,6 +165,8 @@ def test_one_policy_with_a_name(tmp_path):
 @pytest.mark.parametrize("stack", ["old", "new"])
 def test_a_live_recording_of_either_stack_gives_marwil_the_envs_own_steps(tmp_path, stack):
     recording = tiny(stack, Walk, tmp_path / "log", nested="dict", continuous=True)
+    if stack == "new":
+        recording.env_runners(env_to_module_connector=lambda *_, **__: FlattenObservations())
     with built(rlrecord.record(recording, tmp_path / "run")) as algorithm:
         train(algorithm, 3)
     log = read_log(tmp_path / "log")
