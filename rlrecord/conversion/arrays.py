@@ -1,8 +1,9 @@
 """The rows of one leaf as an array that holds every value, whatever types JSON left of them."""
 
+import functools
 import math
+import operator
 import struct
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,10 @@ def to_array(rows: list[Any]) -> Array:
     return object_array(rows)
 
 
+def joined(lists: list[Any]) -> list[Any]:
+    return functools.reduce(operator.iconcat, lists, [])
+
+
 def narrowed(floats: Array) -> Array:
     """As float32 if that changes no value. JSON spells a float32 as the float64 that equals it."""
     with np.errstate(over="ignore"):
@@ -47,11 +52,13 @@ def _numbers(rows: list[Any]) -> Array | None:
         return _stacked(rows)
     shape, flat = [len(rows)], rows
     while flat and type(flat[0]) is list:
-        length = len(flat[0])
-        if len(shape) > _MAX_DIMENSIONS or set(map(type, flat)) != {list} or set(map(len, flat)) != {length}:
+        try:
+            if len(shape) > _MAX_DIMENSIONS or len(set(map(list.__len__, flat))) > 1:
+                return None
+        except TypeError:  # Not all are lists.
             return None
-        shape.append(length)
-        flat = list(chain.from_iterable(flat))
+        shape.append(len(flat[0]))
+        flat = joined(flat)
     array = _flat_numbers(flat) if flat else np.empty(0, np.float32)
     if array is None:
         return None
@@ -64,9 +71,12 @@ def _numbers(rows: list[Any]) -> Array | None:
 def _flat_numbers(flat: list[Any]) -> Array | None:
     # `struct` is several times as fast as NumPy here, and refuses what it would have to change.
     kind = type(flat[0])
-    try:
-        if kind is int:
+    if kind is int:
+        try:
             return np.frombuffer(struct.pack(f"{len(flat)}q", *flat), np.int64)
+        except (struct.error, TypeError):
+            kind = float
+    try:
         if kind is bool and not (flags := bytes(flat)).strip(b"\0\1"):
             return np.frombuffer(flags, bool)
         if kind is float:

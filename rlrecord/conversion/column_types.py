@@ -17,7 +17,7 @@ class ColumnType(NamedTuple):
     """What the rows of a leaf are.
 
     Attributes:
-        kind: `array`, `ragged` (arrays whose first dimension varies), `text`, `json`, or `none` if all are None.
+        kind: `array`, `ragged` (arrays whose first dimension varies), `text` or `json`.
         shape: Of one row; for a ragged one, without its first dimension.
     """
 
@@ -33,7 +33,7 @@ class ColumnType(NamedTuple):
         return self[:3]
 
 
-_JSON, _TEXT, _NONE = ColumnType("json"), ColumnType("text"), ColumnType("none")
+_JSON, _TEXT = ColumnType("json"), ColumnType("text")
 
 
 def type_of(array: Array, path: Path) -> ColumnType:
@@ -46,15 +46,14 @@ def type_of(array: Array, path: Path) -> ColumnType:
         # An empty list says nothing about what the others hold.
         rows = [row for row in array if len(row)] or array[:1]
         return functools.reduce(join, (_array_type(row, "ragged") for row in rows))
-    return _TEXT if types == {str} else _JSON if types else _NONE
+    return _TEXT if types == {str} else _JSON
 
 
 def join(a: ColumnType, b: ColumnType) -> ColumnType:
     if a == b:
         return a
-    kinds = {a.kind, b.kind}
-    if not kinds <= {"array", "ragged"}:
-        return _TEXT if kinds == {"text", "none"} else _JSON
+    if not {a.kind, b.kind} <= {"array", "ragged"}:
+        return _JSON
     kind, shape = a.kind, a.shape
     if (kind, shape) != (b.kind, b.shape):
         tails = {own.shape if own.kind == "ragged" else own.shape[1:] if own.shape else None for own in (a, b)}
@@ -85,7 +84,14 @@ def conform(array: Array, target: ColumnType) -> Array:
         return object_array([row.astype(target.dtype, copy=False).reshape(len(row), *target.shape) for row in array])
     if target.kind == "text" and array.dtype != object:
         return object_array(list(map(str, array.tolist())))
-    return array if array.dtype == object else object_array(array.tolist())
+    if array.dtype != object:
+        return object_array(array.tolist())
+    if target.kind == "json" and (types := set(map(type, array))) <= {str, type(None), np.ndarray}:
+        # The writer goes by the rows that it is given, and would store these as text or as numbers.
+        if types == {np.ndarray}:
+            return object_array([row.tolist() for row in array])
+        return object_array([np.str_(row) if type(row) is str else row for row in array])
+    return array
 
 
 def concatenate(arrays: list[Array], path: Path) -> Array:

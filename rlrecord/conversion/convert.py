@@ -10,7 +10,7 @@ from typing import Any, Literal
 from rlrecord.conversion.column_types import Plan
 from rlrecord.conversion.files import SourceFile, find_files
 from rlrecord.conversion.limits import MAX_LINE_BYTES
-from rlrecord.conversion.nesting import show
+from rlrecord.conversion.nesting import find_clash, show
 from rlrecord.conversion.reading import Problems
 from rlrecord.conversion.task import Outcome, Task, run_task
 from rlrecord.dataset.scan import Scan
@@ -126,10 +126,20 @@ def _run_until_types_agree(
             # The types were learned from rows that were really columns.
             plan, todo = Plan(plan.tuples), list(outcomes)
         else:
+            _check_nesting(plan)
             todo = [number for number, outcome in outcomes.items() if not outcome.fits(plan)]
         if not todo:
             return plan, list(outcomes.values())
     raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _check_nesting(plan: Plan) -> None:
+    for policy_id, types in plan.types.items():
+        if clash := find_clash(types):
+            raise ConversionError(
+                f"{show(clash)} of policy {policy_id!r} is nested in one way in some steps and in another way in "
+                "others, so they cannot share columns. Convert the files of each env apart."
+            )
 
 
 def _run_here(tasks: list[Task], advance: Callable[[int], None]) -> list[Outcome]:

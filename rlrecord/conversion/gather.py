@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrecord.conversion.arrays import MAX_EXACT_INT, narrowed, to_array
+from rlrecord.conversion.arrays import MAX_EXACT_INT, joined, narrowed, to_array
 from rlrecord.conversion.column_types import concatenate
 from rlrecord.conversion.nesting import Path
 from rlrecord.conversion.records import Record, Steps
@@ -16,6 +16,7 @@ from rlrecord.format.values import object_array
 
 #: Counted as read and as unpacked.
 GATHER_BYTES = 2**21
+_INFOS = ("infos", "new_infos")
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Gathered:
         for policy_id, steps in record.policies.items():
             if policy_id in self._steps:
                 first = self._steps[policy_id][0]
-                if steps.leaves.keys() != first.leaves.keys() or steps.per_sequence != first.per_sequence:
+                if list(steps.leaves) != list(first.leaves) or steps.per_sequence != first.per_sequence:
                     return False
             elif self.env_steps is None and self._steps:
                 return False
@@ -55,7 +56,13 @@ class Gathered:
 
 
 def _joined(pieces: list[Steps]) -> Steps:
-    leaves = {path: _joined_leaf(path, [piece.leaves[path] for piece in pieces]) for path in pieces[0].leaves}
+    paths = list(pieces[0].leaves)
+    columns = zip(*(piece.leaves.values() for piece in pieces), strict=True)
+    leaves = {path: _joined_leaf(path, values) for path, values in zip(paths, columns, strict=True)}
+    for path in paths:
+        array = leaves[path]
+        if path[0] not in _INFOS and array.dtype == object and len(leaves) > 1 and all(row is None for row in array):
+            del leaves[path]  # As null as a column that is absent, and no evidence of a type.
     for path, array in leaves.items():
         if path[0] in ("terminateds", "truncateds", "dones"):
             if array.dtype.kind in "iuf" and ((array == 0) | (array == 1)).all():
@@ -68,11 +75,11 @@ def _joined(pieces: list[Steps]) -> Steps:
     return Steps(sum(piece.rows for piece in pieces), leaves, pieces[0].per_sequence)
 
 
-def _joined_leaf(path: Path, values: list[Any]) -> Array:
-    if path[0] in ("infos", "new_infos"):
-        return object_array(list(itertools.chain.from_iterable(values)))
+def _joined_leaf(path: Path, values: tuple[Any, ...]) -> Array:
+    if path[0] in _INFOS:
+        return object_array(joined([own if type(own) is list else own.tolist() for own in values]))
     arrays: list[Array] = []
-    for is_list, run in itertools.groupby(values, lambda value: type(value) is list):
+    for kind, run in itertools.groupby(values, type):
         own = list(run)
-        arrays += [to_array(list(itertools.chain.from_iterable(own)))] if is_list else own
+        arrays += [to_array(joined(own))] if kind is list else own
     return concatenate(arrays, path)

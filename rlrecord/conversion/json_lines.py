@@ -87,13 +87,16 @@ def _may_have_rounded(node: Any, depth: int = 0) -> bool:
         return False
     for value in node.values():
         first = value[0] if type(value) is list and value else value
-        if type(first) is float:
-            if abs(first) >= 2.0**63:
+        kind = type(first)
+        if kind is float:
+            if not -9e18 < first < 9e18:
                 return True
+        elif kind is not dict and first is not None:
+            continue
         elif type(value) is dict:
             if _may_have_rounded(value, depth + 1):
                 return True
-        elif (type(first) is dict or first is None) and value and any(value):
+        elif value and any(value):
             try:
                 if _LARGE_EXPONENT.search(orjson.dumps(value)):
                     return True

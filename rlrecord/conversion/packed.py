@@ -14,6 +14,8 @@ from rlrecord.conversion.pickles import unpickle
 _MAGIC = "BCJNG"
 _SHORTEST = 24
 _CHUNK_BYTES = 2**22
+_SHORT_FRAME_BYTES = 2**16
+_LZ4_MAX_RATIO = 256
 
 
 def is_packed(value: Any) -> bool:
@@ -42,8 +44,12 @@ def pack(value: Any) -> str:
 
 def _decompress(frame: bytes, budget: Budget) -> bytes:
     stated = lz4.frame.get_frame_info(frame)["content_size"]
-    # A frame that states its size comes out in one piece. One that understates it is caught like any other.
     budget.check(stated)
+    if len(frame) < _SHORT_FRAME_BYTES and len(frame) * _LZ4_MAX_RATIO < budget.left:
+        data: bytes = lz4.frame.decompress(frame)
+        budget.spent += len(data)
+        return data
+    # A frame that states its size comes out in one piece. One that understates it is caught like any other.
     context, rest = lz4.frame.create_decompression_context(), memoryview(frame)
     chunks: list[bytes] = []
     while True:

@@ -33,7 +33,7 @@ class Steps:
     """Rows of one policy.
 
     Attributes:
-        leaves: An array, or a short list of rows, under each path.
+        leaves: An array, or a list of rows, under each path.
         per_sequence: The paths that have a value for each sequence and not for each step.
     """
 
@@ -60,11 +60,10 @@ class RecordReader:
     _leaves: dict[Path, Any] = field(default_factory=dict)
 
     def read(self, record: Any) -> Record:
-        for _ in range(2):
-            # Ray Data wraps an item that is not a dict, and once wrapped all.
-            if type(record) is dict and len(record) == 1 and record.keys() <= {"value", "item"}:
-                (record,) = record.values()
-                record = parse_json(record) if type(record) is str else record
+        # Ray Data wraps an item that is not a dict, and once wrapped all.
+        if type(record) is dict and len(record) == 1 and record.keys() <= {"value", "item"}:
+            (record,) = record.values()
+            record = parse_json(record) if type(record) is str else record
         if type(record) is bytes:
             episode = read_episode(record, self.budget)
             return self.read_rows(episode.columns)._replace(spaces=episode.spaces)
@@ -74,7 +73,7 @@ class RecordReader:
         kind = record.pop("type") if record.get("type") in ("SampleBatch", "MultiAgentBatch") else None
         if kind == "MultiAgentBatch" or "policy_batches" in record:
             return self._multi_agent(record)
-        probe = next((record[name] for name in _SCALARS if record.get(name) is not None), None)
+        probe = record.get(_first_scalar(record))
         is_batch = kind is not None if probe is None else isinstance(probe, list | np.ndarray) or is_packed(probe)
         if is_batch:
             return Record({DEFAULT_POLICY: self._steps(record, DEFAULT_POLICY, may_have_tuples=True)})
@@ -108,27 +107,32 @@ class RecordReader:
         return Record(policies, int(count))
 
     def _steps(self, given: dict[str, Any], policy_id: Id, *, may_have_tuples: bool) -> Steps:
-        self._policy_id, self._leaves = policy_id, {}
-        # In a table, a column that a batch lacks is null.
-        columns = {
-            name: value if type(value) is list else self._unpacked(value)
-            for name, value in given.items()
-            if value is not None
-        }
-        if not columns.keys() & {"obs", "actions", "rewards"}:
+        self._policy_id = policy_id
+        leaves = self._leaves = {}
+        if given.get("obs") is None and given.get("actions") is None and given.get("rewards") is None:
             names = ", ".join(map(str, given))[:200] or "none"
             raise BadRecord(f"it has none of the columns obs, actions and rewards (its keys are: {names})")
-        counted = next((columns[name] for name in _SCALARS if isinstance(columns.get(name), list | np.ndarray)), None)
-        rows = len(counted) if may_have_tuples and counted is not None and np.ndim(counted[:1]) else None
-        for name, value in columns.items():
-            # Most columns of a short record are a few plain numbers.
-            if type(value) is list and 0 < len(value) < _FEW_ROWS and _PLAIN.issuperset(map(type, value)):
-                self._leaves[name,] = value
+        rows = None
+        if may_have_tuples and (counted := _first_scalar(given)) is not None:
+            given[counted] = value = self._unpacked(given[counted])
+            rows = len(value) if isinstance(value, list | np.ndarray) else None
+        for name, value in given.items():
+            if type(value) is not list:
+                # In a table, a column that a batch lacks is null.
+                if value is not None:
+                    self._add((name,), self._unpacked(value), rows)
+            # Plain numbers stay in their list too, since NumPy's cost for each call outweighs that for each row.
+            elif value and type(value[0]) in _PLAIN and (len(value) == 1 or _are_numbers(value)):
+                leaves[name,] = value
+            elif name in _INFOS:
+                self._add_rows((name,), value)
             else:
                 self._add((name,), value, rows)
         return _checked(self._leaves)
 
     def _unpacked(self, value: Any) -> Any:
+        if type(value) is list:
+            return value
         if is_packed(value):
             value = unpack(value, self.budget)
         return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
@@ -159,7 +163,7 @@ class RecordReader:
         if rows and is_packed(rows[0]):
             rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
         if path[0] in _INFOS:
-            if any(map(_is_filled, rows) if set(map(type, rows)) - {dict} else rows):
+            if set(map(type, rows)) != {dict} or any(rows):
                 limits.check_nesting(rows)
             self._leaves[path] = rows
         elif rows and (path[0] in _SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
@@ -183,8 +187,18 @@ class RecordReader:
         return key in self.plan.tuples
 
 
-def _is_filled(info: Any) -> bool:
-    return info is not None
+def _first_scalar(columns: dict[str, Any]) -> str | None:
+    for name in _SCALARS:
+        if columns.get(name) is not None:
+            return name
+    return None
+
+
+def _are_numbers(rows: list[Any]) -> bool:
+    try:
+        return type(sum(rows)) in _PLAIN
+    except (TypeError, OverflowError):
+        return False
 
 
 def _is_simple(rows: list[Any]) -> bool:

@@ -13,7 +13,7 @@ from rlrecord.conversion.column_types import Plan, conform, example_of, type_of
 from rlrecord.conversion.derive import UNKNOWN_T, Deriver
 from rlrecord.conversion.files import SourceFile
 from rlrecord.conversion.gather import GATHER_BYTES, Gathered
-from rlrecord.conversion.nesting import Path, find_clash, nest, show
+from rlrecord.conversion.nesting import find_clash, nest
 from rlrecord.conversion.reading import Problems, read_records
 from rlrecord.conversion.records import Steps
 from rlrecord.errors import BatchError, ConversionError
@@ -138,11 +138,9 @@ def _write(ready: _Ready, outcome: Outcome, writer: Writer) -> None:
         return
     parts: list[Part] = []
     for policy_id, steps in ready.policies.items():
-        if policy_id not in outcome.written and (clash := find_clash(plan.types[policy_id])):
-            raise ConversionError(
-                f"{show(clash)} of policy {policy_id!r} is nested in one way in some steps and in another way in "
-                "others, so they cannot share columns. Convert the files of each env apart."
-            )
+        if policy_id not in outcome.written and find_clash(plan.types[policy_id]):
+            outcome.written = None
+            return
         outcome.written[policy_id] = plan.schema(policy_id)
         parts += _parts(policy_id, steps, plan, policy_id in ready.with_derived_t)
     kind = "SampleBatch" if ready.env_steps is None and list(ready.policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
@@ -157,7 +155,7 @@ def _write(ready: _Ready, outcome: Outcome, writer: Writer) -> None:
 
 def _parts(policy_id: Id, steps: Steps, plan: Plan, has_derived_t: bool) -> Iterator[Part]:
     types = plan.types[policy_id]
-    leaves = {path: conform(steps.leaves[path], own) for path, own in types.items() if path in steps.leaves}
+    leaves = {path: steps.leaves[path] for path in types if path in steps.leaves}
     agents = leaves.pop(("agent_id",)).tolist() if _are_agent_ids(steps.leaves.get(("agent_id",))) else None
     names = {path[0] for path in plan.optional[policy_id]} - {"agent_id"}
     reserved = nest({path: example_of(own) for path, own in types.items() if path[0] in names})
@@ -168,9 +166,9 @@ def _parts(policy_id: Id, steps: Steps, plan: Plan, has_derived_t: bool) -> Iter
     unknown = steps.leaves["t",] == UNKNOWN_T if has_derived_t else np.zeros(1, bool)
     cuts.update((np.flatnonzero(unknown[1:] != unknown[:-1]) + 1).tolist())
     for start, stop in itertools.pairwise(sorted(cuts)):
-        own: dict[Path, Any] = leaves if len(cuts) == 2 else {path: rows[start:stop] for path, rows in leaves.items()}
+        own = {path: conform(rows[start:stop], types[path]) for path, rows in leaves.items()}
         if has_derived_t and unknown[start]:
-            own = {path: rows for path, rows in own.items() if path != ("t",)}
+            del own["t",]
         yield Part(nest(own), policy_id, agents and agents[start:stop], reserved=reserved)
 
 
