@@ -16,6 +16,7 @@ from rlrecord.errors import FormatError, ReadError, RLRecordError
 from rlrecord.format.footer import FOOTER_KEY, Footer, check_version, damaged
 from rlrecord.storage import checksums, disk, limits
 from rlrecord.storage.location import Location
+from rlrecord.storage.thrift import parse_metadata
 
 _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
@@ -52,7 +53,7 @@ class ParquetFile:
         if not checksums.is_intact(raw):
             raise _why_not_ours(raw, name)
         try:
-            metadata = _parse(raw)
+            metadata = parse_metadata(raw)
             document = orjson.loads(metadata.metadata[FOOTER_KEY])
             check_version(document, name)
             file = cls(location, size, Footer.from_json(document), metadata, document["crc32"]["chunks"])
@@ -182,10 +183,6 @@ def _read_footer(location: Location, size: int) -> bytes:
     return tail[-length:] if length <= len(tail) else read_last(length)
 
 
-def _parse(raw: bytes) -> Any:
-    return pq.read_metadata(pa.BufferReader(_MAGIC + raw))
-
-
 def _why_not_ours(raw: bytes, name: str) -> FormatError:
     # A later version may have other checksums. But one flipped bit also makes a 3, 5 or 9 of the version.
     if checksums.has_checksum(raw) and (
@@ -193,7 +190,7 @@ def _why_not_ours(raw: bytes, name: str) -> FormatError:
     ):
         return damaged(name, "its footer fails its checksum")
     try:
-        text = (_parse(raw).metadata or {}).get(FOOTER_KEY)
+        text = (parse_metadata(raw).metadata or {}).get(FOOTER_KEY)
         document = text and orjson.loads(text)
     except _MALFORMED:
         return damaged(name, "its footer cannot be parsed")

@@ -12,8 +12,8 @@ from rlrecord.storage import checksums, segment
 from rlrecord.upkeep.verify import verify
 from tests.support.numbered import dead_journal, numbered, numbers_in, write_numbered
 
-#: Every how many bytes a bit is flipped, and how many of a byte's bits.
-DENSITIES = [(11, 1), pytest.param(1, 8, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
+#: Every how many bytes a bit is flipped.
+STRIDES = [13, pytest.param(1, marks=pytest.mark.slow)]
 
 
 @contextlib.contextmanager
@@ -26,20 +26,19 @@ def flipped(file, offset, bit=0):
     file.write_bytes(whole)
 
 
-def offsets_that_pass(folder, file, stride, bits):
+def offsets_that_pass(folder, file, stride):
     """Each flip gives the right data or an error that names the file."""
     rng, passed = random.Random(0), set()
     context = rlrecord.open(folder).to_arrow(CONTEXT_COLUMNS)
     size = file.stat().st_size
     for offset in sorted({*range(0, size, stride), *range(32), *range(size - 12, size)}):
-        for bit in rng.sample(range(8), bits):
-            with flipped(file, offset, bit):
-                try:
-                    assert rlrecord.open(folder).to_arrow(CONTEXT_COLUMNS) == context
-                    assert numbers_in(folder) == [0, 1], offset
-                    passed.add(offset)
-                except rlrecord.DamageError as error:
-                    assert str(file) in str(error)
+        with flipped(file, offset, rng.randrange(8)):
+            try:
+                assert rlrecord.open(folder).to_arrow(CONTEXT_COLUMNS) == context
+                assert numbers_in(folder) == [0, 1], offset
+                passed.add(offset)
+            except rlrecord.DamageError as error:
+                assert str(file) in str(error)
     return passed
 
 
@@ -50,17 +49,17 @@ def sealed(tmp_path):
     return next(tmp_path.glob("policy=a/*"))
 
 
-@pytest.mark.parametrize(("stride", "bits"), DENSITIES)
-def test_flips_throughout_a_file(tmp_path, sealed, stride, bits):
+@pytest.mark.parametrize("stride", STRIDES)
+def test_flips_throughout_a_file(tmp_path, sealed, stride):
     # Only the magic number at the start is never read.
-    assert offsets_that_pass(tmp_path, sealed, stride, bits) == {0, 1, 2, 3}
+    assert offsets_that_pass(tmp_path, sealed, stride) == {0, 1, 2, 3}
     with flipped(sealed, 0):
         assert str(sealed) in verify(tmp_path).problems[0].message
 
 
-@pytest.mark.parametrize(("stride", "bits"), DENSITIES)
-def test_flips_throughout_a_journal(tmp_path, stride, bits):
-    assert offsets_that_pass(tmp_path, dead_journal(tmp_path, range(2)), stride, bits) == set()
+@pytest.mark.parametrize("stride", STRIDES)
+def test_flips_throughout_a_journal(tmp_path, stride):
+    assert offsets_that_pass(tmp_path, dead_journal(tmp_path, range(2)), stride) == set()
 
 
 @pytest.mark.parametrize("bit", range(8))

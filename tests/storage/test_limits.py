@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
+from rlrecord.format.values import MAX_DEPTH
 from rlrecord.storage import checksums
 from tests.support.numbered import run_python
 
@@ -115,7 +116,7 @@ OTHERS = {
     "a trillion rows": "count of rows",
     "two billion rows": "limit for a file of its size",
     "a few more rows": "",
-    "a deep Parquet schema": "",
+    "a deep Parquet schema": "nested",
     "a deep foreign schema": "",
     "a footer longer than its file": "does not end in a Parquet footer",
     "a huge footer": "the limit is 134,217,728",
@@ -162,12 +163,16 @@ def test_it_is_refused(answers, name):
     assert "checksum" not in cause
 
 
-def test_the_writer_can_reach_the_limit_on_nesting_and_on_columns(tmp_path):
-    from rlrecord.format.values import MAX_DEPTH
-
+def test_the_deepest_nesting_that_can_be_written_is_read(tmp_path):
     obs = np.arange(2)
     for _ in range(MAX_DEPTH):
         obs = {"a": obs}
     with rlrecord.Writer(tmp_path) as writer:
-        writer.write({"obs": obs, **{f"c{number}": np.zeros((2, 2)) for number in range(1500)}})
+        writer.write({"obs": obs})
     assert rlrecord.open(tmp_path).to_arrow("obs")[0].to_pylist() == [0, 1]
+
+
+def test_a_wide_schema_is_not_taken_for_a_deep_one(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({f"c{number}": np.full((1, 2), number) for number in range(400)})
+    assert rlrecord.open(tmp_path).to_numpy("c399")["c399"].tolist() == [[399, 399]]

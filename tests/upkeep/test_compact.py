@@ -1,5 +1,8 @@
 import json
 import os
+import tempfile
+import warnings
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -7,13 +10,19 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import Phase, assume, given, settings
+from hypothesis import strategies as st
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 import rlrecord
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Batch, Padding, Part
+from rlrecord.format.parts import take_rows
+from rlrecord.rllib.batches import from_rllib
 from rlrecord.upkeep import compact_plan
 from rlrecord.upkeep.compact import compact
 from rlrecord.upkeep.verify import verify
+from tests.format import strategies
 from tests.storage.steps import contents
 from tests.support.cli import run_cli
 from tests.support.footers import footer_of, validate_footers
@@ -177,15 +186,15 @@ def test_journalled_rows_are_included(tmp_path):
 
 def test_typed_infos_for_sql(tmp_path, sources):
     write(tmp_path / "late", Batch([Part(steps(9, [0], 1) | {"new_infos": [{"code": 0.5, "tags": ["x"]}]}, "a")]))
-    given = [*sources, tmp_path / "late"]
-    assert run_cli("compact", *given, tmp_path / "all", "--typed-infos").exit_code == 0
+    paths = [*sources, tmp_path / "late"]
+    assert run_cli("compact", *paths, tmp_path / "all", "--typed-infos").exit_code == 0
     query = f"""SELECT eps_id, "new_infos.code", "new_infos.5" FROM '{tmp_path}/all/policy=a/*.parquet'
         WHERE "new_infos.end.won" AND agent_id = 'a0' ORDER BY 1"""
     assert duckdb.sql(query).fetchall() == [(number, number * 1000 + 7.0, [1, 2]) for number in range(6)]
     late = pl.read_parquet(tmp_path / "all" / "policy=a").filter(eps_id=9)
     assert late.select("new_infos.code", "new_infos.tags").rows() == [(0.5, ["x"])]
-    assert table(tmp_path / "all") == table(given)
-    assert set(rlrecord.open(tmp_path / "all").to_pandas()) == set(rlrecord.open(given).to_pandas())
+    assert table(tmp_path / "all") == table(paths)
+    assert set(rlrecord.open(tmp_path / "all").to_pandas()) == set(rlrecord.open(paths).to_pandas())
     assert verify(tmp_path / "all").problems == []
 
 
@@ -230,7 +239,8 @@ def test_damage_stops_it_unless_it_is_to_be_skipped(tmp_path):
     assert len(rlrecord.open(tmp_path / "all")) == 96 - 12
 
 
-def test_on_ray(tmp_path, sources, ray_cluster):
+def test_on_ray(tmp_path, ray_cluster):
+    sources = [record(tmp_path / "run", length=4, policies=["a"])]
     result = run_cli("compact", *sources, tmp_path / "ray", "--ray", "--typed-infos")
     assert result.exit_code == 0, result.stderr
     compact(sources, tmp_path / "here", typed_infos=True)
@@ -246,3 +256,65 @@ def test_damage_on_ray_is_told_as_it_is_here(tmp_path, ray_cluster):
     result = run_cli("compact", tmp_path / "run", tmp_path / "all", "--ray")
     assert (result.exit_code, (tmp_path / "all").exists()) == (1, False)
     assert f"error: {file} is damaged: column 'obs'" in result.stderr
+
+
+def rows_by_batch(path):
+    """Each step's values in their own types, under its policy and the batch that it was first written in."""
+    found = {}
+    for chunk in Scan.open(path).chunks:
+        batch_ids = iter(chunk.numpy(["batch_id"])["batch_id"].tolist())
+        for entry, part, _ in chunk.parts():
+            for kept in np.eye(entry.rows, dtype=bool):
+                step = take_rows(part, chunk.footer.layouts[entry.layout], kept)
+                found.setdefault((str(part.policy_id), next(batch_ids)), []).append(step.columns)
+    return dict(sorted(found.items()))
+
+
+@given(st.lists(strategies.batches(), min_size=1, max_size=4), st.sampled_from([1, 2**26]), st.booleans())
+@settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
+def test_any_batches_keep_their_bits(batches, file_bytes, typed_infos):
+    assume(any(batch.agent_steps() for batch in batches))
+    with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The columns", rlrecord.RLRecordWarning)
+        source = write(Path(name, "run"), *map(from_rllib, batches), max_file_bytes=1)
+        compact(source, Path(name, "all"), file_bytes=file_bytes, typed_infos=typed_infos)
+        assert_same(rows_by_batch(Path(name, "all")), rows_by_batch(source))
+        validate_footers(Path(name, "all"))
+        before, after = ({problem.kind for problem in verify(path).problems} for path in (source, Path(name, "all")))
+        assert after <= before | {"schema"}
+
+
+def test_a_written_episode_comes_back(tmp_path):
+    episode = SingleAgentEpisode(observations=[0, 1, 2, 3], actions=[0, 1, 0], rewards=[1.0] * 3, len_lookback_buffer=1)
+    with rlrecord.ParquetWriter(tmp_path / "run") as writer:
+        writer.write(episode)
+    compact(tmp_path / "run", tmp_path / "all")
+    (found,) = rlrecord.open(tmp_path / "all").batches()
+    assert (found.id_, found.observations.data, found.observations.lookback) == (episode.id_, [0, 1, 2, 3], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_new_stack", [False, True])
+def test_a_real_multi_agent_run(tmp_path, ray_cluster, is_new_stack):
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+
+    config = (
+        PPOConfig()
+        .api_stack(enable_rl_module_and_learner=is_new_stack, enable_env_runner_and_connector_v2=is_new_stack)
+        .environment(MultiAgentCartPole, env_config={"num_agents": 3})
+        .multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda agent, *_, **__: f"p{agent % 2}")
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=2, rollout_fragment_length=16)
+        .training(train_batch_size=64, minibatch_size=32, num_epochs=1)
+    )
+    if not is_new_stack:
+        config.training(model={"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 5, "fcnet_hiddens": [4]})
+    algorithm = rlrecord.record(config, tmp_path / "run").build_algo()
+    for _ in range(3):
+        algorithm.train()
+    algorithm.stop()
+    compact(tmp_path / "run", tmp_path / "all")
+    assert verify(tmp_path / "run").problems == verify(tmp_path / "all").problems == []
+    assert table(tmp_path / "all") == table(tmp_path / "run")
+    rows = pd.read_parquet(tmp_path / "all" / "policy=p0")
+    assert (rows["eps_id"] != rows["eps_id"].shift()).sum() == rows["eps_id"].nunique() > 2
