@@ -54,9 +54,9 @@ def _context(footer: Footer, entries: list[PartEntry], parts: Sequence[EncodedPa
     rows = np.array([part.rows for part in parts])
     total = int(rows.sum())
 
-    def ints(values: list[Any], arrow_type: pa.DataType) -> pa.Array:
+    def ints(values: list[Any]) -> pa.Array:
         missing = np.repeat([value is None for value in values], rows) if None in values else None
-        return pa.array(np.repeat(np.array([value or 0 for value in values], np.int64), rows), arrow_type, mask=missing)
+        return pa.array(np.repeat(np.array([value or 0 for value in values], np.int64), rows), mask=missing)
 
     phases = {phase: code for code, phase in enumerate(dict.fromkeys(entry.phase for entry in entries))}
     extras = np.full(total, -1, np.int32)
@@ -68,10 +68,10 @@ def _context(footer: Footer, entries: list[PartEntry], parts: Sequence[EncodedPa
         "phase": _repeated(
             np.repeat(np.array([phases[entry.phase] for entry in entries], np.int32), rows), list(phases)
         ),
-        "iteration": ints([entry.iteration for entry in entries], pa.int64()),
+        "iteration": ints([entry.iteration for entry in entries]),
         "writer_id": _repeated(np.zeros(total, np.int32), [footer.writer_id]),
-        "batch_id": ints([entry.batch_id for entry in entries], pa.int64()),
-        "written_at": ints([entry.written_at for entry in entries], pa.timestamp("us", "UTC")),
+        "batch_id": ints([entry.batch_id for entry in entries]),
+        "written_at": ints([entry.written_at for entry in entries]),
         EXTRAS_COLUMN: _repeated(extras, texts).dictionary_decode(),
     }
 

@@ -18,7 +18,8 @@ CONTEXT_FIELDS = (
     pa.field("iteration", pa.int64()),
     pa.field("writer_id", pa.string()),
     pa.field("batch_id", pa.int64()),
-    pa.field("written_at", pa.timestamp("us", "UTC")),
+    # Not a timestamp, on which RLlib's own Parquet input fails.
+    pa.field("written_at", pa.int64()),
 )
 _LISTS = ("fixed_list", "list")
 
