@@ -93,6 +93,11 @@ class EnvLog:
         """The number of an agent's steps that have not been taken out."""
         return max(len(self._visits.get(agent_id, ())) - 1, 0)
 
+    def skip(self, agent_id: Any, keep: int) -> bool:
+        """Forget all but an agent's latest `keep` steps, and say whether there were more."""
+        count = self.waiting(agent_id) - keep
+        return count > 0 and self.take(agent_id, count) is not None
+
     def take(self, agent_id: Any, count: int) -> Steps | None:
         """An agent's next steps, or None if the log has fewer."""
         if self.waiting(agent_id) < count:
@@ -106,7 +111,7 @@ class EnvLog:
 def snapshot(value: Any, depth: int = 0) -> Any:
     """A copy that the env cannot change later. Objects that are stored as their `repr` are not copied."""
     kind = type(value)
-    if kind is dict and _SCALARS.issuperset(map(type, value.values())):
+    if kind is dict and (not value or _SCALARS.issuperset(map(type, value.values()))):
         return value.copy()
     if kind in _SCALARS:
         return value

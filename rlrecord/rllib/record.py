@@ -102,7 +102,7 @@ def _warn_of_other_output(config: Any, options: RecordOptions) -> None:
 
 def _hook_old_stack(config: Any, options: RecordOptions) -> None:
     config.output, config.output_write_episodes = make_output(options, only_env_steps=True), False
-    users = vars(config.callbacks_class).get(_MARK, config.callbacks_class)
+    users = getattr(config.callbacks_class, _MARK, config.callbacks_class)
 
     def on_algorithm_init(original: Callable[..., None], /, **kwargs: Any) -> None:
         Driver(kwargs["algorithm"], options)

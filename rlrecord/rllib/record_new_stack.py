@@ -20,8 +20,8 @@ from rlrecord.rllib.recorder import Recorder
 from rlrecord.rllib.rows import Trajectory, join
 
 _LOST_STEPS = (
-    "RLlib lost an agent's step where it cut an episode into chunks, so the recording has a gap in t. "
-    'Set episode_lookback_horizon to 1 or more, or batch_mode to "complete_episodes".'
+    "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
+    "Check whether a callback or a connector removes them."
 )
 
 
@@ -102,8 +102,7 @@ class RunnerRecorder(Recorder):
             own_episodes = episode.agent_episodes | self._rescued.pop(episode.id_, {})
         for agent_id, own in own_episodes.items():
             rows = len(own)
-            if self.is_multi_agent and (lost := log.waiting(agent_id) - rows) > 0:
-                log.take(agent_id, lost)
+            if self.is_multi_agent and log.skip(agent_id, keep=rows):
                 warnings.warn(_LOST_STEPS, RLRecordWarning, stacklevel=2)
             if not rows:
                 continue

@@ -106,6 +106,7 @@ class WorkerRecorder(Recorder):
         if log.env_t != episode.length:
             return  # The episode began before the writer did.
         self._pieces.setdefault(_key(columns, 0), deque()).append(piece)
+        log.skip(agent_id, keep=piece.rows)  # RLlib leaves out pieces that an info marks as not for training.
         # RLlib emits a finished agent's last piece again in each later fragment. The log gives its steps once.
         steps = log.take(agent_id, piece.rows)
         if steps is None or not self.keeps(log):

@@ -12,7 +12,9 @@ import ray
 import torch
 import tree
 from packaging.version import Version
+from pettingzoo.classic import rps_v2
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
@@ -169,15 +171,35 @@ def test_random_schedules(stack, fragment, run, log):
     assert_true_to_log(run, log, missing=ahead(stack, 4 + 3), ignore={"new_infos"} if stack == "old" else ())
 
 
-def test_a_step_that_rllib_loses_is_reported_and_leaves_the_others_true(run, log):
-    config = shared(tiny("new", Turns, log, steps=5, agents=["x", "y"])).env_runners(episode_lookback_horizon=0)
-    with running(rlrecord.record(config, run)) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match="gap in t"):
+def test_steps_missing_from_the_episodes_are_reported_and_leave_the_others_true(run, log):
+    def remove_once(*, samples, **_):
+        if not samples[0].env_t_started:
+            del samples[0].agent_episodes["stayer"]
+
+    config = shared(tiny("new", ComeAndGo, log, steps=4)).callbacks(on_sample_end=remove_once)
+    with running(rlrecord.record(config, run)) as algorithm:
         algorithm.env_runner.sample()
-        algorithm.env_runner.sample(num_timesteps=6)
+        with pytest.warns(rlrecord.RLRecordWarning, match="gap in t"):
+            algorithm.env_runner.sample()
     steps, logged = steps_of(run), read_log(log)
     assert 0 < len(steps) < len(logged)
     for step in steps:
         assert all(step[name] == logged[key_of(step["obs"])][name] for name in ("t", "env_t", "infos", "new_infos"))
+
+
+def test_steps_that_the_old_stack_withholds_from_training_leave_the_others_true(run, log):
+    class Shy(ComeAndGo):
+        def step(self, actions):
+            *rest, infos = super().step(actions)
+            return *rest, infos | ({"stayer": {"training_enabled": False}} if self.env_t == 4 else {})
+
+    with running(rlrecord.record(shared(tiny("old", Shy, log, steps=4)), run)) as algorithm:
+        algorithm.env_runner.sample()
+        algorithm.env_runner.sample()
+    steps = steps_of(rlrecord.open(run).filter(agent_id="stayer"))
+    assert [(step["t"], key_of(step["obs"])[1], step["new_infos"]["at"]) for step in steps] == [
+        (t, t, t + 1) for t in range(4, 8)
+    ]
 
 
 def test_the_old_stack_keeps_truncation_for_agents_without_a_last_observation(run, log):
@@ -187,9 +209,6 @@ def test_the_old_stack_keeps_truncation_for_agents_without_a_last_observation(ru
 
 
 def test_a_real_pettingzoo_game(run):
-    pytest.importorskip("pygame")
-    from pettingzoo.classic import rps_v2
-
     register_env("rps", lambda _: PettingZooEnv(rps_v2.env(max_cycles=4)))
     config = tiny("new", "rps", steps=21)
     config.env_runners(env_to_module_connector=lambda *_: FlattenObservations(multi_agent=True))
@@ -498,6 +517,15 @@ def test_logdir_is_the_algorithms_own_folder(stack):
 def test_a_second_record_replaces_the_first(stack, run, tmp_path):
     train(rlrecord.record(tiny(stack, Walk), tmp_path / "first"), run, 1)
     assert (len(rlrecord.open(run)), list((tmp_path / "first").iterdir())) == (20, [])
+
+
+def test_offline_training_records_its_evaluation(run, log, tmp_path):
+    train(tiny("new", Walk), tmp_path / "teacher", 1)
+    config = evaluating(tiny("new", Walk, log, config=BCConfig().training(train_batch_size_per_learner=8)), episodes=1)
+    config.reporting(min_sample_timesteps_per_iteration=0)
+    train(rlrecord.replay(config, tmp_path / "teacher"), run)
+    steps = assert_true_to_log(run, log)
+    assert {(step["phase"], step["iteration"]) for step in steps} == {("eval", 1), ("eval", 2)}
 
 
 def test_output_to_alone_on_the_new_stack_tells_the_user(run):
