@@ -75,7 +75,8 @@ class Deriver:
             (self._add_new_infos if infos_with == "obs" else _add_infos)(leaves, fragments)
         # In shuffled rows, the first that is met of an episode is not its first step.
         loose = sum(not own.continues and not (own.has_ended and own.start == own.last) for own in fragments)
-        if ("t",) in leaves or 2 * loose > steps.rows > 1:
+        has_episodes = leaves.keys() & {("eps_id",), ("terminateds",), ("truncateds",)}
+        if ("t",) in leaves or not has_episodes or 2 * loose > steps.rows > 1:
             return False
         starts = np.array([fragment.start for fragment in fragments])
         lengths = np.diff(starts, append=steps.rows)

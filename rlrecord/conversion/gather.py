@@ -17,6 +17,8 @@ from rlrecord.format.values import object_array
 #: Counted as read and as unpacked.
 GATHER_BYTES = 2**21
 _INFOS = ("infos", "new_infos")
+#: pandas turns ints into floats. An action that is one whole number is a discrete one.
+_WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actions", "prev_actions")}
 
 
 @dataclass
@@ -70,6 +72,9 @@ def _joined(pieces: list[Steps]) -> Steps:
         elif path[0] in ("rewards", "prev_rewards") and array.dtype.kind in "biu":
             if int(array.min(initial=0)) >= -MAX_EXACT_INT and int(array.max(initial=0)) <= MAX_EXACT_INT:
                 leaves[path] = narrowed(array.astype(np.float64))
+        elif path in _WHOLE and array.dtype.kind == "f" and array.ndim == 1:
+            if ((np.abs(array) <= MAX_EXACT_INT) & (array == np.rint(array))).all():
+                leaves[path] = array.astype(np.int64)
         elif path == ("eps_id",) and array.dtype == object:
             leaves[path] = object_array([None if row is None else str(row) for row in array])
     return Steps(sum(piece.rows for piece in pieces), leaves, pieces[0].per_sequence)

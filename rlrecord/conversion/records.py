@@ -259,7 +259,7 @@ def _is_null(row: Any) -> bool:
 def _checked(leaves: dict[Path, Any]) -> Steps:
     seq_lens = leaves.get(("seq_lens",))
     if seq_lens is not None and len(seq_lens):
-        return _checked_sequences(leaves, np.asarray(seq_lens))
+        return _checked_sequences(leaves, to_array(seq_lens) if type(seq_lens) is list else seq_lens)
     if seq_lens is not None:
         del leaves["seq_lens",]
     if not leaves:

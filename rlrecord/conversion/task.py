@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from rlrecord.storage.writer import Writer
 #: A longer record is written as several batches, so that the writer's copies of it stay small.
 _MAX_BATCH_BYTES = 2**25
 _MAX_PENDING_BYTES = 2**26
+_OVERLAP_BYTES = 2**22
 
 
 class Task(NamedTuple):
@@ -75,17 +77,19 @@ def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Out
     writer = Writer(outcome.folder, storage_options=task.storage_options, max_pending_bytes=_MAX_PENDING_BYTES)
     try:
         writer.describe(run=task.run)
-        held = None
-        for gathered in _gather(task, outcome, writer, advance):
-            policies = gathered.take()
-            ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies))
-            _add_to_plan(ready, plan)
-            outcome.steps += sum(steps.rows for steps in policies.values())
-            if held:
-                _write(held, outcome, writer)
-            held = ready
-        if held:
-            _write(held, outcome, writer)
+        with ThreadPoolExecutor(1, "rlrecord-convert") as pool:
+            writing: Future[None] | None = None
+            for ready in _one_behind(_prepare(_gather(task, outcome, writer, advance), deriver, outcome)):
+                batches = _batches(ready, outcome)
+                if writing is not None:
+                    writing.result()
+                # Unpacking frames and writing them both let go of the GIL, so they can overlap.
+                if _size(ready) > _OVERLAP_BYTES:
+                    writing = pool.submit(_write, writer, batches, ready.origin)
+                else:
+                    _write(writer, batches, ready.origin)
+            if writing is not None:
+                writing.result()
     except BaseException:
         # The draft is discarded, so a failure to seal it must not hide the cause.
         with contextlib.suppress(Exception):
@@ -117,6 +121,26 @@ def _gather(task: Task, outcome: Outcome, writer: Writer, advance: Callable[[int
         yield gathered
 
 
+def _prepare(source: Iterator[Gathered], deriver: Deriver, outcome: Outcome) -> Iterator[_Ready]:
+    for gathered in source:
+        policies = gathered.take()
+        ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies))
+        _add_to_plan(ready, outcome.plan)
+        outcome.steps += sum(steps.rows for steps in policies.values())
+        yield ready
+
+
+def _one_behind(source: Iterator[_Ready]) -> Iterator[_Ready]:
+    """Each batch once the next has been derived, which may complete its infos."""
+    held = None
+    for ready in source:
+        if held is not None:
+            yield held
+        held = ready
+    if held is not None:
+        yield held
+
+
 def _add_to_plan(ready: _Ready, plan: Plan) -> None:
     for policy_id, steps in ready.policies.items():
         optional = []
@@ -131,26 +155,33 @@ def _add_to_plan(ready: _Ready, plan: Plan) -> None:
         plan.add(policy_id, {path: type_of(array, path) for path, array in steps.leaves.items()}, optional)
 
 
-def _write(ready: _Ready, outcome: Outcome, writer: Writer) -> None:
+def _batches(ready: _Ready, outcome: Outcome) -> list[Batch]:
+    """Nothing once the plan has outgrown what was written. The rest is read only to finish it."""
     plan = outcome.plan
-    if not outcome.fits(plan) or outcome.written is None:
-        outcome.written = None  # The rest is only read, to finish the plan for another attempt.
-        return
+    if not outcome.fits(plan) or any(find_clash(plan.types[policy_id]) for policy_id in ready.policies):
+        outcome.written = None
+    if outcome.written is None or not ready.policies:
+        return []
     parts: list[Part] = []
     for policy_id, steps in ready.policies.items():
-        if policy_id not in outcome.written and find_clash(plan.types[policy_id]):
-            outcome.written = None
-            return
         outcome.written[policy_id] = plan.schema(policy_id)
         parts += _parts(policy_id, steps, plan, policy_id in ready.with_derived_t)
     kind = "SampleBatch" if ready.env_steps is None and list(ready.policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
-    # RLlib's batches hold each policy once.
-    is_whole = len(parts) == len(ready.policies)
+    if len(parts) == len(ready.policies):
+        return [Batch(parts, kind, ready.env_steps)]
+    return [Batch([part], kind) for part in parts]  # RLlib's batches hold each policy once.
+
+
+def _write(writer: Writer, batches: list[Batch], origin: str) -> None:
     try:
-        for own in [parts] if is_whole and parts else [[part] for part in parts]:
-            writer.write_batch(Batch(own, kind, ready.env_steps if is_whole else None))
+        for batch in batches:
+            writer.write_batch(batch)
     except BatchError as error:
-        raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
+        raise ConversionError(f"The steps from {origin} on cannot be stored: {error}") from error
+
+
+def _size(ready: _Ready) -> int:
+    return sum(array.nbytes for steps in ready.policies.values() for array in steps.leaves.values())
 
 
 def _parts(policy_id: Id, steps: Steps, plan: Plan, has_derived_t: bool) -> Iterator[Part]:

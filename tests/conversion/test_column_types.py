@@ -80,6 +80,11 @@ def test_rewards_are_floats_and_flags_are_bools(tmp_path):
     assert (columns["rewards"].dtype, columns["terminateds"].dtype) == (np.float32, bool)
 
 
+def test_ints_that_became_floats_are_ints_again(tmp_path):
+    columns = convert_lines(tmp_path, steps(1.0, actions=[0.0, 1.0, 0.0], t=[0.0, 1.0, 2.0], weights=[1.0] * 3))
+    assert [columns[name].dtype.name for name in ("eps_id", "actions", "t", "weights")] == [*["int64"] * 3, "float32"]
+
+
 def test_huge_ints_in_infos_stay_exact(tmp_path):
     infos = [{}, {"id": {"uuid": 2**127 + 1}}, {}]
     assert convert_lines(tmp_path, steps(infos=infos))["infos"].tolist() == infos

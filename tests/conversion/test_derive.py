@@ -41,6 +41,10 @@ def test_t_needs_neither_ids_nor_new_obs_and_they_are_not_invented(tmp_path, wit
     assert not columns.keys() & set(without)
 
 
+def test_t_is_not_counted_without_any_sign_of_episodes(tmp_path):
+    assert "t" not in convert_lines(tmp_path, steps(without=["t", "eps_id", "terminateds"]))
+
+
 def test_t_is_unknown_after_a_gap(tmp_path):
     lines = [steps(1, 0, 3, ends=False, **NO_T), steps(1, 5, 8, **NO_T), steps(2, **NO_T)]
     assert convert_lines(tmp_path, *lines)["t"].tolist() == [0, 1, 2, None, None, None, 0, 1, 2]

@@ -46,7 +46,7 @@ def test_dataset_writer(tmp_path, ray_cluster, format):
         {"output_write_episodes": True},
         {"output_write_episodes": False},
         {"output_write_episodes": False, "output_compress_columns": []},
-        {"output_write_episodes": False, "output_write_method": "write_json"},
+        pytest.param({"output_write_episodes": False, "output_write_method": "write_json"}, marks=pytest.mark.slow),
     ],
     ids=["episodes", "packed columns", "plain columns", "json"],
 )

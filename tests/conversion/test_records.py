@@ -145,6 +145,7 @@ def nested_list(depth):
         (steps(obs=pack(np.ones(3))[:40]), "not base64 of LZ4"),
         (steps(obs=pack(7)), "obs is 7"),
         (steps(seq_lens=[2, 2]), "seq_lens adds up to 4 rows but obs has 3"),
+        (steps(seq_lens=[[1], [1, 1]]), "seq_lens must hold"),
         (steps(seq_lens=[-1, 4]), "seq_lens must hold"),
         ({"type": "MultiAgentBatch", "count": 1}, "no policy_batches"),
         ({"type": "MultiAgentBatch", "count": "x", "policy_batches": {}}, "count is 'x'"),
