@@ -52,10 +52,12 @@ class EncodableObservations(ConnectorV2):
     def __call__(self, *, batch: Any, episodes: list[Any], **kwargs: Any) -> Any:
         for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=True):
             agent = episode.agent_id if self._multi_agent else None
-            if agent in self._spaces:
-                observation = _encodable(episode.get_observations(-1), self._spaces[agent])
-                episode.set_observations(at_indices=-1, new_data=observation)
-                episode.observation_space = self._outputs[agent]
+            observation, output = episode.get_observations(-1), self._outputs[agent]
+            # Older versions of Ray pass an agent's observation through here twice.
+            is_done = getattr(observation, "dtype", None) == np.float32 and np.shape(observation) == output.shape
+            if agent in self._spaces and not is_done:
+                episode.set_observations(at_indices=-1, new_data=_encodable(observation, self._spaces[agent]))
+                episode.observation_space = output
         return batch
 
 

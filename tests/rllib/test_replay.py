@@ -14,12 +14,16 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import rlrecord
 from rlrecord.rllib.replay_source import ReplaySource
+from tests.support.local_ray import REPOSITORY
+from tests.support.logging_envs import ComeAndGo, key_of, read_log
 from tests.support.recordings import running, tiny
 from tests.support.s3 import SECRET, s3, s3_server  # noqa: F401
 from tests.support.students import agreement, built, module_of, next_batch, small
 from tests.support.teacher import DictLesson, Lesson, SteeringLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+JSON = REPOSITORY.parent / "shared" / "rllib-json"
 
 
 def assert_learns(config):
@@ -172,6 +176,48 @@ def test_a_learner_gets_what_the_env_saw_whichever_stack_recorded_it(tmp_path, s
     found = 15 + 5 * batch["actions"].clip(-1, 1) if normalize else batch["actions"]
     np.testing.assert_allclose(found[:, 0], actions, rtol=1e-5)
     assert sorted(batch["value_targets"]) == sorted([*range(1, 11)] * 3)
+
+
+@pytest.mark.parametrize("stack", ["old", "new"])
+def test_a_live_multi_agent_recording_gives_each_agent_its_own_returns(tmp_path, stack):
+    config = tiny(stack, ComeAndGo, tmp_path / "log", steps=20)
+    config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
+    with running(rlrecord.record(config, tmp_path / "run")) as algorithm:
+        for _ in range(3):
+            algorithm.train()
+    data = rlrecord.open(tmp_path / "run")
+    config = small(MARWILConfig(), batch=len(data)).training(gamma=1.0)
+    with built(rlrecord.replay(config, data)) as algorithm:
+        batch = next_batch(algorithm)
+    logged = read_log(tmp_path / "log")
+    ended = {key[::2] for key, step in logged.items() if step["terminateds"]} & {
+        key_of(obs)[::2] for obs in data.to_numpy()["obs"][data.to_numpy()["terminateds"]]
+    }
+    targets = {key_of(obs): target for obs, target in zip(batch["obs"], batch["value_targets"], strict=True)}
+    assert ended
+    for key in (key for key in logged if key[::2] in ended):
+        later = [step["rewards"] for other, step in logged.items() if other[::2] == key[::2] and other[1] >= key[1]]
+        assert targets[key] == pytest.approx(sum(later))
+
+
+def test_a_replaying_algorithms_evaluation_can_be_recorded(tmp_path):
+    config = bc().environment(Lesson).evaluation(evaluation_interval=1, evaluation_duration=3)
+    with built(rlrecord.record(rlrecord.replay(config, teach(tmp_path / "in")), tmp_path / "out")) as algorithm:
+        algorithm.train()
+    assert len(rlrecord.open(tmp_path / "out").filter(phase="eval", iteration=1)) == 30
+
+
+@pytest.mark.skipif(not JSON.is_dir(), reason="The sample of RLlib's JSON is not here.")
+@pytest.mark.parametrize(
+    ("name", "make", "env"),
+    [("cartpole_small.json", MARWILConfig, "CartPole-v1"), ("pendulum_one_step_lines.json", BCConfig, "Pendulum-v1")],
+)
+def test_converted_json_trains(tmp_path, name, make, env):
+    rlrecord.convert(JSON / name, tmp_path / "run")
+    config = small(make(), iterations=10).environment(env)
+    with built(rlrecord.replay(config, tmp_path / "run")) as algorithm:
+        losses = [algorithm.train()["learners"]["default_policy"]["total_loss"] for _ in range(5)]
+    assert losses[-1] < losses[0]
 
 
 def test_marwil_improves_on_recordings_of_both_stacks_together(tmp_path):

@@ -12,7 +12,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import rlrecord
-from tests.support.students import agreement, built, module_of, next_batch, outputs, small, steering_error
+from tests.support.students import agreement, built, module_of, next_batch, outputs, recurrent_bc, small, steering_error
 from tests.support.teacher import (
     DictLesson,
     ImageLesson,
@@ -124,7 +124,7 @@ def test_a_cloned_policy_acts_in_the_envs_units(tmp_path, stored):
 
 @pytest.mark.parametrize("iterations", [1, 50])
 def test_recurrent_bc_remembers_a_cue_from_an_earlier_fragment(tmp_path, iterations):
-    config = small(BCConfig(), iterations=iterations, use_lstm=True, lstm_cell_size=16, max_seq_len=8)
+    config = recurrent_bc(iterations=iterations)
     with built(rlrecord.replay(config, teach(tmp_path, MemoryLesson, fragment=3))) as algorithm:
         batch = next_batch(algorithm)
         assert batch["obs"].shape == (25, 8, 2)

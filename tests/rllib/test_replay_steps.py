@@ -9,6 +9,7 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import rlrecord
 from rlrecord.rllib.replay_steps import full_batches
@@ -100,6 +101,11 @@ def test_recurrent_marwil_gets_returns_for_its_windows(tmp_path):
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["vf_loss"])
 
 
+def rllib_bootstraps():
+    """Whether a last reward of 1, followed by a value of 1, gets a target of 2."""
+    return compute_value_targets(np.ones(2), np.array([1, 0]), np.array([0, 1]), np.array([0, 1]), 1, 1)[0] == 2
+
+
 @pytest.mark.parametrize("policy_id", ["default_policy", "named"])
 def test_td_lambda_goes_through_rllibs_connectors_with_whole_trajectories(tmp_path, policy_id):
     write(tmp_path, STEPS, Lesson, fragment=2, policy_id=policy_id)
@@ -114,8 +120,11 @@ def test_td_lambda_goes_through_rllibs_connectors_with_whole_trajectories(tmp_pa
             after = 0 if row == 2 else value_of(module, STEPS["new_obs"][row].tolist())
             later = after if row in (2, 5, 7) else (after + expected[row + 1]) / 2
             expected[row] = STEPS["rewards"][row] + later / 2
-        np.testing.assert_allclose(targets(next_batch(algorithm, policy_id)), expected, rtol=1e-4)
+        found = targets(next_batch(algorithm, policy_id))
         assert np.isfinite(algorithm.train()["learners"][policy_id]["vf_loss"])
+    if not rllib_bootstraps():
+        pytest.skip("This version of Ray computes TD(lambda) without the value of a trajectory's last observation.")
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
 
 
 class FirstObservation(ConnectorV2):

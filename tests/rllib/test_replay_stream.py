@@ -11,7 +11,7 @@ from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLe
 import rlrecord
 from rlrecord.dataset.scan import Scan
 from rlrecord.rllib.replay_stream import share_of
-from tests.support.students import agreement, built, small, steering_error, trained_module
+from tests.support.students import agreement, built, recurrent_bc, small, steering_error, trained_module
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -71,8 +71,9 @@ def test_shares_are_disjoint_equal_and_whole(tmp_path, learners):
         assert sorted(row for share in shares for row in share.get(chunk.key, ())) == list(range(chunk.rows))
 
 
+@pytest.mark.slow
 def test_a_remote_recurrent_learner_goes_on_for_many_passes(tmp_path):
-    config = small(BCConfig(), iterations=40, use_lstm=True, lstm_cell_size=16, max_seq_len=8).learners(num_learners=1)
+    config = recurrent_bc(iterations=40).learners(num_learners=1)
     with built(
         rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3), memory_budget=500_000)
     ) as algorithm:

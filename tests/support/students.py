@@ -5,6 +5,9 @@ import contextlib
 import numpy as np
 import torch
 import tree
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.bc.torch.default_bc_torch_rl_module import DefaultBCTorchRLModule
+from ray.rllib.algorithms.marwil import MARWILConfig
 
 from tests.support.teacher import SteeringLesson, play
 
@@ -18,6 +21,13 @@ def small(config, *, iterations=None, batch=128, **model):
         config.training(lr=0.01)
     config.offline_data(dataset_num_iters_per_learner=iterations)
     return config.rl_module(model_config={"fcnet_hiddens": [32], **model})
+
+
+def recurrent_bc(**options):
+    """Older versions of Ray have no recurrent BC module. MARWIL with beta 0 is the same algorithm."""
+    has_state = "get_initial_state" in vars(DefaultBCTorchRLModule)
+    config = BCConfig() if has_state else MARWILConfig().training(beta=0.0)
+    return small(config, use_lstm=True, lstm_cell_size=16, max_seq_len=8, **options)
 
 
 @contextlib.contextmanager
