@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
+import numpy as np
 import orjson
 
 from rlrecord.cli.console import plain, safe
@@ -15,7 +16,7 @@ from rlrecord.dataset.typed import as_text
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
 # JSON escapes the other controls itself.
 _ACTIVE = re.compile(r"[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
-_NUMBERS = {int, float, bool, type(None)}
+_NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 
 
 def write_csv(file: TextIO, names: Sequence[str], blocks: Iterable[Block], *, escape: bool) -> None:
@@ -32,11 +33,10 @@ def write_csv(file: TextIO, names: Sequence[str], blocks: Iterable[Block], *, es
         return '"' + shown.replace('"', '""') + '"'
 
     def cells(values: list[Any]) -> list[str]:
-        kinds = set(map(type, values))
-        if kinds <= {str, type(None)}:
+        if set(map(type, values)) <= {str, type(None)}:
             texts = {value: "" if value is None else text(value) for value in set(values)}
             return [texts[value] for value in values]
-        return ["" if value is None else str(value) if type(value) in _NUMBERS else text(value) for value in values]
+        return ["" if value is None else str(value) if isinstance(value, _NUMBERS) else text(value) for value in values]
 
     file.write(",".join(map(text, names)) + "\n")
     for block in blocks:

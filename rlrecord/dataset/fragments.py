@@ -175,8 +175,8 @@ class Cutter:
             firsts = [entry.agents[0] if entry.agents else None for entry in entries]
             agent = np.array([code_of.get(None if first is None else str(first), 0) for first in firsts])[part]
         index = np.full(len(part), NO_T)
-        if None in real:
-            stored = _numbers(chunk.arrow(["agent_index"]).get("agent_index"), len(part), NO_T)
+        if None in real and "agent_index" in chunk.footer.columns:
+            stored = _numbers(chunk.arrow(["agent_index"])["agent_index"], len(part), NO_T)
             index = np.where(agent == code_of[None], stored, NO_T)
         is_eval = np.array([entry.phase == "eval" for entry in entries])[part]
         first = np.flatnonzero(changes(agent, index, is_eval))

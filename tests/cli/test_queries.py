@@ -168,6 +168,12 @@ def test_odd_values_make_strict_json(tmp_path):
     assert len(pd.read_csv(io.StringIO(output("export", tmp_path)))) == 2
 
 
+def test_a_negative_number_beside_arrays_stays_a_number(tmp_path):
+    written(tmp_path, {"actions": [-1]}, policy_id="a")
+    written(tmp_path, {"actions": [[-0.5]]}, policy_id="b")
+    assert output("export", tmp_path, "-c", "actions").split() == ['"actions"', "-1", '"[-0.5]"']
+
+
 def test_no_formula_comes_out_of_a_csv(tmp_path):
     formulas = ["=A1", "+1", "-1", "@SUM(1)", "\t=1", "\r=1", " =1", "\n=1", "\uff1d1"]
     texts = [*formulas, 'a";=1', "a,\n=1"]

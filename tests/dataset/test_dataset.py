@@ -255,6 +255,13 @@ def test_split_is_by_episode_seeded_and_blind_to_layout(tmp_path):
     assert held_out(1, 0) == held_out(-1, 0) != held_out(1, 1)
 
 
+def test_a_split_of_data_without_ids_keeps_trajectories_whole(tmp_path):
+    ends = np.arange(12) % 3 == 2
+    data = written(tmp_path, *({"rewards": np.arange(12.0)[half], "dones": ends[half]} for half in np.s_[:5, 5:]))
+    sides = [[episode["rewards"].tolist() for episode in side.episodes()] for side in data.split(0.5)]
+    assert (len(sides[0]), sorted(sides[0] + sides[1])) == (2, np.arange(12).reshape(4, 3).tolist())
+
+
 def test_a_split_that_cannot_be_made(hunt):
     assert all(len(side) for side in hunt.split(0.001))
     with pytest.raises(rlrecord.QueryError, match="between 0 and 1"):

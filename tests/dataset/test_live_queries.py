@@ -6,6 +6,7 @@ import pytest
 import torch
 import tree
 from gymnasium import spaces
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rlrecord
@@ -66,6 +67,18 @@ def test_probabilities_and_units_agree_with_rllib(tmp_path, stack, space):
         np.testing.assert_allclose(ours, theirs.logp(action), rtol=1e-4)
     given = np.column_stack(tree.flatten(data.env_actions()))
     np.testing.assert_allclose(given, np.stack(data.to_pandas()["new_infos.got"]), atol=1e-5)
+
+
+def test_a_squashed_gaussian_agrees_with_sac(tmp_path):
+    sac = SACConfig().training(num_steps_sampled_before_learning_starts=1000)
+    with running(rlrecord.record(tiny("new", Echo, config=sac, steps=5, actions=BOX), tmp_path)) as algorithm:
+        algorithm.train()
+        data = rlrecord.open(tmp_path)
+        theirs = rllibs_distribution(algorithm, "new", data.to_numpy()["action_dist_inputs"])
+    torch.manual_seed(0)
+    samples = BOX.low + (theirs.sample(sample_shape=(50_000,)).numpy() + 1) * (BOX.high - BOX.low) / 2
+    np.testing.assert_allclose(data.action_probs(env_units=True), [samples.mean(0), samples.std(0)], atol=0.08)
+    np.testing.assert_allclose(data.env_actions(), np.stack(data.to_pandas()["new_infos.got"]), atol=1e-5)
 
 
 @pytest.mark.parametrize("stack", ["old", "new"])
