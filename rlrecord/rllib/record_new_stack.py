@@ -114,6 +114,9 @@ class RunnerRecorder(Recorder):
                     for visit, info in zip(steps.visits, given, strict=True):
                         _add_missing(visit.info, info)
                 columns |= steps.columns()
+                if steps.visits[-1].truncated:
+                    # Older Rays call an episode terminated as well once all its agents are truncated.
+                    columns["terminateds"][-1] = False
             # The multi-agent runner leaves this out for a module that has no other outputs.
             if "weights_seq_no" not in columns:
                 columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)

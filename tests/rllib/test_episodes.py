@@ -154,8 +154,8 @@ def test_the_episode_is_copied_and_left_as_it_was(tmp_path):
 
 
 def test_an_output_that_some_steps_lack_is_refused(tmp_path):
-    broken = single(end=False)
-    broken.add_env_step(OBSERVATIONS["vector"](5), 0, 0.0)
+    broken = single(steps=5)
+    broken.extra_model_outputs["action_logp"].data.pop()
     with rlrecord.ParquetWriter(tmp_path) as writer:
         with pytest.raises(rlrecord.BatchError, match="has 5 rows but action_logp has 4"):
             writer.write(broken)
