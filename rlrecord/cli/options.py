@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Paths = Annotated[
     list[str],
-    typer.Argument(metavar="PATH...", help="Folders, files, globs or URLs of recordings.", show_default=False),
+    typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.", show_default=False),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Leave out what fails its checksum, with a warning.")]

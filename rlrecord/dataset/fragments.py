@@ -146,7 +146,7 @@ class Cutter:
             # The file has a writer of its own, but its rows remember theirs.
             stored = chunk.arrow(["writer_id", "batch_id", "written_at"])
             names, batch_ids = stored["writer_id"].dictionary_encode(), stored["batch_id"].to_numpy()
-            written_at = stored["written_at"].cast(pa.int64()).to_numpy()
+            written_at = stored["written_at"].to_numpy()
             is_first = changes(names.indices.to_numpy(), batch_ids)
             part = np.cumsum(is_first) - 1
             first = np.flatnonzero(is_first)

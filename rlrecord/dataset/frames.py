@@ -117,6 +117,8 @@ def _resolve(scan: Scan, columns: str | Iterable[str] | None) -> Iterable[str]:
 def _flat_field(scan: Scan, name: str) -> pa.Field | None:
     if name in ("policy_id", "agent_id"):
         return pa.field(name, id_type(scan.policies if name == "policy_id" else scan.agents))
+    if name == "written_at":
+        return pa.field(name, pa.timestamp("us", "UTC"))
     try:
         common = tables.common_columns(scan, [name])
     except QueryError:

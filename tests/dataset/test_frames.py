@@ -31,6 +31,7 @@ def test_infos_become_typed_columns_over_all_files(hunt):
     assert frame["eps_id"].unique().tolist() == IDS
     assert frame["agent_id"].tolist() == [0] * 10 + [1] * 2
     assert [cell.tolist() for cell in frame["obs.position"][[1, 11]]] == [[1, 1], [1, 1, 1]]
+    assert (pd.Timestamp.now("UTC") - frame["written_at"]).between(pd.Timedelta(0), pd.Timedelta(days=1)).all()
     frame.loc[0, "rewards"] = frame["obs.position"][0][0] = 9
 
 
