@@ -60,7 +60,7 @@ class Chunk:
 
     @property
     def key(self) -> tuple[str, str, int, int]:
-        """Names the row group, the same before and after it is sealed, and in any process."""
+        """Names the row group within its scan, in any process."""
         return (self.footer.segment, str(self.policy_id), *self.footer.row_groups[self.group][0][:2])
 
     @cached_property

@@ -2,7 +2,8 @@
 
 import base64
 import zlib
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Protocol
 
 import orjson
 import pyarrow as pa
@@ -11,13 +12,19 @@ import pyarrow.parquet as pq
 from rlrecord.format.footer import FOOTER_KEY, Footer
 from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
 from rlrecord.storage.checksums import BLANK, chunk_range, fill_in, footer_start
-from rlrecord.storage.segment import SegmentFile
 
 _PAGE_BYTES = 2**20
 _WITH_STATISTICS = ("eps_id", "agent_id", "phase", "iteration", "batch_id")
 
 
-def encode_file(file: SegmentFile) -> list[Any]:
+class Content(Protocol):
+    @property
+    def footer(self) -> Footer: ...
+
+    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]: ...
+
+
+def encode_file(file: Content) -> list[Any]:
     """The file's bytes, in pieces."""
     footer = file.footer
     names = footer.schema.names
@@ -31,7 +38,9 @@ def encode_file(file: SegmentFile) -> list[Any]:
     assert writer is not None
     # The tables' repeated text is dictionary-encoded, which is faster to write, but readers should
     # see plain strings. So the Arrow schema that they restore is given here and not taken from the tables.
-    schema = footer.schema.with_metadata({FOOTER_KEY: orjson.dumps(document)})
+    # Every reader decodes it anew, so its copy of the footer is without what grows with the file.
+    description = {key: value for key, value in document.items() if key not in ("layouts", "row_groups")}
+    schema = footer.schema.with_metadata({FOOTER_KEY: orjson.dumps(description)})
     checksums = {"footer": BLANK, "chunks": BLANK * len(names) * len(footer.row_groups)}
     writer.add_key_value_metadata(
         {

@@ -6,6 +6,7 @@ head   = a line of JSON, then one line for each part's layout
 body   = the parts' buffers
 """
 
+import functools
 import struct
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -42,26 +43,21 @@ class Record:
     body_size: int
     body_crc: int
 
-    def entries(self) -> Iterator[tuple[PartEntry, Layout, int]]:
-        """Each part's footer entry (still without a layout index), layout and uncompressed bytes."""
-        batch_id, kind, env_steps, phase, iteration, written_at = self.head["batch"]
-        parts = self.head["parts"]
+    @property
+    def end(self) -> int:
+        return self.body_offset + self.body_size
+
+    @functools.cached_property
+    def entries(self) -> list[tuple[PartEntry, Layout, int]]:
+        """Each part's footer entry (with 0 for its layout's index), layout and uncompressed bytes."""
+        if "batch" not in self.head:
+            return []
+        batch_id, *context = self.head["batch"]
+        parts, described = self.head["parts"], []
         for position, ((rows, agents, extras, size, *_), layout) in enumerate(zip(parts, self.layouts, strict=True)):
-            entry = PartEntry(
-                batch_id,
-                position,
-                len(parts),
-                -1,
-                rows,
-                kind,
-                env_steps,
-                phase,
-                iteration,
-                written_at,
-                agents,
-                None if rows else extras,
-            )
-            yield entry, layout, size
+            fields = (batch_id, position, len(parts), 0, rows, *context, agents, None if rows else extras)
+            described.append((PartEntry._make(fields), layout, size))
+        return described
 
 
 def pack_description(description: dict[str, Any]) -> list[Buffer]:
@@ -116,12 +112,11 @@ def read_body(read: Read, record: Record, file: str) -> memoryview:
     return memoryview(body)
 
 
-def read_records(read: Read, size: int, file: str) -> Iterator[Record | DamageError]:
+def read_records(read: Read, size: int, file: str, offset: int = 0) -> Iterator[Record | DamageError]:
     """Each record, or what is wrong with it. Bodies are not read.
 
     A last record that stops short was never acknowledged, so it is passed over in silence.
     """
-    offset = 0
     while offset + FRAME_SIZE <= size:
         fields = _parse_frame(read(offset, FRAME_SIZE))
         if fields is None:

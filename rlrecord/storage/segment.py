@@ -6,7 +6,7 @@ Sealing writes these files out. Until then a scan reads the same tables straight
 import functools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,13 +19,14 @@ from rlrecord.format.columns import Column, columns_of, merge_columns
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry, check_version
 from rlrecord.format.layout import Layout
-from rlrecord.storage import disk
+from rlrecord.storage import disk, heads
 from rlrecord.storage.location import Location, policy_folder, segment_of
 from rlrecord.storage.records import Record, read_body, read_records, unpack_part
 
 ROW_GROUP_BYTES = 8 * 2**20
 # Images fill a row group in so few rows that its fixed costs would outweigh them.
 _IMAGE_FACTOR = 3
+_NEWEST_ITERATIONS = 3
 # An env's rewards may be ints in one batch and floats in the next.
 _ALWAYS_FLOAT = ("rewards", "prev_rewards")
 
@@ -71,42 +72,56 @@ class Segment:
     Args:
         content: A file descriptor, which the segment then owns, or the journal's bytes.
         on_damage: Told of each damaged record, which is then left out. Without it, damage is raised.
+        earlier: The journal's first records, from an earlier reading.
     """
 
     def __init__(
-        self, location: Location, content: int | bytes, on_damage: Callable[[DamageError], None] | None = None
+        self,
+        location: Location,
+        content: int | bytes,
+        on_damage: Callable[[DamageError], None] | None = None,
+        earlier: Sequence[Record] = (),
     ) -> None:
         self.location = location
         self.name = segment_of(location.name)
-        #: The writer, its host, and what it knew of the run and the policies.
-        self.description: dict[str, Any] = {}
+        self._newest_apart = 0
         self._content = _Content(content)
-        self._records: list[Record] = []
-        for record in read_records(self._content.read, self._content.size, str(location)):
+        self._records = list(earlier)
+        start = earlier[-1].end if earlier else 0
+        for record in read_records(self._content.read, self._content.size, str(location), start):
             try:
                 if isinstance(record, DamageError):
                     raise record
                 if "batch" not in record.head:
                     check_version(record.head, str(location))
-                    self.description = record.head
-                    continue
-                if on_damage is not None:
+                elif on_damage is not None:
                     self._body(record)
                 self._records.append(record)
             except DamageError as error:
                 if on_damage is None:
                     raise
                 on_damage(error)
+        #: The writer, its host, and what it knew of the run and the policies.
+        self.description = next((record.head for record in reversed(self._records) if "batch" not in record.head), {})
 
     @classmethod
     def open(cls, location: Location, on_damage: Callable[[DamageError], None] | None = None) -> "Segment":
-        content = os.open(location.path, os.O_RDONLY) if location.is_local else location.fs.cat_file(location.path)
-        return cls(location, content, on_damage)
+        """For a scan. Its files have small row groups for the newest iterations, which are asked for most."""
+        if not location.is_local:
+            segment = cls(location, location.fs.cat_file(location.path), on_damage)
+        else:
+            fd = os.open(location.path, os.O_RDONLY)
+            stat = os.fstat(fd)
+            segment = cls(location, fd, on_damage, () if on_damage else heads.cache.recall(location.path, stat))
+            if on_damage is None:
+                heads.cache.keep(location.path, stat, segment._records)
+        segment._newest_apart = _NEWEST_ITERATIONS
+        return segment
 
     def files(self, known: KnownColumns | None = None) -> list["SegmentFile"]:
         """One file for each policy, and one more wherever a column changes to a type that cannot be shared."""
         known = known or {}
-        slots = [_Slot(*described, record) for record in self._records for described in record.entries()]
+        slots = [_Slot(*described, record) for record in self._records for described in record.entries]
         by_policy: dict[Any, list[_Slot]] = {}
         for slot in slots:
             if slot.entry.rows:
@@ -128,7 +143,7 @@ class Segment:
             # Some file systems take two folders that differ in case for one.
             count = counts[folder.lower()] = counts.get(folder.lower(), -1) + 1
             name = f"{self.name}_{count:04}.parquet" if count else f"{self.name}.parquet"
-            groups = _row_groups(own, [] if files else empty)
+            groups = _row_groups(own, [] if files else empty, self._newest_apart)
             files.append(SegmentFile(self, f"{folder}/{name}", self._footer(policy_id, columns, groups), groups))
         return files
 
@@ -186,10 +201,12 @@ class Segment:
 
     def _footer(self, policy_id: Any, columns: dict[str, Column], groups: list[list[_Slot]]) -> Footer:
         layouts: dict[Layout, int] = {}
-        entries = [
-            [slot.entry._replace(layout=layouts.setdefault(slot.layout, len(layouts))) for slot in group]
-            for group in groups
-        ]
+
+        def entry_of(slot: _Slot) -> PartEntry:
+            index = layouts.setdefault(slot.layout, len(layouts))
+            return slot.entry._replace(layout=index) if index else slot.entry
+
+        entries = [list(map(entry_of, group)) for group in groups]
         writer_id = self.description.get("writer_id") or self.name.partition("-")[2].partition("-")[0]
         policy = self.description.get("policies", {}).get(str(policy_id), {})
         return Footer(
@@ -234,14 +251,17 @@ class SegmentFile:
             pass
 
 
-def _row_groups(slots: list[_Slot], empty: list[_Slot]) -> list[list[_Slot]]:
+def _row_groups(slots: list[_Slot], empty: list[_Slot], newest_apart: int) -> list[list[_Slot]]:
+    changes = [
+        index for index in range(1, len(slots)) if slots[index].entry.iteration != slots[index - 1].entry.iteration
+    ]
+    apart = {id(slots[index]) for index in changes[len(changes) - min(newest_apart, len(changes)) :]}
     groups: list[list[_Slot]] = [[]]
     size = 0
-    if empty:
-        slots = sorted([*slots, *empty], key=lambda slot: slot.entry[:2])
-    for slot in slots:
+    for slot in sorted([*slots, *empty], key=lambda slot: slot.entry[:2]) if empty else slots:
         if slot.entry.rows:
-            if size and size + slot.size > ROW_GROUP_BYTES * (_IMAGE_FACTOR if slot.layout.images else 1):
+            limit = ROW_GROUP_BYTES * (_IMAGE_FACTOR if slot.layout.images else 1)
+            if size and (size + slot.size > limit or id(slot) in apart):
                 groups.append([])
                 size = 0
             size += max(slot.size, 1)
