@@ -15,7 +15,7 @@ from ray.rllib.algorithms.impala import IMPALA
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Padding, Part
 from rlrecord.rllib.batches import part_of
-from rlrecord.rllib.describe import describe_run
+from rlrecord.rllib.describe import describe_run, distribution_name, module_distribution
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.options import RecordOptions
 from rlrecord.rllib.recorder import Notice, count_nodes
@@ -175,7 +175,7 @@ class LearnerRecorder:
         if self._writer is None:
             self._writer = self._options.open_writer(config, notice.log_dir if notice else None)
             rank = torch.distributed.get_rank() if config.num_learners > 1 else 0
-            trial = {"trial_id": notice.trial_id} if notice and notice.trial_id else {}
+            trial = {"trial": notice.trial} if notice and notice.trial else {}
             self._writer.describe(run=describe_run(config, "learner") | {"learner": rank} | trial)
         for part in batch.parts:
             if part.policy_id not in self._described:
@@ -244,9 +244,7 @@ class LearnerDriver:
 
     def _announce(self, iteration: int) -> None:
         algorithm = self._algorithm
-        notice = Notice(
-            iteration, str(algorithm.logdir), None if algorithm.trial_id == "default" else algorithm.trial_id
-        )
+        notice = Notice(iteration, str(algorithm.logdir), getattr(algorithm._storage, "trial_dir_name", None))
         # An actor runs its calls in order, so there is no need to wait.
         self._ask(lambda recorder: setattr(recorder, "notice", notice), timeout_s=0)
 
@@ -288,6 +286,7 @@ def _describe_module(learner: Any, module_id: Id) -> dict[str, Any]:
     return {
         "observation_space": space_to_json(module.observation_space),
         "action_space": space_to_json(module.action_space),
+        "action_distribution": distribution_name(module_distribution(module)),
         "transforms": {
             "normalized_actions": bool(config.normalize_actions),
             "n_step": int(max(n_step) if isinstance(n_step, tuple | list) else n_step),

@@ -141,6 +141,8 @@ def test_ppo_stores_a_batch_once_however_many_epochs_and_without_padding(tmp_pat
     assert frame.groupby("iteration").batch_id.nunique().to_dict() == {1: 1, 2: 1}
     assert frame.groupby("iteration").loss_mask.sum().to_dict() == {1: 20, 2: 20}
     assert frame.advantages.notna().all()
+    taken = rlrecord.open(tmp_path / "run").action_probs()[frame.index, frame.actions]
+    np.testing.assert_allclose(np.log(taken), frame.action_logp, atol=1e-5)
     assert (np.stack(frame.obs)[:, 0] != 0).all()  # The env's token, where padding has 0.
     # In the env's order, and each chunk of an episode ends with the row that PPO adds to bootstrap from.
     t = np.stack(frame.obs)[:, 1] * 64
