@@ -63,7 +63,9 @@ class EnvLog:
     def add(self, agent_id: Any, info: Any) -> None:
         """Note a reset or a step of a single-agent env."""
         self.env_t += 1
-        self._visits[agent_id].append(Visit(self.env_t, snapshot(info)))
+        # This runs at every step of every sub-env, where the calls that it avoids would be most of its cost.
+        visit = tuple.__new__(Visit, (self.env_t, snapshot(info) if info else {}, True, False))
+        self._visits[agent_id].append(visit)
 
     def add_joint(
         self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
@@ -103,7 +105,7 @@ class EnvLog:
         if self.waiting(agent_id) < count:
             return None
         visits = self._visits[agent_id]
-        steps = Steps(self._taken[agent_id], [*(visits.popleft() for _ in range(count)), visits[0]])
+        steps = Steps(self._taken[agent_id], [visits.popleft() for _ in range(count)] + [visits[0]])
         self._taken[agent_id] += count
         return steps
 

@@ -50,7 +50,7 @@ def columns_of(episode: Any, eps_id: Any) -> dict[str, Any]:
         "truncateds": truncateds,
         "infos": infos[:-1],
         "new_infos": infos[1:],
-        "eps_id": np.full(rows, eps_id, object if isinstance(eps_id, str) else None),
+        "eps_id": np.array([eps_id], object if isinstance(eps_id, str) else None).repeat(rows),
         "t": t,
         "env_t": t,
     }
