@@ -1,6 +1,7 @@
 import itertools
 import json
 import shutil
+import time
 from pathlib import Path
 
 import pandas as pd
@@ -135,6 +136,7 @@ def test_eight_processes_write_while_one_reads(tmp_path):
             writer.stdin.close()
         while any(writer.poll() is None for writer in writers):
             seen.append(numbers_by_source(tmp_path))
+            time.sleep(0.02)
     finally:
         for writer in writers:
             writer.kill()

@@ -230,6 +230,7 @@ def test_many_files_open_only_if_sixteen_reads_wait_together(tmp_path, monkeypat
     fs.rm(url, recursive=True)
 
 
+@pytest.mark.skipif(fsspec.__version__.startswith("2025"), reason="Its dir:// cannot read ranges of local files")
 def test_a_file_system_with_real_folders(tmp_path):
     url, options = "dir://run", {"path": str(tmp_path), "target_protocol": "file"}
     with rlrecord.Writer(url, storage_options=options, max_file_bytes=1) as writer:
