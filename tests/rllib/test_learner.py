@@ -164,6 +164,7 @@ def test_only_the_modules_that_are_trained_are_stored(tmp_path):
     assert set(pd.read_parquet(tmp_path / "run").policy_id) == {"stayer", "joiner"}
 
 
+@pytest.mark.skipif(ray.__version__.startswith("2.44."), reason="It cannot shard a batch without minibatches.")
 def test_two_remote_learners_each_store_their_own_batches(tmp_path):
     config = witnessed(ppo(model=LSTM, **WHOLE).learners(num_learners=2), tmp_path)
     with built(rlrecord.record(config, tmp_path / "run", source="learner")) as algorithm:
@@ -220,7 +221,10 @@ def test_bc_stores_each_batch_that_it_draws(tmp_path, source):
 def test_bc_on_rllibs_own_input(tmp_path):
     config = small(BCConfig, None).reporting(min_sample_timesteps_per_iteration=0)
     config.environment(observation_space=OBSERVATIONS, action_space=CHOICES)
-    config.offline_data(input_=store(tmp_path / "data", scripted([10] * 20)), dataset_num_iters_per_learner=2)
+    steps = pd.DataFrame({key: list(values) for key, values in scripted([10] * 20).items()})
+    steps.drop(columns=["t", "eps_id"]).to_parquet(tmp_path / "steps.parquet")
+    config.offline_data(input_=str(tmp_path / "steps.parquet"), dataset_num_iters_per_learner=2)
+    config.offline_data(map_batches_kwargs={"concurrency": 1}, input_read_method_kwargs={"override_num_blocks": 1})
     run(witnessed(config, tmp_path), tmp_path / "run")
     assert_true_to_witness(recorded(tmp_path / "run"), seen_by(tmp_path))
     assert len(recorded(tmp_path / "run")) == 4
