@@ -65,12 +65,15 @@ class Mixer:
         block = int(self._block_rows.max())
         # The order of a stream depends on the capacity, and should be the same with prefetch turned off.
         batches = max(plan.prefetch, 2) + 2
-        passing = _DECODING * int(np.diff(loader.starts).max()) + 2 * block + batches * self._batch_rows
+        loading = _DECODING * int(np.diff(loader.starts).max()) + 2 * block
+        drawing = batches * self._batch_rows
         # Slots and cards take a few words for each row, and for each step of padding.
         slots = max(self._rows, self._count * (plan.window or 1)) / self._rows
         row_bytes = loader.row_bytes + 8 + 24 * slots
         fitting = int(plan.memory_budget // row_bytes)
-        return min(self._rows, max(fitting - passing, fitting // 4, block + self._batch_rows))
+        if self._rows + max(loading, drawing) <= fitting:  # Held whole, it is loaded before any batch is drawn.
+            return self._rows
+        return min(self._rows, max(fitting - loading - drawing, fitting // 4, block + self._batch_rows))
 
     @property
     def in_memory(self) -> bool:

@@ -1,10 +1,11 @@
 """Reads row groups on other threads, a little before they are needed."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.storage import threads
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ class ReadAhead(Generic[T]):
         self._chunks = chunks
         self._read = read
         self._position = {chunk: position for position, chunk in enumerate(chunks)}
-        self._started: dict[Chunk, Future[T]] = {}
+        self._started: dict[Chunk, Callable[[], T]] = {}
         self._next = 0
         self._pool = ThreadPoolExecutor(_THREADS, "rlrecord-read")
 
@@ -26,9 +27,9 @@ class ReadAhead(Generic[T]):
         if len(self._chunks) == 1:
             return self._read(chunk)
         for upcoming in self._chunks[self._next : self._position[chunk] + _THREADS + 1]:
-            self._started[upcoming] = self._pool.submit(self._read, upcoming)
+            self._started[upcoming] = threads.begin(self._pool, self._read, upcoming)
             self._next += 1
-        return self._started.pop(chunk).result()
+        return self._started.pop(chunk)()
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

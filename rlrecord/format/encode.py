@@ -55,14 +55,12 @@ def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.Report
     reserved = outline(part.reserved) if part.reserved else NOTHING
     layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
     buffers: list[Sequence[Buffer]] = [
-        (np.ascontiguousarray(value),)
-        if leaf.form.kind == "array" and leaf.follows is None and leaf.form.per != "part"
-        else _encode_leaf(leaf, value, layout, leaves, report)
-        for leaf, value in zip(layout.leaves, leaves.values, strict=True)
+        (np.ascontiguousarray(value),) if is_raw else _encode_leaf(leaf, value, layout, leaves, report)
+        for leaf, is_raw, value in zip(layout.leaves, layout.is_raw, leaves.values, strict=True)
     ]
     agents, codes = _encode_agents(part, leaves)
     buffers.append(codes)
-    return EncodedPart(layout, leaves.rows, agents, buffers, _encode_extras(part, batch_extras, leaves, report))
+    return EncodedPart(layout, leaves.rows, agents, buffers, _encode_extras(part, batch_extras, layout, leaves, report))
 
 
 def _encode_leaf(leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report: values.Report) -> Sequence[Buffer]:
@@ -86,19 +84,19 @@ def _string_buffers(rows: list[Any], name: str) -> list[Buffer]:
 
 
 def _drop_repeated_rows(new_obs: Array, obs: Array) -> Sequence[Buffer]:
-    new_words, words = (_as_words(array) for array in (new_obs, obs))
-    kept = np.ones(len(new_obs), bool)
-    # A few rows at a time keep the comparison's result in the cache.
-    step = max(1, 2**17 // words.shape[1])
-    for start in range(0, len(kept) - 1, step):
-        stop = min(start + step, len(kept) - 1)
-        kept[start:stop] = (new_words[start:stop] != words[start + 1 : stop + 1]).any(axis=1)
-    return kept, new_words[kept]
-
-
-def _as_words(array: Array) -> Array:
-    rows = raw_bytes(array).reshape(len(array), -1)
-    return rows if rows.shape[1] % 8 else rows.view(np.uint64)
+    rows = len(new_obs)
+    new_bytes, old_bytes = (raw_bytes(array).reshape(rows, -1) for array in (new_obs, obs))
+    new, old, width = pa.py_buffer(new_bytes), pa.py_buffer(old_bytes), new_bytes.shape[1]
+    kept = np.ones(rows, bool)
+    # Nearly all rows repeat, and comparing a run of them as one buffer is fastest.
+    step = max(16, 2**19 // width)
+    for start in range(0, rows - 1, step):
+        stop = min(start + step, rows - 1)
+        if new[start * width : stop * width].equals(old[(start + 1) * width : (stop + 1) * width]):
+            kept[start:stop] = False
+        else:
+            kept[start:stop] = (new_bytes[start:stop] != old_bytes[start + 1 : stop + 1]).any(axis=1)
+    return kept, new_bytes[kept]
 
 
 def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequence[Buffer]]:
@@ -147,13 +145,15 @@ def _checked_id(value: Any, name: str) -> Id:
     raise BatchError(f"{name} is {value!r}; expected a string or a 64-bit int.")
 
 
-def _encode_extras(part: Part, batch_extras: dict[str, Any], leaves: Leaves, report: values.Report) -> str | None:
+def _encode_extras(
+    part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves, report: values.Report
+) -> str | None:
     extras = {
         "batch": batch_extras,
         "part": part.extras,
         "padding": part.padding and [int(part.padding.length), bool(part.padding.stacked)],
         "padding_values": {str(index): value for index, value in leaves.padding_values.items()},
-        "leaves": {str(i): leaves.values[i] for i, form in enumerate(leaves.forms) if form.per == "part"},
+        "leaves": {str(index): leaves.values[index] for index in layout.per_part},
     }
     extras = {key: value for key, value in extras.items() if value}
     return values.dumps(extras, "extras", report).decode() if extras else None

@@ -80,6 +80,12 @@ class Layout:
         self.reserved = _name_leaves(*reserved)
         self.index = {leaf.name: number for number, leaf in enumerate(self.leaves)}
         arrays = {i: leaf.form for i, leaf in enumerate(self.leaves) if leaf.form.kind in ("array", "ragged")}
+        #: For each leaf, whether its array is journalled as it is.
+        self.is_raw = [
+            leaf.form.kind == "array" and not leaf.follows and leaf.form.per != "part" for leaf in self.leaves
+        ]
+        #: The leaves that are kept with the extras.
+        self.per_part = [i for i, leaf in enumerate(self.leaves) if leaf.form.per == "part"]
         #: The wide leaves of single bytes, which compress well.
         self.images = [i for i, form in arrays.items() if form.is_wide and parse_dtype(form.dtype).itemsize == 1]
         #: Whether every array has a dtype that Python's buffer protocol knows.

@@ -1,8 +1,9 @@
 """Checks a caller's columns and takes them apart into leaves with one value per row."""
 
 import functools
+import operator
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +18,12 @@ from rlrecord.format.values import MAX_DEPTH
 INFO_COLUMNS = ("infos", "new_infos")
 #: How the names start of the columns that may have a value for each sequence.
 SEQUENCE_STATES = ("state_in", "next_state_in")
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 class Leaves(NamedTuple):
     tree: Tree
-    forms: list[Form]
+    forms: Sequence[Form]
     #: For each leaf, an array or a list without padding.
     values: list[Any]
     rows: int
@@ -35,17 +37,41 @@ def take_apart(part: Part) -> Leaves:
             f"Expected a mapping from column names to arrays, found {type(part.columns).__name__}. "
             'Pass something like {"obs": obs, "actions": actions, "rewards": rewards}.'
         )
+    values = list(part.columns.values())
+    if part.padding is None and set(map(type, values)) == {np.ndarray}:
+        plain = _plain_outline(tuple(part.columns), tuple(map(_DTYPE_AND_SHAPE, values)))
+        if plain is not None:
+            return Leaves(*plain, values, len(values[0]), {})
+    return _take_apart(part.columns, part.padding)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, ...]], ...]) -> Outline | None:
+    """The outline of a flat batch of arrays, unless their values have a say in it."""
+    kinds = {
+        dtype.kind for key, (dtype, _) in zip(keys, arrays, strict=True) if key not in INFO_COLUMNS or dtype.kind != "O"
+    }
+    if "seq_lens" in keys or kinds & {"O", "U"}:
+        return None
+    stand_ins = {
+        key: np.broadcast_to(np.zeros((), dtype), shape) for key, (dtype, shape) in zip(keys, arrays, strict=True)
+    }
+    leaves = _take_apart(stand_ins, None)
+    return leaves.tree, tuple(leaves.forms)
+
+
+def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:
     paths: list[Path] = []
     values: list[Any] = []
-    tree = ("dict", _flatten(part.columns, (), paths, values))
+    tree = ("dict", _flatten(columns, (), paths, values))
     lengths = list(map(len, values))
-    if part.padding is None and ("seq_lens",) not in paths:
+    if padding is None and ("seq_lens",) not in paths:
         rows = lengths[0] if lengths else 0
         if lengths.count(rows) != len(lengths):
             other = next(index for index, length in enumerate(lengths) if length != rows)
             raise _unequal(f"{_show(paths[0])} has {rows} rows", paths[other], lengths[other])
         return Leaves(tree, list(map(_form_of, values, paths)), values, rows, {})
-    return _take_apart_sequences(tree, paths, values, part.padding)
+    return _take_apart_sequences(tree, paths, values, padding)
 
 
 def outline(examples: Mapping[str, Any]) -> Outline:

@@ -133,7 +133,7 @@ def _signature(value: Any, depth: int) -> Any:
         return None
     for item in items:
         inner = type(item)
-        if inner not in _SCALARS and (inner := _signature(item, depth - 1)) is None:
+        if inner not in _SCALARS and (inner is not dict or item) and (inner := _signature(item, depth - 1)) is None:
             return None
         signature.append(inner)
     return tuple(signature)

@@ -1,8 +1,10 @@
 """Encoding one of a segment's files as Parquet."""
 
 import base64
+import inspect
 import zlib
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import orjson
@@ -11,10 +13,16 @@ import pyarrow.parquet as pq
 
 from rlrecord.format.footer import FOOTER_KEY, Footer
 from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
+from rlrecord.storage import threads
 from rlrecord.storage.checksums import BLANK, chunk_range, fill_in, footer_start
 
 _PAGE_BYTES = 2**20
-_WITH_STATISTICS = ("eps_id", "agent_id", "phase", "iteration", "batch_id")
+_CONTEXT_NUMBERS = ("iteration", "batch_id", "written_at")
+_WITH_STATISTICS = ("eps_id", "iteration")
+# Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
+_PAGE_ROWS = (
+    {"max_rows_per_page": 2**20} if "max_rows_per_page" in inspect.signature(pq.ParquetWriter).parameters else {}
+)
 
 
 class Content(Protocol):
@@ -30,12 +38,16 @@ def encode_file(file: Content) -> list[Any]:
     names = footer.schema.names
     document = footer.to_json()
     sink = pa.BufferOutputStream()
-    writer = None
-    for group in range(len(footer.row_groups)):
-        table = pa.table(file.assemble(group, names))
-        writer = writer or pq.ParquetWriter(sink, table.schema, **_options(footer))
-        writer.write_table(table, row_group_size=max(len(table), 1))
-    assert writer is not None
+    tables = (pa.table(file.assemble(group, names)) for group in range(len(footer.row_groups)))
+    table = next(tables)
+    writer = pq.ParquetWriter(sink, table.schema, **_options(footer))
+    # Each row group is compressed while the next is assembled.
+    with ThreadPoolExecutor(1, "rlrecord-compress") as pool:
+        for _ in footer.row_groups[1:]:
+            wait = threads.begin(pool, _write_group, writer, table)
+            table = next(tables)
+            wait()
+    _write_group(writer, table)
     # The tables' repeated text is dictionary-encoded, which is faster to write, but readers should
     # see plain strings. So the Arrow schema that they restore is given here and not taken from the tables.
     # Every reader decodes it anew, so its copy of the footer is without what grows with the file.
@@ -57,6 +69,10 @@ def encode_file(file: Content) -> list[Any]:
     return [data[:start], fill_in(bytes(data[start:]), [zlib.crc32(data[first:end]) for first, end in ranges])]
 
 
+def _write_group(writer: pq.ParquetWriter, table: pa.Table) -> None:
+    writer.write_table(table, row_group_size=max(len(table), 1))
+
+
 def _options(footer: Footer) -> dict[str, Any]:
     encodings = {}
     for column in footer.columns.values():
@@ -64,18 +80,21 @@ def _options(footer: Footer) -> dict[str, Any]:
             encodings[column.name if column.encoding == "scalar" else f"{column.name}.list.element"] = (
                 "BYTE_STREAM_SPLIT"
             )
+    encodings |= dict.fromkeys(_CONTEXT_NUMBERS, "DELTA_BINARY_PACKED")
+    repeated = [name for name in footer.schema.names if name in CONTEXT_COLUMNS or is_side_column(name)]
     widest = max((column.row_bytes for column in footer.columns.values() if column.encoding == "bytes"), default=1)
     return {
         "compression": "zstd",
         "compression_level": 1,
-        "use_dictionary": [name for name in footer.schema.names if name in CONTEXT_COLUMNS or is_side_column(name)],
+        "use_dictionary": [name for name in repeated if name not in _CONTEXT_NUMBERS],
         "column_encoding": encodings,
         "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
-        "data_page_size": _PAGE_BYTES,
+        "data_page_size": 2 * _PAGE_BYTES,
         # Parquet looks at a page's size only between batches, and a page of images should stay in the cache.
-        "write_batch_size": max(8, min(8192, _PAGE_BYTES // widest)),
+        "write_batch_size": max(8, min(2**16, _PAGE_BYTES // widest)),
         # Version 2 compresses a page's values where they lie, which saves a copy of every image.
         "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",
         "write_page_checksum": True,
         "store_schema": False,
+        **_PAGE_ROWS,
     }
