@@ -23,41 +23,52 @@ from rlrecord.errors import (
 )
 
 if TYPE_CHECKING:
-    from rlrecord.conversion.convert import convert
+    from rlrecord.conversion.convert import Conversion, convert
     from rlrecord.dataset.dataset import Dataset, open
-    from rlrecord.rllib.reader import ParquetReader, input_from
-    from rlrecord.rllib.record import record
-    from rlrecord.rllib.replay import replay
-    from rlrecord.rllib.writer import ParquetWriter, output_to
+    from rlrecord.dataset.episodes import Trajectory
+    from rlrecord.dataset.joint import JointEpisode
+    from rlrecord.dataset.sampling.sampler import Sampler
+    from rlrecord.rllib.recording.record import record
+    from rlrecord.rllib.recording.writer import ParquetWriter, output_to
+    from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, input_from
+    from rlrecord.rllib.replaying.replay import replay
     from rlrecord.storage.writer import Writer
 
 _MODULES = {
+    "Conversion": "conversion.convert",
     "Dataset": "dataset.dataset",
-    "ParquetReader": "rllib.reader",
-    "ParquetWriter": "rllib.writer",
+    "JointEpisode": "dataset.joint",
+    "ParquetReader": "rllib.replaying.old_stack.reader",
+    "ParquetWriter": "rllib.recording.writer",
+    "Sampler": "dataset.sampling.sampler",
+    "Trajectory": "dataset.episodes",
     "Writer": "storage.writer",
     "convert": "conversion.convert",
-    "input_from": "rllib.reader",
+    "input_from": "rllib.replaying.old_stack.reader",
     "open": "dataset.dataset",
-    "output_to": "rllib.writer",
-    "record": "rllib.record",
-    "replay": "rllib.replay",
+    "output_to": "rllib.recording.writer",
+    "record": "rllib.recording.record",
+    "replay": "rllib.replaying.replay",
 }
 
 __all__ = [
     "BatchError",
     "ConfigError",
+    "Conversion",
     "ConversionError",
     "DamageError",
     "Dataset",
     "DatasetNotFoundError",
     "FormatError",
+    "JointEpisode",
     "ParquetReader",
     "ParquetWriter",
     "QueryError",
     "RLRecordError",
     "RLRecordWarning",
     "ReadError",
+    "Sampler",
+    "Trajectory",
     "VersionError",
     "WriteError",
     "Writer",

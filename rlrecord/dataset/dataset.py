@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from rlrecord.dataset.episodes import Trajectory
     from rlrecord.dataset.joint import JointEpisode
-    from rlrecord.dataset.sampler import Sampler
+    from rlrecord.dataset.sampling.sampler import Sampler
 
 Columns = str | Iterable[str] | None
 
@@ -212,7 +212,7 @@ class Dataset:
         prefetch: int = 2,
     ) -> "Sampler":
         """Shuffled batches of steps, windows or trajectories. `Sampler` explains the arguments."""
-        from rlrecord.dataset.sampler import Sampler
+        from rlrecord.dataset.sampling.sampler import Sampler
 
         return Sampler(
             self._scan,

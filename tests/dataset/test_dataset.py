@@ -313,7 +313,7 @@ def test_windows_cross_no_episode_or_agent(hunt):
 
 
 def test_the_sampler_takes_every_argument_of_its_class(hunt):
-    from rlrecord.dataset.sampler import Sampler
+    from rlrecord.dataset.sampling.sampler import Sampler
 
     def defaults(function):
         return {name: own.default for name, own in inspect.signature(function).parameters.items()}

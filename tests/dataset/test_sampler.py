@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import rlrecord
-from rlrecord.dataset import pool
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.sampler import Sampler
+from rlrecord.dataset.sampling import pool
+from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from tests.support.same import assert_same
 

@@ -13,7 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import rlrecord
-from rlrecord.rllib.replay_source import ReplaySource
+from rlrecord.rllib.replaying.source import ReplaySource
 from tests.support.local_ray import REPOSITORY
 from tests.support.logging_envs import ComeAndGo, key_of, read_log
 from tests.support.recordings import running, tiny

@@ -12,7 +12,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import rlrecord
-from rlrecord.rllib.replay_steps import full_batches
+from rlrecord.rllib.replaying.new_stack.steps import full_batches
 from rlrecord.storage.parquet_in import ParquetFile
 from tests.support.students import built, module_of, next_batch, small
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, play, teach, write

@@ -10,7 +10,7 @@ from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLe
 
 import rlrecord
 from rlrecord.dataset.scan import Scan
-from rlrecord.rllib.replay_stream import share_of
+from rlrecord.rllib.replaying.new_stack.stream import share_of
 from tests.support.students import agreement, built, recurrent_bc, small, steering_error, trained_module
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
 

@@ -1,0 +1,1 @@
+"""Shuffled batches for learners, within a budget of memory."""

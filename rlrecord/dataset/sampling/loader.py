@@ -1,0 +1,103 @@
+"""Reads any of a scan's rows for a sampler, and tells how much memory they take."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rlrecord.dataset import tables
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.sampling.pool import as_slice
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError
+from rlrecord.format.decode import missing_rows
+from rlrecord.format.dtypes import Array
+
+#: Given a chunk and its chosen columns, returns more columns, or ones to replace those. It must be
+#: picklable. It may run on another thread, and more than once for a chunk.
+Derive = Callable[[Chunk, dict[str, Array]], Mapping[str, Array]]
+#: Some of the rows that were asked for: their places among those, and their columns.
+Piece = tuple[Array, dict[str, Array]]
+
+_PROBED_ROWS = 64
+
+
+class Loader:
+    """Rows are numbered through the whole scan, in its order."""
+
+    def __init__(self, scan: Scan, names: Sequence[str], derive: Derive | None) -> None:
+        self.columns = tables.common_columns(scan, names)
+        self._chunks = [chunk for chunk in scan.chunks if chunk.rows]
+        #: The first row of each chunk, and last the number of rows.
+        self.starts = np.cumsum([0, *(chunk.rows for chunk in self._chunks)])
+        self._names = names
+        self._derive = derive
+
+    def read(self, rows: Array) -> Iterator[Piece]:
+        """These distinct rows, one chunk at a time."""
+        order = np.argsort(rows, kind="stable")
+        ordered = rows[order]
+        bounds = np.searchsorted(ordered, self.starts)
+        for index in np.flatnonzero(np.diff(bounds)):
+            first, end = bounds[index : index + 2]
+            arrays = self._decode(self._chunks[index])
+            if end - first < self._chunks[index].rows:
+                own = as_slice(ordered[first:end] - self.starts[index])
+                # A view would keep the whole chunk in memory.
+                arrays = {n: a[own].copy() if isinstance(own, slice) else a[own] for n, a in arrays.items()}
+            yield order[first:end], arrays
+            del arrays
+
+    @property
+    def examples(self) -> dict[str, Array]:
+        """For each column, an array without rows."""
+        return self._probe[0]
+
+    @property
+    def row_bytes(self) -> int:
+        """What a decoded row takes. For Python objects it is an estimate."""
+        return self._probe[1]
+
+    @cached_property
+    def _probe(self) -> tuple[dict[str, Array], int]:
+        columns = self.columns.values()
+        is_plain = not any(column.dtype == "object" or column.is_ragged for column in columns)
+        if is_plain and self._derive is None and len(columns) == len(self._names):
+            examples = {column.name: np.asarray(missing_rows(column, 0)) for column in columns}
+            return examples, sum(map(_row_bytes, examples.values()))
+        # Infos tend to grow during a run, and may begin late.
+        size = 0
+        for chunk in dict.fromkeys([self._chunks[0], self._chunks[-1]]):
+            arrays = self._decode(chunk)
+            size = max(size, sum(map(_row_bytes, arrays.values())))
+        return {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}, size
+
+    def _decode(self, chunk: Chunk) -> dict[str, Array]:
+        arrays = tables.chunk_arrays(chunk, self.columns, self._names)
+        if self._derive is not None:
+            for name, array in self._derive(chunk, dict(arrays)).items():
+                if len(array) != chunk.rows:
+                    raise ConfigError(f"derive gave {len(array)} rows of {name!r}; expected the chunk's {chunk.rows}.")
+                arrays[name] = array
+        return arrays
+
+
+def _row_bytes(array: Array) -> int:
+    size: int = array.dtype.itemsize * math.prod(array.shape[1:])
+    if array.dtype == object and len(array):
+        rows = array[np.linspace(0, len(array) - 1, _PROBED_ROWS).astype(int)]
+        size += sum(map(_object_bytes, rows.flat)) // _PROBED_ROWS
+    return size
+
+
+def _object_bytes(value: Any) -> int:
+    size = sys.getsizeof(value)
+    if isinstance(value, np.ndarray):
+        size += 0 if value.flags.owndata else value.nbytes
+        return size + (sum(map(_object_bytes, value.flat)) if value.dtype == object else 0)
+    if isinstance(value, dict):
+        return size + sum(map(_object_bytes, value.values()))
+    return size + (sum(map(_object_bytes, value)) if isinstance(value, list | tuple | set | frozenset) else 0)

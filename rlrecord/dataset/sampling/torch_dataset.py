@@ -1,0 +1,71 @@
+"""A sampler as a torch `IterableDataset`. Only `Sampler.to_torch` imports this module."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from rlrecord.dataset.sampling.sampler import Sampler
+from rlrecord.format.dtypes import is_small_float
+
+_MAX_WORKERS = 1024
+
+
+class TorchDataset(IterableDataset):
+    """Yields whole batches, so give `batch_size=None` to its `DataLoader`. Each pass has a new order.
+
+    Numbers become tensors without a copy. Text, objects and times become lists, and so does a column
+    that some steps of the batch lack, with None for those, since a tensor would hide that.
+    """
+
+    def __init__(self, sampler: Sampler, epoch: int, epochs: int) -> None:
+        self._sampler = sampler
+        self._parts: dict[tuple[int, int], Sampler] = {}
+        self._epochs = epochs
+        # Workers get a copy of this object for each pass, so only shared memory can count the passes.
+        # Each has its own counter, since they begin at different moments.
+        self._next_epoch = torch.full((_MAX_WORKERS,), epoch, dtype=torch.int64).share_memory_()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Begin the next pass with this epoch, also in persistent workers."""
+        self._sampler.set_epoch(epoch)
+        self._next_epoch.fill_(epoch)
+
+    def __iter__(self) -> Generator[dict[str, Any], None, None]:
+        info = get_worker_info()
+        sampler, worker, workers = self._sampler, 0, 1
+        if info is not None:
+            worker, workers = info.id, info.num_workers
+            if (worker, workers) not in self._parts:
+                self._parts[worker, workers] = sampler._for_worker(worker, workers)
+            sampler = self._parts[worker, workers]
+        epoch = int(self._next_epoch[worker])
+        # A later loader may have more workers.
+        self._next_epoch[worker::workers] = epoch + self._epochs
+        return _as_tensors(sampler._batches(epoch))
+
+
+def _as_tensors(batches: Generator[dict[str, Any], None, None]) -> Generator[dict[str, Any], None, None]:
+    try:
+        yield from map(_convert, batches)
+    finally:
+        batches.close()
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, dict):
+        return type(value)({key: _convert(item) for key, item in value.items()})
+    if isinstance(value, tuple):
+        return tuple(map(_convert, value))
+    if np.ma.isMaskedArray(value):
+        return value.tolist()
+    dtype = value.dtype
+    if is_small_float(dtype):
+        if not hasattr(torch, dtype.name):
+            return torch.from_numpy(value.astype(np.float32))
+        return torch.from_numpy(value.view(f"i{dtype.itemsize}")).view(getattr(torch, dtype.name))
+    if dtype.kind not in "biufc" or dtype.char in "gG":
+        return value.tolist()
+    return torch.from_numpy(value if dtype.isnative else value.astype(dtype.newbyteorder("=")))

@@ -1,0 +1,1 @@
+"""Recording from env runners and learners, on both API stacks."""

@@ -1,0 +1,163 @@
+"""Recording an env runner of the new API stack: its episodes, corrected by what the env reported."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrecord.errors import RLRecordWarning
+from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
+from rlrecord.rllib.episodes import DEFAULT_AGENT, columns_of
+from rlrecord.rllib.hooks import around
+from rlrecord.rllib.recording.describe import describe_module
+from rlrecord.rllib.recording.env_log import EnvLog
+from rlrecord.rllib.recording.last_steps import rescue_last_steps
+from rlrecord.rllib.recording.model_outputs import reserved_columns
+from rlrecord.rllib.recording.options import RecordOptions
+from rlrecord.rllib.recording.recorder import Recorder
+from rlrecord.rllib.rows import Trajectory, join
+
+_LOST_STEPS = (
+    "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
+    "Check whether a callback or a connector removes them."
+)
+
+
+class RunnerRecorder(Recorder):
+    def __init__(self, runner: Any, options: RecordOptions) -> None:
+        super().__init__(runner, options)
+        #: By episode id, the latest chunk and the log of each episode that may have steps to store.
+        self._open: dict[str, tuple[Any, EnvLog]] = {}
+        #: By sub-env, the log of its current episode.
+        self._logs: defaultdict[int, EnvLog] = defaultdict(EnvLog)
+        #: By episode and agent, a last step that RLlib left out of the episode.
+        self._rescued: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
+        self._reserved: dict[Id, dict[str, Any]] = {}
+        self._is_in_info = False
+
+    def describe(self, part: Part) -> dict[str, Any]:
+        agent_id = part.agent_id[0] if isinstance(part.agent_id, list) else part.agent_id
+        return describe_module(
+            self.runner, part.policy_id, agent_id if self.is_multi_agent else None, part.columns["obs"]
+        )
+
+    def listen(self) -> None:
+        """Attach to the runner's env, which it makes anew after a failure."""
+        env = self.runner.env
+        if self.is_multi_agent:
+            around(env, "reset", self._reset)
+            around(env, "step", self._step)
+        elif hasattr(env.unwrapped, "_add_info"):
+            around(env.unwrapped, "_add_info", self._add_info)
+        for episode, log in self._open.values():
+            if not episode.is_reset:
+                log.clear()  # A reset failed half way, and is tried again.
+
+    def begin(self, episode: Any, env_index: int) -> None:
+        self._logs[env_index] = log = EnvLog()
+        self._open[episode.id_] = episode, log
+
+    def record(self, samples: list[Any]) -> None:
+        """Store the steps since the last call. They are copied, for a local learner changes the episodes."""
+        returned = {episode.id_ for episode in samples}
+        # When it is asked for whole episodes, or an env fails, a runner throws away the episodes under way.
+        dropped = [episode for key, (episode, log) in self._open.items() if key not in returned and log.has_steps]
+        groups: defaultdict[tuple[Id, tuple[str, ...]], list[Trajectory]] = defaultdict(list)
+        env_steps = 0
+        for episode in (*samples, *dropped):
+            log = self._open.setdefault(episode.id_, (episode, EnvLog()))[1]
+            found = list(self._trajectories(episode, log))
+            if found and self.keeps(log):
+                env_steps += episode.env_steps()
+                for module_id, trajectory in found:
+                    groups[module_id, tuple(trajectory.columns)].append(trajectory)
+        self._open = {
+            episode.id_: (episode, self._open[episode.id_][1])
+            for episode in self._ongoing()
+            if episode is not None and episode.id_ in self._open
+        }
+        parts = [join(module_id, trajectories) for (module_id, _), trajectories in groups.items()]
+        for part in parts:
+            part.reserved = self._reserved_for(part)
+        self.store(parts, env_steps)
+
+    def _reserved_for(self, part: Part) -> dict[str, Any]:
+        if part.policy_id not in self._reserved:
+            module, ready = self.runner.module, self.runner._cached_to_module or None
+            if self.is_multi_agent and module is not None:
+                module, ready = module[part.policy_id], (ready or {}).get(part.policy_id)
+            self._reserved[part.policy_id] = reserved_columns(module, ready, part.columns["obs"])
+        return self._reserved[part.policy_id]
+
+    def _ongoing(self) -> list[Any]:
+        runner = self.runner
+        episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes  # As older Rays call it.
+        return episodes
+
+    def _trajectories(self, episode: Any, log: EnvLog) -> Iterator[tuple[Id, Trajectory]]:
+        own_episodes = {DEFAULT_AGENT: episode}
+        if self.is_multi_agent:
+            own_episodes = episode.agent_episodes | self._rescued.pop(episode.id_, {})
+        for agent_id, own in own_episodes.items():
+            rows = len(own)
+            if self.is_multi_agent and log.skip(agent_id, keep=rows):
+                warnings.warn(_LOST_STEPS, RLRecordWarning, stacklevel=2)
+            if not rows:
+                continue
+            columns = columns_of(own, episode.id_)
+            # A vector env with no sub-envs of its own has no other infos than those in the episode.
+            if steps := log.take(agent_id, rows):
+                given = [*columns["infos"], columns["new_infos"][-1]]
+                if not self.is_multi_agent and any(given):
+                    for visit, info in zip(steps.visits, given, strict=True):
+                        _add_missing(visit.info, info)
+                columns |= steps.columns()
+                if steps.visits[-1].truncated:
+                    # Older Rays call an episode terminated as well once all its agents are truncated.
+                    columns["terminateds"][-1] = False
+            # The multi-agent runner leaves this out for a module that has no other outputs.
+            if "weights_seq_no" not in columns:
+                columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)
+            if "action_logp" in columns:
+                columns["action_logp"] = _one_logp_a_step(columns["action_logp"])
+            yield own.module_id if self.is_multi_agent else DEFAULT_POLICY, Trajectory(agent_id, rows, columns)
+
+    def _add_info(self, add_info: Callable[..., Any], vector_infos: Any, info: Any, env_index: int) -> Any:
+        """Gymnasium's vector envs pass each sub-env's own info through here, and then each dict inside it."""
+        if self._is_in_info:
+            return add_info(vector_infos, info, env_index)
+        self._logs[env_index].add(DEFAULT_AGENT, info)
+        self._is_in_info = True
+        try:
+            return add_info(vector_infos, info, env_index)
+        finally:
+            self._is_in_info = False
+
+    def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = reset(*args, **kwargs)
+        for index, (obs, infos) in enumerate(zip(*result, strict=True)):
+            self._logs[index].add_joint(obs, infos, {}, {})
+        return result
+
+    def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
+        result = step(actions)
+        for index, (obs, _, terminateds, truncateds, infos) in enumerate(zip(*result, strict=True)):
+            self._logs[index].add_joint(obs, infos, terminateds, truncateds)
+            if any(terminateds.values()):
+                rescue_last_steps(self._ongoing(), index, obs, terminateds, self._rescued)
+        return result
+
+
+def _one_logp_a_step(logp: Any) -> Any:
+    """Without exploration RLlib gives zeros in the action's own dtype and shape, which would split the schema."""
+    if isinstance(logp, np.ndarray) and (logp.ndim > 1 or logp.dtype.kind != "f") and not logp.any():
+        return np.zeros(len(logp), np.float32)
+    return logp
+
+
+def _add_missing(info: Any, given: Any) -> None:
+    """Keep what a callback, or a wrapper of the vector env, added to an env's info."""
+    for key in given.keys() - info.keys():
+        info[key] = given[key]

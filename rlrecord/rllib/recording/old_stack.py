@@ -1,0 +1,183 @@
+"""Recording a `RolloutWorker`: its batches, corrected by what the env reported.
+
+A batch is joined from pieces, one for each agent and episode. Each piece is noted when RLlib postprocesses
+it, the last moment at which its agent is known, and stored when the batch that holds it is written.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+from rlrecord.format.batch import DEFAULT_POLICY, Part
+from rlrecord.rllib.batches import part_of
+from rlrecord.rllib.hooks import around
+from rlrecord.rllib.recording.describe import describe_policy
+from rlrecord.rllib.recording.env_log import EnvLog
+from rlrecord.rllib.recording.options import RecordOptions
+from rlrecord.rllib.recording.recorder import Recorder
+from rlrecord.rllib.rows import STEP_COLUMNS, Trajectory, concatenate, join, rows_of
+from rlrecord.storage.writer import Writer
+
+_KEY_COLUMNS = ("eps_id", "agent_index", "t")
+
+
+@dataclass
+class _Piece:
+    agent_id: Any
+    rows: int
+    #: RLlib's columns, of which the batch may lack some. None if the piece is not to be stored.
+    columns: dict[str, Any] | None = None
+    #: The columns that the env's log knows better.
+    corrections: dict[str, Any] | None = None
+
+
+#: A piece with its first row in its policy's batch.
+_Placed = tuple[_Piece, int]
+
+
+class WorkerRecorder(Recorder):
+    def __init__(self, worker: Any, options: RecordOptions, writer: Writer) -> None:
+        super().__init__(worker, options, writer)
+        self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
+        self._logs: defaultdict[Any, EnvLog] = defaultdict(EnvLog)
+        self._pieces: dict[tuple[Any, ...], deque[_Piece]] = {}
+        self._sampled: Any = None
+        self._placed: dict[Any, list[_Placed]] = {}
+        self._rows: dict[Any, int] = {}
+        if worker.async_env is not None:
+            around(worker.async_env, "poll", self._poll)
+            around(worker.async_env, "try_reset", self._try_reset)
+        around(worker.callbacks, "on_postprocess_trajectory", self._on_postprocess_trajectory)
+        around(worker.callbacks, "on_sample_end", self._on_sample_end)
+
+    def describe(self, part: Part) -> dict[str, Any]:
+        return describe_policy(self.runner.policy_map[part.policy_id])
+
+    def is_from_env(self, batch: Any) -> bool:
+        """Whether this is the batch just sampled, and none of it came from an offline input."""
+        return batch is self._sampled and all(
+            sum(piece.rows for piece, _ in self._placed[policy_id]) == rows for policy_id, rows in self._rows.items()
+        )
+
+    def record(self, batch: Any) -> None:
+        """Store the steps of the batch just sampled that came from the env."""
+        placed, self._placed, self._sampled = self._placed, {}, None
+        parts = []
+        for policy_id, pieces in placed.items():
+            own = _policy_batches(batch).get(policy_id)
+            given = part_of(own, policy_id) if own is not None else Part({})
+            # The user's `on_sample_end` may have changed values, which count, or dropped rows, which do not.
+            edited = given.columns if len(given.columns.get("eps_id", ())) == self._rows[policy_id] else {}
+            trajectories = [_trajectory(*found, edited) for found in pieces if found[0].columns is not None]
+            if trajectories:
+                parts.append(join(policy_id, trajectories))
+                parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
+        self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
+
+    def _poll(self, poll: Callable[[], Any]) -> Any:
+        result = observations, _, terminateds, truncateds, infos, _ = poll()
+        for env_id, obs in observations.items():
+            if not isinstance(obs, Exception):
+                self._logs[env_id].add_joint(obs, infos.get(env_id), terminateds[env_id], truncateds[env_id])
+        return result
+
+    def _try_reset(self, try_reset: Callable[..., Any], env_id: Any = None, **kwargs: Any) -> Any:
+        result = observations, infos = try_reset(env_id, **kwargs)
+        self._logs.pop(env_id, None)
+        # A remote env resets in the background, and its first observation comes with a later poll.
+        if isinstance(observations, Mapping):
+            for own_id, obs in observations.items():
+                if isinstance(obs, Mapping):
+                    self._logs[own_id] = EnvLog()
+                    self._logs[own_id].add_joint(obs, infos.get(own_id), {}, {})
+        return result
+
+    def _on_postprocess_trajectory(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
+        callback(**kwargs)
+        agent_id, episode = kwargs["agent_id"], kwargs["episode"]
+        columns = dict(dict.items(kwargs["postprocessed_batch"]))
+        piece = _Piece(agent_id, len(columns["t"]))
+        log = self._logs[episode.env_id]
+        if log.env_t != episode.length:
+            return  # The episode began before the writer did.
+        self._pieces.setdefault(_key(columns, 0), deque()).append(piece)
+        log.skip(agent_id, keep=piece.rows)  # RLlib leaves out pieces that an info marks as not for training.
+        # RLlib emits a finished agent's last piece again in each later fragment. The log gives its steps once.
+        steps = log.take(agent_id, piece.rows)
+        if steps is None or not self.keeps(log):
+            return
+        piece.columns, piece.corrections = columns, steps.columns()
+        n_step = self.runner.policy_map[kwargs["policy_id"]].config.get("n_step") or 1
+        if n_step > 1:
+            new_infos = piece.corrections["new_infos"]
+            piece.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: piece.rows]
+        elif not steps.visits[-1].observed:
+            piece.corrections |= _true_ending(columns, steps.visits[-1].truncated)
+
+    def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
+        self._sampled = kwargs["samples"]
+        batches = _policy_batches(self._sampled)
+        self._rows = {policy_id: own.count for policy_id, own in batches.items()}
+        self._placed = {policy_id: self._place(dict(dict.items(own))) for policy_id, own in batches.items()}
+        callback(**kwargs)
+
+    def _place(self, columns: dict[str, Any]) -> list[_Placed]:
+        """The pieces that a policy's batch was joined from."""
+        if not self._pieces or not all(name in columns for name in _KEY_COLUMNS):
+            return []
+        placed, row = [], 0
+        while row < len(columns["t"]):
+            key = _key(columns, row)
+            if key not in self._pieces:
+                row += 1
+                continue
+            piece = self._pieces[key].popleft()
+            if not self._pieces[key]:
+                del self._pieces[key]
+            placed.append((piece, row))
+            row += piece.rows
+        return placed
+
+
+def _policy_batches(batch: Any) -> dict[Any, Any]:
+    return batch.policy_batches if isinstance(batch, MultiAgentBatch) else {DEFAULT_POLICY: batch}
+
+
+def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
+    return tuple(columns[name][row] for name in _KEY_COLUMNS)
+
+
+def _trajectory(piece: _Piece, row: int, edited: Mapping[str, Any]) -> Trajectory:
+    columns = dict(piece.columns or {})
+    for name, value in edited.items():
+        if name != "seq_lens" and not name.startswith("state_in"):
+            columns[name] = rows_of(value, slice(row, row + piece.rows))
+    columns |= piece.corrections or {}
+    # Training and evaluation policies order their columns differently, and files must agree.
+    names = [*(name for name in STEP_COLUMNS if name in columns), *sorted(columns.keys() - STEP_COLUMNS)]
+    return Trajectory(piece.agent_id, piece.rows, {name: columns[name] for name in names})
+
+
+def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, Any]:
+    """For an agent that got no last observation, RLlib draws a random one and says `terminated`.
+
+    Repeat its latest instead, as the new API stack does, and tell how the episode really ended.
+    """
+    ending = {}
+    if "new_obs" in columns:
+        ending["new_obs"] = concatenate(
+            [rows_of(columns["new_obs"], slice(-1)), rows_of(columns["obs"], slice(-1, None))]
+        )
+    if is_truncated:
+        ending["terminateds"] = np.append(columns["terminateds"][:-1], False)
+        ending["truncateds"] = np.append(columns["truncateds"][:-1], True)
+    return ending
+
+
+def _count_env_steps(parts: list[Part]) -> int:
+    return len({step for part in parts for step in zip(part.columns["eps_id"], part.columns["env_t"], strict=True)})

@@ -1,0 +1,1 @@
+"""Training from a dataset: what both API stacks share, and a package for each."""

@@ -1,0 +1,1 @@
+"""`replay` on the new API stack."""

@@ -1,0 +1,72 @@
+"""RLlib's default modules take only vectors and images of floats. This gives them an env's observations so."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+
+from rlrecord.rllib.replaying.values import NEW_STACK_OBSERVATIONS, flat_size, flatten, map_leaves
+
+
+def encodable_space(space: Any) -> Any:
+    """The space itself if a default module takes it."""
+    if _keeps_shape(space):
+        return as_floats(space)
+    return spaces.Box(-math.inf, math.inf, (flat_size(space, NEW_STACK_OBSERVATIONS),), np.float32)
+
+
+def as_floats(space: Any) -> Any:
+    if isinstance(space, spaces.Box) and space.dtype.kind != "f":
+        return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32), dtype=np.float32)
+    return space
+
+
+class EncodableObservations(ConnectorV2):
+    """For evaluation in an env: does to each observation what `replay` does to those of the dataset.
+
+    Args:
+        adapted: The observation spaces to adapt. An agent with another one is left alone.
+    """
+
+    def __init__(
+        self,
+        input_observation_space: Any = None,
+        input_action_space: Any = None,
+        *,
+        adapted: Sequence[Any],
+        multi_agent: bool,
+        **kwargs: Any,
+    ) -> None:
+        self._adapted, self._multi_agent = list(adapted), multi_agent
+        super().__init__(input_observation_space, input_action_space, **kwargs)
+
+    def recompute_output_observation_space(self, input_observation_space: Any, input_action_space: Any) -> Any:
+        by_agent = input_observation_space.spaces if self._multi_agent else {None: input_observation_space}
+        self._spaces = {agent: space for agent, space in by_agent.items() if space in self._adapted}
+        self._outputs = {**by_agent, **{agent: encodable_space(space) for agent, space in self._spaces.items()}}
+        return spaces.Dict(self._outputs) if self._multi_agent else self._outputs[None]
+
+    def __call__(self, *, batch: Any, episodes: list[Any], **kwargs: Any) -> Any:
+        for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=True):
+            agent = episode.agent_id if self._multi_agent else None
+            observation, output = episode.get_observations(-1), self._outputs[agent]
+            # Older versions of Ray pass an agent's observation through here twice.
+            is_done = getattr(observation, "dtype", None) == np.float32 and np.shape(observation) == output.shape
+            if agent in self._spaces and not is_done:
+                episode.set_observations(at_indices=-1, new_data=_encodable(observation, self._spaces[agent]))
+                episode.observation_space = output
+        return batch
+
+
+def _encodable(observation: Any, space: Any) -> Any:
+    if _keeps_shape(space):
+        return np.asarray(observation, np.float32)
+    rows = map_leaves(lambda leaf, _: np.asarray(leaf)[None], observation, space)
+    return flatten(rows, space, NEW_STACK_OBSERVATIONS)[0]
+
+
+def _keeps_shape(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) in (1, 3)

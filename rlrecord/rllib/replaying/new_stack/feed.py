@@ -1,0 +1,169 @@
+"""Hands batches to a learner, in its own process, and completes them with what only its modules know."""
+
+import inspect
+import itertools
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import tree
+from gymnasium.spaces import Box
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+from rlrecord.format.batch import Id
+from rlrecord.rllib.replaying.new_stack.steps import DISCOUNT, END, RETURNS, Columns
+from rlrecord.rllib.replaying.values import OBSERVATION_KEYS
+
+#: Whether a learner asks its iterator for columns. In older versions of Ray it asks for finished batches.
+LEARNER_BATCHES_ITSELF = "minibatch_size" in inspect.signature(MiniBatchRayDataIterator).parameters
+
+_FEEDS: "weakref.WeakValueDictionary[str, Feed]" = weakref.WeakValueDictionary()
+
+
+class Supply(NamedTuple):
+    """One module's steps for one learner. It is picklable until `start` is called.
+
+    Attributes:
+        final_observations: See `ModuleSteps.final_observations`.
+        episodes: Whether the batches are trajectories for the learner's connectors.
+    """
+
+    start: Callable[[], Iterator[Columns]]
+    final_observations: Any
+    episodes: bool
+
+
+class Feed:
+    """A batch is made when the learner asks for it, so its value targets come from the latest weights."""
+
+    def __init__(self, learner: Any, supplies: Mapping[Id, Supply]) -> None:
+        self._learner = weakref.proxy(learner)
+        self._supplies = supplies
+        self._batches = {module_id: supply.start() for module_id, supply in supplies.items()}
+
+    def columns(self) -> dict[Id, Columns]:
+        """The next batch of each module, as tensors on the learner's device."""
+        found = {}
+        for module_id, batches in self._batches.items():
+            complete = self._connected if self._supplies[module_id].episodes else self._completed
+            batch = complete(module_id, next(batches))
+            # RLlib counts a batch's steps by its first column.
+            if not any(map(torch.is_tensor, batch.values())):
+                batch["loss_mask"] = torch.ones(len(tree.flatten(batch)[0]), dtype=torch.bool, device=self._device)
+            found[module_id] = dict(sorted(batch.items(), key=lambda item: not torch.is_tensor(item[1])))
+        return found
+
+    def batch(self) -> Any:
+        batches = {
+            module_id: SampleBatch(own, _zero_padded="seq_lens" in own) for module_id, own in self.columns().items()
+        }
+        return MultiAgentBatch(batches, sum(map(len, batches.values())))
+
+    @property
+    def _device(self) -> Any:
+        return self._learner._device
+
+    def _completed(self, module_id: Id, batch: Columns) -> Columns:
+        module = self._learner.module[module_id].unwrapped()
+        if END in batch:
+            discount, end = batch.pop(DISCOUNT), batch.pop(END)
+            is_open = discount > 0
+            if is_open.any():
+                ends, places = np.unique(end[is_open], return_inverse=True)
+                final = tree.map_structure(lambda rows: rows[ends], self._supplies[module_id].final_observations)
+                batch[RETURNS][is_open] += discount[is_open] * self._values(module, final, len(ends))[places]
+        if "mask" in batch:
+            batch["loss_mask"] = mask = batch.pop("mask")
+            batch["seq_lens"] = mask.sum(axis=1)
+        tensors = self._tensors(module, batch)
+        if "seq_lens" in batch:
+            tensors["state_in"] = self._initial_state(module, len(batch["seq_lens"]))
+        return tensors
+
+    def _tensors(self, module: Any, batch: Columns) -> Columns:
+        """Images travel as bytes as far as the device, also for a module that takes floats."""
+        tensors: Columns = convert_to_torch_tensor(batch, device=self._device)
+        if isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32:
+            tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if key in tensors}
+        return tensors
+
+    def _values(self, module: Any, observations: Any, count: int) -> Any:
+        batch = self._tensors(module, {"obs": observations})
+        if module.is_stateful():
+            batch["obs"] = tree.map_structure(lambda rows: rows.unsqueeze(1), batch["obs"])
+            batch["state_in"] = self._initial_state(module, count)
+        with torch.no_grad():
+            return module.compute_values(batch).reshape(count).cpu().numpy()
+
+    def _initial_state(self, module: Any, count: int) -> Any:
+        """A recorded state belongs to the network that was recorded, and means nothing to this one."""
+        state = convert_to_torch_tensor(module.get_initial_state(), device=self._device)
+        return tree.map_structure(lambda one: one.expand(count, *one.shape).contiguous(), state)
+
+    def _connected(self, module_id: Id, batch: Columns) -> Columns:
+        learner = self._learner
+        episodes = list(_episodes(batch, module_id if learner.config.is_multi_agent else None))
+        by_module = learner._learner_connector(
+            rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
+        )
+        tensors: Columns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
+        return tensors
+
+
+@dataclass(frozen=True)
+class FeedHandle:
+    """Stands where RLlib expects a Ray Data iterator. It is sent with every update, so it holds only a name."""
+
+    name: str
+
+    @classmethod
+    def new(cls) -> "FeedHandle":
+        return cls(uuid.uuid4().hex)
+
+    def attach(self, learner: Any, supplies: Mapping[Id, Supply]) -> None:
+        """In the learner's process. The feed lives as long as the learner."""
+        _FEEDS[self.name] = learner._rlrecord_feed = Feed(learner, supplies)
+
+    def batch(self) -> Any:
+        return _FEEDS[self.name].batch()
+
+    def iter_torch_batches(self, **options: Any) -> Iterator[dict[Id, Columns]]:
+        while True:
+            yield _FEEDS[self.name].columns()
+
+    def iter_batches(self, *, _finalize_fn: Callable[[Any], Any], **options: Any) -> Iterator[Any]:
+        """What a learner calls unless `LEARNER_BATCHES_ITSELF`."""
+        while True:
+            yield _finalize_fn({"batch": [self.batch()]})
+
+
+def _episodes(batch: Columns, module_id: Id | None) -> Iterator[Any]:
+    """An episode for each trajectory, or for each stretch of one that has gaps."""
+    bounds = np.cumsum([0, *batch["lengths"]])
+    if "t" in batch:
+        bounds = np.union1d(bounds, np.flatnonzero(np.diff(batch["t"]) != 1) + 1)
+    for start, stop in itertools.pairwise(bounds.tolist()):
+        steps = range(start, stop)
+        episode = SingleAgentEpisode(
+            observations=[*(_row(batch["obs"], i) for i in steps), _row(batch.get("new_obs", batch["obs"]), stop - 1)],
+            actions=[_row(batch["actions"], i) for i in steps],
+            rewards=list(batch["rewards"][start:stop]) if "rewards" in batch else [0.0] * len(steps),
+            terminated="terminateds" in batch and bool(batch["terminateds"][stop - 1]),
+            truncated="truncateds" in batch and bool(batch["truncateds"][stop - 1]),
+            len_lookback_buffer=0,
+            agent_id=module_id,
+            module_id=module_id,
+            multi_agent_episode_id=None if module_id is None else uuid.uuid4().hex,
+        )
+        yield episode.to_numpy()
+
+
+def _row(value: Any, row: int) -> Any:
+    return value[row] if isinstance(value, np.ndarray) else tree.map_structure(lambda rows: rows[row], value)

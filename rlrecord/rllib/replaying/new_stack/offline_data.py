@@ -1,0 +1,174 @@
+"""The `offline_data_class` through which an algorithm of the new API stack reads a dataset."""
+
+import functools
+import secrets
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray.rllib.algorithms.cql import CQLConfig
+from ray.rllib.offline.offline_data import OfflineData
+
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError
+from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import Array
+from rlrecord.rllib.replaying import checks
+from rlrecord.rllib.replaying.new_stack.connector import as_floats
+from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
+from rlrecord.rllib.replaying.new_stack.needs import Needs, needs_of
+from rlrecord.rllib.replaying.new_stack.steps import ModuleSteps
+from rlrecord.rllib.replaying.new_stack.stream import Stream
+from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.rllib.replaying.values import NEW_STACK_OBSERVATIONS, Converter, ValueForm
+
+#: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
+SPACES_KEY = "rlrecord_spaces"
+
+
+class _Module(NamedTuple):
+    scan: Scan
+    config: Any
+    needs: Needs
+    stored: ValueForm
+
+
+class ReplayData(OfflineData):
+    """RLlib makes it first, which checks the dataset. It then builds the learners, and sets `module_spec`."""
+
+    def __init__(self, config: Any) -> None:
+        # The base class would open the path with Ray Data's own reader.
+        self.config = config
+        self.iter_batches_kwargs: dict[str, Any] = {}
+        self.learner_handles: list[Any] = []
+        self._source: ReplaySource = config.input_config[SOURCE_ATTRIBUTE]
+        if config.input_ != str(self._source):
+            raise ConfigError(
+                f"Expected the input that replay set, {self._source}, found input_={config.input_!r}. "
+                "Call rlrecord.replay after everything else that changes the config."
+            )
+        self._modules = _checked_modules(config, self._source.open())
+        self._converters: dict[Id, Converter] = {}
+        self._module_spec: Any = None
+        self._handle: FeedHandle | None = None
+
+    @property
+    def module_spec(self) -> Any:
+        return self._module_spec
+
+    @module_spec.setter
+    def module_spec(self, spec: Any) -> None:
+        self._module_spec = spec
+        self._converters = {
+            module_id: _converter(module_id, module, spec.rl_module_specs[module_id])
+            for module_id, module in self._modules.items()
+        }
+
+    def sample(self, num_samples: int, return_iterator: bool = False, num_shards: int = 1, **ignored: Any) -> Any:
+        """A batch of `num_samples` steps for each module, or for each learner an iterator of such batches."""
+        if self._handle is None:
+            self._handle = self._start(num_samples)
+        # CQL takes whatever it gets for iterators.
+        if return_iterator or isinstance(self.config, CQLConfig):
+            return [self._handle] * len(self.learner_handles)
+        return self._handle.batch()
+
+    def _start(self, batch_steps: int) -> FeedHandle:
+        handle, learners, is_remote = FeedHandle.new(), self.learner_handles, bool(self.config.num_learners)
+        windows = ray.get(learners[0].apply.remote(_windows)) if is_remote else _windows(learners[0])
+        seed = self.config.seed if self._source.seed is None else self._source.seed
+        # Learners must agree on their shares even where no seed is given.
+        shared_seed = secrets.randbits(32) if seed is None else seed
+        budget = max(1, (self._source.memory_budget or MEMORY_BUDGET) // len(self._modules))
+        supplies: list[dict[Id, Supply]] = [{} for _ in learners]
+        for module_id, (scan, config, needs, _) in self._modules.items():
+            converter, window = self._converters[module_id], windows[module_id]
+            steps = ModuleSteps(scan, needs, converter, gamma=config.gamma, batch_steps=batch_steps, window=window)
+            ranks = range(len(learners))
+            starts: list[Any]
+            if is_remote and not needs.episodes:
+                starts = [Stream(steps, rank, len(ranks), shared_seed, seed is not None, budget) for rank in ranks]
+            else:
+                # Whole trajectories span row groups, so each learner reads its own shard of them.
+                batches = functools.partial(steps.batches, seed=seed, memory_budget=budget, world_size=len(ranks))
+                starts = [functools.partial(batches, rank=rank) for rank in ranks]
+            final = steps.final_observations()
+            for own, start in zip(supplies, starts, strict=True):
+                own[module_id] = Supply(start, final, needs.episodes)
+        if is_remote:
+            ray.get([learner.apply.remote(handle.attach, own) for learner, own in zip(learners, supplies, strict=True)])
+        else:
+            handle.attach(learners[0], supplies[0])
+        return handle
+
+
+def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
+    if "loss_mask" in scan.names:
+        scan = scan.narrow(row_filter=_is_trained_on)
+    spaces = config.input_config[SPACES_KEY]
+    scans = checks.match_policies(scan, _trained_modules(config))
+    for module_id in config.policies:
+        if any(space is None for space in spaces.get(module_id, [None])):
+            raise ConfigError(
+                f"Expected spaces for the policy {module_id!r}, found none in the config or in {scan.name}. Give the "
+                "config an env, or Dict spaces by agent with a policy_mapping_fn, and call rlrecord.replay last."
+            )
+    modules = {}
+    for module_id, own in scans.items():
+        module_config = config.get_config_for_module(module_id)
+        needs = needs_of(module_config)
+        checks.check_columns(own, dict.fromkeys(needs.required, needs.algorithm))
+        if "rewards" in needs.required:
+            checks.check_one_step(own, needs.algorithm)
+        modules[module_id] = _Module(own, module_config, needs, checks.stored_form(own, *spaces[module_id]))
+    return modules
+
+
+def _trained_modules(config: Any) -> list[Id]:
+    chosen = config.policies_to_train
+    trained = [
+        module_id
+        for module_id in config.policies
+        if chosen is None or (chosen(module_id, None) if callable(chosen) else module_id in chosen)
+    ]
+    if not trained:
+        raise ConfigError(f"Expected policies_to_train to choose some of {list(config.policies)}, found {chosen!r}.")
+    return trained
+
+
+def _is_trained_on(chunk: Chunk) -> Array:
+    """A recording from PPO's learner has a made-up row after each fragment."""
+    mask = chunk.numpy(["loss_mask"]).get("loss_mask")
+    return np.ones(chunk.rows, bool) if mask is None else np.ma.filled(mask, True).astype(bool)
+
+
+def _converter(module_id: Id, module: _Module, spec: Any) -> Converter:
+    """Into what the module takes, or with connectors of the user's into what those take."""
+    stored, config = module.stored, module.config
+    forms = (stored.observation_space, as_floats(stored.observation_space))
+    fits = any(checks.same_space(spec.observation_space, form, bounds=False) for form in forms)
+    is_flat = not fits and checks.is_flattened(spec.observation_space, stored.observation_space)
+    if config._learner_connector is not None:
+        is_flat = is_flat and config._env_to_module_connector is not None
+    elif not (fits or is_flat):
+        raise ConfigError(
+            f"Expected observations in the space of the module {module_id!r}, {spec.observation_space}, but "
+            f"{module.scan.name} has {stored.observation_space}. Use the env that was recorded. An env-to-module "
+            "connector that does more than flatten needs a learner connector that does the same."
+        )
+    if not checks.same_space(spec.action_space, stored.action_space, bounds=True):
+        raise ConfigError(
+            f"Expected actions in the space of the module {module_id!r}, {spec.action_space}, but "
+            f"{module.scan.name} has {stored.action_space}. Use the env that was recorded."
+        )
+    flattening = NEW_STACK_OBSERVATIONS if is_flat else None
+    wanted = ValueForm(stored.observation_space, stored.action_space, flattening, None, bool(config.normalize_actions))
+    return Converter(stored, wanted, bool(config.actions_in_input_normalized))
+
+
+def _windows(learner: Any) -> dict[Id, int | None]:
+    """How many steps each module takes at a time, if it is recurrent."""
+    modules = {module_id: module.unwrapped() for module_id, module in learner.module.items()}
+    return {key: int(own.model_config["max_seq_len"]) if own.is_stateful() else None for key, own in modules.items()}

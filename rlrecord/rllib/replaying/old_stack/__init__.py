@@ -1,0 +1,1 @@
+"""`ParquetReader`, and `replay` on the old API stack."""

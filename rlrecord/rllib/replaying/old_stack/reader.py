@@ -1,0 +1,161 @@
+"""`ParquetReader` and `input_from`: a dataset as the input of RLlib's old API stack."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.offline import InputReader, IOContext
+from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
+
+from rlrecord.dataset.dataset import Dataset
+from rlrecord.errors import ConfigError
+from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.rllib.replaying.checks import match_policies
+from rlrecord.rllib.replaying.old_stack.feeds import Feed, PolicyFeed, Reading, Unit, WrittenBatches
+from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
+from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.storage.listing import Paths
+
+_OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
+
+
+class ParquetReader(InputReader):
+    """Reads a dataset in place of RLlib's `JsonReader`, for ever.
+
+    On a worker, it gives each policy that is trained shuffled steps or whole trajectories of the worker's own
+    shard, in the form that the policy expects. Without a worker, it gives the batches as they were written.
+
+    Args:
+        path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
+            Without it, the path and these options come from the config's `input_config`.
+        ioctx: What RLlib passes to an input function.
+        storage_options: For the URL's file system.
+        seed: For the order. By default it is the config's.
+        memory_budget: Bytes of steps that the reader may hold. A larger shard is streamed.
+        unit: What to shuffle. By default steps, unless the algorithm or its model needs them in order.
+        columns: Columns to deliver besides those that the algorithm needs, as for a custom loss.
+
+    Raises:
+        ConfigError: If the dataset does not fit the worker's policies.
+    """
+
+    def __init__(
+        self,
+        path: Paths | Dataset | None = None,
+        ioctx: IOContext | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        memory_budget: int | None = None,
+        unit: Unit | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        self.ioctx = ioctx or IOContext()
+        config, worker = self.ioctx.config, self.ioctx.worker
+        given = dict(zip(_OPTIONS, (path, storage_options, seed, memory_budget, unit, columns), strict=True))
+        options = _from_input_config(self.ioctx.input_config) if path is None else {}
+        options |= {name: value for name, value in given.items() if value is not None}
+        unit, columns = _checked_choices(options.pop("unit", None), options.pop("columns", None))
+        self._source = options["path"] if isinstance(path, ReplaySource) else ReplaySource.of(**options)
+        self._scan = self._source.open()
+
+        scans = match_policies(self._scan, self._scan.policies if worker is None else _policies_to_feed(worker))
+        workers = config.get("num_env_runners") or 0
+        # The local worker samples only when it is asked to directly, so no rows are set aside for it.
+        shards = max(workers, 1) if self.ioctx.worker_index else 1
+        budget = self._source.memory_budget
+        reading = Reading(
+            steps=max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1),
+            seed=config.get("seed") if self._source.seed is None else self._source.seed,
+            rank=(self.ioctx.worker_index - 1) % shards,
+            world_size=shards,
+            memory_budget=budget and max(budget // len(scans), 1),
+            unit=unit,
+            columns=columns,
+        )
+        self._written = WrittenBatches(self._scan, reading)
+        self._feeds: dict[Id, Feed] = {}
+        if worker is not None:
+            check_policy_count(worker)
+            self._feeds = {name: PolicyFeed(scan, reading, worker.policy_map[name]) for name, scan in scans.items()}
+            # BC and MARWIL fail on a MultiAgentBatch, and give a SampleBatch their one policy's name themselves.
+            is_named_later = isinstance(config, MARWILConfig) or DEFAULT_POLICY in self._feeds
+            self._is_single = len(worker.policy_map) == 1 and is_named_later
+        elif config.get("postprocess_inputs"):
+            raise ConfigError(
+                "postprocess_inputs needs a policy, but this reader's IOContext has no worker. Give the config "
+                "input_=rlrecord.input_from(path), or turn postprocess_inputs off."
+            )
+        elif unit is not None or self._written.has_episodes:
+            self._feeds = {name: Feed(scan, reading) for name, scan in scans.items()}
+            self._is_single = list(scans) == [DEFAULT_POLICY]
+
+    def next(self) -> Any:
+        """At least `train_batch_size / num_env_runners` steps, as a `SampleBatch` or a `MultiAgentBatch`."""
+        if not self._feeds:
+            batches = self._written.next()
+            return batches[0] if len(batches) == 1 else concat_samples(batches)
+        own = {policy_id: feed.next() for policy_id, feed in self._feeds.items()}
+        if self._is_single:
+            return own.popitem()[1]
+        return MultiAgentBatch(own, max(batch.count for batch in own.values()))
+
+    def read_all_files(self) -> Iterator[Any]:
+        """Each batch of the whole dataset once, as it was written."""
+        return Dataset(self._scan).batches()
+
+    def __repr__(self) -> str:
+        return f"<rlrecord.ParquetReader of {self._source}>"
+
+
+def input_from(
+    path: Paths | Dataset,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    memory_budget: int | None = None,
+    unit: Unit | None = None,
+    columns: Sequence[str] | None = None,
+) -> Callable[[IOContext], ParquetReader]:
+    """What `config.offline_data(input_=...)` takes on the old API stack. The arguments are `ParquetReader`'s."""
+    source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
+    return input_of(source, *_checked_choices(unit, columns))
+
+
+def input_of(
+    source: Any, unit: Unit | None = None, columns: Sequence[str] = ()
+) -> Callable[[IOContext], ParquetReader]:
+    """A reader's factory for a `ReplaySource`. RLlib takes any callable but a real function for a path."""
+
+    def rlrecord_input(ioctx: IOContext) -> ParquetReader:
+        return ParquetReader(source, ioctx, unit=unit, columns=columns)
+
+    vars(rlrecord_input).update({SOURCE_ATTRIBUTE: source, "choices": (unit, columns)})
+    return rlrecord_input
+
+
+def _policies_to_feed(worker: Any) -> list[Id]:
+    trained = worker.get_policies_to_train()
+    return [policy_id for policy_id in worker.policy_map if policy_id in trained or not trained]
+
+
+def _from_input_config(input_config: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(input_config or {})
+    if "paths" in options:  # As RLlib's own DatasetReader calls it.
+        options.setdefault("path", options.pop("paths"))
+    if "path" not in options or options.keys() - _OPTIONS:
+        raise ConfigError(
+            f"Expected a path, or an input_config with 'path' and any of {', '.join(map(repr, _OPTIONS[1:]))}; found "
+            f"an input_config with the keys {list(options)}. Pass input_config={{'path': ...}} to offline_data()."
+        )
+    return options
+
+
+def _checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ...]]:
+    if unit not in (None, "step", "trajectory"):
+        raise ConfigError(f"unit is {unit!r}; expected 'step', 'trajectory' or None.")
+    names = [columns] if isinstance(columns, str) else () if columns is None else columns
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"columns is {columns!r}; expected a list of column names.")
+    return unit, tuple(names)

@@ -1,0 +1,64 @@
+"""`replay`: train from a dataset on either API stack."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from rlrecord.dataset.dataset import Dataset
+from rlrecord.errors import ConfigError
+from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.storage.listing import Paths
+
+Config = TypeVar("Config", bound=AlgorithmConfig)
+
+
+def replay(
+    config: Config,
+    path: Paths | Dataset | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    memory_budget: int | None = None,
+) -> Config:
+    """Make an algorithm train from a dataset. Call it last, before building.
+
+    Args:
+        config: Of either API stack. It is changed and returned. Without an env or spaces, it gets the dataset's.
+        path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
+            Without it, the config's `input_` is taken over.
+        storage_options: For the URL's file system.
+        seed: For the order of the steps. By default it is the config's.
+        memory_budget: Bytes of steps that a reading process may hold. A larger dataset is streamed.
+
+    Raises:
+        ConfigError: Now for a bad argument, and when the algorithm is built if the dataset does not fit it.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise ConfigError(f"Expected an AlgorithmConfig, such as BCConfig(), found {type(config).__name__}.")
+    options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
+    source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
+    if config.enable_env_runner_and_connector_v2:
+        from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
+
+        replay_new_stack(config, source)
+    else:
+        from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
+
+        replay_old_stack(config, source)
+    return config
+
+
+def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
+    given = config.input_
+    earlier = config.input_config.get(SOURCE_ATTRIBUTE)
+    source = earlier if earlier is not None and given == str(earlier) else getattr(given, SOURCE_ATTRIBUTE, None)
+    if isinstance(source, ReplaySource):
+        return source.with_options(**options)
+    if isinstance(given, str | os.PathLike | list | tuple | Dataset) and given not in ("sampler", "dataset"):
+        return ReplaySource.of(given, **options)
+    raise ConfigError(
+        f"Expected a path to replay, or a path or an input_from(...) as the config's input_, found input_={given!r}. "
+        "Call rlrecord.replay(config, path)."
+    )
