@@ -4,7 +4,7 @@
 change: every later release has to read the one as the other. A new format version adds a folder.
 """
 
-import os
+import contextlib
 import shutil
 import tempfile
 from collections import OrderedDict
@@ -87,8 +87,7 @@ def episodes():
 
 def freeze():
     FOLDER.mkdir()
-    with tempfile.TemporaryDirectory() as scratch:
-        os.chdir(scratch)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         with rlrecord.Writer("run", metadata={"note": "frozen"}) as writer:
             # A journal names its machine and its folder; this one belongs to none.
             writer._description.update(host="example", dataset="run")
