@@ -1,9 +1,11 @@
 """BC on RLlib's new API stack: through `replay`, against RLlib's own Parquet input on the same folder.
 
-Both get the same config, with RLlib's default network and batch size, each in a process and on a Ray
-cluster of its own.
+Both get the same config, each in a process and on a Ray cluster of its own. The learner's own work is the same
+for both, so the ratio is given for RLlib's default network and for a small one. The limit is `replay` with
+its reading taken away: the learner gets one batch over and over.
 """
 
+import functools
 import logging
 import tempfile
 import time
@@ -16,7 +18,8 @@ STEPS = 40_000
 BATCH = 2_000
 #: RLlib's own input has mapped all the steps, and keeps them, after the first of these epochs.
 WARM_UP_EPOCHS = 1
-MEASURED_S = 6
+MEASURED_S = 4
+NETWORKS = {"256 x 256, the default": [256, 256], "32 x 32": [32, 32]}
 
 
 def record(folder: str) -> None:
@@ -33,8 +36,8 @@ def record(folder: str) -> None:
         algorithm.stop()
 
 
-def train(folder: str, through_replay: bool) -> tuple[float, float, float]:
-    """Seconds to build, seconds for the first iteration, and steps a second from then on."""
+def train(folder: str, through_replay: bool) -> list[tuple[float, float, float]]:
+    """For each network: seconds for the first iteration, steps a second from then on, and their limit."""
     import gymnasium
     import torch
     from ray.rllib.algorithms.bc import BCConfig
@@ -47,18 +50,30 @@ def train(folder: str, through_replay: bool) -> tuple[float, float, float]:
     env = gymnasium.make("CartPole-v1")
     config = BCConfig().environment(observation_space=env.observation_space, action_space=env.action_space)
     config.training(train_batch_size_per_learner=BATCH).offline_data(input_=folder, dataset_num_iters_per_learner=1)
+    figures = []
     with local_ray():
-        start = time.perf_counter()
-        algorithm = (replay(config) if through_replay else config).build_algo()
-        build_s, first_s = time.perf_counter() - start, seconds(algorithm.train)
-        for _ in range(WARM_UP_EPOCHS * STEPS // BATCH):
-            result = algorithm.train()
-        before, start = _trained(result), time.perf_counter()
-        while time.perf_counter() - start < MEASURED_S:
-            result = algorithm.train()
-        rate = (_trained(result) - before) / (time.perf_counter() - start)
-        algorithm.stop()
-    return build_s, first_s, rate
+        for hiddens in NETWORKS.values():
+            own = config.copy().rl_module(model_config={"fcnet_hiddens": hiddens})
+            algorithm = (replay(own) if through_replay else own).build_algo()
+            first_s = seconds(algorithm.train)
+            for _ in range(WARM_UP_EPOCHS * STEPS // BATCH):
+                algorithm.train()
+            rate = limit = _steps_per_second(algorithm)
+            if through_replay:
+                feed = algorithm.learner_group._learner._rlrecord_feed
+                feed.columns = functools.cache(feed.columns)
+                limit = _steps_per_second(algorithm)
+            algorithm.stop()
+            figures.append((first_s, rate, limit))
+    return figures
+
+
+def _steps_per_second(algorithm: Any) -> float:
+    result = algorithm.train()
+    before, start = _trained(result), time.perf_counter()
+    while time.perf_counter() - start < MEASURED_S:
+        result = algorithm.train()
+    return (_trained(result) - before) / (time.perf_counter() - start)
 
 
 def _trained(result: dict[str, Any]) -> int:
@@ -70,15 +85,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         in_new_process(record, folder)
         theirs, ours = (in_new_process(train, folder, through_replay) for through_replay in (False, True))
-    first, total = ((sum(theirs[start:2]), sum(ours[start:2])) for start in (1, 0))
+    rows = [
+        [name, f"{rate / stock:.1f}x", f"{limit / stock:.1f}x", f"{stock_first_s / first_s:.0f}x"]
+        for name, (stock_first_s, stock, _), (first_s, rate, limit) in zip(NETWORKS, theirs, ours, strict=True)
+    ]
     print_table(
-        f"BC on {STEPS:,} CartPole steps, in batches of {BATCH:,}, with a local learner",
-        ["", "RLlib's Parquet input", "replay", "Ratio", "Target"],
-        [
-            ["Steps a second", f"{theirs[2]:,.0f}", f"{ours[2]:,.0f}", f"{ours[2] / theirs[2]:.1f}x", "2x"],
-            ["First iteration", f"{first[0]:.2f} s", f"{first[1]:.2f} s", f"{first[0] / first[1]:.0f}x", "5x"],
-            ["The same with building", f"{total[0]:.2f} s", f"{total[1]:.2f} s", f"{total[0] / total[1]:.0f}x", "5x"],
-        ],
+        f"BC through replay against RLlib's Parquet input: {STEPS:,} CartPole steps, batches of {BATCH:,}",
+        ["Network", "Steps a second", "The same with no reading at all", "First iteration, sooner by"],
+        rows,
     )
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rlrecord.format import decode
 from rlrecord.format.batch import Id, Part
+from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
@@ -102,8 +103,7 @@ class Chunk:
         arrays = self.arrow([*names, *(NOTES_PREFIX + name for name in names)])
         columns = self.footer.columns
         return {
-            name: decode.decode_column(arrays, columns[name]) if name in columns else _context(arrays[name])
-            for name in names
+            name: self._decode(arrays, columns[name]) if name in columns else _context(arrays[name]) for name in names
         }
 
     def parts(self, keys: Collection[str] | None = None) -> Iterator[tuple[PartEntry, Part, dict[str, Any]]]:
@@ -132,6 +132,19 @@ class Chunk:
         has_agents = any(len(entry.agents) > 1 for entry in entries)
         side = [*(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *(["agent_id"] if has_agents else [])]
         return self._selected(decode_parts(footer, self.group, self._read([*names, *side]), wanted), mask)
+
+    def _decode(self, arrays: dict[str, pa.Array], column: Column) -> Array:
+        rows = decode.decode_column(arrays, column)
+        if column.shape != (-1,):
+            return rows
+        # Parts whose shapes have nothing in common share a flat column; each one's layout has its own shape.
+        layouts, entries = self.footer.layouts, self.footer.row_groups[self.group]
+        shapes = [own.leaves[own.index[column.name]].form.shape if column.name in own.index else () for own in layouts]
+        if any(len(shape) > 1 for shape in shapes):
+            of_row, mask = np.repeat([entry.layout for entry in entries], [entry.rows for entry in entries]), self.mask
+            for index, layout in enumerate(of_row if mask is None else of_row[mask]):
+                rows[index] = None if rows[index] is None else rows[index].reshape(shapes[layout])
+        return rows
 
     def _selected(self, parts: Iterator[DecodedPart], mask: Array | None) -> Iterator[tuple[PartEntry, Part, Any]]:
         for entry, part, extras, start in parts:

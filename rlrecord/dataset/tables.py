@@ -126,9 +126,4 @@ def _conform(rows: Array, own: Column, common: Column, chunk: Chunk) -> Array:
         _cast(chunk.arrow([own.name])[own.name], pa.field(own.name, common.arrow_type), chunk)
     if not common.is_ragged:
         return rows.astype(dtype) if np.ma.isMaskedArray(rows) else cast(rows, dtype)
-    return object_array(
-        [
-            None if row is None or np.ma.is_masked(row) else cast(np.asarray(row), dtype).reshape(common.shape)
-            for row in rows
-        ]
-    )
+    return object_array([None if row is None or np.ma.is_masked(row) else cast(np.asarray(row), dtype) for row in rows])

@@ -128,6 +128,8 @@ def merge_columns(
 def merge_column(a: Column, b: Column, fits_float: Callable[[str], bool]) -> Column | None:
     if a == b:
         return a
+    if list(map(str, a.path)) != list(map(str, b.path)):  # Only their names are alike: "a.b", and "b" inside "a".
+        return None
     if a.per != b.per or (a.encoding != b.encoding and not (a.encoding in _LISTS and b.encoding in _LISTS)):
         return None
     if a.encoding in ("text", "json"):

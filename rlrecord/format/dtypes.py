@@ -27,6 +27,8 @@ def is_number(dtype: DType) -> bool:
 @functools.lru_cache(maxsize=256)
 def dtype_name(dtype: DType) -> str | None:
     """The name that `parse_dtype` turns back into this dtype, or None if it has none."""
+    if dtype.kind == "T":  # Strings of varying width lie outside the array.
+        return None
     name = dtype.name if is_number(dtype) else dtype.str
     return name if parse_dtype(name) == dtype else None
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ def _plain_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, 
     kinds = {
         dtype.kind for key, (dtype, _) in zip(keys, arrays, strict=True) if key not in INFO_COLUMNS or dtype.kind != "O"
     }
-    if "seq_lens" in keys or kinds & {"O", "U"}:
+    if "seq_lens" in keys or kinds & set("OUT"):
         return None
     stand_ins = {
         key: np.broadcast_to(np.zeros((), dtype), shape) for key, (dtype, shape) in zip(keys, arrays, strict=True)
@@ -111,7 +111,7 @@ def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tup
         if type(key) is not str or not key.isascii():
             key = _checked_key(key, path)
         here = (*path, key)
-        if type(value) is not np.ndarray or not value.ndim:
+        if type(value) is not np.ndarray or not value.ndim or value.dtype.kind == "T":
             if isinstance(value, Mapping | tuple):
                 container = (
                     "tuple" if isinstance(value, tuple) else "ordered_dict" if type(value) is OrderedDict else "dict"
@@ -136,8 +136,8 @@ def _checked_key(key: Any, path: Path) -> str | int:
 
 def _as_rows(value: Any, path: Path) -> Any:
     """An array with at least one dimension, or a list of rows that fit in none."""
-    if isinstance(value, list):
-        return _from_list(value, path)
+    if isinstance(value, list | deque):
+        return _from_list(list(value), path)
     if np.ma.is_masked(value):
         raise BatchError(f"{_show(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
     if isinstance(value, np.ndarray | range):
@@ -149,10 +149,13 @@ def _as_rows(value: Any, path: Path) -> Any:
             f"{_show(path)} is a single {type(value).__name__}, but a column has a value for each row. "
             "Pass an array or a list, also for a batch of one step."
         )
-    return value
+    return value.astype(object) if value.dtype.kind == "T" else value
 
 
 def _from_foreign(value: Any, path: Path) -> Array:
+    if getattr(value, "hasnans", False) and not isinstance(value.dtype, np.dtype):
+        # As an array, a nullable pandas column would have its ints rounded to floats.
+        return np.asarray(value.to_numpy(dtype=object, na_value=None))
     try:
         return to_numpy(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -172,7 +172,7 @@ def _split_array(value: Array, key: str, report: Report, parents: tuple[int, ...
     if np.ma.is_masked(value):
         return None
     value = np.asarray(value)
-    if value.dtype == object:
+    if value.dtype.kind in "OT":
         plain, notes = _split_items(value.flat, key, report, parents)
         return plain, ["objects", value.shape, notes]
     if dtype_name(value.dtype) is None or not value.dtype.itemsize:

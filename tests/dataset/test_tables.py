@@ -77,3 +77,20 @@ def test_one_agents_rows_of_a_shared_batch(tmp_path):
     ((part,),) = [batch.parts for batch in scan.batches()]
     assert scan.rows == 2
     assert_same(part.columns, {"obs": frames[[0, 2]], "new_obs": frames[[1, 3]], "infos": [{"n": 0}, {"n": 2}]})
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_rows_of_unlike_shapes_keep_their_own(tmp_path, apart):
+    shapes = [(2, 3), (3, 2), (5,)]
+    batches = [{"x": np.arange(np.prod(shape)).reshape(1, *shape)} for shape in shapes]
+    for together in [[batch] for batch in batches] if apart else [batches]:
+        with rlrecord.Writer(tmp_path) as writer:
+            for batch in together:
+                writer.write(batch)
+    assert_same(list(rlrecord.open(tmp_path).to_numpy()["x"]), [batch["x"][0] for batch in batches])
+
+
+def test_a_dotted_key_is_not_taken_for_a_nested_one(tmp_path):
+    data = write_apart(tmp_path, {"a.b": [1]}, {"a": {"b": [3]}})
+    with pytest.raises(rlrecord.QueryError, match=r"'a\.b'.*batches\(\)"):
+        data.to_numpy()

@@ -1,8 +1,10 @@
 """What cannot be stored is refused by name, or stored as its repr with a warning."""
 
 import enum
+from collections import deque
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import rlrecord
@@ -89,3 +91,14 @@ def test_subclasses_and_mixed_lists_keep_their_values(tmp_path):
     assert found["infos"].tolist() == [{"result": 2}, {"k": 1}]
     assert found["ids"].tolist() == [2**62 + 1, 0.5]
     assert found["mixed"].tolist() == [1, "a"]
+
+
+def test_deques_nullable_ints_and_strings_of_any_width(tmp_path):
+    # NumPy 1 has no StringDType.
+    words = np.array(["a", "bb"], getattr(np.dtypes, "StringDType", lambda: object)())
+    columns = {"t": deque([0, 1]), "id": pd.Series([2**60 + 1, None], dtype="Int64"), "word": words}
+    with rlrecord.Writer(tmp_path, strict=True) as writer:
+        writer.write(columns | {"infos": [{"words": words}, {}]})
+    found = rlrecord.open(tmp_path).to_numpy()
+    assert [found[name].tolist() for name in columns] == [[0, 1], [2**60 + 1, None], ["a", "bb"]]
+    assert found["infos"][0]["words"].tolist() == ["a", "bb"]
