@@ -55,6 +55,12 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
+def sync_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+    sync_folder(path.parent)
+
+
 def make_folder(folder: Path) -> None:
     """Create a folder and its parents, each durably."""
     if not folder.is_dir():

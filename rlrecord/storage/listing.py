@@ -118,6 +118,20 @@ def map_at_once(function: Callable[[_T], _R], items: Sequence[_T], locations: Se
         return list(pool.map(function, items))
 
 
+def is_policy_folder(folder: Location) -> bool:
+    """Sweeps give their runs names like `policy=ppo` too, but those hold folders, or have journals in a spool."""
+    if not folder.name.startswith(POLICY_PREFIX):
+        return False
+    with _listing(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if folder.journal_folder().exists():
+            return False
+        if folder.is_local:
+            return not any(entry.is_dir() for entry in _entries(folder))
+        inner = (info["name"] for info in folder.fs.ls(folder.path, detail=True) if info["type"] == "directory")
+        return all(os.path.basename(name.rstrip("/")).startswith((".", "_")) for name in inner)
+    return True
+
+
 class _View:
     """The files and journals under a folder at one moment."""
 
@@ -202,6 +216,10 @@ def _expand(location: Location) -> list[Listed | _Wanted]:
             info = None
         if info is not None:
             is_file = os.path.isfile(location.path) if location.is_local else info["type"] == "file"
+            if is_file and location.name.endswith(JOURNAL_SUFFIX):
+                raise ConfigError(
+                    f"{location} is a journal, which is read with its dataset. Give the dataset's folder."
+                )
             return [_listed(location, info) if is_file else _folder(location)]
         if glob.has_magic(location.path) and not location.journal_folder().exists():
             return _glob(location)
@@ -214,7 +232,7 @@ def _expand(location: Location) -> list[Listed | _Wanted]:
 
 
 def _folder(folder: Location) -> _Wanted:
-    if folder.name.startswith(POLICY_PREFIX):
+    if is_policy_folder(folder):
         return _Wanted(folder.parent, re.compile(re.escape(folder.path + "/")))
     # `runs/x/*` finds the journal of a policy that has no folder yet.
     return _Wanted(folder.parent if folder.name == JOURNAL_FOLDER else folder)
@@ -236,8 +254,7 @@ def _glob(location: Location) -> list[Listed | _Wanted]:
         if any(name.startswith(".") for name in below) or JOURNAL_FOLDER in below[:-1]:
             continue
         if os.path.isdir(match.path) if match.is_local else info["type"] == "directory":
-            is_policy = match.name.startswith(POLICY_PREFIX)
-            matches.append(_Wanted(match.parent, pattern) if is_policy else _folder(match))
+            matches.append(_Wanted(match.parent, pattern) if is_policy_folder(match) else _folder(match))
         elif match.parent.name.startswith(POLICY_PREFIX):  # Its segment may be half sealed.
             matches.append(_Wanted(match.parent.parent, pattern))
         elif match.name.lower().endswith((".parquet", *_RLLIB_SUFFIXES)):
@@ -258,12 +275,11 @@ def _walk_local(folder: Location, is_deep: bool, above: set[str]) -> Iterator[_F
     if real in above:  # A link leads back up.
         return
     # Looked for by name before the folder is read, as it comes and goes.
-    if not folder.name.startswith(POLICY_PREFIX):
-        yield from _files_in(folder / JOURNAL_FOLDER)
+    yield from _files_in(folder / JOURNAL_FOLDER)
     for entry in _entries(folder):
         if not entry.is_dir():
             yield _Found(folder, entry.name)
-        elif is_deep or entry.name.startswith(POLICY_PREFIX):
+        elif is_deep or (not above and entry.name.startswith(POLICY_PREFIX)):
             yield from _walk_local(folder.at(entry.path), is_deep, above | {real})
 
 
@@ -291,7 +307,11 @@ def _walk_remote(folder: Location, is_deep: bool) -> Iterator[_Found]:
 
 def _listed(location: Location, info: dict[str, Any] | None) -> Listed:
     if location.is_local or info is None:
-        stat = os.stat(location.path)
+        try:
+            stat = os.stat(location.path)
+        except OSError as error:
+            cause = "it is a link to a file that is missing" if os.path.islink(location.path) else None
+            raise ReadError(f"Cannot read {location}: {cause or location.explain(error)}.") from error
         return Listed(location, stat.st_size, (stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns))
     stamp = tuple(str(info.get(key)) for key in ("ETag", "etag", "mtime", "LastModified", "created"))
     return Listed(location, info["size"], stamp)

@@ -1,10 +1,12 @@
 """A path or URL with its file system, and the names that rlrecord uses inside a dataset."""
 
+import copy
+import functools
 import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -47,11 +49,12 @@ _QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
 class Location:
     """A file or folder. It prints without credentials."""
 
-    fs: Any
+    _fs: Any
     path: str
     #: What stands before the path when it is shown, such as `s3://`.
     scheme: str = ""
     secrets: tuple[str, ...] = ()
+    _pid: int = field(default_factory=os.getpid, compare=False)
 
     @classmethod
     def parse(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "Location":
@@ -83,8 +86,13 @@ class Location:
         return cls(fs, inner.rstrip("/") or "/", scheme, (*secrets, *_secrets_in(fs.storage_options)))
 
     @property
+    def fs(self) -> Any:
+        """The file system. A forked process, such as a `DataLoader`'s worker, cannot use its parent's connections."""
+        return self._fs if self.is_local or self._pid == os.getpid() else _reopened(self._fs, os.getpid())
+
+    @property
     def is_local(self) -> bool:
-        return isinstance(self.fs, LocalFileSystem)
+        return isinstance(self._fs, LocalFileSystem)
 
     @property
     def name(self) -> str:
@@ -96,7 +104,7 @@ class Location:
 
     def at(self, path: str) -> "Location":
         """Another path on the same file system."""
-        return Location(self.fs, path, self.scheme, self.secrets)
+        return Location(self._fs, path, self.scheme, self.secrets, self._pid)
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(f"{self.path.rstrip('/')}/{name}")
@@ -153,6 +161,11 @@ def writer_of(segment: str) -> str:
 def redact(text: str) -> str:
     """`text` without the user, password and query of any URL in it."""
     return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
+
+
+@functools.lru_cache(64)
+def _reopened(fs: Any, pid: int) -> Any:
+    return copy.copy(fs)  # fsspec makes it anew from its arguments.
 
 
 def _secrets_of(url: str) -> list[str]:

@@ -98,6 +98,8 @@ class Sealer:
             self._wait()
         if self._failure is not None:
             for journal in self.journals:
+                with contextlib.suppress(OSError):  # The seal's failure is raised.
+                    journal.sync()
                 journal.close()
             self._queue.clear()
             self.current = None

@@ -1,10 +1,12 @@
 """The one writer under every source of batches."""
 
 import contextlib
+import math
 import os
+import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -16,6 +18,7 @@ import pyarrow as pa
 from rlrecord._version import __version__
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning, WriteError
 from rlrecord.format import values
+from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.format.encode import EncodedPart, encode_batch
 from rlrecord.format.footer import FORMAT_VERSION
@@ -30,6 +33,7 @@ from rlrecord.storage.staging import Staging
 _Self = TypeVar("_Self", bound="Writer")
 
 _MAX_FOLDER_NAME = 255
+_MAX_METADATA_DEPTH = 12
 
 
 class Writer:
@@ -42,7 +46,7 @@ class Writer:
     Args:
         path: A folder or an fsspec URL. It is created if need be.
         storage_options: For the URL's file system.
-        metadata: Anything JSON can hold, to keep in every file.
+        metadata: To keep in every file, as JSON. Arrays become lists; paths, bytes, NaN and infinity become text.
         strict: Refuse a batch with an object that cannot be stored, rather than store its `repr`.
         max_file_bytes: Seal before the journal's batches exceed this, counted before compression.
         max_age_s: Seal when the journal's first batch is this many seconds old.
@@ -74,6 +78,11 @@ class Writer:
         self._staging = Staging(self._store, max_pending_bytes)
         self._pid = os.getpid()
         self._closed = self._is_closing = False
+        #: Held by the thread `_appender` while a batch goes into the journal.
+        self._appending = threading.Lock()
+        self._appender = 0
+        #: What signal handlers asked for meanwhile, which has to wait for the end of that batch.
+        self._deferred: list[Callable[[], None]] = []
         self._batches = self._segments = self._clock = 0
         self._reported: set[str] = set()
         self._policies: set[Id] = set()
@@ -88,7 +97,7 @@ class Writer:
         self._is_described = False
         if not isinstance(metadata, Mapping | None):
             raise ConfigError(f"metadata is a {type(metadata).__name__}; expected a dict.")
-        self.describe(run={"user": metadata or {}})
+        self.describe(run={"user": _spelled_out(metadata or {})})
         self._check_writable()
         self._folder = self._watch_folder()
         self._recovery = recover_in_background(self.location)
@@ -119,7 +128,13 @@ class Writer:
     def write_batch(self, batch: Batch) -> None:
         """Store a batch of any number of policies, as the adapters build it."""
         self._check_usable()
-        self._staging.submit(batch)
+        if self._is_interrupted:
+            raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
+        try:
+            self._staging.submit(batch)
+        finally:
+            if self._deferred and threading.current_thread() is threading.main_thread():
+                self._run_deferred()
 
     def describe(
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
@@ -146,6 +161,9 @@ class Writer:
         if self._closed:
             return
         self._check_usable()
+        if self._is_interrupted:
+            self._defer(lambda: self.flush(seal=seal))
+            return
         self._staging.drain()
         with self._sealer.lock:
             if seal or not self.location.is_local:
@@ -162,6 +180,9 @@ class Writer:
     def close(self) -> None:
         """Seal what is left. Calling it again does nothing."""
         if self._closed or self._pid != os.getpid():
+            return
+        if self._is_interrupted:
+            self._defer(self.close)
             return
         try:
             self._staging.close()
@@ -204,15 +225,39 @@ class Writer:
         self._give_notices()
         with self._sealer.lock:
             self._sealer.wait(self._max_pending_bytes)
-            self._check_usable()
-            self._clock = max(self._clock + 1, time.time_ns() // 1000)
-            record, value_bytes = records.pack_batch(batch, self._batches, self._clock, parts)
+            self._appender = threading.get_ident()
             try:
-                self._append(record, value_bytes, len(parts))
+                with self._appending:
+                    self._check_usable()
+                    self._clock = max(self._clock + 1, time.time_ns() // 1000)
+                    record, value_bytes = records.pack_batch(batch, self._batches, self._clock, parts)
+                    self._append(record, value_bytes, len(parts))
             except WriteError:
                 raise
             except OSError as error:
                 raise self._refused(error) from error
+
+    @property
+    def _is_interrupted(self) -> bool:
+        """Whether the caller is a signal handler that came while its thread was appending a batch."""
+        return self._appending.locked() and self._appender == threading.get_ident()
+
+    def _defer(self, call: Callable[[], None]) -> None:
+        """A journal cannot be sealed under an append. It is synced now, as the handler may end the process."""
+        self._deferred.append(call)
+        try:
+            for journal in self._sealer.journals:
+                with contextlib.suppress(FileNotFoundError):  # It has just been sealed.
+                    disk.sync_file(journal.path)
+        except OSError as error:
+            raise self._refused(error) from error
+
+    def _run_deferred(self) -> None:
+        while self._deferred:
+            try:
+                self._deferred.pop(0)()
+            except WriteError as error:  # Raised from `write`, it would say that the batch was not stored.
+                warnings.warn(f"A signal handler's flush or close failed. {error}", RLRecordWarning, stacklevel=4)
 
     def _append(self, record: list[Any], value_bytes: int, parts: int) -> None:
         sealer = self._sealer
@@ -331,3 +376,19 @@ class Writer:
         while self._sealer.notices:
             with contextlib.suppress(IndexError):  # Another thread was first.
                 warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
+
+
+def _spelled_out(value: Any, depth: int = 0) -> Any:
+    """Metadata has no type notes, so what would be null without one becomes lists or text."""
+    if isinstance(value, np.ndarray | np.generic) or is_foreign_array(value):
+        value = to_numpy(value).tolist()
+    if isinstance(value, Mapping) and depth < _MAX_METADATA_DEPTH:
+        return {key: _spelled_out(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset) and depth < _MAX_METADATA_DEPTH:
+        return [_spelled_out(item, depth + 1) for item in value]
+    is_beyond_json = (
+        isinstance(value, complex | bytes | bytearray | os.PathLike)
+        or (isinstance(value, float) and not math.isfinite(value))
+        or (isinstance(value, int) and not -(2**63) <= value < 2**64)
+    )
+    return str(value) if is_beyond_json else value

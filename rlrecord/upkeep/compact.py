@@ -17,7 +17,7 @@ from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.storage import store
 from rlrecord.storage.draft import new_dataset
 from rlrecord.storage.listing import Paths, parse_paths
-from rlrecord.storage.location import Location, PathLike
+from rlrecord.storage.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike
 from rlrecord.upkeep.compact_file import write_file
 from rlrecord.upkeep.compact_plan import FilePlan, plan_files
 
@@ -50,10 +50,14 @@ def compact(
         file_bytes: About how much goes in a file, counted before compression.
         on_file: Called after each file is written, with the number of files in all.
     """
-    _check_apart(parse_paths(sources, storage_options), Location.parse(dest, storage_options))
+    destination = Location.parse(dest, storage_options)
+    _check_apart(parse_paths(sources, storage_options), destination)
     with new_dataset(dest, storage_options) as draft:
         root = Location.parse(draft, storage_options)
         scan = Scan.open(sources, storage_options, warn_of_damage if skip_damaged else None)
+        # A glob or a policy's folder does not name the datasets that it reaches into.
+        folders = {source.location.parent for source in scan.sources}
+        _check_apart([f.parent for f in folders if f.name.startswith((POLICY_PREFIX, JOURNAL_FOLDER))], destination)
         if not scan.rows:
             raise ConfigError(f"{scan.name} has no steps, so there is nothing to compact.")
         plans = plan_files(index_trajectories(scan), file_bytes)

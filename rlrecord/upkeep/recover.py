@@ -6,7 +6,7 @@ from typing import Any
 
 from rlrecord.errors import ConfigError, DatasetNotFoundError
 from rlrecord.storage import store
-from rlrecord.storage.listing import Paths, parse_paths
+from rlrecord.storage.listing import Paths, is_policy_folder, parse_paths
 from rlrecord.storage.location import JOURNAL_FOLDER, POLICY_PREFIX, Location
 from rlrecord.storage.recovery import Outcome, recover_dataset
 
@@ -32,7 +32,8 @@ def _datasets(location: Location) -> list[Location]:
             raise DatasetNotFoundError(
                 f"{location} does not exist. Check the path, which should be the one that was recorded to."
             )
-        return [root for folder in folders for root in _under(folder.parent if _is_inner(folder.name) else folder)]
+        tops = [f.parent if f.name == JOURNAL_FOLDER or is_policy_folder(f) else f for f in folders]
+        return [root for top in tops for root in _under(top)]
 
 
 def _under(folder: Location) -> Iterator[Location]:

@@ -10,7 +10,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import DatasetNotFoundError, FormatError, ReadError
 from rlrecord.storage import store
 from rlrecord.storage.footers import open_files
-from rlrecord.storage.listing import Listed, Listing, Paths, list_dataset, map_at_once, parse_paths
+from rlrecord.storage.listing import Listed, Listing, Paths, is_policy_folder, list_dataset, map_at_once, parse_paths
 from rlrecord.storage.location import DAMAGED_SUFFIX, JOURNAL_FOLDER, POLICY_PREFIX, UPLOAD_SUFFIX, Location, writer_of
 from rlrecord.storage.source import Source
 from rlrecord.upkeep.findings import Finding
@@ -55,9 +55,7 @@ def verify(
     by_root, sources = _check_files(listing, on_error, on_file)
     report.files = len({source.location for source in sources} | {file.location for file in listing.files.values()})
     # Part of a dataset lacks batches by design, and a damaged file explains its own.
-    is_whole = not report.problems and not any(
-        POLICY_PREFIX in path.path or path.name.endswith(".parquet") for path in parse_paths(paths, storage_options)
-    )
+    is_whole = not report.problems and not any(map(_is_part, parse_paths(paths, storage_options)))
     report.problems += _check_batches(sources, is_whole)
     for root, groups in by_root.items():
         scan = Scan(groups, name=str(root))
@@ -69,6 +67,13 @@ def verify(
         report.problems += problems
         report.notes += notes
     return report
+
+
+def _is_part(path: Location) -> bool:
+    """Whether a path names a policy's folder or some files, rather than whole datasets."""
+    if path.fs.isdir(path.path):
+        return is_policy_folder(path)
+    return path.name.endswith(".parquet") or any(p.name.startswith(POLICY_PREFIX) for p in (path, path.parent))
 
 
 def _check_files(

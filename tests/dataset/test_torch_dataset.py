@@ -74,3 +74,12 @@ def test_an_error_in_a_worker_reaches_the_caller(data):
         next(iter(load(data.sampler(60, epochs=None, drop_last=True).to_torch())))
     # Left to the garbage collector, the loader would wait five seconds for each worker.
     traceback.clear_frames(caught.tb)
+
+
+def test_a_loader_takes_bfloat16_inside_objects(tmp_path):
+    rows = [torch.ones(size, dtype=torch.bfloat16) for size in (1, 2)]
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"ragged": rows, "infos": [{"value": row} for row in rows]})
+    (batch,) = load(rlrecord.open(tmp_path).sampler(2, columns=["ragged", "infos"]).to_torch(), 0, None)
+    for found in (batch["ragged"], [info["value"] for info in batch["infos"]]):
+        torch.testing.assert_close(sorted(found, key=len), rows)

@@ -289,6 +289,37 @@ def test_sigint_ends_a_program_with_a_finished_folder(tmp_path):
     assert_recovers(tmp_path, found)
 
 
+@pytest.mark.parametrize("call", ["flush", "close"])
+def test_a_signal_handler_flushes_or_closes_at_each_line_of_a_write(tmp_path, call):
+    storage = str(Path(rlrecord.__file__).parent / "storage")
+    for line in itertools.count():
+        folder, lines = tmp_path / str(line), itertools.count()
+        writer = rlrecord.Writer(folder)
+        writer.write_batch(numbered(0))
+
+        def trace(frame, event, _, line=line, lines=lines, writer=writer):
+            if event == "line" and next(lines) == line:
+                getattr(writer, call)()
+            return trace if frame.f_code.co_filename.startswith(storage) else None
+
+        written = [0, 1]
+        sys.settrace(trace)
+        try:
+            writer.write_batch(numbered(1))
+        except rlrecord.WriteError as error:
+            written = [0] if call == "close" and "is closed" in str(error) else error
+        finally:
+            sys.settrace(None)
+        if next(lines) <= line:
+            writer.close()
+            break
+        assert list(folder.glob("*/*.parquet"))
+        assert writer.closed == (call == "close")
+        writer.close()
+        assert (numbers_in(folder), leftovers(folder)) == (written, [])
+    assert line > 50
+
+
 def test_a_fork(tmp_path):
     code = """
         import warnings

@@ -199,3 +199,21 @@ def test_a_file_that_is_deleted_after_opening(runs):
     shutil.rmtree(runs / "y")
     with pytest.raises(rlrecord.ReadError, match=r"Cannot read .*policy=a.*No such file"):
         data.to_arrow()
+
+
+@pytest.mark.parametrize("name", ["policy=ppo,seed=1", "policy=ppo/data"])
+def test_a_run_that_is_named_like_a_policys_folder(tmp_path, name):
+    with rlrecord.Writer(tmp_path / name) as writer:
+        for number in range(2):
+            writer.flush()
+            writer.write_batch(numbered(number))
+            for path in (tmp_path / name, tmp_path / name.partition("/")[0], tmp_path, tmp_path / "*"):
+                assert numbers_in(path) == list(range(number + 1))
+
+
+def test_a_broken_link_and_a_lone_journal_are_named(runs):
+    (runs / "y" / "policy=a" / "0.parquet").symlink_to(runs / "gone")
+    with pytest.raises(rlrecord.ReadError, match=r"0\.parquet: it is a link to a file that is missing"):
+        rlrecord.open(runs / "y")
+    with pytest.raises(rlrecord.ConfigError, match="is a journal"):
+        rlrecord.open(next(runs.glob("x/_journal/*")))

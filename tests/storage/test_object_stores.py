@@ -1,5 +1,6 @@
 import json
 import logging
+import multiprocessing
 import os
 import shutil
 import sys
@@ -329,3 +330,25 @@ def test_a_missing_driver_names_its_package(monkeypatch, scheme, package):
     for call in (rlrecord.Writer, rlrecord.open):
         with pytest.raises(rlrecord.ConfigError, match=f"pip install {package}"):
             call(f"{scheme}://bucket/run")
+
+
+def test_a_dataset_is_read_in_a_forked_process(run):
+    with run.writer() as writer:
+        writer.write({"id": [1, 2]})
+    data, context = rlrecord.open(run.url, **run.options), multiprocessing.get_context("fork")
+    child = context.Process(target=lambda: sys.exit(int(data.to_numpy()["id"].sum())))
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 3
+    assert data.to_numpy()["id"].tolist() == [1, 2]
+
+
+def test_a_run_that_is_named_like_a_policys_folder(run):
+    run.url += "/policy=ppo"
+    with run.writer() as writer:
+        writer.write_batch(numbered(0))
+        writer.flush()
+        writer.write_batch(numbered(1))
+        assert (run.numbers(), run.recover()) == ([0, 1], ["live"])
+    assert run.numbers_elsewhere() == [0, 1]

@@ -247,3 +247,11 @@ def test_odd_policy_ids_stay_apart_and_inside_the_dataset(tmp_path):
     assert leftovers(tmp_path / "run") == []
     table = rlrecord.open(tmp_path / "run").to_arrow().sort_by("x")
     assert table["policy_id"].to_pylist() == list(map(str, ids))
+
+
+def test_metadata_that_json_lacks_is_not_nulled(tmp_path):
+    given = {"mean": np.arange(376.0), "clip": {"at": float("inf")}, "seed": 2**100, "out": tmp_path, "n": np.int8(3)}
+    with rlrecord.Writer(tmp_path, metadata=given) as writer:
+        writer.write({"rewards": [1.0]})
+    expected = {"mean": list(range(376)), "clip": {"at": "inf"}, "seed": str(2**100), "out": str(tmp_path), "n": 3}
+    assert rlrecord.open(tmp_path).metadata["user"] == expected

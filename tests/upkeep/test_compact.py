@@ -318,3 +318,11 @@ def test_a_real_multi_agent_run(tmp_path, ray_cluster, is_new_stack):
     assert table(tmp_path / "all") == table(tmp_path / "run")
     rows = pd.read_parquet(tmp_path / "all" / "policy=p0")
     assert (rows["eps_id"] != rows["eps_id"].shift()).sum() == rows["eps_id"].nunique() > 2
+
+
+@pytest.mark.parametrize("source", ["ru*", "run/policy=default_policy", "run/*/*.parquet"])
+def test_the_destination_is_not_inside_a_dataset_that_the_source_reaches_into(tmp_path, source):
+    write(tmp_path / "run", {"rewards": [1.0]})
+    with pytest.raises(rlrecord.ConfigError, match="every step twice"):
+        compact(tmp_path / source, tmp_path / "run" / "merged")
+    assert os.listdir(tmp_path / "run") == ["policy=default_policy"]

@@ -123,3 +123,13 @@ def test_a_running_writer_is_no_problem(tmp_path):
 def test_nothing_there(tmp_path):
     result = run_cli("verify", tmp_path)
     assert (result.exit_code, "holds no recording" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("name", ["policy=ppo", "PPO_policy=mlp/steps", "run.parquet"])
+def test_a_lost_file_is_found_whatever_the_dataset_is_called(tmp_path, name):
+    with rlrecord.Writer(tmp_path / name) as writer:
+        for episode in range(3):
+            writer.write({"eps_id": [episode], "t": [0]})
+            writer.flush()
+    sorted((tmp_path / name).glob("*/*.parquet"))[1].unlink()
+    assert "lacks batches: 1." in said(verify(tmp_path / name)["problems"])

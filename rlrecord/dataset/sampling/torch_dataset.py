@@ -59,6 +59,8 @@ def _convert(value: Any) -> Any:
         return type(value)({key: _convert(item) for key, item in value.items()})
     if isinstance(value, tuple):
         return tuple(map(_convert, value))
+    if value.dtype == object:
+        return _in_objects(value.tolist())
     if np.ma.isMaskedArray(value):
         return value.tolist()
     dtype = value.dtype
@@ -69,3 +71,14 @@ def _convert(value: Any) -> Any:
     if dtype.kind not in "biufc" or dtype.char in "gG":
         return value.tolist()
     return torch.from_numpy(value if dtype.isnative else value.astype(dtype.newbyteorder("=")))
+
+
+def _in_objects(value: Any) -> Any:
+    """A `DataLoader` makes tensors of the NumPy values in lists and dicts, and fails on some dtypes."""
+    if isinstance(value, np.ndarray | np.generic):
+        dtype = value.dtype
+        is_refused = is_small_float(dtype) or not dtype.isnative or dtype.char in "gGmM"
+        return _convert(np.array(value)) if is_refused else value
+    if isinstance(value, dict):
+        return type(value)({key: _in_objects(item) for key, item in value.items()})
+    return type(value)(map(_in_objects, value)) if isinstance(value, list | tuple) else value
