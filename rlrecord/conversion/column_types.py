@@ -121,13 +121,16 @@ class Plan:
         optional: By policy, the leaves that some steps lack.
         tuples: The values that are known to be tuples of columns, which JSON writes like a list of rows.
         guessed: Those that could be either, and were read as rows.
+        takes_turns: Whether the source's `t` is known to count the env's steps, some of which an agent sits out.
+        kept_t: Whether some of the source's `t` was taken for the agent's own count.
     """
 
-    def __init__(self, tuples: Iterable[tuple[Id, Path]] = ()) -> None:
+    def __init__(self, tuples: Iterable[tuple[Id, Path]] = (), *, takes_turns: bool = False) -> None:
         self.types: dict[Id, dict[Path, ColumnType]] = {}
         self.optional: dict[Id, set[Path]] = {}
         self.tuples = set(tuples)
         self.guessed: set[tuple[Id, Path]] = set()
+        self.takes_turns, self.kept_t = takes_turns, False
 
     def add(self, policy_id: Id, found: dict[Path, ColumnType], optional: Iterable[Path] = ()) -> None:
         known = self.types.setdefault(policy_id, dict(found))
@@ -146,6 +149,8 @@ class Plan:
             self.add(policy_id, types, other.optional[policy_id])
         self.tuples |= other.tuples
         self.guessed |= other.guessed
+        self.takes_turns |= other.takes_turns
+        self.kept_t |= other.kept_t
 
     def schema(self, policy_id: Id) -> tuple[Any, ...]:
         """Equal for two plans if they give the same files."""

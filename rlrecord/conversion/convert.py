@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlrecord.conversion.column_types import Plan
-from rlrecord.conversion.files import SourceFile, find_files
+from rlrecord.conversion.copies import without_copies
+from rlrecord.conversion.files import SourceFile, by_series, find_files
 from rlrecord.conversion.limits import MAX_LINE_BYTES
 from rlrecord.conversion.nesting import find_clash, show
 from rlrecord.conversion.reading import Problems
@@ -19,8 +20,8 @@ from rlrecord.storage.draft import keep_part, new_dataset
 from rlrecord.storage.listing import Paths
 from rlrecord.storage.location import Location, PathLike
 
-#: One to learn which lists are tuples, one to learn the types, one to write.
-_MAX_ATTEMPTS = 3
+#: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
+_MAX_ATTEMPTS = 4
 _UNEVEN = ("ragged", "json")
 
 
@@ -73,7 +74,7 @@ def convert(
         raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
     if not isinstance(max_line_bytes, int) or max_line_bytes < 1:
         raise ConfigError(f"max_line_bytes is {max_line_bytes!r}; expected a whole number above 0.")
-    files = find_files(source, storage_options, Location.parse(destination, storage_options))
+    files = without_copies(find_files(source, storage_options, Location.parse(destination, storage_options)))
     digest = _digest(files, skip_bad, infos_with)
     if (steps := _steps_converted(destination, storage_options, digest)) is not None:
         return Conversion(steps, len(files), already_done=True)
@@ -89,7 +90,7 @@ def convert(
             raise _nothing_found(files, problems)
         for outcome in outcomes:
             keep_part(draft, outcome.folder, storage_options)
-    for notice in _notices(problems, plan, sum(outcome.repeats for outcome in outcomes)):
+    for notice in _notices(problems, plan, outcomes):
         warnings.warn(notice, RLRecordWarning, stacklevel=2)
     return Conversion(steps, len(files), problems.lines, problems.files, len(problems.cut_short))
 
@@ -122,9 +123,13 @@ def _run_until_types_agree(
         plan = Plan()
         for outcome in outcomes.values():
             plan.merge(outcome.plan)
-        if plan.guessed & plan.tuples:
-            # The types were learned from rows that were really columns.
-            plan, todo = Plan(plan.tuples), list(outcomes)
+        # Steps that have to be counted cannot be divided within a series.
+        was_cut = use_ray and plan.takes_turns and shares != by_series(whole.files)
+        if plan.guessed & plan.tuples or (plan.takes_turns and plan.kept_t) or was_cut:
+            # The types were learned from rows that were really columns, or from the wrong `t`.
+            shares = by_series(whole.files) if was_cut else shares
+            plan, todo = Plan(plan.tuples, takes_turns=plan.takes_turns), list(range(len(shares)))
+            outcomes.clear()
         else:
             _check_nesting(plan)
             todo = [number for number, outcome in outcomes.items() if not outcome.fits(plan)]
@@ -166,7 +171,7 @@ def _nothing_found(files: list[SourceFile], problems: Problems) -> ConversionErr
     return ConversionError(f"There is no step in {name}{f' ({causes[0]})' if causes else ''}. Nothing was written.")
 
 
-def _notices(problems: Problems, plan: Plan, repeats: int) -> list[str]:
+def _notices(problems: Problems, plan: Plan, outcomes: list[Outcome]) -> list[str]:
     notices = []
     if cut := problems.cut_short:
         listed = "; ".join(cut[:3]) + (f"; and {len(cut) - 3} more" if len(cut) > 3 else "")
@@ -175,7 +180,12 @@ def _notices(problems: Problems, plan: Plan, repeats: int) -> list[str]:
         counts = {"bad line": problems.lines, "damaged file": problems.files}
         skipped = " and ".join(count(number, noun) for noun, number in counts.items() if number)
         notices.append(f"Skipped {skipped}, starting with {'; '.join(problems.examples)}.")
-    if repeats:
+    if echoes := sum(outcome.echoes for outcome in outcomes):
+        notices.append(
+            f"The source repeats {count(echoes, 'step')} of agents that had finished, as RLlib does while their "
+            "episode goes on. Every copy was kept, and summary() lists each as a trajectory."
+        )
+    if repeats := sum(outcome.repeats for outcome in outcomes):
         notices.append(
             f"The source starts an episode that it already holds {count(repeats, 'time')}, as RLlib's recorder does "
             "unless output_max_rows_per_file is set. Every copy was kept."

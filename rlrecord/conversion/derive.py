@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlrecord.conversion.column_types import Plan
+from rlrecord.conversion.files import Series
 from rlrecord.conversion.nesting import Path
 from rlrecord.conversion.records import Steps
 from rlrecord.format.batch import Id
@@ -23,10 +25,13 @@ class _Trajectory:
     """How far one has come."""
 
     first_obs: bytes | None
+    series: Series = ()
     next_t: int = UNKNOWN_T
     has_ended: bool = False
     last_new_obs: bytes | None = None
     last_new_info: Any = None
+    #: Of its last step: the `unroll_id`, the source's `t` and `new_obs`.
+    last_step: tuple[Any, ...] = ()
 
 
 class _Fragment(NamedTuple):
@@ -49,18 +54,21 @@ class Deriver:
 
     Attributes:
         repeats: How many episodes of the new API stack began a second time.
+        echoes: How many rows are the last steps of an agent that had finished, written again.
     """
 
     def __init__(self, infos_with: str | None) -> None:
-        self.repeats = 0
+        self.repeats = self.echoes = 0
         self._infos_with = infos_with
+        self._series: Series = ()
         self._trajectories: OrderedDict[tuple[Any, ...], _Trajectory] = OrderedDict()
         #: For the batch before and this one: where each trajectory's last step lacks its new info.
         self._waited: dict[tuple[Any, ...], tuple[Array, int]] = {}
         self._waiting: dict[tuple[Any, ...], tuple[Array, int]] = {}
 
-    def complete(self, policies: dict[Id, Steps]) -> set[Id]:
+    def complete(self, policies: dict[Id, Steps], series: Series) -> set[Id]:
         """Add to the leaves. Returns the policies whose `t` is derived, and so may be `UNKNOWN_T`."""
+        self._series = series
         self._waited, self._waiting = self._waiting, {}
         return {policy_id for policy_id, steps in policies.items() if self._complete(policy_id, steps)}
 
@@ -76,7 +84,8 @@ class Deriver:
         # In shuffled rows, the first that is met of an episode is not its first step.
         loose = sum(not own.continues and not (own.has_ended and own.start == own.last) for own in fragments)
         has_episodes = leaves.keys() & {("eps_id",), ("terminateds",), ("truncateds",)}
-        if ("t",) in leaves or not has_episodes or 2 * loose > steps.rows > 1:
+        may_be_shuffled = 2 * loose > steps.rows > 1 and ("source_t",) not in leaves
+        if ("t",) in leaves or not has_episodes or may_be_shuffled:
             return False
         starts = np.array([fragment.start for fragment in fragments])
         lengths = np.diff(starts, append=steps.rows)
@@ -108,6 +117,7 @@ class Deriver:
         lasts = np.append(starts[1:], rows) - 1
 
         nothing = [None] * len(starts)
+        unroll_id = None if ids[0] is None or ids[1] is None else _scalars(leaves, "unroll_id")
         each = zip(
             starts.tolist(),
             lasts.tolist(),
@@ -122,8 +132,19 @@ class Deriver:
             key = (policy_id, *own_ids)
             first_obs = None if obs is None else obs[start].tobytes()
             known = self._trajectories.pop(key, None)
+            if known is not None and known.series != self._series and t is None and type(own_ids[0]) is not str:
+                # Another worker or run may number its episodes alike, so only the observations can link the two.
+                is_linked = None not in (known.last_new_obs, first_obs) and _is_same(known.last_new_obs, first_obs)
+                known = known if is_linked else None
             is_open = known is not None and not known.has_ended
-            if known is not None and is_open and t is None:
+            last_new_obs = None if new_obs is None else new_obs[last].tobytes()
+            last_t = None if t is None else t + last - start
+            last_step = () if unroll_id is None else (unroll_id[last], last_t, last_new_obs)
+            if known is not None and not is_open and last_step and last_step == known.last_step:
+                self.echoes += last - start + 1
+                continues = False
+                t = t if t is not None else max(known.next_t - (last - start + 1), UNKNOWN_T)
+            elif known is not None and is_open and t is None:
                 continues = _is_same(known.last_new_obs, first_obs)
                 t = known.next_t if continues else 0 if known.first_obs == first_obs else UNKNOWN_T
             else:
@@ -132,8 +153,8 @@ class Deriver:
             self.repeats += known is not None and t == 0 and type(own_ids[0]) is str and own_ids[1] is None
             trajectory = known if known is not None and t != 0 else _Trajectory(first_obs)
             trajectory.next_t = UNKNOWN_T if t == UNKNOWN_T else t + last - start + 1
-            trajectory.has_ended = has_ended
-            trajectory.last_new_obs = None if new_obs is None else new_obs[last].tobytes()
+            trajectory.has_ended, trajectory.series = has_ended, self._series
+            trajectory.last_new_obs, trajectory.last_step = last_new_obs, last_step
             self._trajectories[key] = trajectory
             fragments.append(_Fragment(key, start, last, t, continues, has_ended, trajectory))
         while len(self._trajectories) > _REMEMBERED:
@@ -152,6 +173,39 @@ class Deriver:
             new_infos[last] = None
             if not has_ended:
                 self._waiting[key] = (new_infos, last)
+
+
+def set_env_t_aside(policies: dict[Id, Steps], plan: Plan) -> None:
+    """The old API stack's `t` is the env's step that brought `new_obs`, so it skips where agents take turns.
+
+    In a dataset that would mean missing steps. It is kept as `source_t`, and each agent's steps are counted.
+    """
+    with_t = [steps.leaves for steps in policies.values() if ("t",) in steps.leaves]
+    if not plan.takes_turns:
+        agents = (_scalars(leaves, "agent_index") for leaves in with_t)
+        has_several = any(own is not None and own.any() for own in agents)
+        plan.takes_turns = has_several and any(map(_skips_turns, with_t))
+    if not plan.takes_turns:
+        plan.kept_t |= bool(with_t)
+        return
+    for leaves in with_t:
+        leaves.setdefault(("source_t",), leaves.pop(("t",)))
+
+
+def _skips_turns(leaves: dict[Path, Any]) -> bool:
+    """Whether `t` jumps between rows of one agent, and the rest of them shows that no step is missing."""
+    t, eps_id, agent, unroll_id = (_scalars(leaves, name) for name in ("t", "eps_id", "agent_index", "unroll_id"))
+    if t is None or t.dtype.kind not in "iu" or eps_id is None or agent is None:
+        return False
+    jumps = np.flatnonzero((t[1:] > t[:-1] + 1) & (eps_id[1:] == eps_id[:-1]) & (agent[1:] == agent[:-1]))
+    if unroll_id is not None:
+        jumps = jumps[unroll_id[jumps] == unroll_id[jumps + 1]]
+    if not len(jumps):
+        return False
+    obs, new_obs = _sample_both(leaves)
+    if obs is None or new_obs is None:
+        return unroll_id is not None
+    return bool(_are_close(new_obs[jumps], obs[jumps + 1]).all())
 
 
 def _add_infos(leaves: dict[Path, Any], fragments: list[_Fragment]) -> None:

@@ -9,7 +9,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, NamedTuple, cast
 
 from rlrecord.errors import ConfigError, DatasetNotFoundError, ReadError, RLRecordError
@@ -24,7 +24,11 @@ _SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".zip")
 _TUNE_FILE = re.compile(
     r"(params|result|rllib_checkpoint|metadata|trial_metadata|(experiment_state|basic-variant-state).*)\.json"
 )
+#: `JsonWriter` names its files after their worker, and the new API stack's recorder its folders.
+_WRITER = re.compile(r"(?P<folder>.*)/(?:output-[^/]*_worker-(?P<old>\d+)_\d+\.[^/]*|run-(?P<new>[^/-]+)-\d+/[^/]*)")
 _BUFFER_BYTES = 2**20
+
+Series = tuple[str | None, ...]
 
 
 class SourceFile(NamedTuple):
@@ -32,8 +36,14 @@ class SourceFile(NamedTuple):
     size: int
     #: Changes when the file does.
     stamp: str
-    #: For a zip file, the names and sizes of source files beside it. `JsonReader` unzips a copy there.
-    neighbours: frozenset[tuple[str, int]] = frozenset()
+    #: For a zip file, the members that are among the source files themselves.
+    extracted: frozenset[str] = frozenset()
+
+    @property
+    def series(self) -> Series:
+        """The same for files that may continue each other: those of one worker, or else those of one folder."""
+        match = _WRITER.fullmatch(str(self.location))
+        return match.groups() if match else (str(self.location.parent),)
 
 
 class Content(NamedTuple):
@@ -44,7 +54,7 @@ class Content(NamedTuple):
 
 
 def find_files(sources: Paths, storage_options: Mapping[str, Any] | None, destination: Location) -> list[SourceFile]:
-    """Each file once, in the order of the sources, and within one by name, with numbers in order."""
+    """Each file once, a series at a time: in the order of the sources, and within one by name and number."""
     given: list[Any] = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not given:
         raise ConfigError("The list of sources is empty. Give at least one file, folder or glob.")
@@ -65,14 +75,14 @@ def find_files(sources: Paths, storage_options: Mapping[str, Any] | None, destin
         for file in sorted(files, key=lambda file: natural_key(file.location.path)):
             own = file.location
             found.setdefault(os.path.realpath(own.path) if own.is_local else str(own), file)
-    folders: dict[str, set[tuple[str, int]]] = {}
-    for file in found.values():
-        folders.setdefault(str(file.location.parent), set()).add((file.location.name, file.size))
-    beside = {folder: frozenset(names) for folder, names in folders.items()}
-    return [
-        file._replace(neighbours=beside[str(file.location.parent)]) if _is_zip(file) else file
-        for file in found.values()
-    ]
+    return [file for series in by_series(found.values()) for file in series]
+
+
+def by_series(files: Iterable[SourceFile]) -> list[list[SourceFile]]:
+    grouped: dict[Series, list[SourceFile]] = {}
+    for file in files:
+        grouped.setdefault(file.series, []).append(file)
+    return list(grouped.values())
 
 
 def natural_key(name: str) -> list[Any]:
@@ -97,7 +107,7 @@ def contents(file: SourceFile, stream: IO[bytes]) -> Iterator[Content]:
         if not members:
             raise zipfile.BadZipFile(f"it holds no file that ends in {', '.join(_SUFFIXES[:-1])}")
         for member in sorted(members, key=lambda member: natural_key(member.filename)):
-            if (member.filename, member.file_size) in file.neighbours:
+            if member.filename in file.extracted:
                 continue
             try:
                 inner = archive.open(member)
@@ -169,10 +179,6 @@ class _Eager(io.RawIOBase):
 
 def _buffered(stream: Any) -> IO[bytes]:
     return io.BufferedReader(_Eager(stream), _BUFFER_BYTES)
-
-
-def _is_zip(file: SourceFile) -> bool:
-    return file.location.name.lower().endswith(".zip")
 
 
 def _is_recording(relative_path: str) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrecord.conversion.arrays import MAX_EXACT_INT, joined, narrowed, to_array
 from rlrecord.conversion.column_types import concatenate
+from rlrecord.conversion.files import Series
 from rlrecord.conversion.nesting import Path
 from rlrecord.conversion.records import Record, Steps
 from rlrecord.format.batch import Id
@@ -23,10 +24,11 @@ _WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actio
 
 @dataclass
 class Gathered:
-    """Consecutive records in which each policy has the same leaves."""
+    """Consecutive records of one series of files, in which each policy has the same leaves."""
 
     #: The first record, for messages.
     origin: str
+    series: Series
     env_steps: int | None
     size: int = 0
     _steps: dict[Id, list[Steps]] = field(default_factory=dict)

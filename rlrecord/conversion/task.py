@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.conversion.column_types import Plan, conform, example_of, type_of
-from rlrecord.conversion.derive import UNKNOWN_T, Deriver
+from rlrecord.conversion.derive import UNKNOWN_T, Deriver, set_env_t_aside
 from rlrecord.conversion.files import SourceFile
 from rlrecord.conversion.gather import GATHER_BYTES, Gathered
 from rlrecord.conversion.nesting import find_clash, nest
@@ -57,6 +57,7 @@ class Outcome:
     written: dict[Id, Any] | None = field(default_factory=dict)
     steps: int = 0
     repeats: int = 0
+    echoes: int = 0
 
     def fits(self, plan: Plan) -> bool:
         return self.written is not None and all(plan.schema(own) == schema for own, schema in self.written.items())
@@ -96,7 +97,7 @@ def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Out
             writer.close()
         raise
     writer.close()
-    outcome.repeats = deriver.repeats
+    outcome.repeats, outcome.echoes = deriver.repeats, deriver.echoes
     return outcome
 
 
@@ -104,12 +105,13 @@ def _gather(task: Task, outcome: Outcome, writer: Writer, advance: Callable[[int
     gathered = None
     described: dict[Id, Any] = {}
     for file in task.files:
+        series = file.series
         for record, size, where in read_records(file, outcome.plan, outcome.problems, task.max_line_bytes, advance):
-            if gathered is not None and not gathered.accepts(record, size):
+            if gathered is not None and not (gathered.series == series and gathered.accepts(record, size)):
                 yield gathered
                 gathered = None
             if gathered is None:
-                gathered = Gathered(str(where), None if record.env_steps is None else 0)
+                gathered = Gathered(str(where), series, None if record.env_steps is None else 0)
             gathered.add(record, size)
             if record.spaces and (spaces := dict.fromkeys(record.policies, record.spaces)) != described:
                 writer.describe(policies=(described := spaces))
@@ -124,7 +126,8 @@ def _gather(task: Task, outcome: Outcome, writer: Writer, advance: Callable[[int
 def _prepare(source: Iterator[Gathered], deriver: Deriver, outcome: Outcome) -> Iterator[_Ready]:
     for gathered in source:
         policies = gathered.take()
-        ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies))
+        set_env_t_aside(policies, outcome.plan)
+        ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies, gathered.series))
         _add_to_plan(ready, outcome.plan)
         outcome.steps += sum(steps.rows for steps in policies.values())
         yield ready

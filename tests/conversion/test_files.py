@@ -152,3 +152,21 @@ def test_urls_on_s3(s3):  # noqa: F811
     assert rlrecord.convert(f"{s3.url}/in", f"{s3.url}/out", **options).already_done
     assert ids(rlrecord.open(f"{s3.url}/out", **options)) == [*IDS, 3, 3, 3]
     assert all(key.startswith(("in/", "out/policy=default_policy/")) for key in s3.keys())  # noqa: SIM118
+
+
+@pytest.mark.parametrize(
+    ("archive", "content", "extracted"),
+    [
+        ("a.json.gz", gzip.compress(LINES), "a.json"),
+        ("data.zip", zipped(**{"run/a.json": LINES}), "run/a.json"),
+        ("data.zip", zipped(**{"a.json": LINES}), "data/a.json"),
+    ],
+    ids=["gzip", "folder in the zip", "folder named after the zip"],
+)
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_file_beside_its_archive_counts_once_if_it_is_a_copy(tmp_path, archive, content, extracted, is_copy):
+    lines = [steps(1), steps(2 if is_copy else 3)]
+    assert len(as_lines(*lines)) == len(LINES)
+    write_lines(tmp_path / "json" / extracted, *lines)
+    (tmp_path / "json" / archive).write_bytes(content)
+    assert sorted(ids(converted(tmp_path / "json"))) == sorted(IDS if is_copy else [*IDS, 1, 1, 1, 3, 3, 3])

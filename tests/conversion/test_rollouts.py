@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
 
+from rlrecord import RLRecordWarning
 from tests.support.logging_envs import ComeAndGo, Walk, key_of, read_log
 from tests.support.old_stack import built, old_stack
 from tests.support.rllib_json import converted, read_with_rllib
@@ -53,7 +54,11 @@ def test_a_multi_agent_run_holds_what_json_reader_reads(tmp_path, ray_cluster):
     config = old_stack(PPOConfig, batch=16).environment(ComeAndGo, disable_env_checking=True)
     config.multi_agent(policies={"a", "b"}, policy_mapping_fn=lambda agent, *_, **__: "ab"[agent == "joiner"])
     folder = sample_to_json(config, tmp_path / "json")
-    data, lines = converted(folder), read_with_rllib(folder)
+    lines = read_with_rllib(folder)
+    batches = [batch for line in lines for batch in line.policy_batches.values()]
+    rows = [row for batch in batches for row in zip(batch["eps_id"], batch["agent_index"], batch["t"], strict=True)]
+    with pytest.warns(RLRecordWarning, match=f"repeats {len(rows) - len(set(rows))} steps of agents that had finished"):
+        data = converted(folder)
     for policy_id in "ab":
         columns = data.filter(policy_id=policy_id).to_numpy()
         for name in lines[0][policy_id].keys() - {"infos"}:
