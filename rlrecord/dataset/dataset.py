@@ -1,4 +1,7 @@
-"""`open` and the `Dataset` that it returns."""
+"""`open` and the `Dataset` that it returns.
+
+Each query imports its own modules, so that what footers answer, as for `rlrecord info`, comes sooner.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
-from rlrecord.dataset import actions, episodes, filters, frames, joint, returns, summary, tables, value_filters, windows
-from rlrecord.dataset.polars_frame import to_polars
+from rlrecord.dataset import filters
 from rlrecord.dataset.scan import Scan, warn_of_damage
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
@@ -111,19 +113,28 @@ class Dataset:
                 function from the column's Series to one of bools.
         """
         scan = filters.by_context(self._scan, policy_id, agent_id, phase, iteration)
-        if (ids := filters.as_list(eps_id)) is not None:
-            scan = value_filters.by_eps_id(scan, ids)
-        if any(condition is not None for condition in (complete, min_return, max_return, final_info)):
+        of_trajectories = any(own is not None for own in (complete, min_return, max_return, final_info))
+        if eps_id is None and where is None and not of_trajectories:
+            return Dataset(scan)
+        from rlrecord.dataset import value_filters
+
+        if eps_id is not None:
+            scan = value_filters.by_eps_id(scan, eps_id)
+        if of_trajectories:
             scan = value_filters.by_trajectories(scan, complete, min_return, max_return, final_info)
         return Dataset(scan if where is None else value_filters.by_steps(scan, where))
 
     def split(self, validation: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """A training set, and a validation set with this share of the episodes. An episode's agents stay together."""
+        from rlrecord.dataset import value_filters
+
         train, held_out = value_filters.split(self._scan, validation, seed)
         return Dataset(train), Dataset(held_out)
 
     def to_arrow(self, columns: Columns = None) -> pa.Table:
         """A row for each step, in the types that the files hold."""
+        from rlrecord.dataset import tables
+
         return tables.to_arrow(self._scan, self._scan.resolve(columns))
 
     def to_numpy(self, columns: Columns = None) -> dict[str, Any]:
@@ -131,15 +142,21 @@ class Dataset:
 
         A column that some rows lack is a masked array, or has None there if it holds objects.
         """
+        from rlrecord.dataset import tables
+
         names = self._scan.resolve(columns)
         return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
 
     def to_pandas(self, columns: Columns = None) -> "pd.DataFrame":
         """A row for each step, with a typed column for each key of the infos, such as `new_infos.outcome.score`."""
+        from rlrecord.dataset import frames
+
         return frames.to_pandas(self._scan, columns)
 
     def to_polars(self, columns: Columns = None) -> "pl.LazyFrame":
         """The columns of `to_pandas`, lazily. The chosen infos are read once now, to find their keys."""
+        from rlrecord.dataset.polars_frame import to_polars
+
         frame: pl.LazyFrame = to_polars(self._scan, columns)
         return frame
 
@@ -155,14 +172,20 @@ class Dataset:
         Args:
             gamma: Add the column `discounted_return`.
         """
+        from rlrecord.dataset import summary
+
         return summary.summarize(self._scan, gamma)
 
     def episodes(self, columns: Columns = None) -> "Iterator[Trajectory]":
         """The trajectories, one for each episode and agent, in the order of `summary`. It streams."""
+        from rlrecord.dataset import episodes
+
         return episodes.episodes(self._scan, columns)
 
     def joint(self, eps_id: Id, columns: Columns = None) -> "JointEpisode":
         """One episode as arrays of steps by agents, with a mask of who acted."""
+        from rlrecord.dataset import joint
+
         return joint.joint(self._scan, eps_id, columns)
 
     def windows(self, length: int, *, stride: int | None = None, columns: Columns = None) -> dict[str, Any]:
@@ -174,10 +197,14 @@ class Dataset:
             stride: The steps from one window's start to the next; by default `length`.
             columns: By default, all that was written for each step except infos.
         """
+        from rlrecord.dataset import windows
+
         return windows.read_windows(self._scan, length, stride, columns)
 
     def discounted_returns(self, gamma: float) -> Array:
         """For each row, the discounted rewards from its step to the last that follows it without a gap."""
+        from rlrecord.dataset import returns
+
         return returns.row_returns(self._scan, gamma)
 
     def action_probs(self, *, env_units: bool = False) -> Any:
@@ -190,10 +217,14 @@ class Dataset:
             env_units: Scale a Gaussian as its actions were scaled for the env. A squashed one, which is
                 otherwise given before its tanh, then has the mean and deviation after it.
         """
+        from rlrecord.dataset import actions
+
         return actions.action_probs(self._scan, env_units=env_units)
 
     def env_actions(self) -> Any:
         """Each row's action as the env got it: in its units and nesting, and clipped if RLlib clipped it."""
+        from rlrecord.dataset import actions
+
         return actions.env_actions(self._scan)
 
     def sampler(

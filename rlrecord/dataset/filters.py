@@ -15,7 +15,7 @@ _TRIES = 16
 
 def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any) -> Scan:
     """Decided by footers. A name that the recording lacks is a mistake; an iteration may be yet to come."""
-    policies, agents, phases = map(as_list, (policy_id, agent_id, phase))
+    policies, agents, phases = as_ids("policy_id", policy_id), as_ids("agent_id", agent_id), as_list(phase)
     if policies is not None:
         _check_known("policy", "policies", policies, [source.footer.policy_id for source, _ in scan.groups])
     if agents is not None:
@@ -35,7 +35,25 @@ def as_list(wanted: Any) -> list[Any] | None:
     if wanted is None:
         return None
     is_many = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes) and getattr(wanted, "ndim", 1) > 0
+    if isinstance(wanted, np.ndarray) and not wanted.ndim:
+        return [wanted[()]]
     return list(wanted) if is_many else [wanted]
+
+
+def as_ids(name: str, wanted: Any) -> list[Any] | None:
+    """A pandas row of only numbers has its ids as floats."""
+    ids = as_list(wanted)
+    for one in ids or ():
+        if _is_whole_float(one) and abs(float(one)) >= 2**53:
+            raise QueryError(
+                f"{name} is the float {one!r}, which has lost digits of the id. Take it from its column, as in "
+                f"summary[{name!r}].iloc[0], rather than from a row of mixed types."
+            )
+    return ids and [int(one) if _is_whole_float(one) else one for one in ids]
+
+
+def _is_whole_float(value: Any) -> bool:
+    return isinstance(value, float | np.floating) and float(value).is_integer()
 
 
 def _check_known(noun: str, plural: str, wanted: list[Any], known: Sequence[Any]) -> None:
@@ -60,7 +78,7 @@ def _check_agents(scan: Scan, agents: list[Any]) -> None:
 def _iterations(scan: Scan, iteration: Any) -> list[int]:
     if isinstance(iteration, range) and iteration and min(iteration[0], iteration[-1]) >= 0:
         return [number for number in iterations_of(scan) if number in iteration]
-    wanted = as_list(iteration) or []
+    wanted = as_ids("iteration", iteration) or []
     for number in wanted:
         if not isinstance(number, int | np.integer) or isinstance(number, bool):
             raise QueryError(f"iteration is {number!r}; expected a whole number, such as 3, or -1 for the newest.")

@@ -73,11 +73,12 @@ def joint(whole: Scan, eps_id: Id, columns: str | Iterable[str] | None) -> Joint
 
 
 def _env_steps(scan: Scan, index: Trajectories) -> Array:
-    """Each row's `env_t`, or else its `t`."""
+    """Each row's `env_t`, or else the `t` that it had before conversion, or else its `t`."""
     t = ranges(index.fragments.t, index.fragments.rows)
-    if "env_t" not in scan.names:
+    name = next((name for name in ("env_t", "source_t") if name in scan.names), None)
+    if name is None:
         return t
-    env_t = tables.to_arrays(scan, ["env_t"])["env_t"].reshape(len(t))
+    env_t = tables.to_arrays(scan, [name])[name].reshape(len(t))
     return np.where(np.ma.getmaskarray(env_t), t, np.ma.getdata(env_t)).astype(np.int64)
 
 

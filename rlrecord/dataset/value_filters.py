@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from rlrecord.dataset import infos
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.filters import as_list
+from rlrecord.dataset.filters import as_ids, as_list, by_context
 from rlrecord.dataset.frames import data_frame, to_pandas
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.returns import require_rewards, trajectory_returns, warn_of_n_step
@@ -59,15 +59,17 @@ def first_rows(scan: Scan, count: int) -> Scan:
     return keep_rows(scan, keep)
 
 
-def by_eps_id(scan: Scan, ids: Iterable[Any]) -> Scan:
+def by_eps_id(scan: Scan, wanted: Any) -> Scan:
     """Ids are compared as text, so those beyond the precision of a float stay apart."""
     scan.resolve("eps_id")
-    ids = list(ids)
-    if large := [one for one in ids if isinstance(one, float | np.floating) and abs(float(one)) >= 2**53]:
-        raise QueryError(
-            f"eps_id is the float {large[0]!r}, which has lost digits of the id. Take it from its column, as in "
-            "summary['eps_id'].iloc[0], rather than from a row of mixed types."
-        )
+    ids = as_ids("eps_id", wanted) or []
+    # A table or a dict would give the names of its columns.
+    for one in [wanted] if getattr(wanted, "ndim", 1) > 1 or isinstance(wanted, Mapping) else ids:
+        if isinstance(one, bool) or not isinstance(one, str | bytes | numbers.Number | None):
+            raise QueryError(
+                f"eps_id holds a {type(one).__name__}; expected an id or a list of ids, as in "
+                "summary.loc[summary['return'] > 0, 'eps_id']."
+            )
     texts = pa.array(list(map(str, ids)), pa.string())
 
     def keep(_: int, chunk: Chunk) -> Array:
@@ -86,6 +88,9 @@ def by_eps_id(scan: Scan, ids: Iterable[Any]) -> Scan:
 
 def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
     frame = to_pandas(scan, _names("where", conditions))
+    # A mistyped name gets the list of those that exist here too.
+    policies, agents, phases = (_named_values(conditions.get(name)) for name in ("policy_id", "agent_id", "phase"))
+    by_context(scan, policies, agents, phases, None)
     kept = _meets_all(frame, conditions)
     starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
     return keep_rows(scan, lambda number, _: kept[starts[number] : starts[number + 1]])
@@ -98,6 +103,8 @@ def by_trajectories(
     max_return: float | None,
     final_info: Mapping[str, Any] | None,
 ) -> Scan:
+    if complete not in (None, True, False):
+        raise QueryError(f"complete is {complete!r}; expected True or False.")
     index = index_trajectories(scan)
     kept = np.ones(len(index), bool) if complete is None else index.complete == bool(complete)
     if min_return is not None or max_return is not None:
@@ -147,6 +154,10 @@ def _names(argument: str, conditions: Any) -> list[str]:
     return list(map(str, conditions))
 
 
+def _named_values(condition: Any) -> list[Any] | None:
+    return None if callable(condition) else [value for value in as_list(condition) or () if value is not None]
+
+
 def _bound(name: str, value: float | None, default: float) -> float:
     if value is not None and not isinstance(value, numbers.Real):
         raise QueryError(f"{name} is {value!r}; expected a number.")
@@ -177,6 +188,13 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
     wanted = [None] if condition is None else as_list(condition) or []
     values = [value for value in wanted if value is not None]
     kind = pd.api.types.infer_dtype(series)
+    if isinstance(condition, Mapping):
+        raise _unmeetable(name, condition, kind)
+    if kind in ("integer", "floating", "boolean"):
+        # An info's key may hold text in steps that are not selected.
+        comparable: tuple[type, ...] = (numbers.Number, np.bool_, type(pd.NA), *([str] if infos.is_info(name) else []))
+        if odd := [value for value in values if not isinstance(value, comparable)]:
+            raise _unmeetable(name, odd[0], kind)
     if kind == "string":
         values = list(map(as_text, values))
     elif kind == "floating":
@@ -189,3 +207,10 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
     if any(value is None for value in wanted):
         met |= series.isna().to_numpy()
     return met
+
+
+def _unmeetable(name: str, value: Any, kind: str) -> QueryError:
+    return QueryError(
+        f"The condition for {name!r} is {value!r:.60}, which no {kind} value equals. Give a value, a list of "
+        "values, or a function such as `lambda values: values > 3`."
+    )

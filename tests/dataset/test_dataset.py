@@ -336,3 +336,42 @@ data.joint({IDS[0]}), data.env_actions(), data.filter(min_return=1).discounted_r
 assert not {{"ray", "torch", "gymnasium", "matplotlib"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        for episode in range(3):
+            t = np.arange(episode + 1)
+            columns = {"rewards": t / 2, "t": t, "eps_id": np.full(len(t), episode), "infos": [{"k": 1}] * len(t)}
+            writer.write(columns, agent_id=7, iteration=episode)
+    return rlrecord.open(tmp_path)
+
+
+def test_ids_from_a_row_of_only_numbers_find_their_episode(numbered):
+    row = numbered.summary()[["eps_id", "agent_id", "iteration", "return"]].iloc[2]
+    assert row.dtype == float
+    assert len(numbered.filter(eps_id=row["eps_id"], agent_id=row["agent_id"], iteration=row["iteration"])) == 3
+    assert len(numbered.joint(row["eps_id"])) == 3
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        ({"eps_id": pd.Series([True, False, True])}, "holds a bool"),
+        ({"eps_id": pd.DataFrame({"eps_id": [1]})}, "holds a DataFrame"),
+        ({"eps_id": lambda ids: ids > 1}, "holds a function"),
+        ({"complete": "False"}, "expected True or False"),
+        ({"where": {"t": ">1"}}, "no integer value equals"),
+        ({"where": {"infos.k": {"gt": 0}}}, "no integer value equals"),
+        ({"where": {"policy_id": "default"}}, "The policies are: 'default_policy'"),
+        ({"where": {"agent_id": [8]}}, "The agents are: 7"),
+    ],
+)
+def test_a_condition_that_nothing_could_meet_is_a_mistake(numbered, conditions, message):
+    with pytest.raises(rlrecord.QueryError, match=message):
+        numbered.filter(**conditions)
+
+
+def test_text_may_be_sought_in_an_info_that_holds_only_numbers_so_far(numbered):
+    assert len(numbered.filter(where={"infos.k": "timeout"})) == 0
