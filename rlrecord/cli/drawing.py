@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -32,7 +33,7 @@ def draw(panels: Sequence[Panel], path: Path, file_format: str) -> None:
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
     policies = list(dict.fromkeys(series.policy_id for panel in panels for series in panel.series))
-    colors = {policy_id: f"C{number}" for number, policy_id in enumerate(policies)}
+    colors = dict(zip(policies, _colors(len(policies)), strict=True))
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(5.2 * columns, 3.8 * rows), layout="constrained")
         for number, panel in enumerate(panels, 1):
@@ -51,6 +52,13 @@ def draw(panels: Sequence[Panel], path: Path, file_format: str) -> None:
                 axes.yaxis.set_major_formatter(PercentFormatter(1))
                 axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
         figure.savefig(path, format=file_format, dpi=130)
+
+
+def _colors(count: int) -> list[str]:
+    """matplotlib's own ten, which would repeat beyond that."""
+    if count <= 10:
+        return [f"C{number}" for number in range(count)]
+    return [to_hex(matplotlib.colormaps["turbo"]((number + 0.5) / count)) for number in range(count)]
 
 
 def _curve(axes: Any, panel: Panel, series: Series, color: str) -> Any:
