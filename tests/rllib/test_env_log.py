@@ -3,7 +3,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
-from rlrecord.rllib.recording.env_log import EnvLog, snapshot
+from rlrecord.rllib.recording.env_log import EnvLog, InfoLog, snapshot
 from tests.support.same import assert_same
 
 
@@ -39,8 +39,15 @@ def test_an_info_that_contains_itself_is_copied_one_level_deep():
 def test_steps_are_given_once_and_then_forgotten():
     log = EnvLog()
     for t in range(4):
-        log.add("me", {"t": t})
+        log.add_joint({"me": 0}, {"me": {"t": t}}, {}, {})
     assert log.take("me", 2).columns()["new_infos"] == [{"t": 1}, {"t": 2}]
     assert log.take("me", 2) is None
     last = log.take("me", 1).columns()
     assert (last["t"].tolist(), last["infos"], log.has_steps) == ([2], [{"t": 2}], False)
+
+
+def test_a_single_agents_infos_overlap_by_one():
+    log = InfoLog()
+    log.infos += range(4)
+    assert (log.take(2), log.take(2), log.has_steps) == ([0, 1, 2], None, True)
+    assert (log.take(1), log.taken, log.has_steps) == ([2, 3], 3, False)

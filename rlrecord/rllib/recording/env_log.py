@@ -46,6 +46,35 @@ class Steps(NamedTuple):
         }
 
 
+class InfoLog:
+    """The infos of one episode of a single-agent env, from the first step that has not been stored yet.
+
+    It is a bare list because it grows at every step of every sub-env, where a call costs more than the work.
+    """
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.infos: list[Any] = []
+        #: As for `EnvLog`.
+        self.is_kept: bool | None = None
+        #: The number of steps that have been taken out.
+        self.taken = 0
+
+    @property
+    def has_steps(self) -> bool:
+        return len(self.infos) > 1
+
+    def take(self, count: int) -> list[Any] | None:
+        """The infos around the next steps, one more than there are steps, or None if the log has fewer."""
+        if len(self.infos) <= count:
+            return None
+        infos, self.infos = self.infos[: count + 1], self.infos[count:]
+        self.taken += count
+        return infos
+
+
 class EnvLog:
     """The visits of one episode that have not been stored yet."""
 
@@ -59,13 +88,6 @@ class EnvLog:
         self._visits: defaultdict[Any, deque[Visit]] = defaultdict(deque)
         self._taken: defaultdict[Any, int] = defaultdict(int)
         self._done: set[Any] = set()
-
-    def add(self, agent_id: Any, info: Any) -> None:
-        """Note a reset or a step of a single-agent env."""
-        self.env_t += 1
-        # This runs at every step of every sub-env, where the calls that it avoids would be most of its cost.
-        visit = tuple.__new__(Visit, (self.env_t, snapshot(info) if info else {}, True, False))
-        self._visits[agent_id].append(visit)
 
     def add_joint(
         self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.rllib.episodes import DEFAULT_AGENT, columns_of
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_module
-from rlrecord.rllib.recording.env_log import EnvLog
+from rlrecord.rllib.recording.env_log import EnvLog, InfoLog, snapshot
 from rlrecord.rllib.recording.last_steps import rescue_last_steps
 from rlrecord.rllib.recording.model_outputs import reserved_columns
 from rlrecord.rllib.recording.options import RecordOptions
@@ -28,10 +28,11 @@ _LOST_STEPS = (
 class RunnerRecorder(Recorder):
     def __init__(self, runner: Any, options: RecordOptions) -> None:
         super().__init__(runner, options)
+        self._new_log: Callable[[], Any] = EnvLog if self.is_multi_agent else InfoLog
         #: By episode id, the latest chunk and the log of each episode that may have steps to store.
-        self._open: dict[str, tuple[Any, EnvLog]] = {}
+        self._open: dict[str, tuple[Any, EnvLog | InfoLog]] = {}
         #: By sub-env, the log of its current episode.
-        self._logs: defaultdict[int, EnvLog] = defaultdict(EnvLog)
+        self._logs: defaultdict[int, Any] = defaultdict(self._new_log)
         #: By episode and agent, a last step that RLlib left out of the episode.
         self._rescued: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
         self._reserved: dict[Id, dict[str, Any]] = {}
@@ -56,7 +57,7 @@ class RunnerRecorder(Recorder):
                 log.clear()  # A reset failed half way, and is tried again.
 
     def begin(self, episode: Any, env_index: int) -> None:
-        self._logs[env_index] = log = EnvLog()
+        self._logs[env_index] = log = self._new_log()
         self._open[episode.id_] = episode, log
 
     def record(self, samples: list[Any]) -> None:
@@ -67,8 +68,10 @@ class RunnerRecorder(Recorder):
         groups: defaultdict[tuple[Id, tuple[str, ...]], list[Trajectory]] = defaultdict(list)
         env_steps = 0
         for episode in (*samples, *dropped):
-            log = self._open.setdefault(episode.id_, (episode, EnvLog()))[1]
-            found = list(self._trajectories(episode, log))
+            if episode.id_ not in self._open:
+                self._open[episode.id_] = episode, self._new_log()
+            log = self._open[episode.id_][1]
+            found = self._of_only_agent(episode, log) if isinstance(log, InfoLog) else self._of_agents(episode, log)
             if found and self.keeps(log):
                 env_steps += episode.env_steps()
                 for module_id, trajectory in found:
@@ -96,39 +99,53 @@ class RunnerRecorder(Recorder):
         episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes  # As older Rays call it.
         return episodes
 
-    def _trajectories(self, episode: Any, log: EnvLog) -> Iterator[tuple[Id, Trajectory]]:
-        own_episodes = {DEFAULT_AGENT: episode}
-        if self.is_multi_agent:
-            own_episodes = episode.agent_episodes | self._rescued.pop(episode.id_, {})
-        for agent_id, own in own_episodes.items():
+    def _of_only_agent(self, episode: Any, log: InfoLog) -> list[tuple[Id, Trajectory]]:
+        rows = len(episode)
+        if not rows:
+            return []
+        columns, first_t = self._columns(episode, episode.id_, rows), log.taken
+        # A vector env with no sub-envs of its own has no other infos than those in the episode.
+        if infos := log.take(rows):
+            given = [*columns["infos"], columns["new_infos"][-1]]
+            if any(given):
+                for info, own in zip(infos, given, strict=True):
+                    _add_missing(info, own)
+            columns["infos"], columns["new_infos"] = infos[:-1], infos[1:]
+            if first_t != episode.t_started:
+                columns["t"] = columns["env_t"] = np.arange(first_t, first_t + rows)
+        return [(DEFAULT_POLICY, Trajectory(DEFAULT_AGENT, rows, columns))]
+
+    def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Trajectory]]:
+        found = []
+        for agent_id, own in (episode.agent_episodes | self._rescued.pop(episode.id_, {})).items():
             rows = len(own)
-            if self.is_multi_agent and log.skip(agent_id, keep=rows):
+            if log.skip(agent_id, keep=rows):
                 warnings.warn(_LOST_STEPS, RLRecordWarning, stacklevel=2)
             if not rows:
                 continue
-            columns = columns_of(own, episode.id_)
-            # A vector env with no sub-envs of its own has no other infos than those in the episode.
+            columns = self._columns(own, episode.id_, rows)
             if steps := log.take(agent_id, rows):
-                given = [*columns["infos"], columns["new_infos"][-1]]
-                if not self.is_multi_agent and any(given):
-                    for visit, info in zip(steps.visits, given, strict=True):
-                        _add_missing(visit.info, info)
                 columns |= steps.columns()
                 if steps.visits[-1].truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
-            # The multi-agent runner leaves this out for a module that has no other outputs.
-            if "weights_seq_no" not in columns:
-                columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)
-            if "action_logp" in columns:
-                columns["action_logp"] = _one_logp_a_step(columns["action_logp"])
-            yield own.module_id if self.is_multi_agent else DEFAULT_POLICY, Trajectory(agent_id, rows, columns)
+            found.append((own.module_id, Trajectory(agent_id, rows, columns)))
+        return found
+
+    def _columns(self, episode: Any, eps_id: str, rows: int) -> dict[str, Any]:
+        columns = columns_of(episode, eps_id)
+        # The multi-agent runner leaves this out for a module that has no other outputs.
+        if "weights_seq_no" not in columns:
+            columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)
+        if "action_logp" in columns:
+            columns["action_logp"] = _one_logp_a_step(columns["action_logp"])
+        return columns
 
     def _add_info(self, add_info: Callable[..., Any], vector_infos: Any, info: Any, env_index: int) -> Any:
         """Gymnasium's vector envs pass each sub-env's own info through here, and then each dict inside it."""
         if self._is_in_info:
             return add_info(vector_infos, info, env_index)
-        self._logs[env_index].add(DEFAULT_AGENT, info)
+        self._logs[env_index].infos.append(snapshot(info) if info else {})
         self._is_in_info = True
         try:
             return add_info(vector_infos, info, env_index)

@@ -13,7 +13,7 @@ from rlrecord.errors import RLRecordError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.rllib.hooks import finally_after
 from rlrecord.rllib.recording.describe import describe_run
-from rlrecord.rllib.recording.env_log import EnvLog
+from rlrecord.rllib.recording.env_log import EnvLog, InfoLog
 from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.storage.writer import Writer
 
@@ -83,7 +83,7 @@ class Recorder:
         """The description of a part's policy."""
         raise NotImplementedError
 
-    def keeps(self, log: EnvLog) -> bool:
+    def keeps(self, log: EnvLog | InfoLog) -> bool:
         """Whether an episode that has steps is stored. The answer holds for all of it."""
         if log.is_kept is None:
             phase = self.phase
