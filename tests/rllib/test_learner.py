@@ -18,6 +18,7 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
+from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.policy.sample_batch import SampleBatch
@@ -328,3 +329,29 @@ def test_a_learner_class_set_too_late_is_refused(tmp_path):
     config._learner_class = config.get_default_learner_class()
     with pytest.raises(rlrecord.ConfigError, match="Call record last"):
         config.build_algo()
+
+
+@pytest.mark.parametrize("sources", [("env_runner", "learner"), ("learner", "env_runner")])
+def test_steps_and_train_batches_cannot_share_a_folder(tmp_path, sources):
+    config = rlrecord.record(ppo(), tmp_path, source=sources[0])
+    rlrecord.record(config, tmp_path, source=sources[0])
+    with pytest.raises(rlrecord.ConfigError, match="its own folder"):
+        rlrecord.record(config, tmp_path, source=sources[1])
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_train_batches_are_replayed_as_real_steps_and_never_as_trajectories(tmp_path, is_new):
+    with built(rlrecord.record(ppo("CartPole-v1"), tmp_path, source="learner")) as algorithm:
+        algorithm.train()
+    frame = rlrecord.open(tmp_path).to_pandas()
+    assert not frame.loss_mask.all()
+
+    def replayed(config):
+        config.api_stack(enable_rl_module_and_learner=is_new, enable_env_runner_and_connector_v2=is_new)
+        return rlrecord.replay(config, tmp_path)
+
+    with built(replayed(BCConfig())) as bc:
+        batch = bc.offline_data.sample(100)["default_policy"] if is_new else bc.env_runner.input_reader.next()
+    assert {tuple(row) for row in np.asarray(batch["obs"])} == {tuple(row) for row in frame[frame.loss_mask].obs}
+    with pytest.raises(rlrecord.ConfigError, match="MARWIL needs steps in order"):
+        replayed(MARWILConfig()).build_algo()

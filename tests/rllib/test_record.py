@@ -534,8 +534,17 @@ def test_output_to_alone_on_the_new_stack_tells_the_user(run):
         algorithm.train()
 
 
-def test_callbacks_replaced_after_record_are_reported(run):
-    config = rlrecord.record(tiny("new", Walk), run).callbacks(on_sample_end=lambda **_: None)
+@pytest.mark.parametrize(
+    ("stack", "source", "callbacks"),
+    [
+        ("new", "env_runner", {"on_sample_end": lambda **_: None}),
+        ("new", "env_runner", {"on_algorithm_init": lambda **_: None}),
+        ("new", "learner", {"on_algorithm_init": lambda **_: None}),
+        ("old", "env_runner", {"callbacks_class": RLlibCallback}),
+    ],
+)
+def test_callbacks_replaced_after_record_are_reported(stack, source, callbacks, run):
+    config = rlrecord.record(tiny(stack, Walk), run, source=source).callbacks(**callbacks)
     with pytest.raises(rlrecord.ConfigError, match="Call that last"):
         config.build_algo()
 

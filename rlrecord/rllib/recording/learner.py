@@ -11,13 +11,14 @@ import ray
 import torch
 from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
+from ray.rllib.utils import force_list
 
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Padding, Part
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_run, distribution_name, module_distribution
-from rlrecord.rllib.recording.options import RecordOptions
+from rlrecord.rllib.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.recording.recorder import Notice, count_nodes
 from rlrecord.rllib.spaces import space_to_json
 from rlrecord.storage.writer import Writer
@@ -46,8 +47,8 @@ def record_learners(config: Any, options: RecordOptions) -> None:
         LearnerDriver(algorithm, options)
 
     setattr(on_algorithm_init, _MARK, None)
-    given = config.callbacks_on_algorithm_init or []
-    others = [own for own in (given if isinstance(given, list | tuple) else [given]) if not hasattr(own, _MARK)]
+    setattr(on_algorithm_init, TARGET, ("learner", options.path))
+    others = [own for own in force_list(config.callbacks_on_algorithm_init) if not hasattr(own, _MARK)]
     config.callbacks_on_algorithm_init = [*others, on_algorithm_init]
 
 
@@ -56,6 +57,12 @@ def _recording_class(own_class: Any, options: RecordOptions) -> Any:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             self._rlrecord_recorder = LearnerRecorder(self, options)
             super().__init__(*args, **kwargs)
+            # Without it no batch would know its iteration, and nothing would close a remote learner's writer.
+            if not any(hasattr(own, _MARK) for own in force_list(self.config.callbacks_on_algorithm_init)):
+                raise ConfigError(
+                    "The callback on_algorithm_init was replaced after rlrecord.record(config, source='learner'). "
+                    "Call that last."
+                )
 
         def update(self, *args: Any, **kwargs: Any) -> Any:
             result = super().update(*args, **kwargs)

@@ -16,6 +16,8 @@ from rlrecord.storage.writer import Writer
 
 #: As a path, the folder that RLlib or Tune gives the run.
 LOGDIR = "logdir"
+#: Under this attribute, our `on_algorithm_init` callbacks hold the source and the path that they record.
+TARGET = "_rlrecord_target"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
 

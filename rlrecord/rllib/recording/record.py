@@ -1,5 +1,6 @@
 """`record`: one call that makes an algorithm's config record, on either API stack."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, Collection
@@ -12,7 +13,7 @@ from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.driver import Driver
 from rlrecord.rllib.recording.new_stack import RunnerRecorder
-from rlrecord.rllib.recording.options import RecordOptions
+from rlrecord.rllib.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder, warn_if_scattered
 from rlrecord.rllib.recording.writer import make_output, options_of
 from rlrecord.storage.location import PathLike, redact
@@ -59,6 +60,7 @@ def record(
         columns=base.columns if columns is None else columns,
         one_in=base.one_in if one_in is None else one_in,
     )
+    _check_apart(config, source, options)
     options.try_writer()
     if source == "learner":
         from rlrecord.rllib.recording.learner import record_learners
@@ -89,6 +91,23 @@ def _taken_over(config: Any) -> RecordOptions:
     return RecordOptions(os.fspath(output).removeprefix("local://"))
 
 
+def _check_apart(config: Any, source: str, options: RecordOptions) -> None:
+    for callback in force_list(config.callbacks_on_algorithm_init):
+        other_source, path = getattr(callback, TARGET, (source, None))
+        if other_source != source and path == options.path:
+            raise ConfigError(
+                f"This config records source={other_source!r} to {redact(options.path)} already. Steps and train "
+                "batches in one dataset would count each step twice: give each its own folder."
+            )
+
+
+def _check_hooked(config: Any, *names: str) -> None:
+    """A later `config.callbacks(...)` replaces ours, and with it the iteration and the runners' errors."""
+    for name in names:
+        if not any(hasattr(own, _MARK) for own in force_list(getattr(config, f"callbacks_{name}"))):
+            raise ConfigError(f"The callback {name} was replaced after rlrecord.record(config). Call that last.")
+
+
 def _warn_of_other_output(config: Any, options: RecordOptions) -> None:
     output = config.output
     if output is not None and not options_of(output) and output != options.path:
@@ -101,7 +120,16 @@ def _warn_of_other_output(config: Any, options: RecordOptions) -> None:
 
 
 def _hook_old_stack(config: Any, options: RecordOptions) -> None:
-    config.output, config.output_write_episodes = make_output(options, only_env_steps=True), False
+    output = make_output(options, only_env_steps=True)
+
+    @functools.wraps(output)
+    def checked_output(ioctx: Any) -> Any:
+        worker = getattr(ioctx, "worker", None)
+        if worker is not None and not worker.config.in_evaluation:
+            _check_hooked(worker.config, "class")
+        return output(ioctx)
+
+    config.output, config.output_write_episodes = checked_output, False
     users = getattr(config.callbacks_class, _MARK, config.callbacks_class)
 
     def on_algorithm_init(original: Callable[..., None], /, **kwargs: Any) -> None:
@@ -122,13 +150,12 @@ def _hook_new_stack(config: Any, options: RecordOptions) -> None:
     config.output = None
 
     def on_algorithm_init(*, algorithm: Any, **_: Any) -> None:
-        for name in ("on_environment_created", "on_episode_created", "on_sample_end"):
-            if not any(hasattr(own, _MARK) for own in force_list(getattr(algorithm.config, f"callbacks_{name}"))):
-                raise ConfigError(f"The callback {name} was replaced after rlrecord.record(config). Call that last.")
+        _check_hooked(algorithm.config, "on_environment_created", "on_episode_created", "on_sample_end")
         warn_if_scattered(options, algorithm.config)
         Driver(algorithm, options)
 
     def on_environment_created(*, env_runner: Any, **_: Any) -> None:
+        _check_hooked(env_runner.config, "on_algorithm_init")
         _recorder(env_runner, options).listen()
 
     def on_episode_created(*, env_runner: Any, episode: Any, env_index: int, **_: Any) -> None:
@@ -137,6 +164,7 @@ def _hook_new_stack(config: Any, options: RecordOptions) -> None:
     def on_sample_end(*, env_runner: Any, samples: list[Any], **_: Any) -> None:
         _recorder(env_runner, options).record(samples)
 
+    setattr(on_algorithm_init, TARGET, ("env_runner", options.path))
     for callback in (on_algorithm_init, on_environment_created, on_episode_created, on_sample_end):
         setattr(callback, _MARK, None)
         setting = f"callbacks_{callback.__name__}"

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer
 from rlrecord.rllib.replaying.values import (
     NEW_STACK_OBSERVATIONS,
@@ -44,6 +46,16 @@ def match_policies(scan: Scan, wanted: Iterable[Id]) -> dict[Id, Scan]:
             f"Expected steps of the policy {_listed(missing)}, but {scan.name} has only {_listed(found)}. {remedy}."
         )
     return {policy_id: scan.narrow(policies=[policy_id]) for policy_id in wanted}
+
+
+def unmasked(scan: Scan) -> Scan:
+    """Without the rows that a `loss_mask` excludes, such as the one that PPO's learner makes up after a fragment."""
+    return scan.narrow(row_filter=_is_trained_on) if "loss_mask" in scan.names else scan
+
+
+def _is_trained_on(chunk: Chunk) -> Array:
+    mask = chunk.numpy(["loss_mask"]).get("loss_mask")
+    return np.ones(chunk.rows, bool) if mask is None else np.ma.filled(mask, True).astype(bool)
 
 
 def dataset_spaces(scan: Scan) -> tuple[Any, Any]:
@@ -110,6 +122,15 @@ def check_one_step(scan: Scan, user: str) -> None:
             f"Expected one-step transitions, since {user} adds up rewards itself, but {_subject(scan)} was recorded "
             f"with n_step={n_step}, so they would count more than once. Record with n_step=1, or train an "
             "algorithm that takes the transitions as they are."
+        )
+
+
+def check_in_order(scan: Scan, user: str) -> None:
+    """For a learner that follows trajectories. Neighbours in a train batch may be unrelated draws from a buffer."""
+    if any(footer.run.get("source") == "learner" for footer in _footers(scan)):
+        raise ConfigError(
+            f"Expected trajectories, since {user} needs steps in order, but {_subject(scan)} has train batches "
+            "(source='learner'), whose rows do not say which episode they are from. Record the env runners instead."
         )
 
 

@@ -4,17 +4,14 @@ import functools
 import secrets
 from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.offline.offline_data import OfflineData
 
-from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
-from rlrecord.format.dtypes import Array
 from rlrecord.rllib.replaying import checks
 from rlrecord.rllib.replaying.new_stack.connector import as_floats
 from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
@@ -85,6 +82,8 @@ class ReplayData(OfflineData):
         supplies: list[dict[Id, Supply]] = [{} for _ in learners]
         for module_id, (scan, config, needs, _) in self._modules.items():
             converter, window = self._converters[module_id], windows[module_id]
+            if window:  # Only a built module tells whether it is recurrent.
+                checks.check_in_order(scan, "a recurrent module")
             steps = ModuleSteps(scan, needs, converter, gamma=config.gamma, batch_steps=batch_steps, window=window)
             ranks = range(len(learners))
             starts: list[Any]
@@ -105,10 +104,8 @@ class ReplayData(OfflineData):
 
 
 def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
-    if "loss_mask" in scan.names:
-        scan = scan.narrow(row_filter=_is_trained_on)
     spaces = config.input_config[SPACES_KEY]
-    scans = checks.match_policies(scan, _trained_modules(config))
+    scans = checks.match_policies(checks.unmasked(scan), _trained_modules(config))
     for module_id in config.policies:
         if any(space is None for space in spaces.get(module_id, [None])):
             raise ConfigError(
@@ -122,6 +119,8 @@ def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
         checks.check_columns(own, dict.fromkeys(needs.required, needs.algorithm))
         if "rewards" in needs.required:
             checks.check_one_step(own, needs.algorithm)
+        if needs.returns or needs.episodes:
+            checks.check_in_order(own, needs.algorithm if needs.returns else "a learner connector")
         modules[module_id] = _Module(own, module_config, needs, checks.stored_form(own, *spaces[module_id]))
     return modules
 
@@ -136,12 +135,6 @@ def _trained_modules(config: Any) -> list[Id]:
     if not trained:
         raise ConfigError(f"Expected policies_to_train to choose some of {list(config.policies)}, found {chosen!r}.")
     return trained
-
-
-def _is_trained_on(chunk: Chunk) -> Array:
-    """A recording from PPO's learner has a made-up row after each fragment."""
-    mask = chunk.numpy(["loss_mask"]).get("loss_mask")
-    return np.ones(chunk.rows, bool) if mask is None else np.ma.filled(mask, True).astype(bool)
 
 
 def _converter(module_id: Id, module: _Module, spec: Any) -> Converter:

@@ -166,6 +166,9 @@ class PolicyFeed(Feed):
         self._needs = needs = needs_of(policy, scan)
         if needs.sums_rewards:
             replay_checks.check_one_step(scan, needs.sums_rewards)
+        if needs.order_user:
+            replay_checks.check_in_order(scan, needs.sums_rewards or needs.order_user)
+        scan = replay_checks.unmasked(scan)
         self._converter = _converter(scan, policy)
         super().__init__(scan, reading, needs)
         bootstrap_truncation(policy)
