@@ -21,7 +21,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "legend.frameon": False,
+    "legend.edgecolor": "none",
 }
 _LONGEST_LABEL = 40
 _MOST_MARKERS = 30
