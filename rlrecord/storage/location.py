@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -183,3 +184,13 @@ def _secrets_in(options: Mapping[str, Any], is_secret: bool = False) -> Iterator
             yield from _secrets_in(value, secret)
         elif secret and isinstance(value, str) and len(value) > 3:
             yield value
+
+
+def _forget_event_loop() -> None:
+    """The thread that runs fsspec's loop does not survive a fork. Older versions would wait for it for ever."""
+    module = sys.modules.get("fsspec.asyn")
+    if module is not None and not hasattr(module, "reset_after_fork") and hasattr(module, "reset_lock"):
+        module.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
