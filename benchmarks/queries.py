@@ -4,6 +4,7 @@ The data are real PPO rollouts of CartPole, repeated under new episode ids to re
 """
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -100,7 +101,9 @@ def read_newest(path: Path) -> None:
 
 
 def run_info(path: Path) -> None:
-    subprocess.run([sys.executable, "-m", "rlrecord", "info", path], check=True, capture_output=True)
+    # With cached bytecode, as an installed package has.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(path.parent / "bytecode")}
+    subprocess.run([sys.executable, "-m", "rlrecord", "info", path], check=True, capture_output=True, env=environment)
 
 
 def main() -> None:
