@@ -21,8 +21,11 @@ from rlrecord.storage import footers
 from tests.support.local_ray import keep_ray_local, local_ray
 
 REPEATS = 5
+LONGER = 10
 #: The slower stores take too long over more than this many batches.
 PEER_BATCHES = {"CartPole": 150, "HalfCheetah": 30, "8 agents": 30, "Pong": 15}
+#: Minari's time to write grows faster than its episodes, so it gets fewer. Figures are compared for each row.
+MINARI_BATCHES = {"CartPole": 10, "HalfCheetah": 10, "8 agents": 2, "Pong": 10}
 
 
 def write_all(writer: Any, batches: Any) -> tuple[float, float]:
@@ -101,29 +104,41 @@ def against_json(name: str) -> dict[str, tuple[float, float]]:
             "Size": (folder_bytes(theirs), folder_bytes(ours)),
         }
 
-    runs = []
-    for _ in range(REPEATS):
+    def longer(scratch: Path) -> dict[str, tuple[float, float]]:
+        """A run of several files, in which sealing goes on beside writing."""
+        json_write = write_all(JsonWriter(str(scratch / "json")), batches * LONGER)
+        os.sync()
+        our_write = write_all(rlrecord.ParquetWriter(scratch / "ours"), batches * LONGER)
+        return {f"Write and close, {LONGER} times as many batches": (json_write[1], our_write[1])}
+
+    best: dict[str, tuple[float, float]] = {}
+    for measure in [once] * REPEATS + [longer]:
         with tempfile.TemporaryDirectory() as scratch:
-            runs.append(once(Path(scratch)))
-    return {key: (min(run[key][0] for run in runs), min(run[key][1] for run in runs)) for key in runs[0]}
+            for key, (theirs, ours) in measure(Path(scratch)).items():
+                before = best.get(key, (theirs, ours))
+                best[key] = min(before[0], theirs), min(before[1], ours)
+    return best
+
+
+def per_row(store: Any, folder: Path, rows: int) -> tuple[float, ...]:
+    """A store's seconds to write, to read and to draw, and its bytes."""
+    runs: list[tuple[float, float]] = []
+    while len(runs) < REPEATS and (len(runs) < 2 or sum(runs[-1]) < 0.5):
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        os.sync()
+        runs.append((seconds(lambda: store.write(folder)), time_read(lambda: store.read(folder), rows)))
+    write, read = map(min, zip(*runs, strict=True))
+    return write / rows, read / rows, seconds_per_row(store.draws(folder), rows), folder_bytes(folder) / rows
 
 
 def against_peers(name: str) -> list[list[str]]:
-    batches = workloads.load(name)[: PEER_BATCHES[name]]
-    rows = count_rows(batches)
+    loaded = workloads.load(name)
     figures = {}
     with local_ray(num_cpus=4), tempfile.TemporaryDirectory() as scratch:
-        for store in (kind(batches) for kind in peers.STORES):
-            folder, runs = Path(scratch, type(store).__name__), []
-            for _ in range(REPEATS):
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                os.sync()
-                runs.append((seconds(lambda: store.write(folder)), time_read(lambda: store.read(folder), rows)))  # noqa: B023
-                if len(runs) > 1 and sum(runs[-1]) > 1:
-                    break
-            draws = seconds_per_row(store.draws(folder), rows)
-            figures[store.name] = (*map(min, zip(*runs, strict=True)), draws, folder_bytes(folder))
+        for kind in peers.STORES:
+            batches = loaded[: (MINARI_BATCHES if issubclass(kind, peers.MinariHDF5) else PEER_BATCHES)[name]]
+            figures[kind.name] = per_row(kind(batches), Path(scratch, kind.__name__), count_rows(batches))
     ours = figures.pop(peers.RLRecord.name)
     return [
         [name, peer, *(_ratio(a / b) if a else "" for a, b in zip(own, ours, strict=True))]

@@ -10,6 +10,7 @@ from rlrecord.conversion.arrays import MAX_EXACT_INT
 from rlrecord.conversion.nesting import Path
 from rlrecord.format.batch import Id
 from rlrecord.format.dtypes import Array
+from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.format.values import object_array
 
 
@@ -39,7 +40,7 @@ _JSON, _TEXT = ColumnType("json"), ColumnType("text")
 def type_of(array: Array, path: Path) -> ColumnType:
     if array.dtype != object:
         return _array_type(array, "array")
-    if path[0] in ("infos", "new_infos"):
+    if path[0] in INFO_COLUMNS:
         return _JSON
     types = set(map(type, array)) - {type(None)}
     if types == {np.ndarray} and all(row is not None and row.ndim and row.dtype != object for row in array):

@@ -15,6 +15,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.format.dtypes import is_small_float
+from rlrecord.format.leaves import INFO_COLUMNS, is_sequence_state
 from rlrecord.storage import store
 from rlrecord.storage.location import Location, PathLike
 
@@ -127,7 +128,7 @@ def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
     if part.padding is not None and columns:
         is_real = np.arange(part.padding.length) < np.asarray(part.columns["seq_lens"])[:, None]
         for key, value in columns.items():
-            if not _is_per_sequence(key):
+            if not is_sequence_state(key):
                 columns[key] = _unpadded(value, is_real, part.padding.stacked)
     if with_agents and columns:
         agents = part.agent_id
@@ -135,10 +136,6 @@ def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
             "agent_id", agents if isinstance(agents, np.ndarray | list) else [agents] * _count_rows(columns)
         )
     return columns
-
-
-def _is_per_sequence(key: str) -> bool:
-    return key == "seq_lens" or key.startswith(("state_in", "next_state_in"))
 
 
 def _unpadded(value: Any, is_real: Any, is_stacked: bool) -> Any:
@@ -166,7 +163,7 @@ def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
     """Observations are packed, as by `JsonWriter`, and so is whatever `JsonReader` could not rebuild from lists."""
 
     def needs_packing(key: str, value: Any) -> bool:
-        if key in ("infos", "new_infos"):
+        if key in INFO_COLUMNS:
             return False
         return key in ("obs", "new_obs") or isinstance(value, dict | tuple) or _is_uneven(value)
 

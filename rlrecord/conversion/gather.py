@@ -13,11 +13,11 @@ from rlrecord.conversion.nesting import Path
 from rlrecord.conversion.records import Record, Steps
 from rlrecord.format.batch import Id
 from rlrecord.format.dtypes import Array
+from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.format.values import object_array
 
 #: Counted as read and as unpacked.
 GATHER_BYTES = 2**21
-_INFOS = ("infos", "new_infos")
 #: pandas turns ints into floats. An action that is one whole number is a discrete one.
 _WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actions", "prev_actions")}
 
@@ -65,7 +65,12 @@ def _joined(pieces: list[Steps]) -> Steps:
     leaves = {path: _joined_leaf(path, values) for path, values in zip(paths, columns, strict=True)}
     for path in paths:
         array = leaves[path]
-        if path[0] not in _INFOS and array.dtype == object and len(leaves) > 1 and all(row is None for row in array):
+        if (
+            path[0] not in INFO_COLUMNS
+            and array.dtype == object
+            and len(leaves) > 1
+            and all(row is None for row in array)
+        ):
             del leaves[path]  # As null as a column that is absent, and no evidence of a type.
     for path, array in leaves.items():
         if path[0] in ("terminateds", "truncateds", "dones"):
@@ -83,7 +88,7 @@ def _joined(pieces: list[Steps]) -> Steps:
 
 
 def _joined_leaf(path: Path, values: tuple[Any, ...]) -> Array:
-    if path[0] in _INFOS:
+    if path[0] in INFO_COLUMNS:
         return object_array(joined([own if type(own) is list else own.tolist() for own in values]))
     arrays: list[Array] = []
     for kind, run in itertools.groupby(values, type):

@@ -15,9 +15,9 @@ from rlrecord.conversion.limits import BadRecord, Budget
 from rlrecord.conversion.nesting import Path, show
 from rlrecord.conversion.packed import is_packed, unpack
 from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.format.values import object_array
 
-_INFOS = ("infos", "new_infos")
 #: The columns whose rows are samples of a space, and so may nest.
 _SPACES = frozenset({"obs", "new_obs", "actions", "prev_actions"})
 #: The columns with one plain value for each step, by which a record's steps are counted.
@@ -124,7 +124,7 @@ class RecordReader:
             # Plain numbers stay in their list too, since NumPy's cost for each call outweighs that for each row.
             elif value and type(value[0]) in _PLAIN and (len(value) == 1 or _are_numbers(value)):
                 leaves[name,] = value
-            elif name in _INFOS:
+            elif name in INFO_COLUMNS:
                 self._add_rows((name,), value)
             else:
                 self._add((name,), value, rows)
@@ -146,7 +146,7 @@ class RecordReader:
                 self._leaves[path] = value
                 return
             value, rows = value.tolist(), None
-        if isinstance(value, dict) and path[0] not in _INFOS:
+        if isinstance(value, dict) and path[0] not in INFO_COLUMNS:
             for key, inner in value.items():
                 if not isinstance(key, str | int | np.integer):
                     raise BadRecord(f"{show(path)} has the key {key!r:.60}, but keys must be strings or ints")
@@ -162,7 +162,7 @@ class RecordReader:
     def _add_rows(self, path: Path, rows: list[Any]) -> None:
         if rows and is_packed(rows[0]):
             rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
-        if path[0] in _INFOS:
+        if path[0] in INFO_COLUMNS:
             if set(map(type, rows)) != {dict} or any(rows):
                 limits.check_nesting(rows)
             self._leaves[path] = rows

@@ -40,7 +40,7 @@ def cut_windows(index: Trajectories, length: int, stride: int | None = None) -> 
 
 def read_windows(scan: Scan, length: int, stride: int | None, columns: str | Iterable[str] | None) -> dict[str, Any]:
     """Nested arrays of `[windows, length, ...]`, padded at the end with zeros or None, and their `mask`."""
-    names = _step_names(scan) if columns is None else scan.resolve(columns)
+    names = step_names(scan) if columns is None else scan.resolve(columns)
     if MASK in names:
         raise QueryError(f"The windows' {MASK!r} would hide the column of that name. Choose columns without it.")
     index = index_trajectories(scan)
@@ -64,7 +64,8 @@ def spread(rows: Array, places: Any, shape: tuple[int, ...]) -> Array:
     return padded
 
 
-def _step_names(scan: Scan) -> list[str]:
+def step_names(scan: Scan) -> list[str]:
+    """All that was written for each step, except infos."""
     columns = (column for source in scan.sources for column in source.footer.columns.values())
     return list(dict.fromkeys(c.name for c in columns if c.per == "step" and c.path[0] not in INFO_COLUMNS))
 

@@ -16,8 +16,6 @@ from rlrecord.format.layout import Form, Outline, Path, Tree
 from rlrecord.format.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
-#: How the names start of the columns that may have a value for each sequence.
-SEQUENCE_STATES = ("state_in", "next_state_in")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
@@ -29,6 +27,11 @@ class Leaves(NamedTuple):
     rows: int
     #: For each leaf by its index, what it held in its padding, unless that was zeros or None.
     padding_values: dict[int, Any]
+
+
+def is_sequence_state(key: Any) -> bool:
+    """Whether a column of this name may have a value for each sequence rather than for each step."""
+    return bool(key == "seq_lens") or str(key).startswith(("state_in", "next_state_in"))
 
 
 def take_apart(part: Part) -> Leaves:
@@ -208,7 +211,7 @@ def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padd
     # A sequence without steps has no first row to hold its values.
     per_sequence = "sequence" if sequences and seq_lens.all() else "part"
     is_state = [
-        path == ("seq_lens",) or (str(path[0]).startswith(SEQUENCE_STATES) and len(value) == sequences)
+        path == ("seq_lens",) or (is_sequence_state(path[0]) and len(value) == sequences)
         for path, value in zip(paths, values, strict=True)
     ]
     rows, expected = int(seq_lens.sum()), f"seq_lens adds up to {seq_lens.sum()} rows"

@@ -8,7 +8,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
-from rlrecord.format.leaves import SEQUENCE_STATES
+from rlrecord.format.leaves import is_sequence_state
 
 #: A `SampleBatch`'s attributes, with the values that a new one has.
 _ATTRIBUTES = {
@@ -79,12 +79,7 @@ def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
     if not batch.zero_padded or seq_lens is None or not len(seq_lens):
         return None
     sequences = len(seq_lens)
-    shapes = [
-        shape
-        for key, value in columns.items()
-        if key != "seq_lens" and not key.startswith(SEQUENCE_STATES)
-        for shape in _shapes(value)
-    ]
+    shapes = [shape for key, value in columns.items() if not is_sequence_state(key) for shape in _shapes(value)]
     # The new API stack pads to [sequences, length, ...], and leaves max_seq_len at the longest sequence.
     leading = {shape[:2] for shape in shapes}
     if len(leading) == 1 and len(first := leading.pop()) == 2 and first[0] == sequences:

@@ -1,4 +1,4 @@
-"""The columns of a live recording, and how trajectories are cut and joined."""
+"""The columns of a live recording, and how fragments are cut and joined."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ STEP_COLUMNS = (
 )
 
 
-class Trajectory(NamedTuple):
+class Fragment(NamedTuple):
     """Consecutive steps of one agent in one episode."""
 
     agent_id: Any
@@ -23,16 +23,16 @@ class Trajectory(NamedTuple):
     columns: dict[str, Any]
 
 
-def join(policy_id: Id, trajectories: Sequence[Trajectory]) -> Part:
-    """One part of trajectories that have the same columns. It is far cheaper to write than a part for each."""
-    agents = [trajectory.agent_id for trajectory in trajectories]
+def join(policy_id: Id, fragments: Sequence[Fragment]) -> Part:
+    """One part of fragments that have the same columns. It is far cheaper to write than a part for each."""
+    agents = [fragment.agent_id for fragment in fragments]
     agent_id = agents[0]
     if agents.count(agent_id) != len(agents):
-        agent_id = [agent for agent, rows, _ in trajectories for agent in [agent] * rows]
+        agent_id = [agent for agent, rows, _ in fragments for agent in [agent] * rows]
     columns = {}
-    for name in trajectories[0].columns:
+    for name in fragments[0].columns:
         try:
-            columns[name] = concatenate([trajectory.columns[name] for trajectory in trajectories])
+            columns[name] = concatenate([fragment.columns[name] for fragment in fragments])
         except (ValueError, KeyError, TypeError, IndexError) as error:
             raise BatchError(
                 f"{name} differs in shape between the episodes or agents of {policy_id!r} ({error}). "

@@ -16,7 +16,7 @@ from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
 from rlrecord.storage import threads
 from rlrecord.storage.checksums import BLANK, chunk_range, fill_in, footer_start
 
-_PAGE_BYTES = 2**20
+_PAGE_BYTES = 3 * 2**20
 _CONTEXT_NUMBERS = ("iteration", "batch_id", "written_at")
 _WITH_STATISTICS = ("eps_id", "iteration")
 # Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
@@ -89,9 +89,9 @@ def _options(footer: Footer) -> dict[str, Any]:
         "use_dictionary": [name for name in repeated if name not in _CONTEXT_NUMBERS],
         "column_encoding": encodings,
         "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
-        "data_page_size": 2 * _PAGE_BYTES,
-        # Parquet looks at a page's size only between batches, and a page of images should stay in the cache.
-        "write_batch_size": max(8, min(2**16, _PAGE_BYTES // widest)),
+        "data_page_size": _PAGE_BYTES,
+        # Parquet looks at a page's size only between batches, so this makes each batch of images one page.
+        "write_batch_size": max(8, min(2**16, _PAGE_BYTES // widest + 1)),
         # Version 2 compresses a page's values where they lie, which saves a copy of every image.
         "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",
         "write_page_checksum": True,

@@ -14,7 +14,7 @@ from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Part
 from rlrecord.format.dtypes import Array, DType, dtype_name
 from rlrecord.format.encode import encode_batch
-from rlrecord.format.leaves import SEQUENCE_STATES
+from rlrecord.format.leaves import is_sequence_state
 from rlrecord.format.values import MAX_DEPTH, object_array
 from rlrecord.storage.devices import Devices, Wait, send_packed
 from rlrecord.storage.location import policy_folder
@@ -174,7 +174,7 @@ def _outline(part: Part) -> Part:
     lengths: list[int] = []
     columns = {}
     for key, value in part.columns.items():
-        is_state = key == "seq_lens" or str(key).startswith(SEQUENCE_STATES)
+        is_state = is_sequence_state(key)
         is_needed = key in ("seq_lens", "agent_id") and not isinstance(value, _Arriving)
         columns[key] = value if is_needed else _hollow(value, [] if is_state else lengths)
     seq_lens = part.columns.get("seq_lens")

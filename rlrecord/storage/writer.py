@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import orjson
@@ -29,8 +29,6 @@ from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy
 from rlrecord.storage.recovery import recover_in_background, this_machine
 from rlrecord.storage.sealer import Sealer
 from rlrecord.storage.staging import Staging
-
-_Self = TypeVar("_Self", bound="Writer")
 
 _MAX_FOLDER_NAME = 255
 _MAX_METADATA_DEPTH = 12
@@ -203,7 +201,7 @@ class Writer:
             self._recovery.join()
         self._give_notices()
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(

@@ -14,6 +14,7 @@ from rlrecord.conversion.files import find_files
 from rlrecord.conversion.shares import divide
 from rlrecord.storage.location import Location
 from tests.support import old_stack, students
+from tests.support.algorithms import built
 from tests.support.cli import run_cli
 from tests.support.rllib_json import converted, steps, write_lines, write_with_rllib
 
@@ -131,7 +132,7 @@ def test_a_converted_dataset_teaches_what_its_json_showed(tmp_path, ray_cluster,
     assert data.summary()["length"].tolist() == [15] + [20] * 49
     config = old_stack.old_stack(BCConfig, lr=0.02) if stack == "old" else students.small(BCConfig())
     config.environment(observation_space=old_stack.OBSERVATIONS, action_space=old_stack.CHOICES)
-    with old_stack.built(rlrecord.replay(config, data)) as algorithm:
+    with built(rlrecord.replay(config, data)) as algorithm:
         for _ in range(40):
             algorithm.train()
         obs = old_stack.scripted([200], seed=1)["obs"]

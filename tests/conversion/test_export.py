@@ -9,6 +9,7 @@ from rlrecord.conversion.export import export_rllib_json
 from rlrecord.dataset.scan import Scan
 from rlrecord.rllib.batches import from_rllib
 from tests.support import old_stack
+from tests.support.algorithms import built
 from tests.support.cli import run_cli
 from tests.support.rllib_json import converted, read_with_rllib, sample_batch
 from tests.support.same import assert_same
@@ -85,7 +86,7 @@ def test_stock_bc_learns_from_the_commands_export(tmp_path, ray_cluster):
     assert run_cli("export", tmp_path / "run", "-o", tmp_path / "json", "--format", "rllib-json").exit_code == 0
     config = old_stack.old_stack(BCConfig, lr=0.02).offline_data(input_=str(tmp_path / "json"))
     config.environment(observation_space=old_stack.OBSERVATIONS, action_space=old_stack.CHOICES)
-    with old_stack.built(config) as algorithm:
+    with built(config) as algorithm:
         for _ in range(30):
             algorithm.train()
         obs = old_stack.scripted([200], seed=9)["obs"]

@@ -7,8 +7,9 @@ import pytest
 from ray.rllib.algorithms.ppo import PPOConfig
 
 from rlrecord import RLRecordWarning
+from tests.support.algorithms import built
 from tests.support.logging_envs import ComeAndGo, Walk, key_of, read_log
-from tests.support.old_stack import built, old_stack
+from tests.support.old_stack import old_stack
 from tests.support.rllib_json import converted, read_with_rllib
 
 

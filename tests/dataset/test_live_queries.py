@@ -10,8 +10,9 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rlrecord
+from tests.support.algorithms import built
 from tests.support.logging_envs import ComeAndGo, key_of, read_log
-from tests.support.recordings import running, tiny
+from tests.support.recordings import tiny
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -57,7 +58,7 @@ def log_probability(probs, action, space):
     ids=["discrete", "box", "dict"],
 )
 def test_probabilities_and_units_agree_with_rllib(tmp_path, stack, space):
-    with running(rlrecord.record(tiny(stack, Echo, actions=space), tmp_path)) as algorithm:
+    with built(rlrecord.record(tiny(stack, Echo, actions=space), tmp_path)) as algorithm:
         algorithm.train()
         data = rlrecord.open(tmp_path)
         theirs = rllibs_distribution(algorithm, stack, data.to_numpy()["action_dist_inputs"])
@@ -71,7 +72,7 @@ def test_probabilities_and_units_agree_with_rllib(tmp_path, stack, space):
 
 def test_a_squashed_gaussian_agrees_with_sac(tmp_path):
     sac = SACConfig().training(num_steps_sampled_before_learning_starts=1000)
-    with running(rlrecord.record(tiny("new", Echo, config=sac, steps=5, actions=BOX), tmp_path)) as algorithm:
+    with built(rlrecord.record(tiny("new", Echo, config=sac, steps=5, actions=BOX), tmp_path)) as algorithm:
         algorithm.train()
         data = rlrecord.open(tmp_path)
         theirs = rllibs_distribution(algorithm, "new", data.to_numpy()["action_dist_inputs"])
@@ -85,7 +86,7 @@ def test_a_squashed_gaussian_agrees_with_sac(tmp_path):
 def test_a_running_game_answers_as_its_log_does(tmp_path, stack):
     config = tiny(stack, ComeAndGo, tmp_path / "log", agents=[5, 6, 7])
     config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
-    with running(rlrecord.record(config, tmp_path / "run")) as algorithm:
+    with built(rlrecord.record(config, tmp_path / "run")) as algorithm:
         algorithm.train(), algorithm.train()
         data = rlrecord.open(tmp_path / "run")
         log, summary = read_log(tmp_path / "log"), data.summary()

@@ -14,9 +14,10 @@ from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 
 import rlrecord
+from tests.support.algorithms import built
 from tests.support.footers import footer_of
 from tests.support.logging_envs import Walk
-from tests.support.recordings import assert_true_to_log, running, sampled, tiny
+from tests.support.recordings import assert_true_to_log, sampled, tiny
 from tests.support.s3 import KEY, SECRET, s3, s3_server  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -63,7 +64,7 @@ def test_remote_runners_for_training_and_evaluation_with_a_relative_path(stack, 
         evaluation_parallel_to_training=True,
         evaluation_config={"num_envs_per_env_runner": 1},
     )
-    with running(rlrecord.record(config, "run")) as algorithm:
+    with built(rlrecord.record(config, "run")) as algorithm:
         for number in (1, 2):
             algorithm.train()
             fresh = rlrecord.open("run").filter(iteration=number)
@@ -77,7 +78,7 @@ def test_remote_runners_for_training_and_evaluation_with_a_relative_path(stack, 
 @pytest.mark.parametrize("make", [APPOConfig, pytest.param(IMPALAConfig, marks=pytest.mark.slow)])
 def test_asynchronous_algorithms(make, tmp_path):
     config = make().training(train_batch_size_per_learner=20).env_runners(rollout_fragment_length=10)
-    with running(rlrecord.record(tiny("new", Walk, tmp_path / "log", config=config, runners=1), tmp_path / "run")) as a:
+    with built(rlrecord.record(tiny("new", Walk, tmp_path / "log", config=config, runners=1), tmp_path / "run")) as a:
         for _ in range(3):
             result = a.train()
             assert len(rlrecord.open(tmp_path / "run")) >= sampled(result) > 0
@@ -89,7 +90,7 @@ def test_asynchronous_algorithms(make, tmp_path):
 @stacks(quick="new")
 def test_a_killed_runner_loses_nothing_and_its_successor_knows_the_iteration(stack, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
-    with running(rlrecord.record(tiny(stack, Walk, log, runners=1).debugging(seed=1), run)) as algorithm:
+    with built(rlrecord.record(tiny(stack, Walk, log, runners=1).debugging(seed=1), run)) as algorithm:
         algorithm.train()
         restart(only_actor(algorithm))
         assert len(rlrecord.open(run)) == 20
@@ -104,7 +105,7 @@ def test_a_killed_runner_loses_nothing_and_its_successor_knows_the_iteration(sta
 @pytest.mark.parametrize("stack", ["old", "new"])
 def test_a_runner_killed_just_before_an_iteration(stack, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
-    with running(rlrecord.record(tiny(stack, Walk, log, runners=2), run)) as algorithm:
+    with built(rlrecord.record(tiny(stack, Walk, log, runners=2), run)) as algorithm:
         algorithm.train()
         ray.kill(algorithm.env_runner_group._worker_manager.actors()[1], no_restart=True)
         result = algorithm.train()
@@ -116,7 +117,7 @@ def test_a_runner_killed_just_before_an_iteration(stack, tmp_path):
 @stacks(quick="new")
 def test_a_remote_runners_write_error_is_raised_by_train(stack, tmp_path):
     run = tmp_path / "run"
-    with running(rlrecord.record(tiny(stack, Walk, runners=1), run)) as algorithm:
+    with built(rlrecord.record(tiny(stack, Walk, runners=1), run)) as algorithm:
         shutil.rmtree(run)
         run.touch()
         with pytest.raises(rlrecord.WriteError, match="Cannot write to"):
@@ -172,7 +173,7 @@ def test_a_url_is_readable_after_each_iteration_and_shows_no_credentials(stack, 
     url, options = f"{s3.url}/run", {"storage_options": s3.storage_options}
     config = rlrecord.record(tiny(stack, Walk, tmp_path / "log", runners=runners), url, **options)
     shown = []
-    with running(config) as algorithm:
+    with built(config) as algorithm:
         for number in (1, 2):
             shown.append(repr(algorithm.train()))
             assert len([key for key in s3.keys() if key.endswith(".parquet")]) == number  # noqa: SIM118
@@ -192,7 +193,7 @@ def test_a_url_is_readable_after_each_iteration_and_shows_no_credentials(stack, 
 def test_a_local_path_on_several_nodes_gets_a_warning(stack, tmp_path, monkeypatch):
     monkeypatch.setattr("rlrecord.rllib.recording.recorder.count_nodes", lambda: 3)
     config = rlrecord.record(tiny(stack, Walk), tmp_path)
-    with running(config):
+    with built(config):
         pass  # With no remote runner, there is nothing to warn of.
     # The config asks for a remote runner, but starting it would only take time.
     monkeypatch.setattr(config.algo_class, "_should_create_evaluation_env_runners", lambda *_: False, raising=False)

@@ -24,9 +24,10 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.policy.sample_batch import SampleBatch
 
 import rlrecord
+from tests.support.algorithms import built
 from tests.support.footers import footer_of, validate_footers
 from tests.support.logging_envs import ComeAndGo, Walk
-from tests.support.old_stack import CHOICES, OBSERVATIONS, built, scripted, store
+from tests.support.old_stack import CHOICES, OBSERVATIONS, scripted, store
 from tests.support.s3 import s3, s3_server  # noqa: F401
 from tests.support.same import assert_same
 

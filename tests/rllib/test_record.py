@@ -31,9 +31,10 @@ from ray.tune.registry import register_env
 
 import rlrecord
 from rlrecord.rllib.spaces import space_from_json
+from tests.support.algorithms import built
 from tests.support.footers import footer_of, validate_footers
 from tests.support.logging_envs import ComeAndGo, Crowd, Turns, Walk, key_of, read_log
-from tests.support.recordings import assert_true_to_log, running, sampled, steps_of, tiny
+from tests.support.recordings import assert_true_to_log, sampled, steps_of, tiny
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 both_stacks = pytest.mark.parametrize("stack", ["old", "new"])
@@ -50,7 +51,7 @@ def log(tmp_path):
 
 
 def train(config, path, iterations=2, **options):
-    with running(rlrecord.record(config, path, **options)) as algorithm:
+    with built(rlrecord.record(config, path, **options)) as algorithm:
         return [algorithm.train() for _ in range(iterations)][-1]
 
 
@@ -80,7 +81,7 @@ def ahead(stack, steps):
 
 @both_stacks
 def test_vector_envs_with_evaluation(stack, run, log):
-    with running(rlrecord.record(evaluating(tiny(stack, Walk, log, envs=2)), run, metadata={"by": "me"})) as algorithm:
+    with built(rlrecord.record(evaluating(tiny(stack, Walk, log, envs=2)), run, metadata={"by": "me"})) as algorithm:
         for _ in range(3):
             before = len(rlrecord.open(run).filter(phase="train")) if algorithm.iteration else 0
             result = algorithm.train()
@@ -150,7 +151,7 @@ def test_agents_that_leave_early_and_join_late(stack, agents, modules, truncate,
 @pytest.mark.parametrize(("stack", "fragment"), [("old", 5), ("new", 1), ("new", 5)])
 def test_turns_cut_at_every_point(stack, fragment, run, log):
     config = shared(tiny(stack, Turns, log, steps=fragment, tell_all=stack == "new"))
-    with running(rlrecord.record(config, run)) as algorithm:
+    with built(rlrecord.record(config, run)) as algorithm:
         for _ in range(25 // fragment):
             algorithm.env_runner.sample()
     steps = assert_true_to_log(run, log, missing=ahead(stack, 3))
@@ -164,7 +165,7 @@ def test_random_schedules(stack, fragment, run, log):
     if stack == "new" and fragment == 5 and Version(ray.__version__) < Version("2.45"):
         pytest.skip("This Ray's own runner fails when it cuts such an episode.")
     config = shared(tiny(stack, Crowd, log, steps=fragment, seed=fragment, tell_all=stack == "new"))
-    with running(rlrecord.record(config, run)) as algorithm:
+    with built(rlrecord.record(config, run)) as algorithm:
         for _ in range(150 // fragment):
             algorithm.env_runner.sample()
     # The old stack hears that an agent left without an observation only when the episode ends.
@@ -177,7 +178,7 @@ def test_steps_missing_from_the_episodes_are_reported_and_leave_the_others_true(
             del samples[0].agent_episodes["stayer"]
 
     config = shared(tiny("new", ComeAndGo, log, steps=4)).callbacks(on_sample_end=remove_once)
-    with running(rlrecord.record(config, run)) as algorithm:
+    with built(rlrecord.record(config, run)) as algorithm:
         algorithm.env_runner.sample()
         with pytest.warns(rlrecord.RLRecordWarning, match="gap in t"):
             algorithm.env_runner.sample()
@@ -193,7 +194,7 @@ def test_steps_that_the_old_stack_withholds_from_training_leave_the_others_true(
             *rest, infos = super().step(actions)
             return *rest, infos | ({"stayer": {"training_enabled": False}} if self.env_t == 4 else {})
 
-    with running(rlrecord.record(shared(tiny("old", Shy, log, steps=4)), run)) as algorithm:
+    with built(rlrecord.record(shared(tiny("old", Shy, log, steps=4)), run)) as algorithm:
         algorithm.env_runner.sample()
         algorithm.env_runner.sample()
     steps = steps_of(rlrecord.open(run).filter(agent_id="stayer"))
@@ -289,7 +290,7 @@ def test_outputs_of_only_one_phase_do_not_split_the_schema(kind, run):
 def test_trying_a_module_both_ways_leaves_the_random_state_alone(run):
     def noise(recording):
         config = tiny("new", "CartPole-v1").rl_module(rl_module_spec=RLModuleSpec(Moody)).debugging(seed=1)
-        with running(rlrecord.record(config, run) if recording else config) as algorithm:
+        with built(rlrecord.record(config, run) if recording else config) as algorithm:
             algorithm.env_runner.sample()
             return algorithm.env_runner.sample()[-1].get_extra_model_outputs("noise", -1).tolist()
 
@@ -394,7 +395,7 @@ def test_training_is_unchanged_and_the_users_callbacks_run(stack, run):
         config = tiny(stack, "CartPole-v1", steps=40).debugging(seed=3).callbacks(Noting)
         if stack == "new":
             config.callbacks(on_sample_end=lambda **_: calls.append("function"))
-        with running(rlrecord.record(config, run) if recording else config) as algorithm:
+        with built(rlrecord.record(config, run) if recording else config) as algorithm:
             algorithm.train()
             algorithm.train()
             return calls, tree.flatten(algorithm.get_weights())
@@ -425,7 +426,7 @@ def test_what_the_users_callbacks_add_is_stored(run, tmp_path):
 
 @both_stacks
 def test_a_restored_algorithm_goes_on_counting(stack, run, log, tmp_path):
-    with running(rlrecord.record(tiny(stack, Walk, log).debugging(seed=1), run)) as algorithm:
+    with built(rlrecord.record(tiny(stack, Walk, log).debugging(seed=1), run)) as algorithm:
         algorithm.train()
         algorithm.train()
         algorithm.save(str(tmp_path / "checkpoint"))
@@ -437,7 +438,7 @@ def test_a_restored_algorithm_goes_on_counting(stack, run, log, tmp_path):
 
 
 def test_a_policy_added_later_is_recorded_and_described(run, log):
-    with running(rlrecord.record(shared(tiny("old", ComeAndGo, log, steps=9)), run)) as algorithm:
+    with built(rlrecord.record(shared(tiny("old", ComeAndGo, log, steps=9)), run)) as algorithm:
         algorithm.train()
         policy = algorithm.get_policy("shared")
         algorithm.add_policy("late", type(policy), policy_mapping_fn=lambda *_, **__: "late")
@@ -450,7 +451,7 @@ def test_a_policy_added_later_is_recorded_and_described(run, log):
 @both_stacks
 def test_evaluating_by_hand_on_the_training_runner(stack, run, log):
     config = tiny(stack, Walk, log).evaluation(evaluation_duration=1)
-    with running(rlrecord.record(config, run)) as algorithm:
+    with built(rlrecord.record(config, run)) as algorithm:
         algorithm.train()
         algorithm.evaluate()
         algorithm.train()
@@ -497,7 +498,7 @@ def test_without_a_path_the_output_is_taken_over(stack, output, run, log):
     given = str(run) if output == "path" else rlrecord.output_to(run, metadata={"kept": True})
     config = tiny(stack, Walk, log).offline_data(output=given, output_max_file_size=1)
     assert rlrecord.record(config) is config
-    with running(config) as algorithm:
+    with built(config) as algorithm:
         algorithm.train()
         algorithm.train()
     assert len(assert_true_to_log(run, log, missing=1)) == 40
@@ -507,7 +508,7 @@ def test_without_a_path_the_output_is_taken_over(stack, output, run, log):
 
 @both_stacks
 def test_logdir_is_the_algorithms_own_folder(stack):
-    with running(rlrecord.record(tiny(stack, Walk).offline_data(output="logdir"))) as algorithm:
+    with built(rlrecord.record(tiny(stack, Walk).offline_data(output="logdir"))) as algorithm:
         algorithm.train()
     assert len(rlrecord.open(algorithm.logdir)) == 20
     assert not os.path.exists("logdir")
@@ -530,7 +531,7 @@ def test_offline_training_records_its_evaluation(run, log, tmp_path):
 
 def test_output_to_alone_on_the_new_stack_tells_the_user(run):
     config = tiny("new", "CartPole-v1").offline_data(output=rlrecord.output_to(run), output_write_episodes=False)
-    with running(config) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match=r"Nothing.*rlrecord\.record\("):
+    with built(config) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match=r"Nothing.*rlrecord\.record\("):
         algorithm.train()
 
 

@@ -14,11 +14,12 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import rlrecord
 from rlrecord.rllib.replaying.source import ReplaySource
+from tests.support.algorithms import built
 from tests.support.local_ray import REPOSITORY
 from tests.support.logging_envs import ComeAndGo, key_of, read_log
-from tests.support.recordings import running, tiny
+from tests.support.recordings import tiny
 from tests.support.s3 import SECRET, s3, s3_server  # noqa: F401
-from tests.support.students import agreement, built, module_of, next_batch, small
+from tests.support.students import agreement, module_of, next_batch, small
 from tests.support.teacher import DictLesson, Lesson, SteeringLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -158,7 +159,7 @@ def record_ppo(stack, env, path, steps, iterations=1):
     config = tiny(stack, env, steps=steps).debugging(seed=0)
     if stack == "new" and env is DictSteering:
         config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
-    with running(rlrecord.record(config, path)) as algorithm:
+    with built(rlrecord.record(config, path)) as algorithm:
         for _ in range(iterations):
             algorithm.train()
     return path
@@ -182,7 +183,7 @@ def test_a_learner_gets_what_the_env_saw_whichever_stack_recorded_it(tmp_path, s
 def test_a_live_multi_agent_recording_gives_each_agent_its_own_returns(tmp_path, stack):
     config = tiny(stack, ComeAndGo, tmp_path / "log", steps=20)
     config.multi_agent(policies={"shared"}, policy_mapping_fn=lambda *_, **__: "shared")
-    with running(rlrecord.record(config, tmp_path / "run")) as algorithm:
+    with built(rlrecord.record(config, tmp_path / "run")) as algorithm:
         for _ in range(3):
             algorithm.train()
     data = rlrecord.open(tmp_path / "run")
@@ -231,7 +232,7 @@ def test_marwil_improves_on_recordings_of_both_stacks_together(tmp_path):
 def test_the_old_stack_learns_from_a_recording_of_the_new(tmp_path):
     config = tiny("old", None, config=MARWILConfig(), steps=0, model={"fcnet_hiddens": [32]}).debugging(seed=0)
     config.training(gamma=0.1, lr=0.01, train_batch_size=256, moving_average_sqd_adv_norm_start=1.0)
-    with running(rlrecord.replay(config, record_ppo("new", Lesson, tmp_path, steps=1000))) as algorithm:
+    with built(rlrecord.replay(config, record_ppo("new", Lesson, tmp_path, steps=1000))) as algorithm:
         for _ in range(60):
             algorithm.train()
         steps = play(Lesson, 40, seed=99)
@@ -243,7 +244,7 @@ def test_the_old_stack_learns_from_a_recording_of_the_new(tmp_path):
 def test_rllibs_own_input_trains_bc_on_a_recording(tmp_path, stack):
     """The recorded policy is made a teacher: each action's logit is its observation, a hundred times over."""
     config = tiny(stack, Lesson, steps=600, model={"fcnet_hiddens": [2], "fcnet_activation": "linear"})
-    with running(rlrecord.record(config, tmp_path)) as algorithm:
+    with built(rlrecord.record(config, tmp_path)) as algorithm:
         actor = algorithm.get_module() if stack == "new" else algorithm.get_policy().model
         for weights in actor.parameters():
             weights.data = 10 * torch.eye(2) if weights.shape == (2, 2) else torch.zeros_like(weights)

@@ -9,7 +9,8 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rlrecord
-from tests.support.students import built, next_batch, small
+from tests.support.algorithms import built
+from tests.support.students import next_batch, small
 from tests.support.teacher import DictLesson, Lesson, SteeringLesson, WideLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -12,7 +12,8 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import rlrecord
-from tests.support.students import agreement, built, module_of, next_batch, outputs, recurrent_bc, small, steering_error
+from tests.support.algorithms import built
+from tests.support.students import agreement, module_of, next_batch, outputs, recurrent_bc, small, steering_error
 from tests.support.teacher import (
     DictLesson,
     ImageLesson,

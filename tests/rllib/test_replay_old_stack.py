@@ -13,8 +13,9 @@ from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.offline.estimators import DirectMethod, DoublyRobust, ImportanceSampling, WeightedImportanceSampling
 
 import rlrecord
+from tests.support.algorithms import built
 from tests.support.logging_envs import ComeAndGo, Walk, key_of, read_log
-from tests.support.old_stack import CHOICES, OBSERVATIONS, built, greedy, old_stack, scripted, store, teacher, without
+from tests.support.old_stack import CHOICES, OBSERVATIONS, greedy, old_stack, scripted, store, teacher, without
 from tests.support.recordings import tiny
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -14,7 +14,8 @@ from ray.rllib.utils.postprocessing.value_predictions import compute_value_targe
 import rlrecord
 from rlrecord.rllib.replaying.new_stack.steps import full_batches
 from rlrecord.storage.parquet_in import ParquetFile
-from tests.support.students import built, module_of, next_batch, small
+from tests.support.algorithms import built
+from tests.support.students import module_of, next_batch, small
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -11,7 +11,8 @@ from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLe
 import rlrecord
 from rlrecord.dataset.scan import Scan
 from rlrecord.rllib.replaying.new_stack.stream import share_of
-from tests.support.students import agreement, built, recurrent_bc, small, steering_error, trained_module
+from tests.support.algorithms import built
+from tests.support.students import agreement, recurrent_bc, small, steering_error, trained_module
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

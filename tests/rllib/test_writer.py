@@ -8,8 +8,9 @@ from ray.rllib.offline import IOContext, JsonWriter, OutputWriter
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rlrecord
+from tests.support.algorithms import built
 from tests.support.logging_envs import Walk
-from tests.support.recordings import assert_true_to_log, running, tiny
+from tests.support.recordings import assert_true_to_log, tiny
 from tests.support.same import assert_same
 
 
@@ -74,7 +75,7 @@ def test_on_a_live_worker_it_stores_what_the_env_reported(how, tmp_path):
     run = tmp_path / "run"
     output = rlrecord.output_to(run) if how == "output_to" else lambda ioctx: rlrecord.ParquetWriter(run, ioctx)
     config = tiny("old", Walk, tmp_path / "log", envs=2).offline_data(output=output, output_write_episodes=False)
-    with running(config) as algorithm:
+    with built(config) as algorithm:
         algorithm.train()
         algorithm.train()
         assert len(assert_true_to_log(run, tmp_path / "log", missing=2)) == 40
@@ -85,7 +86,7 @@ def test_on_a_live_worker_it_stores_what_the_env_reported(how, tmp_path):
 
 @pytest.mark.usefixtures("ray_cluster")
 def test_offline_input_passes_through_output_to_but_record_takes_env_steps_only(tmp_path):
-    with running(tiny("old", Walk)) as algorithm:
+    with built(tiny("old", Walk)) as algorithm:
         JsonWriter(str(tmp_path / "json")).write(algorithm.env_runner.sample()["default_policy"])
 
     def offline():
@@ -98,7 +99,7 @@ def test_offline_input_passes_through_output_to_but_record_takes_env_steps_only(
         "recorded": rlrecord.record(offline(), tmp_path / "recorded"),
     }
     for name, config in configs.items():
-        with running(config) as algorithm:
+        with built(config) as algorithm:
             algorithm.env_runner.sample()
             algorithm.evaluate()
         phases = rlrecord.open(tmp_path / name).to_numpy("phase")["phase"].tolist()

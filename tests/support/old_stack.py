@@ -1,7 +1,5 @@
 """Small configs of the old API stack, and scripted datasets to feed them."""
 
-import contextlib
-
 import numpy as np
 import tree
 from gymnasium import spaces
@@ -24,15 +22,6 @@ def old_stack(config_class, *, batch=64, model=None, **training):
         )
         .debugging(seed=0)
     )
-
-
-@contextlib.contextmanager
-def built(config):
-    algorithm = config.build_algo()
-    try:
-        yield algorithm
-    finally:
-        algorithm.stop()
 
 
 def teacher(obs):

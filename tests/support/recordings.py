@@ -1,7 +1,5 @@
 """Tiny configs for recording, and the check of a recording against its envs' own log."""
 
-import contextlib
-
 import numpy as np
 import tree
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -20,15 +18,6 @@ def tiny(stack, env, log=None, *, config=None, steps=20, runners=0, envs=1, mode
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=steps)
     model = {"fcnet_hiddens": [4], **(model or {})}
     return config.rl_module(model_config=model) if is_new else config.training(model=model)
-
-
-@contextlib.contextmanager
-def running(config):
-    algorithm = config.build_algo()
-    try:
-        yield algorithm
-    finally:
-        algorithm.stop()
 
 
 def sampled(result):

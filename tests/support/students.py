@@ -1,7 +1,5 @@
 """Tiny offline algorithms of the new API stack, and how well they agree with a teacher."""
 
-import contextlib
-
 import numpy as np
 import torch
 import tree
@@ -28,15 +26,6 @@ def recurrent_bc(**options):
     has_state = "get_initial_state" in vars(DefaultBCTorchRLModule)
     config = BCConfig() if has_state else MARWILConfig().training(beta=0.0)
     return small(config, use_lstm=True, lstm_cell_size=16, max_seq_len=8, **options)
-
-
-@contextlib.contextmanager
-def built(config):
-    algorithm = config.build_algo()
-    try:
-        yield algorithm
-    finally:
-        algorithm.stop()
 
 
 def module_of(algorithm, module_id="default_policy"):

@@ -11,10 +11,11 @@ from rlrecord.dataset.sampling.loader import Loader, Piece
 from rlrecord.dataset.sampling.pool import BLANK, Deck, Pool
 from rlrecord.dataset.sampling.prefetch import ahead
 from rlrecord.dataset.sampling.units import Block, Spans, Steps
+from rlrecord.dataset.windows import MASK
 from rlrecord.format.dtypes import Array
 from rlrecord.format.values import object_array
 
-MASK, LENGTHS = "mask", "lengths"
+LENGTHS = "lengths"
 
 #: Smaller batches take less time to gather than to hand from one thread to another.
 _THREAD_BYTES = 2**20

@@ -9,14 +9,13 @@ from typing import Any, Literal
 import numpy as np
 
 from rlrecord.dataset.sampling.loader import Derive, Loader
-from rlrecord.dataset.sampling.mixing import LENGTHS, MASK, Mixer, Plan
+from rlrecord.dataset.sampling.mixing import LENGTHS, Mixer, Plan
 from rlrecord.dataset.sampling.units import Spans, Steps
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import index_trajectories
-from rlrecord.dataset.windows import cut_windows
+from rlrecord.dataset.windows import MASK, cut_windows, step_names
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import nest
-from rlrecord.format.leaves import INFO_COLUMNS
 
 MEMORY_BUDGET = 2**30
 
@@ -192,7 +191,7 @@ def _whole(name: str, value: Any, least: int) -> int:
 def _chosen(scan: Scan, columns: str | Iterable[str] | None, unit: str) -> list[str]:
     written = {name: column for source in scan.sources for name, column in source.footer.columns.items()}
     if columns is None:
-        names = [name for name, c in written.items() if c.per == "step" and c.path[0] not in INFO_COLUMNS]
+        names = step_names(scan)
     elif not (names := scan.resolve(columns)):
         raise ConfigError("columns is empty; expected at least one name, or None for the default.")
     added = {"windows": MASK, "trajectories": LENGTHS}.get(unit)

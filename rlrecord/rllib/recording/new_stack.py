@@ -17,7 +17,7 @@ from rlrecord.rllib.recording.last_steps import rescue_last_steps
 from rlrecord.rllib.recording.model_outputs import reserved_columns
 from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import Trajectory, join
+from rlrecord.rllib.rows import Fragment, join
 
 _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
@@ -65,7 +65,7 @@ class RunnerRecorder(Recorder):
         returned = {episode.id_ for episode in samples}
         # When it is asked for whole episodes, or an env fails, a runner throws away the episodes under way.
         dropped = [episode for key, (episode, log) in self._open.items() if key not in returned and log.has_steps]
-        groups: defaultdict[tuple[Id, tuple[str, ...]], list[Trajectory]] = defaultdict(list)
+        groups: defaultdict[tuple[Id, tuple[str, ...]], list[Fragment]] = defaultdict(list)
         env_steps = 0
         for episode in (*samples, *dropped):
             if episode.id_ not in self._open:
@@ -74,14 +74,14 @@ class RunnerRecorder(Recorder):
             found = self._of_only_agent(episode, log) if isinstance(log, InfoLog) else self._of_agents(episode, log)
             if found and self.keeps(log):
                 env_steps += episode.env_steps()
-                for module_id, trajectory in found:
-                    groups[module_id, tuple(trajectory.columns)].append(trajectory)
+                for module_id, fragment in found:
+                    groups[module_id, tuple(fragment.columns)].append(fragment)
         self._open = {
             episode.id_: (episode, self._open[episode.id_][1])
             for episode in self._ongoing()
             if episode is not None and episode.id_ in self._open
         }
-        parts = [join(module_id, trajectories) for (module_id, _), trajectories in groups.items()]
+        parts = [join(module_id, fragments) for (module_id, _), fragments in groups.items()]
         for part in parts:
             part.reserved = self._reserved_for(part)
         self.store(parts, env_steps)
@@ -99,7 +99,7 @@ class RunnerRecorder(Recorder):
         episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes  # As older Rays call it.
         return episodes
 
-    def _of_only_agent(self, episode: Any, log: InfoLog) -> list[tuple[Id, Trajectory]]:
+    def _of_only_agent(self, episode: Any, log: InfoLog) -> list[tuple[Id, Fragment]]:
         rows = len(episode)
         if not rows:
             return []
@@ -113,9 +113,9 @@ class RunnerRecorder(Recorder):
             columns["infos"], columns["new_infos"] = infos[:-1], infos[1:]
             if first_t != episode.t_started:
                 columns["t"] = columns["env_t"] = np.arange(first_t, first_t + rows)
-        return [(DEFAULT_POLICY, Trajectory(DEFAULT_AGENT, rows, columns))]
+        return [(DEFAULT_POLICY, Fragment(DEFAULT_AGENT, rows, columns))]
 
-    def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Trajectory]]:
+    def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Fragment]]:
         found = []
         for agent_id, own in (episode.agent_episodes | self._rescued.pop(episode.id_, {})).items():
             rows = len(own)
@@ -129,7 +129,7 @@ class RunnerRecorder(Recorder):
                 if steps.visits[-1].truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
-            found.append((own.module_id, Trajectory(agent_id, rows, columns)))
+            found.append((own.module_id, Fragment(agent_id, rows, columns)))
         return found
 
     def _columns(self, episode: Any, eps_id: str, rows: int) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from rlrecord.format.batch import DEFAULT_POLICY, Part
+from rlrecord.format.leaves import is_sequence_state
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_policy
 from rlrecord.rllib.recording.env_log import EnvLog
 from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import STEP_COLUMNS, Trajectory, concatenate, join, rows_of
+from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_of
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
@@ -73,9 +74,9 @@ class WorkerRecorder(Recorder):
             given = part_of(own, policy_id) if own is not None else Part({})
             # The user's `on_sample_end` may have changed values, which count, or dropped rows, which do not.
             edited = given.columns if len(given.columns.get("eps_id", ())) == self._rows[policy_id] else {}
-            trajectories = [_trajectory(*found, edited) for found in pieces if found[0].columns is not None]
-            if trajectories:
-                parts.append(join(policy_id, trajectories))
+            fragments = [_fragment(*found, edited) for found in pieces if found[0].columns is not None]
+            if fragments:
+                parts.append(join(policy_id, fragments))
                 parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
@@ -152,15 +153,15 @@ def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
     return tuple(columns[name][row] for name in _KEY_COLUMNS)
 
 
-def _trajectory(piece: _Piece, row: int, edited: Mapping[str, Any]) -> Trajectory:
+def _fragment(piece: _Piece, row: int, edited: Mapping[str, Any]) -> Fragment:
     columns = dict(piece.columns or {})
     for name, value in edited.items():
-        if name != "seq_lens" and not name.startswith("state_in"):
+        if not is_sequence_state(name):
             columns[name] = rows_of(value, slice(row, row + piece.rows))
     columns |= piece.corrections or {}
     # Training and evaluation policies order their columns differently, and files must agree.
     names = [*(name for name in STEP_COLUMNS if name in columns), *sorted(columns.keys() - STEP_COLUMNS)]
-    return Trajectory(piece.agent_id, piece.rows, {name: columns[name] for name in names})
+    return Fragment(piece.agent_id, piece.rows, {name: columns[name] for name in names})
 
 
 def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, Any]:
