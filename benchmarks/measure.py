@@ -1,5 +1,6 @@
 """Timing, peak memory and tables for the benchmarks."""
 
+import itertools
 import multiprocessing
 import re
 import time
@@ -42,7 +43,7 @@ def folder_bytes(folder: str | Path) -> int:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """As Markdown, ready for docs/benchmarks.md."""
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

@@ -27,6 +27,8 @@ def fragments_of(batches: list[Any]) -> list[dict[str, Any]]:
         changes = (np.diff(own["eps_id"]) != 0) | (np.diff(own["agent_index"]) != 0) | (np.diff(own["t"]) != 1)
         for start, stop in itertools.pairwise([0, *(np.flatnonzero(changes) + 1), len(own)]):
             fragment = {name: own[name][start:stop] for name in COLUMNS}
+            if fragments:  # RLlib's actions drift between int32 and int64, which Minari refuses.
+                fragment["actions"] = fragment["actions"].astype(fragments[0]["actions"].dtype)
             fragments.append(fragment | {"obs": np.concatenate([fragment["obs"], fragment["new_obs"][-1:]])})
     return fragments
 
@@ -175,8 +177,8 @@ class RLlibRecorder:
         return sum(self._batches(folder))
 
     def draws(self, folder: Path) -> Any:
-        while True:
-            yield from self._batches(folder, local_shuffle_buffer_size=4 * DRAW_ROWS)
+        while True:  # Whole passes, since one that is still running when Ray stops ends the process.
+            yield sum(self._batches(folder, local_shuffle_buffer_size=4 * DRAW_ROWS))
 
     def _batches(self, folder: Path, **options: Any) -> Any:
         import ray.data

@@ -179,6 +179,7 @@ def main() -> None:
     arguments = parser.parse_args()
     names = arguments.workloads
     keep_ray_local()
+    os.environ["RL_LOGGING_LEVEL"] = "WARNING"  # TorchRL would log into the tables.
     workloads.prepare(names)
     rollouts = [name for name in names if name in workloads.ROLLOUTS]
     if "scaling" in arguments.only:
@@ -191,9 +192,9 @@ def main() -> None:
         rows = [[key, *(_ratio(own[key][0] / own[key][1]) for own in results)] for key in results[0]]
         print_table("JSON's time or size over rlrecord's", ["", *names], rows)
     if "peers" in arguments.only:
-        rows = [row for name in rollouts for row in in_new_process(against_peers, name)]
         header = ["Workload", "Peer", "Write", "Read", "Shuffled draws", "Size"]
-        print_table("A peer's time or size over rlrecord's; in bold where the peer wins", header, rows)
+        title = "A peer's time or size over rlrecord's; in bold where the peer wins"
+        print_table(title, header, (row for name in rollouts for row in in_new_process(against_peers, name)))
 
 
 if __name__ == "__main__":
