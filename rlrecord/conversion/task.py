@@ -1,10 +1,8 @@
 """Converting some files, in order, into one folder: all of a conversion, or one machine's share of it."""
 
-import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,13 +17,12 @@ from rlrecord.conversion.reading import Problems, read_records
 from rlrecord.conversion.records import Steps
 from rlrecord.errors import BatchError, ConversionError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.storage.bulk_writer import BulkWriter
 from rlrecord.storage.draft import new_part
-from rlrecord.storage.writer import Writer
+from rlrecord.storage.location import Location
 
 #: A longer record is written as several batches, so that the writer's copies of it stay small.
 _MAX_BATCH_BYTES = 2**25
-_MAX_PENDING_BYTES = 2**26
-_OVERLAP_BYTES = 2**22
 
 
 class Task(NamedTuple):
@@ -75,33 +72,19 @@ def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Out
     plan = copy.deepcopy(task.plan)
     outcome = Outcome(new_part(task.draft), plan, Problems(task.skip_bad))
     deriver = Deriver(task.infos_with)
-    writer = Writer(outcome.folder, storage_options=task.storage_options, max_pending_bytes=_MAX_PENDING_BYTES)
-    try:
+    with BulkWriter(Location.parse(outcome.folder, task.storage_options)) as writer:
         writer.describe(run=task.run)
-        with ThreadPoolExecutor(1, "rlrecord-convert") as pool:
-            writing: Future[None] | None = None
-            for ready in _one_behind(_prepare(_gather(task, outcome, writer, advance), deriver, outcome)):
-                batches = _batches(ready, outcome)
-                if writing is not None:
-                    writing.result()
-                # Unpacking frames and writing them both let go of the GIL, so they can overlap.
-                if _size(ready) > _OVERLAP_BYTES:
-                    writing = pool.submit(_write, writer, batches, ready.origin)
-                else:
-                    _write(writer, batches, ready.origin)
-            if writing is not None:
-                writing.result()
-    except BaseException:
-        # The draft is discarded, so a failure to seal it must not hide the cause.
-        with contextlib.suppress(Exception):
-            writer.close()
-        raise
-    writer.close()
+        for ready in _one_behind(_prepare(_gather(task, outcome, writer, advance), deriver, outcome)):
+            try:
+                for batch in _batches(ready, outcome):
+                    writer.write_batch(batch)
+            except BatchError as error:
+                raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
     outcome.repeats, outcome.echoes = deriver.repeats, deriver.echoes
     return outcome
 
 
-def _gather(task: Task, outcome: Outcome, writer: Writer, advance: Callable[[int], None]) -> Iterator[Gathered]:
+def _gather(task: Task, outcome: Outcome, writer: BulkWriter, advance: Callable[[int], None]) -> Iterator[Gathered]:
     gathered = None
     described: dict[Id, Any] = {}
     for file in task.files:
@@ -173,18 +156,6 @@ def _batches(ready: _Ready, outcome: Outcome) -> list[Batch]:
     if len(parts) == len(ready.policies):
         return [Batch(parts, kind, ready.env_steps)]
     return [Batch([part], kind) for part in parts]  # RLlib's batches hold each policy once.
-
-
-def _write(writer: Writer, batches: list[Batch], origin: str) -> None:
-    try:
-        for batch in batches:
-            writer.write_batch(batch)
-    except BatchError as error:
-        raise ConversionError(f"The steps from {origin} on cannot be stored: {error}") from error
-
-
-def _size(ready: _Ready) -> int:
-    return sum(array.nbytes for steps in ready.policies.values() for array in steps.leaves.values())
 
 
 def _parts(policy_id: Id, steps: Steps, plan: Plan, has_derived_t: bool) -> Iterator[Part]:

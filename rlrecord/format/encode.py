@@ -38,6 +38,16 @@ class EncodedPart:
     buffers: list[Sequence[Buffer]]
     extras: str | None
 
+    @property
+    def size(self) -> int:
+        """Its bytes. The buffers must be flat, as `as_bytes` makes them."""
+        return sum(len(buffer) for leaf in self.buffers for buffer in leaf) + len(self.extras or "")
+
+    def as_bytes(self) -> "EncodedPart":
+        """With flat views in place of arrays, as `assemble` takes it."""
+        flat = [[raw_bytes(own) if type(own) is np.ndarray else own for own in leaf] for leaf in self.buffers]
+        return EncodedPart(self.layout, self.rows, self.agents, list(flat), self.extras)
+
 
 def encode_batch(batch: Batch, report: values.Report) -> list[EncodedPart]:
     if batch.phase not in PHASES:

@@ -17,6 +17,7 @@ import orjson
 
 from rlrecord.errors import DamageError, FormatError
 from rlrecord.storage import disk, store
+from rlrecord.storage.file_plan import KnownColumns
 from rlrecord.storage.journal import Journal, remove_if_empty
 from rlrecord.storage.location import (
     DAMAGED_SUFFIX,
@@ -30,7 +31,7 @@ from rlrecord.storage.location import (
 )
 from rlrecord.storage.parquet_in import ParquetFile
 from rlrecord.storage.seal import marker_of, publish_segment, read_back
-from rlrecord.storage.segment import KnownColumns, Segment
+from rlrecord.storage.segment import Segment
 
 Status = Literal["sealed", "salvaged", "cleared", "live", "unsure", "failed"]
 

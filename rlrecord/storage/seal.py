@@ -12,10 +12,11 @@ import orjson
 
 from rlrecord.errors import DamageError
 from rlrecord.storage import store
+from rlrecord.storage.file_plan import KnownColumns
 from rlrecord.storage.journal import Journal
 from rlrecord.storage.location import JOURNAL_FOLDER, UPLOAD_SUFFIX, Location
 from rlrecord.storage.parquet_out import encode_file
-from rlrecord.storage.segment import KnownColumns, Segment, SegmentFile
+from rlrecord.storage.segment import Segment, SegmentFile
 
 
 def read_back(journal: Journal, on_damage: Callable[[DamageError], None] | None = None) -> Segment:

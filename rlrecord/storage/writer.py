@@ -1,10 +1,8 @@
-"""The one writer under every source of batches."""
+"""The writer under every live source of batches."""
 
 import contextlib
-import math
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,26 +10,18 @@ from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
-import orjson
-import pyarrow as pa
 
-from rlrecord._version import __version__
-from rlrecord.errors import BatchError, ConfigError, RLRecordWarning, WriteError
-from rlrecord.format import values
-from rlrecord.format.arrays import is_foreign_array, to_numpy
+from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
-from rlrecord.format.encode import EncodedPart, encode_batch
-from rlrecord.format.footer import FORMAT_VERSION
 from rlrecord.storage import disk, records, store
+from rlrecord.storage.file_plan import MAX_FILE_BYTES
+from rlrecord.storage.intake import Intake
 from rlrecord.storage.journal import Journal
 from rlrecord.storage.limits import MAX_PARTS
-from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, policy_folder, segment_name
+from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
 from rlrecord.storage.recovery import recover_in_background, this_machine
 from rlrecord.storage.sealer import Sealer
 from rlrecord.storage.staging import Staging
-
-_MAX_FOLDER_NAME = 255
-_MAX_METADATA_DEPTH = 12
 
 
 class Writer:
@@ -58,7 +48,7 @@ class Writer:
         storage_options: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         strict: bool = False,
-        max_file_bytes: int = 64 * 2**20,
+        max_file_bytes: int = MAX_FILE_BYTES,
         max_age_s: float = 300.0,
         max_pending_bytes: int = 256 * 2**20,
     ) -> None:
@@ -67,8 +57,9 @@ class Writer:
             if not isinstance(limit, int | float | np.number) or not limit > 0:
                 raise ConfigError(f"{name} is {limit!r}; expected a number above 0.")
         self.location = Location.parse(path, storage_options)
-        self.writer_id = os.urandom(6).hex()
-        self._strict = strict
+        self._intake = Intake(metadata, strict=strict)
+        self._intake.description |= {**this_machine(), "dataset": str(self.location)}
+        self.writer_id = self._intake.writer_id
         self._max_file_bytes = max_file_bytes
         self._max_pending_bytes = max_pending_bytes
         self._journal_folder = self.location.journal_folder()
@@ -81,21 +72,8 @@ class Writer:
         self._appender = 0
         #: What signal handlers asked for meanwhile, which has to wait for the end of that batch.
         self._deferred: list[Callable[[], None]] = []
-        self._batches = self._segments = self._clock = 0
-        self._reported: set[str] = set()
-        self._policies: set[Id] = set()
-        self._description: dict[str, Any] = {
-            "version": FORMAT_VERSION,
-            "writer_id": self.writer_id,
-            **this_machine(),
-            "dataset": str(self.location),
-            "run": {"libraries": {"rlrecord": __version__, "numpy": np.__version__, "pyarrow": pa.__version__}},
-            "policies": {},
-        }
+        self._batches = self._segments = 0
         self._is_described = False
-        if not isinstance(metadata, Mapping | None):
-            raise ConfigError(f"metadata is a {type(metadata).__name__}; expected a dict.")
-        self.describe(run={"user": _spelled_out(metadata or {})})
         self._check_writable()
         self._folder = self._watch_folder()
         self._recovery = recover_in_background(self.location)
@@ -139,14 +117,8 @@ class Writer:
     ) -> None:
         """Add to what the footers of the current and later files say of the run and of each policy."""
         self._check_process()
-        new = self._as_json(
-            {"run": run or {}, "policies": {str(key): value for key, value in (policies or {}).items()}}
-        )
         with self._sealer.lock:
-            own_run = self._description["run"]
-            own_run |= new["run"] | {"libraries": own_run["libraries"] | new["run"].get("libraries", {})}
-            for policy_id, described in new["policies"].items():
-                self._description["policies"].setdefault(policy_id, {}).update(described)
+            self._intake.describe(run, policies)
             self._is_described = False
 
     def flush(self, *, seal: bool = True) -> None:
@@ -218,8 +190,7 @@ class Writer:
         raise TypeError("A Writer cannot be copied or pickled. Open one in each process; they may share the path.")
 
     def _store(self, batch: Batch) -> None:
-        parts = encode_batch(batch, self._report)
-        self._check_policies(parts)
+        parts = self._intake.encode(batch)
         self._give_notices()
         with self._sealer.lock:
             self._sealer.wait(self._max_pending_bytes)
@@ -227,8 +198,7 @@ class Writer:
             try:
                 with self._appending:
                     self._check_usable()
-                    self._clock = max(self._clock + 1, time.time_ns() // 1000)
-                    record, value_bytes = records.pack_batch(batch, self._batches, self._clock, parts)
+                    record, value_bytes = records.pack_batch(batch, self._batches, self._intake.tick(), parts)
                     self._append(record, value_bytes, len(parts))
             except WriteError:
                 raise
@@ -267,7 +237,7 @@ class Writer:
         batch_id, size = self._batches, journal.size
         try:
             if not self._is_described:
-                journal.append(records.pack_description(self._description))
+                journal.append(records.pack_description(self._intake.description))
                 self._is_described, size = True, journal.size
             # Counted first, so that an interrupt can never make a number be used twice.
             self._batches += 1
@@ -294,9 +264,10 @@ class Writer:
         if not self._batches and self._folder:  # Nothing was lost if the folder went before the first batch.
             self._folder = self._watch_folder()
         self._check_folder()
-        path = self._journal_folder / (segment_name(self._clock, self.writer_id, self._segments) + JOURNAL_SUFFIX)
+        name = segment_name(self._intake.clock, self.writer_id, self._segments)
+        path = self._journal_folder / (name + JOURNAL_SUFFIX)
         self._segments += 1
-        journal = Journal.create(path, records.pack_description(self._description))
+        journal = Journal.create(path, records.pack_description(self._intake.description))
         self._sealer.begin(journal)
         self._is_described = True
         return journal
@@ -343,50 +314,13 @@ class Writer:
         if self._is_closing:
             raise WriteError(f"The writer of {self.location} is closed. Open a new Writer to add to the dataset.")
 
-    def _check_policies(self, parts: list[EncodedPart]) -> None:
-        for part in parts:
-            policy_id = part.layout.policy_id
-            if policy_id not in self._policies:
-                if len(policy_folder(policy_id)) > _MAX_FOLDER_NAME:
-                    raise BatchError(f"The policy id {policy_id!r} is too long for the name of a folder. Shorten it.")
-                self._policies.add(policy_id)
-
     def _refused(self, error: OSError) -> WriteError:
         return WriteError(
             f"Cannot write to {self._journal_folder}: {self.location.explain(error)}. Earlier batches are whole, "
             "and the writer can be used again once the cause is removed."
         )
 
-    def _report(self, key: str, value: Any) -> None:
-        problem = f"{key} holds a {type(value).__name__}, which cannot be stored"
-        if self._strict:
-            raise BatchError(f"{problem}. Convert it to numbers, text, arrays, lists or dicts, or drop strict=True.")
-        if key not in self._reported and len(self._reported) < 1000:
-            self._reported.add(key)
-            warnings.warn(
-                f"{problem}; its repr is stored instead. strict=True refuses it.", RLRecordWarning, stacklevel=2
-            )
-
-    def _as_json(self, document: dict[str, Any]) -> Any:
-        return orjson.loads(values.to_text(values.split(document, "metadata", self._report)[0]))
-
     def _give_notices(self) -> None:
         while self._sealer.notices:
             with contextlib.suppress(IndexError):  # Another thread was first.
                 warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
-
-
-def _spelled_out(value: Any, depth: int = 0) -> Any:
-    """Metadata has no type notes, so what would be null without one becomes lists or text."""
-    if isinstance(value, np.ndarray | np.generic) or is_foreign_array(value):
-        value = to_numpy(value).tolist()
-    if isinstance(value, Mapping) and depth < _MAX_METADATA_DEPTH:
-        return {key: _spelled_out(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset) and depth < _MAX_METADATA_DEPTH:
-        return [_spelled_out(item, depth + 1) for item in value]
-    is_beyond_json = (
-        isinstance(value, complex | bytes | bytearray | os.PathLike)
-        or (isinstance(value, float) and not math.isfinite(value))
-        or (isinstance(value, int) and not -(2**63) <= value < 2**64)
-    )
-    return str(value) if is_beyond_json else value

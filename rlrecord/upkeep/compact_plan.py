@@ -21,9 +21,9 @@ from rlrecord.dataset.trajectories import Trajectories
 from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
+from rlrecord.storage.file_plan import ROW_GROUP_BYTES
 from rlrecord.storage.limits import MAX_PARTS
 from rlrecord.storage.location import policy_folder, segment_name
-from rlrecord.storage.segment import ROW_GROUP_BYTES
 from rlrecord.upkeep.compact_streams import Stream, streams_of
 
 #: `entry` is an index into the parts of the chunk's row group. Pieces with the same `context` can share a part.

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlrecord
-from rlrecord.conversion import gather, task
+from rlrecord.conversion import gather
+from rlrecord.storage import bulk_writer
 from tests.support.rllib_json import convert_lines, converted, steps, write_lines
 
 
@@ -18,7 +19,7 @@ from tests.support.rllib_json import convert_lines, converted, steps, write_line
 def any_batching(request, monkeypatch):
     if request.param != "gathered":
         monkeypatch.setattr(gather, "GATHER_BYTES", 1)
-        monkeypatch.setattr(task, "Writer", lambda *a, **options: rlrecord.Writer(*a, max_file_bytes=1, **options))
+        monkeypatch.setattr(bulk_writer, "MAX_FILE_BYTES", 1)
 
 
 def assert_one_schema(folder, rows):

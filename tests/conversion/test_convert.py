@@ -12,6 +12,7 @@ import rlrecord
 from rlrecord.conversion import gather
 from rlrecord.conversion.files import find_files
 from rlrecord.conversion.shares import divide
+from rlrecord.storage import bulk_writer
 from rlrecord.storage.location import Location
 from tests.support import old_stack, students
 from tests.support.algorithms import built
@@ -85,7 +86,7 @@ def test_progress_runs_up_to_the_size_of_the_files(tmp_path):
 
 def test_memory_does_not_follow_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(gather, "GATHER_BYTES", 2**16)
-    monkeypatch.setattr(rlrecord.Writer, "write_batch", lambda *_: None)  # Its own queue is bounded in bytes.
+    monkeypatch.setattr(bulk_writer, "MAX_FILE_BYTES", 2**17)
     peaks = []
     for lines in (20, 200):
         file = write_lines(tmp_path / f"{lines}.json", *(steps(n, 0, 2, text=["x" * 20_000] * 2) for n in range(lines)))

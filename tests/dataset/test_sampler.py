@@ -27,7 +27,7 @@ both_ways = pytest.mark.parametrize("budget", [STREAMED, IN_MEMORY], ids=["strea
 def write_numbered(path, rows, per_group, width=4):
     """Each step's `id` is its number, from which its `obs` follows. Each batch is a row group of its own."""
     with rlrecord.Writer(path) as writer, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rlrecord.storage.segment.ROW_GROUP_BYTES", 1)
+        patch.setattr("rlrecord.storage.file_plan.ROW_GROUP_BYTES", 1)
         for start in range(0, rows, per_group):
             ids = np.arange(start, min(start + per_group, rows))
             writer.write({"id": ids, "obs": obs_of(ids, width)}, iteration=start // per_group)
@@ -249,7 +249,7 @@ def test_every_kind_of_column_comes_as_to_numpy_gives_it(tmp_path, monkeypatch, 
     monkeypatch.setattr(pool, "_CACHE_BYTES", 0 if packed else 2**30)
     rng = np.random.default_rng(0)
     with rlrecord.Writer(tmp_path) as writer:
-        monkeypatch.setattr("rlrecord.storage.segment.ROW_GROUP_BYTES", 1)
+        monkeypatch.setattr("rlrecord.storage.file_plan.ROW_GROUP_BYTES", 1)
         for number in range(12):
             frames = rng.integers(0, 255, (11, 32, 32), np.uint8)
             columns = {

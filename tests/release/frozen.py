@@ -90,7 +90,7 @@ def freeze():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         with rlrecord.Writer("run", metadata={"note": "frozen"}) as writer:
             # A journal names its machine and its folder; this one belongs to none.
-            writer._description.update(host="example", dataset="run")
+            writer._intake.description.update(host="example", dataset="run")
             writer.describe(run={"env": "Walk"}, policies={"walker": SPACES})
             for batch in batches():
                 writer.write_batch(batch)

@@ -46,7 +46,7 @@ def test_filters_and_columns(tmp_path):
 
 @pytest.mark.parametrize(("parallelism", "expected"), [(100, [20, 20, 20, 10]), (2, [40, 30])])
 def test_one_file_is_split_by_row_group(tmp_path, monkeypatch, parallelism, expected):
-    monkeypatch.setattr("rlrecord.storage.segment.ROW_GROUP_BYTES", 20 * 1000)
+    monkeypatch.setattr("rlrecord.storage.file_plan.ROW_GROUP_BYTES", 20 * 1000)
     scan = Scan.open(write(tmp_path, {"obs": np.ones((70, 200), np.float32), "t": np.arange(70)}, fragment=10))
     assert len(scan.sources) == 1
     source = RowGroupDatasource(scan.chunks, lambda chunk: [chunk.numpy(["t"])["t"]], keeps_rows=True)

@@ -8,7 +8,7 @@ import pytest
 
 import rlrecord
 from rlrecord.format.layout import CONTEXT_COLUMNS
-from rlrecord.storage import checksums, segment
+from rlrecord.storage import checksums, file_plan
 from rlrecord.upkeep.verify import verify
 from tests.support.numbered import dead_journal, numbered, numbers_in, write_numbered
 
@@ -80,7 +80,7 @@ def test_a_file_that_was_cut_short(tmp_path, sealed, size):
     ("place", "kept"), [("page", [1, 2, 3, 4, 5]), ("footer", [3, 4, 5]), ("journal", [0, 1, 2, 3, 5])]
 )
 def test_skip_damaged_reads_the_rest(tmp_path, monkeypatch, place, kept):
-    monkeypatch.setattr(segment, "ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(file_plan, "ROW_GROUP_BYTES", 1)
     with rlrecord.Writer(tmp_path) as writer:
         for number in range(6):
             writer.write({"x": np.full(20, 1000 + number)})
