@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 import struct
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def to_array(rows: list[Any]) -> Array:
     return object_array(rows)
 
 
-def joined(lists: list[Any]) -> list[Any]:
+def joined(lists: Iterable[Any]) -> list[Any]:
     return functools.reduce(operator.iconcat, lists, [])
 
 

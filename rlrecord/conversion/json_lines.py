@@ -13,6 +13,9 @@ from rlrecord.conversion import limits
 from rlrecord.conversion.files import peek
 from rlrecord.conversion.limits import BadRecord
 
+#: A float of this size may have been an int in the text.
+ROUNDED_FROM = 9e18
+
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _PIECE_BYTES = 2**24
 _LARGE_EXPONENT = re.compile(rb"e\+?[1-9][0-9]+[],}]")
@@ -29,6 +32,9 @@ def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]
     else:
         read = stream.readline
     while line := read(min(max_bytes + 1, _PIECE_BYTES)):
+        if line.endswith(b"\n") and len(line) <= max_bytes:
+            yield line.removeprefix(codecs.BOM_UTF8)
+            continue
         pieces, size = [line], len(line)
         while not line.endswith(b"\n") and size <= max_bytes and (line := read(_PIECE_BYTES)):
             pieces.append(line)
@@ -89,17 +95,21 @@ def _may_have_rounded(node: Any, depth: int = 0) -> bool:
         first = value[0] if type(value) is list and value else value
         kind = type(first)
         if kind is float:
-            if not -9e18 < first < 9e18:
+            if not -ROUNDED_FROM < first < ROUNDED_FROM:
                 return True
         elif kind is not dict and first is not None:
             continue
         elif type(value) is dict:
             if _may_have_rounded(value, depth + 1):
                 return True
-        elif value and any(value):
-            try:
-                if _LARGE_EXPONENT.search(orjson.dumps(value)):
-                    return True
-            except orjson.JSONEncodeError:
-                raise limits.too_deep() from None
+        elif value and any(value) and has_rounded_objects(value):
+            return True
     return False
+
+
+def has_rounded_objects(rows: list[Any]) -> bool:
+    """Whether any number in these objects is so large that orjson may have rounded it."""
+    try:
+        return _LARGE_EXPONENT.search(orjson.dumps(rows)) is not None
+    except orjson.JSONEncodeError:
+        raise limits.too_deep() from None

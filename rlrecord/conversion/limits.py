@@ -9,6 +9,7 @@ MAX_LINE_BYTES = 2**30
 #: How many times the longest allowed line a record may unpack to.
 UNPACKED_PER_LINE = 2
 MAX_NESTING = 50
+MAX_ENV_STEPS = 2**40
 #: Of Python objects in one packed value. The numbers in an array do not count.
 MAX_PACKED_OBJECTS = 2**22
 

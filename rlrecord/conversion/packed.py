@@ -2,13 +2,15 @@
 
 import base64
 import binascii
+import contextlib
 import pickle
 from typing import Any
 
 import lz4.frame
+import pyarrow as pa
 
 from rlrecord.conversion.limits import BadRecord, Budget
-from rlrecord.conversion.pickles import unpickle
+from rlrecord.conversion.pickles import LARGE_BYTES, unpickle
 
 #: How base64 spells the magic number of an LZ4 frame.
 _MAGIC = "BCJNG"
@@ -16,6 +18,7 @@ _SHORTEST = 24
 _CHUNK_BYTES = 2**22
 _SHORT_FRAME_BYTES = 2**16
 _LZ4_MAX_RATIO = 256
+_LZ4 = pa.Codec("lz4")
 
 
 def is_packed(value: Any) -> bool:
@@ -29,7 +32,7 @@ def unpack(text: Any, budget: Budget) -> Any:
         data = _decompress(binascii.a2b_base64(text), budget)
     except (ValueError, TypeError, RuntimeError) as error:
         raise BadRecord(f"a packed value is not base64 of LZ4 ({error})") from None
-    if data.startswith(b"\0\0\0\0"):
+    if data[:4] == b"\0\0\0\0":
         raise BadRecord(
             "it was packed with pyarrow.serialize, as RLlib did until 2020, and pyarrow has since removed that "
             "format. With the Ray and pyarrow of that time, write it again with compress_columns=[]"
@@ -42,9 +45,15 @@ def pack(value: Any) -> str:
     return base64.b64encode(lz4.frame.compress(pickle.dumps(value, protocol=5))).decode()
 
 
-def _decompress(frame: bytes, budget: Budget) -> bytes:
+def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
     stated = lz4.frame.get_frame_info(frame)["content_size"]
     budget.check(stated)
+    if LARGE_BYTES <= stated <= len(frame) * _LZ4_MAX_RATIO:
+        # pyarrow unpacks in place, into memory that it uses again. What it refuses is judged below.
+        with contextlib.suppress(OSError):
+            whole = memoryview(_LZ4.decompress(frame, stated)).cast("B")
+            budget.spend(stated)
+            return whole
     if len(frame) < _SHORT_FRAME_BYTES and len(frame) * _LZ4_MAX_RATIO < budget.left:
         data: bytes = lz4.frame.decompress(frame)
         budget.spent += len(data)

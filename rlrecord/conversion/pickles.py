@@ -6,8 +6,10 @@ So `pickletools` parses the opcodes, and the machine here knows only those that 
 that a pickle names is imported; the few names that arrays need stand for functions of this module.
 """
 
+import contextlib
 import io
 import math
+import pickle
 import pickletools
 import re
 from collections import OrderedDict
@@ -22,6 +24,13 @@ from rlrecord.conversion.limits import BadRecord, Budget
 from rlrecord.format.dtypes import Array, DType
 from rlrecord.format.values import object_array
 
+#: From this size on, it pays not to copy a pickle.
+LARGE_BYTES = 2**16
+
+#: At most so much comes before and after the numbers in the pickle of one array.
+_AROUND_NUMBERS = 1024
+#: The opcodes that bring many bytes, and how wide each one's count of them is.
+_LENGTH_BYTES = {pickle.BINBYTES[0]: 4, pickle.BINBYTES8[0]: 8, pickle.BYTEARRAY8[0]: 8}
 _PLAIN_DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,8}|O8?)")
 _LITERALS = frozenset(
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE "  # noqa: SIM905
@@ -29,6 +38,7 @@ _LITERALS = frozenset(
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _EMPTY = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
+_SIZED = (str, bytes, bytearray, memoryview, list)
 _MAX_OPCODES = 4 * limits.MAX_PACKED_OBJECTS
 
 
@@ -59,21 +69,39 @@ class _Template(NamedTuple):
 _templates: dict[int, _Template] = {}
 
 
-def unpickle(data: bytes, budget: Budget) -> Any:
+def unpickle(data: bytes | memoryview, budget: Budget) -> Any:
     """The value that a pickle describes. Arrays may be read-only views of `data`."""
+    if len(data) >= LARGE_BYTES and (array := _large_array(memoryview(data))) is not None:
+        return array
+    data = bytes(data)
     template = _templates.get(len(data))
     if template and data.startswith(template.head) and data.endswith(template.tail):
         return np.ndarray(template.shape, template.dtype, data, len(template.head))
     machine = _Machine(data)
-    try:
-        value = machine.run()
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError) as error:
-        raise BadRecord(f"a packed value is not a valid pickle ({str(error)[:100]})") from None
-    if type(value) is np.ndarray and value.dtype != object:
+    value = machine.run()
+    if _is_plain_array(value):
         _remember(data, value, machine.payloads)
     else:
         limits.check_expansion(value, budget)
     return value
+
+
+def _large_array(data: memoryview) -> Array | None:
+    """The array, if that is all that a pickle holds. Its numbers are passed out of band, so they are not copied."""
+    head = io.BytesIO(data[:_AROUND_NUMBERS])
+    with contextlib.suppress(ValueError, BadRecord):  # It is then parsed whole.
+        for _ in pickletools.genops(head):
+            at = head.tell()
+            start = at + 1 + _LENGTH_BYTES.get(data[at], 0)
+            end = start + int.from_bytes(data[at + 1 : start], "little")
+            if len(data) - _AROUND_NUMBERS < end < len(data):
+                value = _Machine(b"".join((data[:at], pickle.NEXT_BUFFER, data[end:])), data[start:end]).run()
+                return value if _is_plain_array(value) else None
+    return None
+
+
+def _is_plain_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype != object
 
 
 def parse_plain_dtype(code: Any) -> DType:
@@ -94,8 +122,9 @@ def array_from_bytes(data: Any, dtype: Any, shape: Any, order: str = "C", axes: 
 
 
 class _Machine:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
+    def __init__(self, data: bytes, buffer: memoryview | None = None) -> None:
+        self._data, self._buffer = data, buffer
+        self._size = len(data) + len(buffer or b"")
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
@@ -105,6 +134,12 @@ class _Machine:
         self._copied = 0
 
     def run(self) -> Any:
+        try:
+            return self._run()
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError) as error:
+            raise BadRecord(f"a packed value is not a valid pickle ({str(error)[:100]})") from None
+
+    def _run(self) -> Any:
         stream = io.BytesIO(self._data)
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > _MAX_OPCODES:
@@ -154,6 +189,9 @@ class _Machine:
                 self._count(state)
                 target.built = target.build(state)
                 stack.append(target.built)
+            case "NEXT_BUFFER" if self._buffer is not None:
+                stack.append(self._buffer)
+                self._buffer = None
             case "PROTO" | "FRAME" | "STOP":
                 pass
             case _ if opcode in _CONSTANTS:
@@ -183,8 +221,8 @@ class _Machine:
     def _count(self, arguments: Any) -> None:
         if type(arguments) is not tuple or len(arguments) > 9:
             raise ValueError("it has malformed arguments")
-        self._copied += sum(len(item) for item in arguments if isinstance(item, str | bytes | bytearray | list))
-        if self._copied > 8 * len(self._data):
+        self._copied += sum(len(item) for item in arguments if isinstance(item, _SIZED))
+        if self._copied > 8 * self._size:
             raise ValueError("it copies one value over and over")
 
 
@@ -256,7 +294,7 @@ def _remember(data: bytes, array: Array, payloads: list[tuple[Any, int]]) -> Non
         return
     payload, end = payloads[-1]
     is_view = len(payload) == array.nbytes and np.may_share_memory(array, np.frombuffer(payload, np.uint8))
-    if is_view and len(data) - len(payload) < 1024:
+    if is_view and len(data) - len(payload) < _AROUND_NUMBERS:
         if len(_templates) >= 4096:
             _templates.clear()
         _templates[len(data)] = _Template(data[: end - len(payload)], data[end:], array.dtype, array.shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,8 +12,13 @@ from rlrecord.conversion.files import ARCHIVE_ERRORS, Content, SourceFile
 from rlrecord.conversion.json_lines import is_cut_short, parse_json, read_lines
 from rlrecord.conversion.limits import BadRecord, Budget
 from rlrecord.conversion.records import Record, RecordReader
+from rlrecord.conversion.short_lines import read_together
 from rlrecord.errors import ConversionError, ReadError, RLRecordError
 
+#: Short lines are read so many bytes at a time.
+RUN_BYTES = 2**17
+
+_SHORT_LINE_BYTES = 2**14
 _EXAMPLES = 3
 _PROGRESS_BYTES = 2**19
 #: What NumPy and pyarrow raise when a table's values are not what its schema declares.
@@ -99,34 +104,64 @@ def read_records(
 def _line_records(content: Content, plan: Plan, problems: Problems, max_line_bytes: int) -> Iterator[Found]:
     number = 0
     try:
-        for line in read_lines(content.stream, max_line_bytes):
-            number += 1
-            where = Where(content.name, "line", number)
-            if isinstance(line, BadRecord):
-                problems.report(where, line)
+        for run in _runs(read_lines(content.stream, max_line_bytes)):
+            budget = Budget(max_line_bytes)
+            if len(run) > 1 and (record := read_together(run, plan, budget)):
+                yield Found(record, sum(map(len, run)) + budget.spent, Where(content.name, "line", number + 1))
+                number += len(run)
                 continue
-            if not line or line.isspace():
-                continue
-            try:
-                parsed = parse_json(line)
-            except BadRecord as error:
-                if is_cut_short(line):
-                    problems.cut_short.append(str(where))
-                else:
-                    problems.report(where, error)
-                continue
-            size, budget = len(line), Budget(max_line_bytes)
-            del line
-            try:
-                record = RecordReader(plan, budget).read(parsed)
-            except BadRecord as error:
-                problems.report(where, error)
-                continue
-            del parsed
-            yield Found(record, size + budget.spent, where)
-            del record
+            for line in run:
+                number += 1
+                yield from _line_record(line, Where(content.name, "line", number), plan, problems, max_line_bytes)
     except (*ARCHIVE_ERRORS, UnicodeDecodeError) as error:
         problems.report(Where(content.name, "line", number + 1), f"the file is damaged here ({error})", ends_file=True)
+
+
+def _runs(lines: Iterator[bytes | BadRecord]) -> Iterator[list[Any]]:
+    """Consecutive short lines together, and any other by itself."""
+    run: list[Any] = []
+    size = 0
+    try:
+        for line in lines:
+            is_short = isinstance(line, bytes) and len(line) < _SHORT_LINE_BYTES
+            if is_short:
+                run.append(line)
+                size += len(run[-1])
+            if not is_short or size >= RUN_BYTES:
+                yield run
+                run, size = [], 0
+            if not is_short:
+                yield [line]
+    except Exception:
+        yield run  # What precedes the damage is whole.
+        raise
+    yield run
+
+
+def _line_record(
+    line: bytes | BadRecord, where: Where, plan: Plan, problems: Problems, max_line_bytes: int
+) -> Iterator[Found]:
+    if isinstance(line, BadRecord):
+        problems.report(where, line)
+        return
+    if not line or line.isspace():
+        return
+    try:
+        parsed = parse_json(line)
+    except BadRecord as error:
+        if is_cut_short(line):
+            problems.cut_short.append(str(where))
+        else:
+            problems.report(where, error)
+        return
+    budget = Budget(max_line_bytes)
+    try:
+        record = RecordReader(plan, budget).read(parsed)
+    except BadRecord as error:
+        problems.report(where, error)
+        return
+    del parsed
+    yield Found(record, len(line) + budget.spent, where)
 
 
 def _table_records(content: Content, plan: Plan, problems: Problems, max_line_bytes: int) -> Iterator[Found]:

@@ -22,7 +22,7 @@ from rlrecord.format.values import object_array
 _SPACES = frozenset({"obs", "new_obs", "actions", "prev_actions"})
 #: The columns with one plain value for each step, by which a record's steps are counted.
 _SCALARS = ("terminateds", "dones", "eps_id", "t", "rewards")
-_NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
+NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
 _PLAIN = frozenset({bool, int, float})
 #: Fewer rows than this stay in a list, until those of many records become an array together.
 _FEW_ROWS = 8
@@ -73,7 +73,7 @@ class RecordReader:
         kind = record.pop("type") if record.get("type") in ("SampleBatch", "MultiAgentBatch") else None
         if kind == "MultiAgentBatch" or "policy_batches" in record:
             return self._multi_agent(record)
-        probe = record.get(_first_scalar(record))
+        probe = record.get(first_scalar(record))
         is_batch = kind is not None if probe is None else isinstance(probe, list | np.ndarray) or is_packed(probe)
         if is_batch:
             return Record({DEFAULT_POLICY: self._steps(record, DEFAULT_POLICY, may_have_tuples=True)})
@@ -102,7 +102,7 @@ class RecordReader:
         policies = {name: self._steps(own, name, may_have_tuples=True) for name, own in batches.items() if own}
         if count is None:
             count = max((steps.rows for steps in policies.values()), default=0)
-        if type(count) not in (int, float) or not 0 <= count < 2**40:
+        if type(count) not in (int, float) or not 0 <= count < limits.MAX_ENV_STEPS:
             raise BadRecord(f"count is {count!r:.60}, but must be a number of steps")
         return Record(policies, int(count))
 
@@ -113,7 +113,7 @@ class RecordReader:
             names = ", ".join(map(str, given))[:200] or "none"
             raise BadRecord(f"it has none of the columns obs, actions and rewards (its keys are: {names})")
         rows = None
-        if may_have_tuples and (counted := _first_scalar(given)) is not None:
+        if may_have_tuples and (counted := first_scalar(given)) is not None:
             given[counted] = value = self._unpacked(given[counted])
             rows = len(value) if isinstance(value, list | np.ndarray) else None
         for name, value in given.items():
@@ -151,7 +151,7 @@ class RecordReader:
                 if not isinstance(key, str | int | np.integer):
                     raise BadRecord(f"{show(path)} has the key {key!r:.60}, but keys must be strings or ints")
                 self._add((*path, key), inner, rows)
-        elif isinstance(value, tuple) or (type(value) is list and self._is_tuple(path, value, rows)):
+        elif isinstance(value, tuple) or is_tuple_of_columns(self.plan, self._policy_id, path, value, rows):
             for index, inner in enumerate(value):
                 self._add((*path, (index,)), inner, rows)
         elif type(value) is list:
@@ -168,26 +168,29 @@ class RecordReader:
             self._leaves[path] = rows
         elif rows and (path[0] in _SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
             self._add(path, inner, None)
-        elif len(rows) < _FEW_ROWS and rows and path[0] not in _NUMERIC and _is_simple(rows):
+        elif len(rows) < _FEW_ROWS and rows and path[0] not in NUMERIC and _is_simple(rows):
             self._leaves[path] = rows
         else:
             self._leaves[path] = array = to_array(rows)
-            if len(path) == 1 and path[0] in _NUMERIC and array.dtype == object:
+            if len(path) == 1 and path[0] in NUMERIC and array.dtype == object:
                 self._leaves[path] = _only_numbers(path[0], rows)
 
-    def _is_tuple(self, path: Path, value: list[Any], rows: int | None) -> bool:
-        """JSON writes a tuple of columns as a list, just as it writes rows."""
-        if not rows or not value or path[0] not in _SPACES or not all(_has_rows(item, rows) for item in value):
-            return False
-        key = (self._policy_id, path)
-        if len(value) != rows or _has_unlike_items(value):
-            self.plan.tuples.add(key)
-        elif key not in self.plan.tuples:
-            self.plan.guessed.add(key)
-        return key in self.plan.tuples
+
+def is_tuple_of_columns(plan: Plan, policy_id: Id, path: Path, value: Any, rows: int | None) -> bool:
+    """JSON writes a tuple of columns as a list, just as it writes rows. The plan is told what this one shows."""
+    if type(value) is not list or not rows or not value or path[0] not in _SPACES:
+        return False
+    if not all(_has_rows(item, rows) for item in value):
+        return False
+    key = (policy_id, path)
+    if len(value) != rows or _has_unlike_items(value):
+        plan.tuples.add(key)
+    elif key not in plan.tuples:
+        plan.guessed.add(key)
+    return key in plan.tuples
 
 
-def _first_scalar(columns: dict[str, Any]) -> str | None:
+def first_scalar(columns: dict[str, Any]) -> str | None:
     for name in _SCALARS:
         if columns.get(name) is not None:
             return name

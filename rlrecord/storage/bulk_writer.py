@@ -19,6 +19,9 @@ from rlrecord.storage.limits import MAX_PARTS
 from rlrecord.storage.location import Location, segment_name
 from rlrecord.storage.parquet_out import encode_file
 
+#: What the objects around one leaf's values take, which is most of a part with few rows.
+_LEAF_BYTES = 400
+
 
 class BulkWriter:
     """A context manager for one thread. It holds two segments at most: one is filled while the other is written.
@@ -42,7 +45,7 @@ class BulkWriter:
 
     def write_batch(self, batch: Batch) -> None:
         parts = [part.as_bytes() for part in self._intake.encode(batch)]
-        sizes = [part.size for part in parts]
+        sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
         if self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._slots) >= MAX_PARTS:
             self._hand_over()
         context = (batch.kind, batch.env_steps, batch.phase, batch.iteration, self._intake.tick())

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlrecord
-from rlrecord.conversion import gather
+from rlrecord.conversion import gather, reading
 from rlrecord.storage import bulk_writer
 from tests.support.rllib_json import convert_lines, converted, steps, write_lines
 
@@ -19,6 +19,7 @@ from tests.support.rllib_json import convert_lines, converted, steps, write_line
 def any_batching(request, monkeypatch):
     if request.param != "gathered":
         monkeypatch.setattr(gather, "GATHER_BYTES", 1)
+        monkeypatch.setattr(reading, "RUN_BYTES", 1)
         monkeypatch.setattr(bulk_writer, "MAX_FILE_BYTES", 1)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rlrecord
-from rlrecord.conversion import gather
+from rlrecord.conversion import gather, reading
 from tests.support.rllib_json import convert_lines, converted, one_by_one, steps, write_lines
 
 NO_T = {"without": ["t"]}
@@ -13,6 +13,7 @@ NO_T = {"without": ["t"]}
 @pytest.fixture(autouse=True, params=[2**21, 600])
 def any_batching(request, monkeypatch):
     monkeypatch.setattr(gather, "GATHER_BYTES", request.param)
+    monkeypatch.setattr(reading, "RUN_BYTES", min(request.param // 2, reading.RUN_BYTES))
 
 
 def infos(start, stop):

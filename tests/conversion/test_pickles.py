@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import rlrecord
 from rlrecord.conversion.limits import BadRecord, Budget
+from rlrecord.conversion.packed import unpack
 from rlrecord.conversion.pickles import unpickle
 from tests.support.rllib_json import convert_lines, steps
 from tests.support.same import assert_same
@@ -48,6 +49,32 @@ class Calls:
 def test_arrays_and_plain_containers_come_back_exactly(protocol):
     for value in VALUES * 2:  # The second time, plain arrays are known by their first pickle.
         assert_same(load(pickle.dumps(value, protocol)), value)
+
+
+@pytest.mark.parametrize("protocol", range(2, 6))
+def test_large_values_come_back_exactly(protocol):
+    frames = np.random.default_rng(0).integers(0, 255, (5, 90, 200), np.uint8)
+    for value in (frames, frames.T, frames[:4], {"a": frames}, [frames, frames], frames.tobytes(), bytearray(frames)):
+        assert_same(unpack(packed(pickle.dumps(value, protocol)), Budget(2**20)), value)
+
+
+@pytest.mark.parametrize("protocol", range(3, 6))
+def test_a_large_array_is_not_copied(protocol):
+    data = pickle.dumps(np.zeros(2**17), protocol)
+    assert np.shares_memory(load(memoryview(data)), np.frombuffer(data, np.uint8))
+
+
+def test_code_after_a_large_array_is_refused(tmp_path):
+    with pytest.raises(BadRecord, match=r"posix\.mkdir"):
+        load(pickle.dumps([np.zeros(2**14), Calls(os.mkdir, (str(tmp_path / "marker"),))], 5))
+    assert not (tmp_path / "marker").exists()
+
+
+@pytest.mark.parametrize("damage", [lambda frame: frame[:-9], lambda frame: frame[:40] + b"\xff" * 9 + frame[49:]])
+def test_a_large_damaged_frame_is_refused(damage):
+    frame = lz4.frame.compress(pickle.dumps(np.zeros(2**17), 5))
+    with pytest.raises(BadRecord, match="packed value"):
+        unpack(base64.b64encode(damage(frame)).decode(), Budget(2**20))
 
 
 def test_pickles_of_one_length_are_not_taken_for_each_other():
