@@ -71,23 +71,25 @@ _templates: dict[int, _Template] = {}
 
 def unpickle(data: bytes | memoryview, budget: Budget) -> Any:
     """The value that a pickle describes. Arrays may be read-only views of `data`."""
+    if template := _templates.get(len(data)):
+        head, tail, dtype, shape = template
+        if data[: len(head)] == head and data[-len(tail) :] == tail:
+            return np.ndarray(shape, dtype, data, len(head))
     if len(data) >= LARGE_BYTES and (array := _large_array(memoryview(data))) is not None:
         return array
     data = bytes(data)
-    template = _templates.get(len(data))
-    if template and data.startswith(template.head) and data.endswith(template.tail):
-        return np.ndarray(template.shape, template.dtype, data, len(template.head))
     machine = _Machine(data)
     value = machine.run()
     if _is_plain_array(value):
-        _remember(data, value, machine.payloads)
+        for payload, end in machine.payloads[-1:]:
+            _remember(data, value, payload, end)
     else:
         limits.check_expansion(value, budget)
     return value
 
 
-def _large_array(data: memoryview) -> Array | None:
-    """The array, if that is all that a pickle holds. Its numbers are passed out of band, so they are not copied."""
+def _large_array(data: memoryview) -> Any:
+    """The array that is all that a pickle holds, or None. Its numbers are passed out of band, and not copied."""
     head = io.BytesIO(data[:_AROUND_NUMBERS])
     with contextlib.suppress(ValueError, BadRecord):  # It is then parsed whole.
         for _ in pickletools.genops(head):
@@ -96,7 +98,10 @@ def _large_array(data: memoryview) -> Array | None:
             end = start + int.from_bytes(data[at + 1 : start], "little")
             if len(data) - _AROUND_NUMBERS < end < len(data):
                 value = _Machine(b"".join((data[:at], pickle.NEXT_BUFFER, data[end:])), data[start:end]).run()
-                return value if _is_plain_array(value) else None
+                if not _is_plain_array(value):
+                    return None
+                _remember(data, value, data[start:end], end)
+                return value
     return None
 
 
@@ -289,12 +294,10 @@ _ALIASES = {
 }
 
 
-def _remember(data: bytes, array: Array, payloads: list[tuple[Any, int]]) -> None:
-    if not payloads or not array.flags.c_contiguous:
-        return
-    payload, end = payloads[-1]
+def _remember(data: bytes | memoryview, array: Array, payload: Any, end: int) -> None:
     is_view = len(payload) == array.nbytes and np.may_share_memory(array, np.frombuffer(payload, np.uint8))
-    if is_view and len(data) - len(payload) < _AROUND_NUMBERS:
+    if is_view and array.flags.c_contiguous and len(data) - len(payload) < _AROUND_NUMBERS:
         if len(_templates) >= 4096:
             _templates.clear()
-        _templates[len(data)] = _Template(data[: end - len(payload)], data[end:], array.dtype, array.shape)
+        head, tail = bytes(data[: end - len(payload)]), bytes(data[end:])
+        _templates[len(data)] = _Template(head, tail, array.dtype, array.shape)

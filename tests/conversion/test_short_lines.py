@@ -32,7 +32,7 @@ COLUMNS = [
     lambda n: [[0.5, 2]] * n,
     lambda n: [[None, None]] * n,
     lambda n: [[]] * n,
-    lambda n: [[1] * n, [2] * n],
+    lambda n: [[1.0] * n, [2.0] * n],
     lambda n: [{"a": 1}] * n,
     lambda n: [{"a": 2**70 + 1}] * n,
     lambda n: {"a": [1] * n, "b": {"c": [[0.5]] * n}},
