@@ -9,7 +9,6 @@ import fcntl
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,7 +29,7 @@ _FILE = re.compile(rf"{POLICY_PREFIX}[^/]*/[^/.][^/]*\.parquet")
 
 @contextlib.contextmanager
 def new_dataset(dest: PathLike, storage_options: Mapping[str, Any] | None = None) -> Iterator[str]:
-    """A path for writers, which must be closed inside the block. Its files become `dest` if the block succeeds."""
+    """A path to put files under, inside the block. They become `dest` if the block succeeds."""
     target = Location.parse(dest, storage_options)
     name = f".{os.urandom(6).hex()}.draft"
     is_beside = target.is_local and not os.path.lexists(target.path)
@@ -140,6 +139,4 @@ def _locked(folder: Location) -> Iterator[None]:
 def _discard(draft: Location) -> None:
     # What cannot be removed is hidden, and the next attempt tries again.
     with contextlib.suppress(Exception):
-        if not draft.is_local:
-            shutil.rmtree(draft.journal_folder(), ignore_errors=True)
         store.remove_tree(draft)

@@ -1,3 +1,4 @@
+import errno
 import json
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import rlrecord
 from rlrecord.conversion import gather
 from rlrecord.conversion.files import find_files
 from rlrecord.conversion.shares import divide
-from rlrecord.storage import bulk_writer
+from rlrecord.storage import bulk_writer, store
 from rlrecord.storage.location import Location
 from tests.support import old_stack, students
 from tests.support.algorithms import built
@@ -75,6 +76,27 @@ rlrecord.convert(*sys.argv[1:])
     assert not (tmp_path / "out").exists()
     assert rlrecord.convert(source, tmp_path / "out").steps == 6
     assert sorted(path.name for path in tmp_path.iterdir()) == ["json", "out"]
+
+
+@pytest.mark.parametrize("refused", ["first", "last"])
+def test_a_file_that_cannot_be_written_fails_the_conversion(tmp_path, monkeypatch, refused):
+    monkeypatch.setattr(gather, "GATHER_BYTES", 1)
+    monkeypatch.setattr(bulk_writer, "MAX_FILE_BYTES", 1)
+    file = write_lines(tmp_path / "a.json", *(steps(n, 0, 500) for n in range(4)))
+    put, paths = store.put, []
+
+    def put_unless_full(target, buffers):
+        if target.name.endswith(".parquet"):
+            paths.append(target.name)
+            if len(paths) == {"first": 1, "last": 4}[refused]:
+                raise OSError(errno.ENOSPC, "No space left on device")
+        put(target, buffers)
+
+    monkeypatch.setattr(store, "put", put_unless_full)
+    with pytest.raises(rlrecord.WriteError, match="No space left"):
+        rlrecord.convert(file, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [file]
+    assert rlrecord.convert(file, tmp_path / "out").steps == len(rlrecord.open(tmp_path / "out")) == 2000
 
 
 def test_progress_runs_up_to_the_size_of_the_files(tmp_path):

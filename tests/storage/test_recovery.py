@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.storage import recovery, writer
+from rlrecord.storage import intake, recovery, writer
 from rlrecord.storage.location import Location
 from tests.storage.steps import FailAt, before_each_step, contents, restore, states_during
 from tests.support.numbered import (
@@ -146,7 +146,7 @@ def test_a_journal_that_never_reached_the_disk(tmp_path, content):
 
 
 def test_a_journal_of_a_newer_version_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(intake, "FORMAT_VERSION", 2)
     dead_journal(tmp_path, [0])
     before = contents(tmp_path)
     (outcome,) = recovery.recover_dataset(Location.parse(tmp_path), force=True)
