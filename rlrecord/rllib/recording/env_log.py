@@ -6,7 +6,7 @@ across sub-envs. So the recorder listens at the env, and takes everything else f
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,31 +18,25 @@ COMMON = "__common__"
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None), *np.sctypeDict.values()}) - {np.void, np.object_}
 
 
-class Visit(NamedTuple):
-    """One moment at which an agent heard from the env. A step leads from one visit to the next."""
-
-    env_t: int
-    info: Any
-    #: False if the env ended the agent's trajectory without giving it an observation.
-    observed: bool = True
-    #: Whether the env ended it by truncation alone.
-    truncated: bool = False
-
-
 class Steps(NamedTuple):
-    """Consecutive steps of one agent."""
+    """Consecutive steps of one agent. A step leads from one moment at which it heard from the env to the next."""
 
     first_t: int
+    #: The env's step at which each began.
+    env_t: list[int]
     #: One more than there are steps.
-    visits: list[Visit]
+    infos: list[Any]
+    #: False if the env ended the agent's trajectory with the last step, and gave it no observation.
+    is_observed: bool = True
+    #: Whether the env ended it by truncation alone.
+    is_truncated: bool = False
 
     def columns(self) -> dict[str, Any]:
-        infos = [visit.info for visit in self.visits]
         return {
-            "infos": infos[:-1],
-            "new_infos": infos[1:],
-            "t": np.arange(self.first_t, self.first_t + len(infos) - 1),
-            "env_t": np.array([visit.env_t for visit in self.visits[:-1]], np.int64),
+            "infos": self.infos[:-1],
+            "new_infos": self.infos[1:],
+            "t": np.arange(self.first_t, self.first_t + len(self.env_t)),
+            "env_t": np.array(self.env_t, np.int64),
         }
 
 
@@ -76,7 +70,7 @@ class InfoLog:
 
 
 class EnvLog:
-    """The visits of one episode that have not been stored yet."""
+    """What each agent heard from the env in one episode, from its first step that has not been stored yet."""
 
     def __init__(self) -> None:
         self.clear()
@@ -85,9 +79,11 @@ class EnvLog:
         self.env_t = -1
         #: Whether the episode is one of those to be stored; None until its first steps are taken out.
         self.is_kept: bool | None = None
-        self._visits: defaultdict[Any, deque[Visit]] = defaultdict(deque)
+        self._times: defaultdict[Any, list[int]] = defaultdict(list)
+        self._infos: defaultdict[Any, list[Any]] = defaultdict(list)
         self._taken: defaultdict[Any, int] = defaultdict(int)
-        self._done: set[Any] = set()
+        #: For each agent that is done, `is_observed` and `is_truncated` of its last step.
+        self._endings: dict[Any, tuple[bool, bool]] = {}
 
     def add_joint(
         self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
@@ -95,27 +91,40 @@ class EnvLog:
         """Note a reset or a step of a multi-agent env."""
         self.env_t += 1
         infos = infos or {}
-        common = snapshot(infos.get(COMMON))
-        is_over = terminateds.get("__all__") or truncateds.get("__all__")
-        for agent_id in {**self._visits, **obs}:
-            is_last = is_over or terminateds.get(agent_id) or truncateds.get(agent_id)
-            if agent_id in self._done or not (agent_id in obs or is_last):
-                continue
-            info = snapshot(infos.get(agent_id, {}))
+        common = snapshot(infos[COMMON]) if COMMON in infos else None
+        agents: Iterable[Any] = (
+            [agent_id for agent_id in obs if agent_id not in self._endings] if self._endings else obs
+        )
+        if any(terminateds.values()) or any(truncateds.values()):
+            agents = {**dict.fromkeys(agents), **self._end(obs, terminateds, truncateds)}
+        for agent_id in agents:
+            info = infos.get(agent_id, {})
+            info = snapshot(info) if type(info) is not dict or info else {}
             if common and isinstance(info, dict | None):
                 info = {**(info or {}), COMMON: common}
-            truncated = bool(is_last and not (terminateds.get(agent_id) or terminateds.get("__all__")))
-            self._visits[agent_id].append(Visit(self.env_t, info, agent_id in obs, truncated))
-            if is_last:
-                self._done.add(agent_id)
+            self._times[agent_id].append(self.env_t)
+            self._infos[agent_id].append(info)
+
+    def _end(
+        self, obs: Mapping[Any, Any], terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
+    ) -> dict[Any, tuple[bool, bool]]:
+        """Note how the agents end that do so at this step, and return those."""
+        endings = {}
+        for agent_id in {**self._infos, **obs}:
+            is_terminated = terminateds.get(agent_id) or terminateds.get("__all__")
+            is_last = is_terminated or truncateds.get(agent_id) or truncateds.get("__all__")
+            if is_last and agent_id not in self._endings:
+                endings[agent_id] = agent_id in obs, not is_terminated
+        self._endings |= endings
+        return endings
 
     @property
     def has_steps(self) -> bool:
-        return any(map(self.waiting, self._visits))
+        return any(map(self.waiting, self._infos))
 
     def waiting(self, agent_id: Any) -> int:
         """The number of an agent's steps that have not been taken out."""
-        return max(len(self._visits.get(agent_id, ())) - 1, 0)
+        return max(len(self._infos.get(agent_id, ())) - 1, 0)
 
     def skip(self, agent_id: Any, keep: int) -> bool:
         """Forget all but an agent's latest `keep` steps, and say whether there were more."""
@@ -124,10 +133,13 @@ class EnvLog:
 
     def take(self, agent_id: Any, count: int) -> Steps | None:
         """An agent's next steps, or None if the log has fewer."""
-        if self.waiting(agent_id) < count:
+        waiting = self.waiting(agent_id)
+        if waiting < count:
             return None
-        visits = self._visits[agent_id]
-        steps = Steps(self._taken[agent_id], [visits.popleft() for _ in range(count)] + [visits[0]])
+        times, infos = self._times[agent_id], self._infos[agent_id]
+        ending = self._endings.get(agent_id, ()) if count == waiting else ()
+        steps = Steps(self._taken[agent_id], times[:count], infos[: count + 1], *ending)
+        del times[:count], infos[:count]
         self._taken[agent_id] += count
         return steps
 

@@ -126,7 +126,7 @@ class RunnerRecorder(Recorder):
             columns = self._columns(own, episode.id_, rows)
             if steps := log.take(agent_id, rows):
                 columns |= steps.columns()
-                if steps.visits[-1].truncated:
+                if steps.is_truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
             found.append((own.module_id, Fragment(agent_id, rows, columns)))
@@ -145,7 +145,10 @@ class RunnerRecorder(Recorder):
         """Gymnasium's vector envs pass each sub-env's own info through here, and then each dict inside it."""
         if self._is_in_info:
             return add_info(vector_infos, info, env_index)
-        self._logs[env_index].infos.append(snapshot(info) if info else {})
+        if not info:
+            self._logs[env_index].infos.append({})
+            return add_info(vector_infos, info, env_index)
+        self._logs[env_index].infos.append(snapshot(info))
         self._is_in_info = True
         try:
             return add_info(vector_infos, info, env_index)

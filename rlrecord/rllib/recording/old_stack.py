@@ -74,9 +74,8 @@ class WorkerRecorder(Recorder):
             given = part_of(own, policy_id) if own is not None else Part({})
             # The user's `on_sample_end` may have changed values, which count, or dropped rows, which do not.
             edited = given.columns if len(given.columns.get("eps_id", ())) == self._rows[policy_id] else {}
-            fragments = [_fragment(*found, edited) for found in pieces if found[0].columns is not None]
-            if fragments:
-                parts.append(join(policy_id, fragments))
+            if kept := [(piece, row) for piece, row in pieces if piece.columns is not None]:
+                parts.append(_part(policy_id, kept, edited))
                 parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
@@ -117,8 +116,8 @@ class WorkerRecorder(Recorder):
         if n_step > 1:
             new_infos = piece.corrections["new_infos"]
             piece.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: piece.rows]
-        elif not steps.visits[-1].observed:
-            piece.corrections |= _true_ending(columns, steps.visits[-1].truncated)
+        elif not steps.is_observed:
+            piece.corrections |= _true_ending(columns, steps.is_truncated)
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]
@@ -153,15 +152,27 @@ def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
     return tuple(columns[name][row] for name in _KEY_COLUMNS)
 
 
-def _fragment(piece: _Piece, row: int, edited: Mapping[str, Any]) -> Fragment:
-    columns = dict(piece.columns or {})
-    for name, value in edited.items():
-        if not is_sequence_state(name):
-            columns[name] = rows_of(value, slice(row, row + piece.rows))
-    columns |= piece.corrections or {}
+def _part(policy_id: Any, pieces: list[_Placed], edited: Mapping[str, Any]) -> Part:
+    """The pieces' rows, with the batch's values where it has them and the env's log does not know better."""
+    edited = {name: value for name, value in edited.items() if not is_sequence_state(name)}
+    whole = {}
+    if sum(piece.rows for piece, _ in pieces) == len(edited.get("eps_id", ())):
+        # Cutting these up would only be undone.
+        corrected = {name for piece, _ in pieces for name in piece.corrections or ()}
+        whole = {name: value for name, value in edited.items() if type(value) is np.ndarray and name not in corrected}
+    fragments = []
+    for piece, row in pieces:
+        columns = {name: value for name, value in (piece.columns or {}).items() if name not in whole}
+        corrections = piece.corrections or {}
+        for name in edited.keys() - whole.keys() - corrections.keys():
+            columns[name] = rows_of(edited[name], slice(row, row + piece.rows))
+        fragments.append(Fragment(piece.agent_id, piece.rows, columns | corrections))
+    part = join(policy_id, fragments)
+    columns = {**part.columns, **whole}
     # Training and evaluation policies order their columns differently, and files must agree.
     names = [*(name for name in STEP_COLUMNS if name in columns), *sorted(columns.keys() - STEP_COLUMNS)]
-    return Fragment(piece.agent_id, piece.rows, {name: columns[name] for name in names})
+    part.columns = {name: columns[name] for name in names}
+    return part
 
 
 def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, Any]:
