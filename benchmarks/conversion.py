@@ -11,10 +11,10 @@ from pathlib import Path
 
 import rlrecord
 from benchmarks import workloads
-from benchmarks.measure import added_memory, folder_bytes, in_new_process, print_table
+from benchmarks.measure import added_memory, allocator_keeping_buffers, folder_bytes, in_new_process, print_table
 from tests.support.local_ray import keep_ray_local
 
-REPEATS = 3
+REPEATS = 5
 ONE_STEP = "CartPole, a step a line"
 ONE_STEP_LINES = 20_000
 MEMORY_WORKLOADS = ("CartPole", "Pong")
@@ -77,9 +77,16 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "json")
             write_json(name, folder)
-            (read, read_cpu), (convert, convert_cpu) = time_both(folder)
+            (read, read_cpu), (convert, convert_cpu) = in_new_process(time_both, folder)
+            with allocator_keeping_buffers():
+                (tuned_read, _), (tuned_convert, _) = in_new_process(time_both, folder)
             size = folder_bytes(folder)
-            ratios = (read / convert, read_cpu / convert_cpu, size / folder_bytes(f"{folder}.out"))
+            ratios = (
+                read / convert,
+                read_cpu / convert_cpu,
+                tuned_read / tuned_convert,
+                size / folder_bytes(f"{folder}.out"),
+            )
             speeds.append(
                 [name, f"{size / 2**20:.0f}", f"{read:.2f}", f"{convert:.2f}", *map("{:.2f}x".format, ratios)]
             )
@@ -87,7 +94,8 @@ def main(names: list[str]) -> None:
                 file = joined(folder, times)
                 elapsed, peak = in_new_process(memory_of, [file], Path(scratch, f"out{times}"))
                 memories.append([name, f"{size * times / 2**20:.0f}", f"{elapsed:.2f}", f"{peak / 2**20:.0f}"])
-    header = ["Workload", "JSON MiB", "JsonReader s", "convert s", "Faster by", "In CPU time", "Smaller by"]
+    header = ["Workload", "JSON MiB", "JsonReader s", "convert s", "Faster by", "In CPU time"]
+    header += ["With buffers kept", "Smaller by"]
     print_table("A whole conversion, against only reading (target: 1x or more)", header, speeds)
     print_table("One file, and ten times as much in one file", ["Workload", "JSON MiB", "s", "Added MiB"], memories)
 

@@ -1,13 +1,16 @@
 """Timing, peak memory and tables for the benchmarks."""
 
+import contextlib
 import itertools
 import multiprocessing
+import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 T = TypeVar("T")
 
@@ -26,6 +29,13 @@ def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
     """Run a module-level function in a fresh interpreter, so that earlier work cannot colour its figures."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
+
+
+@contextlib.contextmanager
+def allocator_keeping_buffers() -> Iterator[None]:
+    """New processes get a glibc allocator that never hands memory back. RLlib's JSON is far faster on images so."""
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**31)):
+        yield
 
 
 def added_memory(work: Callable[[], Any]) -> tuple[float, int]:

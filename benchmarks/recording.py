@@ -72,9 +72,9 @@ def seed_actions(seed: int) -> None:
 def main() -> None:
     keep_ray_local()
     cases = {
-        "CartPole, 200 steps": (1, 1, 200, 50),
-        "CartPole, 8 envs of 50 steps": (1, 8, 50, 50),
-        "4-agent CartPole, 100 steps": (4, 1, 100, 30),
+        "CartPole, 200 steps": (1, 1, 200, 250),
+        "CartPole, 8 envs of 50 steps": (1, 8, 50, 250),
+        "4-agent CartPole, 100 steps": (4, 1, 100, 150),
     }
     with local_ray():
         rows = [[stack, name, *measure(stack, *case)] for stack in ("new", "old") for name, case in cases.items()]

@@ -16,7 +16,14 @@ from typing import Any
 
 import rlrecord
 from benchmarks import peers, workloads
-from benchmarks.measure import added_memory, folder_bytes, in_new_process, print_table, seconds
+from benchmarks.measure import (
+    added_memory,
+    allocator_keeping_buffers,
+    folder_bytes,
+    in_new_process,
+    print_table,
+    seconds,
+)
 from rlrecord.storage import footers
 from tests.support.local_ray import keep_ray_local, local_ray
 
@@ -185,16 +192,16 @@ def main() -> None:
     if "scaling" in arguments.only:
         rows = [row for name in rollouts for row in scaling(name)]
         print_table("Time and added peak memory", ["Workload", "Size", "Write and close", "`batches()`"], rows)
-    # JsonWriter is three times as fast on images when the allocator keeps its buffers.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**30), MALLOC_TRIM_THRESHOLD_=str(2**31))
     if "json" in arguments.only:
-        results = [in_new_process(against_json, name) for name in names]
+        with allocator_keeping_buffers():
+            results = [in_new_process(against_json, name) for name in names]
         rows = [[key, *(_ratio(own[key][0] / own[key][1]) for own in results)] for key in results[0]]
         print_table("JSON's time or size over rlrecord's", ["", *names], rows)
     if "peers" in arguments.only:
+        with allocator_keeping_buffers():
+            rows = [row for name in rollouts for row in in_new_process(against_peers, name)]
         header = ["Workload", "Peer", "Write", "Read", "Shuffled draws", "Size"]
-        title = "A peer's time or size over rlrecord's; in bold where the peer wins"
-        print_table(title, header, (row for name in rollouts for row in in_new_process(against_peers, name)))
+        print_table("A peer's time or size over rlrecord's; in bold where the peer wins", header, rows)
 
 
 if __name__ == "__main__":
