@@ -59,3 +59,12 @@ def rows_of(value: Any, rows: slice) -> Any:
     if isinstance(value, Mapping):
         return {key: rows_of(inner, rows) for key, inner in value.items()}
     return tuple(rows_of(inner, rows) for inner in value) if isinstance(value, tuple) else value[rows]
+
+
+def rows_at(value: Any, rows: Any) -> Any:
+    """As `rows_of`, for an array of row numbers."""
+    if isinstance(value, Mapping):
+        return {key: rows_at(inner, rows) for key, inner in value.items()}
+    if isinstance(value, tuple):
+        return tuple(rows_at(inner, rows) for inner in value)
+    return [value[row] for row in rows] if isinstance(value, list) else value[rows]

@@ -168,8 +168,7 @@ def test_random_schedules(stack, fragment, run, log):
     with built(rlrecord.record(config, run)) as algorithm:
         for _ in range(150 // fragment):
             algorithm.env_runner.sample()
-    # The old stack hears that an agent left without an observation only when the episode ends.
-    assert_true_to_log(run, log, missing=ahead(stack, 4 + 3), ignore={"new_infos"} if stack == "old" else ())
+    assert_true_to_log(run, log, missing=ahead(stack, 4 + 3))
 
 
 def test_steps_missing_from_the_episodes_are_reported_and_leave_the_others_true(run, log):

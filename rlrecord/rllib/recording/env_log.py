@@ -6,7 +6,7 @@ across sub-envs. So the recorder listens at the env, and takes everything else f
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,9 +27,11 @@ class Steps(NamedTuple):
     #: One more than there are steps.
     infos: list[Any]
     #: False if the env ended the agent's trajectory with the last step, and gave it no observation.
-    is_observed: bool = True
+    is_observed: bool
     #: Whether the env ended it by truncation alone.
-    is_truncated: bool = False
+    is_truncated: bool
+    #: The env's step at which the last one ended.
+    end_t: int
 
     def columns(self) -> dict[str, Any]:
         return {
@@ -70,13 +72,21 @@ class InfoLog:
 
 
 class EnvLog:
-    """What each agent heard from the env in one episode, from its first step that has not been stored yet."""
+    """What each agent heard from the env in one episode, from its first step that has not been stored yet.
 
-    def __init__(self) -> None:
+    Args:
+        awaits_observations: Whether an agent that the env ends unobserved may yet get a last observation. The old
+            API stack waits for one until the episode is over.
+    """
+
+    def __init__(self, awaits_observations: bool = False) -> None:
+        self._awaits_observations = awaits_observations
         self.clear()
 
     def clear(self) -> None:
         self.env_t = -1
+        #: Whether the env has said `__all__`.
+        self.is_over = False
         #: Whether the episode is one of those to be stored; None until its first steps are taken out.
         self.is_kept: bool | None = None
         self._times: defaultdict[Any, list[int]] = defaultdict(list)
@@ -84,6 +94,8 @@ class EnvLog:
         self._taken: defaultdict[Any, int] = defaultdict(int)
         #: For each agent that is done, `is_observed` and `is_truncated` of its last step.
         self._endings: dict[Any, tuple[bool, bool]] = {}
+        #: For each agent that awaits its last observation, the info and `is_truncated` of the moment that it ended.
+        self._awaiting: dict[Any, tuple[Any, bool]] = {}
 
     def add_joint(
         self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
@@ -92,31 +104,32 @@ class EnvLog:
         self.env_t += 1
         infos = infos or {}
         common = snapshot(infos[COMMON]) if COMMON in infos else None
-        agents: Iterable[Any] = (
-            [agent_id for agent_id in obs if agent_id not in self._endings] if self._endings else obs
-        )
-        if any(terminateds.values()) or any(truncateds.values()):
-            agents = {**dict.fromkeys(agents), **self._end(obs, terminateds, truncateds)}
-        for agent_id in agents:
-            info = infos.get(agent_id, {})
-            info = snapshot(info) if type(info) is not dict or info else {}
-            if common and isinstance(info, dict | None):
-                info = {**(info or {}), COMMON: common}
-            self._times[agent_id].append(self.env_t)
-            self._infos[agent_id].append(info)
-
-    def _end(
-        self, obs: Mapping[Any, Any], terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
-    ) -> dict[Any, tuple[bool, bool]]:
-        """Note how the agents end that do so at this step, and return those."""
-        endings = {}
-        for agent_id in {**self._infos, **obs}:
+        for agent_id in obs:
+            if agent_id not in self._endings:
+                self._times[agent_id].append(self.env_t)
+                self._infos[agent_id].append(_info_of(agent_id, infos, common))
+                self._awaiting.pop(agent_id, None)
+        if not (any(terminateds.values()) or any(truncateds.values())):
+            return
+        self.is_over = bool(terminateds.get("__all__") or truncateds.get("__all__"))
+        for agent_id in self._infos.keys() - self._endings.keys():
             is_terminated = terminateds.get(agent_id) or terminateds.get("__all__")
-            is_last = is_terminated or truncateds.get(agent_id) or truncateds.get("__all__")
-            if is_last and agent_id not in self._endings:
-                endings[agent_id] = agent_id in obs, not is_terminated
-        self._endings |= endings
-        return endings
+            if not (self.is_over or is_terminated or truncateds.get(agent_id)):
+                continue
+            if agent_id in obs:
+                self._endings[agent_id] = True, not is_terminated
+                continue
+            if agent_id not in self._awaiting:
+                self._awaiting[agent_id] = _info_of(agent_id, infos, common), not is_terminated
+            if self.is_over or not self._awaits_observations:
+                info, is_truncated = self._awaiting.pop(agent_id)
+                self._times[agent_id].append(self.env_t)
+                self._infos[agent_id].append(info)
+                self._endings[agent_id] = False, is_truncated
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._infos
 
     @property
     def has_steps(self) -> bool:
@@ -137,11 +150,17 @@ class EnvLog:
         if waiting < count:
             return None
         times, infos = self._times[agent_id], self._infos[agent_id]
-        ending = self._endings.get(agent_id, ()) if count == waiting else ()
-        steps = Steps(self._taken[agent_id], times[:count], infos[: count + 1], *ending)
+        ending = self._endings.get(agent_id, (True, False)) if count == waiting else (True, False)
+        steps = Steps(self._taken[agent_id], times[:count], infos[: count + 1], *ending, times[count])
         del times[:count], infos[:count]
         self._taken[agent_id] += count
         return steps
+
+
+def _info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
+    info = infos.get(agent_id, {})
+    info = snapshot(info) if type(info) is not dict or info else {}
+    return {**(info or {}), COMMON: common} if common and isinstance(info, dict | None) else info
 
 
 def snapshot(value: Any, depth: int = 0) -> Any:

@@ -23,6 +23,11 @@ _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
     "Check whether a callback or a connector removes them."
 )
+_ENDED_EARLY = (
+    "RLlib ended an episode because all the agents that it knew were done, though the env had not said '__all__'. It "
+    "then stepped the env without actions, and goes on under a new eps_id. That env step is no agent's step, so "
+    "neither training nor the recording has it. Let a new agent observe before the last one leaves, or end the episode."
+)
 
 
 class RunnerRecorder(Recorder):
@@ -57,7 +62,10 @@ class RunnerRecorder(Recorder):
                 log.clear()  # A reset failed half way, and is tried again.
 
     def begin(self, episode: Any, env_index: int) -> None:
-        self._logs[env_index] = log = self._new_log()
+        earlier, log = self._logs[env_index], self._new_log()
+        if isinstance(earlier, EnvLog) and not earlier.is_over:
+            log.env_t = earlier.env_t  # Unless a reset follows, the env's own episode goes on.
+        self._logs[env_index] = log
         self._open[episode.id_] = episode, log
 
     def record(self, samples: list[Any]) -> None:
@@ -158,13 +166,17 @@ class RunnerRecorder(Recorder):
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = reset(*args, **kwargs)
         for index, (obs, infos) in enumerate(zip(*result, strict=True)):
+            self._logs[index].env_t = -1
             self._logs[index].add_joint(obs, infos, {}, {})
         return result
 
     def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
         result = step(actions)
         for index, (obs, _, terminateds, truncateds, infos) in enumerate(zip(*result, strict=True)):
-            self._logs[index].add_joint(obs, infos, terminateds, truncateds)
+            log = self._logs[index]
+            if log.env_t >= 0 and log.is_empty:
+                warnings.warn(_ENDED_EARLY, RLRecordWarning, stacklevel=2)
+            log.add_joint(obs, infos, terminateds, truncateds)
             if any(terminateds.values()):
                 rescue_last_steps(self._ongoing(), index, obs, terminateds, self._rescued)
         return result

@@ -4,6 +4,8 @@ A batch is joined from pieces, one for each agent and episode. Each piece is not
 it, the last moment at which its agent is known, and stored when the batch that holds it is written.
 """
 
+import functools
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,18 +15,28 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from rlrecord.errors import BatchError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Part
 from rlrecord.format.leaves import is_sequence_state
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_policy
-from rlrecord.rllib.recording.env_log import EnvLog
+from rlrecord.rllib.recording.env_log import EnvLog, Steps
 from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_of
+from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_at, rows_of
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
+_REARRANGED = (
+    "The postprocessing of {policy_id!r} added, dropped or reordered rows, or changed their t, so they are no longer "
+    "the env's steps. To store what is trained on, use rlrecord.record(config, path, source='learner')."
+)
+_EDITS_LEFT_OUT = (
+    "on_sample_end added or dropped rows, or changed their t. The recording has each env step as it was before that "
+    "callback, without any of the callback's changes."
+)
+_new_log = functools.partial(EnvLog, awaits_observations=True)
 
 
 @dataclass
@@ -45,11 +57,13 @@ class WorkerRecorder(Recorder):
     def __init__(self, worker: Any, options: RecordOptions, writer: Writer) -> None:
         super().__init__(worker, options, writer)
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
-        self._logs: defaultdict[Any, EnvLog] = defaultdict(EnvLog)
+        self._logs: defaultdict[Any, EnvLog] = defaultdict(_new_log)
         self._pieces: dict[tuple[Any, ...], deque[_Piece]] = {}
         self._sampled: Any = None
         self._placed: dict[Any, list[_Placed]] = {}
         self._rows: dict[Any, int] = {}
+        #: By policy, which step each row was before the user's `on_sample_end`.
+        self._keys: dict[Any, Any] = {}
         if worker.async_env is not None:
             around(worker.async_env, "poll", self._poll)
             around(worker.async_env, "try_reset", self._try_reset)
@@ -72,18 +86,21 @@ class WorkerRecorder(Recorder):
         for policy_id, pieces in placed.items():
             own = _policy_batches(batch).get(policy_id)
             given = part_of(own, policy_id) if own is not None else Part({})
-            # The user's `on_sample_end` may have changed values, which count, or dropped rows, which do not.
-            edited = given.columns if len(given.columns.get("eps_id", ())) == self._rows[policy_id] else {}
             if kept := [(piece, row) for piece, row in pieces if piece.columns is not None]:
-                parts.append(_part(policy_id, kept, edited))
+                parts.append(_part(policy_id, kept, _in_sampled_order(given.columns, self._keys[policy_id])))
                 parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
     def _poll(self, poll: Callable[[], Any]) -> Any:
         result = observations, _, terminateds, truncateds, infos, _ = poll()
+        states = getattr(self.runner.async_env, "env_states", None)
         for env_id, obs in observations.items():
-            if not isinstance(obs, Exception):
-                self._logs[env_id].add_joint(obs, infos.get(env_id), terminateds[env_id], truncateds[env_id])
+            if isinstance(obs, Exception):
+                continue
+            flags = terminateds[env_id], truncateds[env_id]
+            if states:  # A multi-agent env's poll holds back the flags of agents that have no observation.
+                flags = states[env_id].last_terminateds | flags[0], states[env_id].last_truncateds | flags[1]
+            self._logs[env_id].add_joint(obs, infos.get(env_id), *flags)
         return result
 
     def _try_reset(self, try_reset: Callable[..., Any], env_id: Any = None, **kwargs: Any) -> Any:
@@ -93,7 +110,7 @@ class WorkerRecorder(Recorder):
         if isinstance(observations, Mapping):
             for own_id, obs in observations.items():
                 if isinstance(obs, Mapping):
-                    self._logs[own_id] = EnvLog()
+                    self._logs[own_id] = _new_log()
                     self._logs[own_id].add_joint(obs, infos.get(own_id), {}, {})
         return result
 
@@ -106,10 +123,14 @@ class WorkerRecorder(Recorder):
         if log.env_t != episode.length:
             return  # The episode began before the writer did.
         self._pieces.setdefault(_key(columns, 0), deque()).append(piece)
+        if not log.waiting(agent_id):
+            return  # RLlib emits a finished agent's last piece again in each later fragment.
         log.skip(agent_id, keep=piece.rows)  # RLlib leaves out pieces that an info marks as not for training.
-        # RLlib emits a finished agent's last piece again in each later fragment. The log gives its steps once.
         steps = log.take(agent_id, piece.rows)
-        if steps is None or not self.keeps(log):
+        if not self.keeps(log):
+            return
+        if steps is None or not _are_these(steps, columns["t"]):
+            self.fail(BatchError(_REARRANGED.format(policy_id=kwargs["policy_id"])))
             return
         piece.columns, piece.corrections = columns, steps.columns()
         n_step = self.runner.policy_map[kwargs["policy_id"]].config.get("n_step") or 1
@@ -123,7 +144,9 @@ class WorkerRecorder(Recorder):
         self._sampled = kwargs["samples"]
         batches = _policy_batches(self._sampled)
         self._rows = {policy_id: own.count for policy_id, own in batches.items()}
-        self._placed = {policy_id: self._place(dict(dict.items(own))) for policy_id, own in batches.items()}
+        columns = {policy_id: dict(dict.items(own)) for policy_id, own in batches.items()}
+        self._placed = {policy_id: self._place(own) for policy_id, own in columns.items()}
+        self._keys = {policy_id: _keys(own) for policy_id, own in columns.items()}
         callback(**kwargs)
 
     def _place(self, columns: dict[str, Any]) -> list[_Placed]:
@@ -150,6 +173,34 @@ def _policy_batches(batch: Any) -> dict[Any, Any]:
 
 def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
     return tuple(columns[name][row] for name in _KEY_COLUMNS)
+
+
+def _keys(columns: Mapping[str, Any]) -> Any:
+    """A copy of the key columns, as one array. None if some are missing."""
+    found = [columns.get(name, ()) for name in _KEY_COLUMNS]
+    is_whole = all(type(own) is np.ndarray and own.shape == found[0].shape for own in found)
+    return np.array(found) if is_whole else None
+
+
+def _are_these(steps: Steps, t: Any) -> bool:
+    """RLlib's `t` counts the env's steps before the one that ended a row."""
+    return bool(np.asarray(t).tolist() == [end - 1 for end in (*steps.env_t[1:], steps.end_t)])
+
+
+def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, Any]:
+    """A batch's columns as the user's `on_sample_end` left them, or none if its rows are no longer those sampled."""
+    keys = _keys(columns)
+    if keys is not None and keys.shape == np.shape(sampled):
+        if np.array_equal(keys, sampled):
+            return columns
+        now, before = np.lexsort(keys), np.lexsort(sampled)
+        if np.array_equal(keys[:, now], sampled[:, before]):
+            rows = now[np.argsort(before)]
+            return {name: rows_at(value, rows) for name, value in columns.items() if not is_sequence_state(name)}
+        if np.array_equal(keys[1:], sampled[1:]):
+            return columns  # The episodes were renamed.
+    warnings.warn(_EDITS_LEFT_OUT, RLRecordWarning, stacklevel=2)
+    return {}
 
 
 def _part(policy_id: Any, pieces: list[_Placed], edited: Mapping[str, Any]) -> Part:

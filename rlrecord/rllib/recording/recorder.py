@@ -100,11 +100,14 @@ class Recorder:
         try:
             self._store(parts, env_steps)
         except RLRecordError as error:
-            if self.notice is None or not self.runner.worker_index:
-                raise
-            # RLlib would only log an error of a remote runner, and restart it. The algorithm collects this one.
-            logger.error("%s", error)
-            self._failure = self._failure or error
+            self.fail(error)
+
+    def fail(self, error: RLRecordError) -> None:
+        if self.notice is None or not self.runner.worker_index:
+            raise error
+        # RLlib would only log an error of a remote runner, and restart it. The algorithm collects this one.
+        logger.error("%s", error)
+        self._failure = self._failure or error
 
     def settle(self, action: str | None) -> RLRecordError | None:
         """`"flush"`, `"close"` or do nothing; then hand over the first error since the last call."""
