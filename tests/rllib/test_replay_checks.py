@@ -100,6 +100,12 @@ def test_n_step_data_is_only_for_bc(tmp_path):
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
 
 
+def test_what_cql_cannot_learn(tmp_path):
+    steering = teach(tmp_path / "steering", SteeringLesson, 2)
+    assert "by one step, found n_step=3" in refusal(CQLConfig().training(n_step=3), steering)
+    assert "which CQL needs, found Discrete(2)" in refusal(CQLConfig(), teach(tmp_path / "discrete", Lesson, 2))
+
+
 def test_files_with_actions_in_different_units(tmp_path):
     teach(tmp_path, SteeringLesson, 2)
     teach(tmp_path, SteeringLesson, 2, transforms={"normalized_actions": True})

@@ -135,8 +135,9 @@ def test_recurrent_bc_remembers_a_cue_from_an_earlier_fragment(tmp_path, iterati
         assert agreement(module_of(algorithm), MemoryLesson) == 1
 
 
-def test_dict_observations_are_flattened_for_training_and_evaluation_alike(tmp_path):
-    config = evaluated(small(BCConfig(), iterations=150).environment(DictLesson))
+@pytest.mark.parametrize("connector", [None, lambda *_: []], ids=["plain", "with a learner connector"])
+def test_dict_observations_are_flattened_for_training_and_evaluation_alike(tmp_path, connector):
+    config = evaluated(small(BCConfig(), iterations=150).environment(DictLesson)).training(learner_connector=connector)
     with built(rlrecord.replay(config, teach(tmp_path, DictLesson))) as algorithm:
         assert evaluation_return(algorithm.train()) > 8.5
         assert agreement(module_of(algorithm), DictLesson, flat_dict) > 0.9

@@ -275,7 +275,7 @@ class TestBadInputIsReportedByTheBuild:
     def test_n_step_data(self, tmp_path, config_class, training, user):
         columns = scripted([4], act=lambda obs: obs[:, :1])
         store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES), transforms={"n_step": 3})
-        self.refuses(old_stack(config_class, **training), tmp_path, f"since {user} adds up .* recorded with n_step=3")
+        self.refuses(old_stack(config_class, **training), tmp_path, f"transitions for {user}, but .* with n_step=3")
 
     @pytest.mark.parametrize(
         ("columns", "message"),

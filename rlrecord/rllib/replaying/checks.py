@@ -115,12 +115,12 @@ def recorded_n_step(scan: Scan) -> int:
 
 
 def check_one_step(scan: Scan, user: str) -> None:
-    """For a learner that adds up rewards itself, which `user` names: `"CQL with n_step=3"`, `"MARWIL"`."""
+    """For a learner that discounts rewards step by step, which `user` names: `"CQL with n_step=3"`, `"MARWIL"`."""
     n_step = recorded_n_step(scan)
     if n_step > 1:
         raise ConfigError(
-            f"Expected one-step transitions, since {user} adds up rewards itself, but {_subject(scan)} was recorded "
-            f"with n_step={n_step}, so they would count more than once. Record with n_step=1, or train an "
+            f"Expected one-step transitions for {user}, but {_subject(scan)} was recorded with n_step={n_step}, "
+            "so each row's reward and new_obs span several steps already. Record with n_step=1, or train an "
             "algorithm that takes the transitions as they are."
         )
 
@@ -248,7 +248,8 @@ def _check_discrete_actions(scan: Scan, space: Any) -> None:
 def _other_space(kind: str, expected: Any, found: Any, subject: str) -> ConfigError:
     return ConfigError(
         f"Expected the config's {kind} space {expected}, but {subject} was recorded with {found}. Use the env "
-        "that was recorded, or leave the env and the spaces out of the config to take the dataset's."
+        "that was recorded, or give replay a new config without an env or spaces, which takes those of the dataset's "
+        "first file. Replay recordings of different envs apart."
     )
 
 

@@ -141,14 +141,16 @@ def _mapped_to(config: Any, agent: Id) -> Id | None:
 
 def _set_module_spaces(config: Any, by_module: dict[Id, Spaces]) -> None:
     """Without env runners RLlib has no other way to learn them."""
-    has_connectors = config._env_to_module_connector is not None or config._learner_connector is not None
-    is_left_to_rllib = has_connectors and _has_evaluation_runners(config)
+    has_connector = config._env_to_module_connector is not None
+    is_left_to_rllib = has_connector and _has_evaluation_runners(config)
+    # A user who changes observations does so in both places.
+    is_left_to_user = has_connector and config._learner_connector is not None
     policies, adapted = {}, []
     for module_id, (observations, actions) in by_module.items():
         policies[module_id] = spec = _policy_spec(config, module_id)
         if observations is None or is_left_to_rllib:
             continue
-        is_adapted = config._learner_connector is None and _is_rllibs_own(_module_spec(config, module_id))
+        is_adapted = not is_left_to_user and _is_rllibs_own(_module_spec(config, module_id))
         if is_adapted and (encodable := encodable_space(observations)) is not observations:
             adapted.append(observations)
             spec.observation_space = encodable
@@ -156,7 +158,7 @@ def _set_module_spaces(config: Any, by_module: dict[Id, Spaces]) -> None:
             own = _first_known((spec.observation_space, spec.action_space), (observations, actions))
             spec.observation_space, spec.action_space = own
     config.policies = policies
-    if adapted and config._env_to_module_connector is None:
+    if adapted and not has_connector:
         connector = functools.partial(_encodable_connector, adapted, config.is_multi_agent)
         config.env_runners(env_to_module_connector=connector)
 

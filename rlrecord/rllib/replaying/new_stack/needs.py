@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from gymnasium import spaces
+
 from rlrecord.errors import ConfigError
 
 _STEP = ("obs", "actions")
@@ -56,6 +58,21 @@ def check_offline(config: Any) -> None:
         raise ConfigError(
             f"Expected an offline algorithm (BC, MARWIL, CQL or IQL), found {type(config).__name__}, which on the "
             "new API stack learns only from an env. Choose one of those, or use the old API stack."
+        )
+
+
+def check_trainable(config: Any, needs: Needs, action_space: Any) -> None:
+    """What RLlib's own CQL and IQL would pass over in silence, or fail on only in the first update."""
+    if not needs.values_actions or config._learner_class is not None:
+        return
+    if getattr(config, "n_step", 1) != 1:
+        raise ConfigError(
+            f"Expected n_step=1, since {needs.algorithm}'s loss on the new API stack discounts by one step, found "
+            f"n_step={config.n_step}. Leave n_step out of the config."
+        )
+    if not isinstance(action_space, spaces.Box):
+        raise ConfigError(
+            f"Expected Box actions, which {needs.algorithm} needs, found {action_space}. Train BC or MARWIL instead."
         )
 
 

@@ -15,7 +15,7 @@ from rlrecord.format.batch import Id
 from rlrecord.rllib.replaying import checks
 from rlrecord.rllib.replaying.new_stack.connector import as_floats
 from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
-from rlrecord.rllib.replaying.new_stack.needs import Needs, needs_of
+from rlrecord.rllib.replaying.new_stack.needs import Needs, check_trainable, needs_of
 from rlrecord.rllib.replaying.new_stack.steps import ModuleSteps
 from rlrecord.rllib.replaying.new_stack.stream import Stream
 from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
@@ -122,6 +122,7 @@ def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
         if needs.returns or needs.episodes:
             checks.check_in_order(own, needs.algorithm if needs.returns else "a learner connector")
         modules[module_id] = _Module(own, module_config, needs, checks.stored_form(own, *spaces[module_id]))
+        check_trainable(module_config, needs, spaces[module_id][1])
     return modules
 
 
