@@ -74,17 +74,21 @@ def open_dataset(
 
 
 def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the parameters of `open_dataset` in place of its first, which gets the dataset."""
+    """Give a command the parameters of `open_dataset` in place of its first, which gets the dataset.
+
+    If the command has one of those parameters too, it gets that value as well.
+    """
     paths, *shared = inspect.signature(open_dataset).parameters.values()
-    own = list(inspect.signature(command).parameters.values())[1:]
+    declared = list(inspect.signature(command).parameters.values())[1:]
+    own = [parameter for parameter in declared if parameter not in shared]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         from rlrecord.dataset.progress import watched_by
 
-        data = open_dataset(**{parameter.name: arguments.pop(parameter.name) for parameter in (paths, *shared)})
+        data = open_dataset(**{parameter.name: arguments[parameter.name] for parameter in (paths, *shared)})
         with watched_by(console.progress):
-            command(data, **arguments)
+            command(data, **{parameter.name: arguments[parameter.name] for parameter in declared})
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *own, *shared)]
     run.__dict__["__signature__"] = inspect.Signature(parameters)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrecord.conversion.arrays import MAX_EXACT_INT
 from rlrecord.conversion.nesting import Path
+from rlrecord.conversion.tuples import Tuples
 from rlrecord.format.batch import Id
 from rlrecord.format.dtypes import Array
 from rlrecord.format.leaves import INFO_COLUMNS
@@ -32,6 +33,10 @@ class ColumnType(NamedTuple):
     def stored(self) -> tuple[Any, ...]:
         """The fields that decide how values are written."""
         return self[:3]
+
+
+class _JsonText(str):
+    """Text that the writer stores as JSON. `np.str_` would do, but drops a NUL at the end."""
 
 
 _JSON, _TEXT = ColumnType("json"), ColumnType("text")
@@ -91,7 +96,7 @@ def conform(array: Array, target: ColumnType) -> Array:
         # The writer goes by the rows that it is given, and would store these as text or as numbers.
         if types == {np.ndarray}:
             return object_array([row.tolist() for row in array])
-        return object_array([np.str_(row) if type(row) is str else row for row in array])
+        return object_array([_JsonText(row) if type(row) is str else row for row in array])
     return array
 
 
@@ -120,17 +125,14 @@ class Plan:
     Attributes:
         types: By policy, then by leaf.
         optional: By policy, the leaves that some steps lack.
-        tuples: The values that are known to be tuples of columns, which JSON writes like a list of rows.
-        guessed: Those that could be either, and were read as rows.
         takes_turns: Whether the source's `t` is known to count the env's steps, some of which an agent sits out.
         kept_t: Whether some of the source's `t` was taken for the agent's own count.
     """
 
-    def __init__(self, tuples: Iterable[tuple[Id, Path]] = (), *, takes_turns: bool = False) -> None:
+    def __init__(self, tuples: Tuples | None = None, *, takes_turns: bool = False) -> None:
         self.types: dict[Id, dict[Path, ColumnType]] = {}
         self.optional: dict[Id, set[Path]] = {}
-        self.tuples = set(tuples)
-        self.guessed: set[tuple[Id, Path]] = set()
+        self.tuples = tuples or Tuples()
         self.takes_turns, self.kept_t = takes_turns, False
 
     def add(self, policy_id: Id, found: dict[Path, ColumnType], optional: Iterable[Path] = ()) -> None:
@@ -148,8 +150,7 @@ class Plan:
     def merge(self, other: "Plan") -> None:
         for policy_id, types in other.types.items():
             self.add(policy_id, types, other.optional[policy_id])
-        self.tuples |= other.tuples
-        self.guessed |= other.guessed
+        self.tuples.merge(other.tuples)
         self.takes_turns |= other.takes_turns
         self.kept_t |= other.kept_t
 

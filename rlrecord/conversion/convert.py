@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,8 +12,10 @@ from rlrecord.conversion.copies import without_copies
 from rlrecord.conversion.files import SourceFile, by_series, find_files
 from rlrecord.conversion.limits import MAX_LINE_BYTES
 from rlrecord.conversion.nesting import find_clash, show
-from rlrecord.conversion.reading import Problems
+from rlrecord.conversion.problems import Problems
+from rlrecord.conversion.records import NUMERIC
 from rlrecord.conversion.task import Outcome, Task, run_task
+from rlrecord.conversion.tuples import SPACES, Tuples
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
 from rlrecord.storage.draft import keep_part, new_dataset
@@ -23,6 +25,7 @@ from rlrecord.storage.location import Location, PathLike
 #: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
 _MAX_ATTEMPTS = 4
 _UNEVEN = ("ragged", "json")
+_EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     skip_bad: bool = False,
     infos_with: Literal["obs", "new_obs"] | None = None,
+    tuples: str | Collection[str] = (),
     max_line_bytes: int = MAX_LINE_BYTES,
     ray: bool = False,
     progress: Callable[[int, int], None] | None = None,
@@ -66,6 +70,7 @@ def convert(
         skip_bad: Leave out lines that cannot be converted, with a warning that counts them.
         infos_with: Which observation the source's `infos` came with. By default `new_obs` in files
             that have `dones`, as RLlib wrote them then, and otherwise `obs`.
+        tuples: Values of a Tuple space, such as `"actions"` or `"obs.pair"`, where the files cannot show it.
         max_line_bytes: The longest line that is read. It may unpack to twice as much.
         ray: Spread the files over the Ray cluster.
         progress: Called now and then with the bytes that are done, and the total.
@@ -74,20 +79,28 @@ def convert(
         raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
     if not isinstance(max_line_bytes, int) or max_line_bytes < 1:
         raise ConfigError(f"max_line_bytes is {max_line_bytes!r}; expected a whole number above 0.")
+    named = sorted({tuples} if isinstance(tuples, str) else set(map(str, tuples)))
+    if any(name.partition(".")[0] not in SPACES.values() for name in named):
+        raise ConfigError(f"tuples is {tuples!r}; expected 'obs', 'actions', or keys of them such as 'obs.pair'.")
     files = without_copies(find_files(source, storage_options, Location.parse(destination, storage_options)))
-    digest = _digest(files, skip_bad, infos_with)
-    if (steps := _steps_converted(destination, storage_options, digest)) is not None:
+    digest = _digest(files, skip_bad, infos_with, named)
+    if (steps := _steps_converted(destination, storage_options, digest, files)) is not None:
         return Conversion(steps, len(files), already_done=True)
     run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
     problems = Problems(skip_bad)
     with new_dataset(destination, storage_options) as draft:
-        task = Task(files, Plan(), draft, storage_options, run, skip_bad, infos_with, max_line_bytes)
+        task = Task(files, Plan(Tuples(named)), draft, storage_options, run, skip_bad, infos_with, max_line_bytes)
         plan, outcomes = _run_until_types_agree(task, ray, progress)
         for outcome in outcomes:
             problems.add(outcome.problems)
         steps = sum(outcome.steps for outcome in outcomes)
         if not steps:
             raise _nothing_found(files, problems)
+        if problems.unlike_steps > steps:
+            raise ConversionError(
+                f"Most steps are nested unlike the first ones, starting with {problems.first_unlike}. Nothing was "
+                "written. Mend or remove the first ones, or convert the files of each env apart."
+            )
         for outcome in outcomes:
             keep_part(draft, outcome.folder, storage_options)
     for notice in _notices(problems, plan, outcomes):
@@ -114,7 +127,7 @@ def _run_until_types_agree(
         if progress:
             progress(done, total)
 
-    plan, todo = Plan(), list(range(len(shares)))
+    plan, todo = whole.plan, list(range(len(shares)))
     outcomes: dict[int, Outcome] = {}
     for _ in range(_MAX_ATTEMPTS):
         total += sum(file.size for number in todo for file in shares[number])
@@ -125,10 +138,10 @@ def _run_until_types_agree(
             plan.merge(outcome.plan)
         # Steps that have to be counted cannot be divided within a series.
         was_cut = use_ray and plan.takes_turns and shares != by_series(whole.files)
-        if plan.guessed & plan.tuples or (plan.takes_turns and plan.kept_t) or was_cut:
+        if plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
             # The types were learned from rows that were really columns, or from the wrong `t`.
             shares = by_series(whole.files) if was_cut else shares
-            plan, todo = Plan(plan.tuples, takes_turns=plan.takes_turns), list(range(len(shares)))
+            plan, todo = Plan(plan.tuples.without_guesses(), takes_turns=plan.takes_turns), list(range(len(shares)))
             outcomes.clear()
         else:
             _check_nesting(plan)
@@ -156,13 +169,24 @@ def _digest(files: list[SourceFile], *options: Any) -> str:
     return hashlib.sha256(ascii((described, options)).encode()).hexdigest()[:32]
 
 
-def _steps_converted(destination: PathLike, storage_options: Mapping[str, Any] | None, digest: str) -> int | None:
+def _steps_converted(
+    destination: PathLike, storage_options: Mapping[str, Any] | None, digest: str, files: list[SourceFile]
+) -> int | None:
     try:
         scan = Scan.open(destination, storage_options)
     except RLRecordError:
         return None
-    is_same = all(source.footer.run.get("converted_from", {}).get("digest") == digest for source in scan.sources)
-    return scan.rows if is_same else None
+    footers = [source.footer for source in scan.sources]
+    if any(footer.run.get("converted_from", {}).get("digest") != digest for footer in footers):
+        return None
+    shares = {footer.writer_id: footer.run["converted_share"] for footer in footers if "converted_share" in footer.run}
+    stated = [sum(share[key] for share in shares.values()) for key in ("steps", "bytes")]
+    if stated != [scan.rows, sum(file.size for file in files)]:
+        raise ConfigError(
+            f"{scan.name} was converted from these files, but its own files are no longer those that were written, "
+            "so steps may be missing. Convert to a new folder, or delete that one first."
+        )
+    return scan.rows
 
 
 def _nothing_found(files: list[SourceFile], problems: Problems) -> ConversionError:
@@ -190,8 +214,14 @@ def _notices(problems: Problems, plan: Plan, outcomes: list[Outcome]) -> list[st
             f"The source starts an episode that it already holds {count(repeats, 'time')}, as RLlib's recorder does "
             "unless output_max_rows_per_file is set. Every copy was kept."
         )
+    if names := plan.tuples.in_doubt():
+        notices.append(
+            f"In every line, {' and '.join(names)} could be a row for each step or a column for each part of a Tuple "
+            f"space. Rows were assumed. For a Tuple, convert again with {' '.join(f'--tuple {own}' for own in names)} "
+            "(tuples=...)."
+        )
     for policy_id, types in plan.types.items():
-        odd = [show(path) for path, own in types.items() if path[0] in ("obs", "actions") and own.kind in _UNEVEN]
+        odd = [show(path) for path, own in types.items() if path[0] in _EVEN_COLUMNS and own.kind in _UNEVEN]
         if odd:
             notices.append(
                 f"The steps of policy {policy_id!r} differ in the shape or type of {', '.join(odd)}. Every value "

@@ -32,6 +32,8 @@ class _Trajectory:
     last_new_info: Any = None
     #: Of its last step: the `unroll_id`, the source's `t` and `new_obs`.
     last_step: tuple[Any, ...] = ()
+    #: As for `Deriver.complete`, at its last step.
+    skipped: int = 0
 
 
 class _Fragment(NamedTuple):
@@ -61,14 +63,21 @@ class Deriver:
         self.repeats = self.echoes = 0
         self._infos_with = infos_with
         self._series: Series = ()
+        self._skipped = 0
+        #: By policy, what `_skipped` was when one of its trajectories last ended.
+        self._skipped_at_end: dict[Id, int] = {}
         self._trajectories: OrderedDict[tuple[Any, ...], _Trajectory] = OrderedDict()
         #: For the batch before and this one: where each trajectory's last step lacks its new info.
         self._waited: dict[tuple[Any, ...], tuple[Array, int]] = {}
         self._waiting: dict[tuple[Any, ...], tuple[Array, int]] = {}
 
-    def complete(self, policies: dict[Id, Steps], series: Series) -> set[Id]:
-        """Add to the leaves. Returns the policies whose `t` is derived, and so may be `UNKNOWN_T`."""
-        self._series = series
+    def complete(self, policies: dict[Id, Steps], series: Series, skipped: int) -> set[Id]:
+        """Add to the leaves. Returns the policies whose `t` is derived, and so may be `UNKNOWN_T`.
+
+        Args:
+            skipped: A count of what was left out before this batch, which may have held steps of any trajectory.
+        """
+        self._series, self._skipped = series, skipped
         self._waited, self._waiting = self._waiting, {}
         return {policy_id for policy_id, steps in policies.items() if self._complete(policy_id, steps)}
 
@@ -122,7 +131,7 @@ class Deriver:
             starts.tolist(),
             lasts.tolist(),
             ended[lasts].tolist(),
-            _began_before(leaves, starts).tolist(),
+            (_began_before(leaves, starts) | self._may_follow_gap(policy_id, ended, ids[0])[starts]).tolist(),
             nothing if given_t is None else given_t[starts].tolist(),
             zip(*(nothing if column is None else column[starts].tolist() for column in ids), strict=True),
             strict=True,
@@ -144,6 +153,8 @@ class Deriver:
                 self.echoes += last - start + 1
                 continues = False
                 t = t if t is not None else max(known.next_t - (last - start + 1), UNKNOWN_T)
+            elif known is not None and is_open and t is None and known.skipped != self._skipped and first_obs is None:
+                continues, t = False, UNKNOWN_T
             elif known is not None and is_open and t is None:
                 continues = _is_same(known.last_new_obs, first_obs)
                 t = known.next_t if continues else 0 if known.first_obs == first_obs else UNKNOWN_T
@@ -153,13 +164,26 @@ class Deriver:
             self.repeats += known is not None and t == 0 and type(own_ids[0]) is str and own_ids[1] is None
             trajectory = known if known is not None and t != 0 else _Trajectory(first_obs)
             trajectory.next_t = UNKNOWN_T if t == UNKNOWN_T else t + last - start + 1
-            trajectory.has_ended, trajectory.series = has_ended, self._series
+            trajectory.has_ended, trajectory.series, trajectory.skipped = has_ended, self._series, self._skipped
             trajectory.last_new_obs, trajectory.last_step = last_new_obs, last_step
             self._trajectories[key] = trajectory
             fragments.append(_Fragment(key, start, last, t, continues, has_ended, trajectory))
         while len(self._trajectories) > _REMEMBERED:
             self._trajectories.popitem(last=False)
         return fragments
+
+    def _may_follow_gap(self, policy_id: Id, ended: Array, eps_id: Array | None) -> Array:
+        """The rows whose episode may have begun in a skipped line: those of the episodes up to the next end."""
+        may_follow = np.zeros(len(ended), bool)
+        if self._skipped_at_end.get(policy_id, 0) == self._skipped:
+            return may_follow
+        if ended.any():
+            self._skipped_at_end[policy_id] = self._skipped
+        may_follow[: ended.argmax() + 1 if ended.any() else None] = True
+        if eps_id is None:
+            return may_follow
+        episodes = set(eps_id[may_follow].tolist())
+        return np.array([own in episodes for own in eps_id.tolist()])
 
     def _add_new_infos(self, leaves: dict[Path, Any], fragments: list[_Fragment]) -> None:
         infos = leaves["infos",]

@@ -30,6 +30,8 @@ class Gathered:
     origin: str
     series: Series
     env_steps: int | None
+    #: How many bad lines and damaged files were skipped before it.
+    skipped: int
     size: int = 0
     _steps: dict[Id, list[Steps]] = field(default_factory=dict)
 

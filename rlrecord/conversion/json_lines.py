@@ -3,22 +3,21 @@
 import codecs
 import io
 import json
-import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import orjson
 
 from rlrecord.conversion import limits
 from rlrecord.conversion.files import peek
 from rlrecord.conversion.limits import BadRecord
 
-#: A float of this size may have been an int in the text.
-ROUNDED_FROM = 9e18
-
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _PIECE_BYTES = 2**24
-_LARGE_EXPONENT = re.compile(rb"e\+?[1-9][0-9]+[],}]")
+#: The fewest characters, the sign included, of an int that does not fit in 64 bits.
+_LONG_INT = 20
+_SEARCHED_BYTES = 2**16
 
 
 def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]:
@@ -53,9 +52,8 @@ def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]
 
 def parse_json(text: bytes | str) -> Any:
     try:
-        record = orjson.loads(text)
-        if not _may_have_rounded(record):
-            return record
+        if not has_long_ints(text if isinstance(text, bytes) else text.encode(errors="replace")):
+            return orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
             raise limits.too_deep() from None
@@ -83,33 +81,18 @@ def is_cut_short(line: bytes) -> bool:
     return not line.endswith(b"\n") and (is_open or not body)
 
 
-def _may_have_rounded(node: Any, depth: int = 0) -> bool:
-    """orjson reads an int beyond 64 bits, such as a UUID, as a float.
+def has_long_ints(text: bytes) -> bool:
+    """Whether an int, such as a UUID, may be beyond 64 bits. orjson would read it as a float.
 
-    Looking at every number would cost more than orjson saves. Ids fill a column, so a column of numbers is
-    judged by its first row; objects such as infos are searched whole.
+    A regular expression would take longer than the parsing.
     """
-    if type(node) is not dict or depth > limits.MAX_NESTING:
-        return False
-    for value in node.values():
-        first = value[0] if type(value) is list and value else value
-        kind = type(first)
-        if kind is float:
-            if not -ROUNDED_FROM < first < ROUNDED_FROM:
-                return True
-        elif kind is not dict and first is not None:
-            continue
-        elif type(value) is dict:
-            if _may_have_rounded(value, depth + 1):
-                return True
-        elif value and any(value) and has_rounded_objects(value):
+    codes = np.frombuffer(text, np.uint8)
+    for start in range(0, len(codes) - _LONG_INT, _SEARCHED_BYTES):
+        piece = codes[start : start + _SEARCHED_BYTES + _LONG_INT]
+        in_number = piece - np.uint8(ord("-")) <= ord("9") - ord("-")
+        runs = in_number & (piece != ord("."))
+        for shift in (1, 2, 4, 8, 4):  # Each lengthens the runs that are marked, to 20 in the end.
+            runs = runs[:-shift] & runs[shift:]
+        if (runs[1:] > in_number[:-_LONG_INT]).any():
             return True
     return False
-
-
-def has_rounded_objects(rows: list[Any]) -> bool:
-    """Whether any number in these objects is so large that orjson may have rounded it."""
-    try:
-        return _LARGE_EXPONENT.search(orjson.dumps(rows)) is not None
-    except orjson.JSONEncodeError:
-        raise limits.too_deep() from None

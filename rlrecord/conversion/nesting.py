@@ -4,12 +4,56 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from rlrecord.conversion.limits import BadRecord
+from rlrecord.format.batch import Id
+
 #: The keys that lead to a leaf. An index into a tuple is a tuple of that one int.
 Path = tuple[Any, ...]
 
 
 class _Tuple(dict[Any, Any]):
     pass
+
+
+class OtherNesting(BadRecord):
+    pass
+
+
+class Nestings:
+    """How the first record that had each value nested it. Later ones must agree, or they could not share columns."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[Id, Path], tuple[str, object]] = {}
+        self._accepted: set[tuple[Any, ...]] = set()
+
+    def check(self, policies: Mapping[Id, Mapping[Path, Any]], where: object) -> None:
+        """Given the leaves of each policy of one record."""
+        new = {}
+        for policy_id, leaves in policies.items():
+            if (policy_id, *leaves) in self._accepted:
+                continue
+            # A column of nulls says nothing.
+            paths = [path for path, rows in leaves.items() if any(row is not None for row in rows)]
+            for path, kind in _kinds(paths).items():
+                first, origin = new[policy_id, path] = self._first.get((policy_id, path), (kind, where))
+                if kind != first:
+                    counts = ", or one of the two has the wrong number of rows" if "tuple" in kind + first else ""
+                    raise OtherNesting(f"{show(path)} is {kind} here but {first} in {origin}{counts}")
+        self._first |= new
+        self._accepted.update((policy_id, *leaves) for policy_id, leaves in policies.items())
+
+
+def _kinds(paths: Iterable[Path]) -> dict[Path, str]:
+    kinds = {}
+    for path in paths:
+        for key in path:
+            if type(key) is str and key.encode(errors="replace").decode() != key:
+                raise BadRecord(f"the name {key!a:.60} is not valid Unicode")
+        # A tuple's paths come in order, so the last gives its length.
+        for length, key in enumerate(path[1:], 1):
+            kinds[path[:length]] = f"a tuple of {key[0] + 1}" if type(key) is tuple else "a dict"
+        kinds[path] = "one value for each step"
+    return kinds
 
 
 def show(path: Path) -> str:

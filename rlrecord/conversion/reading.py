@@ -1,7 +1,6 @@
-"""The records of one source file, and what is done about those that are bad."""
+"""The records of one source file."""
 
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,27 +10,18 @@ from rlrecord.conversion.column_types import Plan
 from rlrecord.conversion.files import ARCHIVE_ERRORS, Content, SourceFile
 from rlrecord.conversion.json_lines import is_cut_short, parse_json, read_lines
 from rlrecord.conversion.limits import BadRecord, Budget
+from rlrecord.conversion.problems import Problems, Where
 from rlrecord.conversion.records import Record, RecordReader
 from rlrecord.conversion.short_lines import read_together
-from rlrecord.errors import ConversionError, ReadError, RLRecordError
+from rlrecord.errors import ReadError, RLRecordError
 
 #: Short lines are read so many bytes at a time.
 RUN_BYTES = 2**17
 
 _SHORT_LINE_BYTES = 2**14
-_EXAMPLES = 3
 _PROGRESS_BYTES = 2**19
 #: What NumPy and pyarrow raise when a table's values are not what its schema declares.
 _TABLE_ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError)
-
-
-class Where(NamedTuple):
-    name: str
-    unit: str = ""
-    number: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.name}, {self.unit} {self.number}" if self.unit else self.name
 
 
 class Found(NamedTuple):
@@ -39,41 +29,6 @@ class Found(NamedTuple):
     #: Its bytes, as read and as unpacked.
     size: int
     where: Where
-
-
-@dataclass
-class Problems:
-    """Raises the first problem, or counts them all.
-
-    Attributes:
-        lines, files: How many bad lines or rows were skipped, and how many files were from some point on.
-        examples: The first few of those.
-        cut_short: The last lines that a writer did not finish.
-    """
-
-    skip_bad: bool
-    lines: int = 0
-    files: int = 0
-    examples: list[str] = field(default_factory=list)
-    cut_short: list[str] = field(default_factory=list)
-
-    def report(self, where: Where, cause: object, *, ends_file: bool = False) -> None:
-        problem = f"{where}: {cause}"
-        if not self.skip_bad:
-            raise ConversionError(
-                f"Cannot convert {problem}. Nothing was written. Mend it, or leave it out "
-                "with --skip-bad (skip_bad=True)."
-            ) from None
-        self.files += ends_file
-        self.lines += not ends_file
-        if len(self.examples) < _EXAMPLES:
-            self.examples.append(problem)
-
-    def add(self, other: "Problems") -> None:
-        self.lines += other.lines
-        self.files += other.files
-        self.examples = (self.examples + other.examples)[:_EXAMPLES]
-        self.cut_short += other.cut_short
 
 
 def read_records(
@@ -105,9 +60,9 @@ def _line_records(content: Content, plan: Plan, problems: Problems, max_line_byt
     number = 0
     try:
         for run in _runs(read_lines(content.stream, max_line_bytes)):
-            budget = Budget(max_line_bytes)
-            if len(run) > 1 and (record := read_together(run, plan, budget)):
-                yield Found(record, sum(map(len, run)) + budget.spent, Where(content.name, "line", number + 1))
+            budget, where = Budget(max_line_bytes), Where(content.name, "line", number + 1)
+            if len(run) > 1 and (record := read_together(run, plan, budget)) and problems.agrees(record, where, plan):
+                yield Found(record, sum(map(len, run)) + budget.spent, where)
                 number += len(run)
                 continue
             for line in run:
@@ -161,7 +116,8 @@ def _line_record(
         problems.report(where, error)
         return
     del parsed
-    yield Found(record, len(line) + budget.spent, where)
+    if problems.accepts(record, where, plan):
+        yield Found(record, len(line) + budget.spent, where)
 
 
 def _table_records(content: Content, plan: Plan, problems: Problems, max_line_bytes: int) -> Iterator[Found]:
@@ -182,11 +138,15 @@ def _table_records(content: Content, plan: Plan, problems: Problems, max_line_by
                 together = read(rows, None) if rows.are_alike_steps else None
             except BadRecord:
                 together = None  # One by one, the bad row is found.
+            if together and not problems.agrees(together.record, together.where, plan):
+                together = None
             if together:
                 yield together
             for row in range(0 if together else rows.batch.num_rows):
                 try:
-                    yield read(rows, row)
+                    found = read(rows, row)
+                    if problems.accepts(found.record, found.where, plan):
+                        yield found
                 except BadRecord as error:
                     problems.report(Where(content.name, "row", before + row + 1), error)
             before += rows.batch.num_rows

@@ -14,12 +14,11 @@ from rlrecord.conversion.json_lines import parse_json
 from rlrecord.conversion.limits import BadRecord, Budget
 from rlrecord.conversion.nesting import Path, show
 from rlrecord.conversion.packed import is_packed, unpack
+from rlrecord.conversion.tuples import SPACES, has_unlike_items
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.format.values import object_array
 
-#: The columns whose rows are samples of a space, and so may nest.
-_SPACES = frozenset({"obs", "new_obs", "actions", "prev_actions"})
 #: The columns with one plain value for each step, by which a record's steps are counted.
 _SCALARS = ("terminateds", "dones", "eps_id", "t", "rewards")
 NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
@@ -151,7 +150,7 @@ class RecordReader:
                 if not isinstance(key, str | int | np.integer):
                     raise BadRecord(f"{show(path)} has the key {key!r:.60}, but keys must be strings or ints")
                 self._add((*path, key), inner, rows)
-        elif isinstance(value, tuple) or is_tuple_of_columns(self.plan, self._policy_id, path, value, rows):
+        elif isinstance(value, tuple) or self.plan.tuples.is_one(self._policy_id, path, value, rows):
             for index, inner in enumerate(value):
                 self._add((*path, (index,)), inner, rows)
         elif type(value) is list:
@@ -166,7 +165,7 @@ class RecordReader:
             if set(map(type, rows)) != {dict} or any(rows):
                 limits.check_nesting(rows)
             self._leaves[path] = rows
-        elif rows and (path[0] in _SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
+        elif rows and (path[0] in SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
             self._add(path, inner, None)
         elif len(rows) < _FEW_ROWS and rows and path[0] not in NUMERIC and _is_simple(rows):
             self._leaves[path] = rows
@@ -174,20 +173,6 @@ class RecordReader:
             self._leaves[path] = array = to_array(rows)
             if len(path) == 1 and path[0] in NUMERIC and array.dtype == object:
                 self._leaves[path] = _only_numbers(path[0], rows)
-
-
-def is_tuple_of_columns(plan: Plan, policy_id: Id, path: Path, value: Any, rows: int | None) -> bool:
-    """JSON writes a tuple of columns as a list, just as it writes rows. The plan is told what this one shows."""
-    if type(value) is not list or not rows or not value or path[0] not in _SPACES:
-        return False
-    if not all(_has_rows(item, rows) for item in value):
-        return False
-    key = (policy_id, path)
-    if len(value) != rows or _has_unlike_items(value):
-        plan.tuples.add(key)
-    elif key not in plan.tuples:
-        plan.guessed.add(key)
-    return key in plan.tuples
 
 
 def first_scalar(columns: dict[str, Any]) -> str | None:
@@ -211,28 +196,6 @@ def _is_simple(rows: list[Any]) -> bool:
     )
 
 
-def _has_rows(value: Any, rows: int, depth: int = 0) -> bool:
-    """Whether this can be a column of so many rows, or a dict or tuple of such."""
-    if depth > limits.MAX_NESTING or not isinstance(value, dict | list) or not value:
-        return False
-    if isinstance(value, list) and len(value) == rows:
-        return True
-    return all(_has_rows(inner, rows, depth + 1) for inner in (value.values() if isinstance(value, dict) else value))
-
-
-def _outline(value: Any) -> tuple[Any, ...]:
-    """The shape of nested lists, judged by their first items, and what they end in."""
-    lengths = []
-    while isinstance(value, list) and value:
-        lengths.append(len(value))
-        value = value[0]
-    return (*lengths, "number" if isinstance(value, int | float | None) else type(value))
-
-
-def _has_unlike_items(items: list[Any]) -> bool:
-    return len(set(map(_outline, items))) > 1
-
-
 def _transposed(rows: list[Any]) -> Any:
     """Rows that are all alike dicts or tuples, as a dict or a tuple of columns; other rows as None."""
     first = rows[0]
@@ -240,7 +203,7 @@ def _transposed(rows: list[Any]) -> Any:
         if all(isinstance(row, dict) and row.keys() == first.keys() for row in rows):
             return {key: [row[key] for row in rows] for key in first}
         return None
-    is_tuple = isinstance(first, tuple) or (type(first) is list and len(first) <= 64 and _has_unlike_items(first))
+    is_tuple = isinstance(first, tuple) or (type(first) is list and len(first) <= 64 and has_unlike_items(first))
     if is_tuple and all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
         return tuple(map(list, zip(*rows, strict=True)))
     return None

@@ -4,7 +4,8 @@ import contextlib
 
 from rlrecord.conversion.column_types import Plan
 from rlrecord.conversion.files import SourceFile, by_series
-from rlrecord.conversion.reading import Problems, read_records
+from rlrecord.conversion.problems import Problems
+from rlrecord.conversion.reading import read_records
 
 _TASKS_PER_CPU = 4
 

@@ -15,11 +15,11 @@ import orjson
 from rlrecord.conversion import limits
 from rlrecord.conversion.arrays import joined, to_array
 from rlrecord.conversion.column_types import Plan
-from rlrecord.conversion.json_lines import ROUNDED_FROM, has_rounded_objects
+from rlrecord.conversion.json_lines import has_long_ints
 from rlrecord.conversion.limits import BadRecord, Budget
 from rlrecord.conversion.nesting import Path
 from rlrecord.conversion.packed import is_packed, unpack
-from rlrecord.conversion.records import NUMERIC, Record, Steps, first_scalar, is_tuple_of_columns
+from rlrecord.conversion.records import NUMERIC, Record, Steps, first_scalar
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.dtypes import Array
 from rlrecord.format.leaves import INFO_COLUMNS
@@ -35,6 +35,7 @@ class _NotPlain(Exception):
 def read_together(lines: list[bytes], plan: Plan, budget: Budget) -> Record | None:
     """The steps of all the lines, or None if they have to be read one by one."""
     try:
+        _require(not has_long_ints(b"".join(lines)))
         records = list(map(orjson.loads, lines))
         _require(_types(records) == {dict})
         if records[0].get("type") == "MultiAgentBatch":
@@ -108,12 +109,12 @@ class _Joiner:
             return rows
         array = to_array(rows)
         _require(array.dtype != object and array.size > 0)
-        # NaN fails this too. It may have been null, which means something else in a line with no number beside it.
-        _require(array.dtype.kind != "f" or np.abs(array).max() < ROUNDED_FROM)
+        # NaN was null, which means something else in a line with no number beside it.
+        _require(array.dtype.kind != "f" or not np.isnan(array).any())
         if array.ndim > 1:
             # The rows are all alike, so batches of one length are too.
             for count, value in dict(zip(self._rows, values, strict=True)).items():
-                _require(not is_tuple_of_columns(self._plan, self._policy_id, path, value, count))
+                _require(not self._plan.tuples.is_one(self._policy_id, path, value, count))
         return array
 
     def _unpacked(self, texts: Sequence[Any]) -> list[Array]:
@@ -131,7 +132,6 @@ def _infos(rows: list[Any]) -> list[Any]:
     _require(_types(rows) == {dict})
     if any(rows):
         limits.check_nesting(rows)
-        _require(not has_rounded_objects(rows))
     return rows
 
 

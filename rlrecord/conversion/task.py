@@ -13,7 +13,8 @@ from rlrecord.conversion.derive import UNKNOWN_T, Deriver, set_env_t_aside
 from rlrecord.conversion.files import SourceFile
 from rlrecord.conversion.gather import GATHER_BYTES, Gathered
 from rlrecord.conversion.nesting import find_clash, nest
-from rlrecord.conversion.reading import Problems, read_records
+from rlrecord.conversion.problems import Problems
+from rlrecord.conversion.reading import read_records
 from rlrecord.conversion.records import Steps
 from rlrecord.errors import BatchError, ConversionError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
@@ -80,6 +81,9 @@ def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Out
                     writer.write_batch(batch)
             except BatchError as error:
                 raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
+        # Only the last file has this, so it vouches for all of them.
+        share = {"steps": outcome.steps, "bytes": sum(file.size for file in task.files)}
+        writer.describe(run={"converted_share": share})
     outcome.repeats, outcome.echoes = deriver.repeats, deriver.echoes
     return outcome
 
@@ -90,11 +94,13 @@ def _gather(task: Task, outcome: Outcome, writer: BulkWriter, advance: Callable[
     for file in task.files:
         series = file.series
         for record, size, where in read_records(file, outcome.plan, outcome.problems, task.max_line_bytes, advance):
-            if gathered is not None and not (gathered.series == series and gathered.accepts(record, size)):
+            skipped = outcome.problems.lines + outcome.problems.files
+            is_next = gathered is not None and (gathered.series, gathered.skipped) == (series, skipped)
+            if gathered is not None and not (is_next and gathered.accepts(record, size)):
                 yield gathered
                 gathered = None
             if gathered is None:
-                gathered = Gathered(str(where), series, None if record.env_steps is None else 0)
+                gathered = Gathered(str(where), series, None if record.env_steps is None else 0, skipped)
             gathered.add(record, size)
             if record.spaces and (spaces := dict.fromkeys(record.policies, record.spaces)) != described:
                 writer.describe(policies=(described := spaces))
@@ -110,7 +116,8 @@ def _prepare(source: Iterator[Gathered], deriver: Deriver, outcome: Outcome) -> 
     for gathered in source:
         policies = gathered.take()
         set_env_t_aside(policies, outcome.plan)
-        ready = _Ready(gathered.origin, gathered.env_steps, policies, deriver.complete(policies, gathered.series))
+        with_derived_t = deriver.complete(policies, gathered.series, gathered.skipped)
+        ready = _Ready(gathered.origin, gathered.env_steps, policies, with_derived_t)
         _add_to_plan(ready, outcome.plan)
         outcome.steps += sum(steps.rows for steps in policies.values())
         yield ready

@@ -101,7 +101,7 @@ def test_files_of_different_envs_are_pointed_out(tmp_path):
     with pytest.warns(rlrecord.RLRecordWarning, match="differ in the shape or type of obs"):
         columns = convert_lines(tmp_path / "a", steps(1), steps(2, obs=[[1.0, 2.0, 3.0]] * 3))
     assert list(map(len, columns["obs"])) == [2, 2, 2, 3, 3, 3]
-    with pytest.raises(rlrecord.ConversionError, match=r"obs of policy .* is nested in one way"):
+    with pytest.raises(rlrecord.ConversionError, match=r"line 2: obs is a dict here but one value .*line 1"):
         convert_lines(tmp_path / "b", steps(1), steps(2, obs={"a": [1, 2, 3]}))
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import rlrecord
 from rlrecord.conversion.packed import pack
+from tests.support.cli import run_cli
 from tests.support.rllib_json import as_lines, convert_lines, converted, steps, write_lines
 from tests.support.s3 import SECRET, s3, s3_server  # noqa: F401
 
@@ -136,6 +137,18 @@ def test_urls_in_memory():
     assert ids(rlrecord.open(f"{root}/out")) == IDS
     assert all(name.endswith(".parquet") and "/." not in name for name in fs.find(f"{root}/out"))
     fs.rm(root, recursive=True)
+
+
+def test_export_to_s3(s3, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.storage_options["endpoint_url"])  # Even if the options get lost.
+    rlrecord.convert(write_lines(tmp_path / "a.json", steps(1)), tmp_path / "run")
+    options = [
+        f"--storage-option={key}={value if isinstance(value, str) else json.dumps(value)}"
+        for key, value in s3.storage_options.items()
+    ]
+    result = run_cli("export", tmp_path / "run", "-f", "rllib-json", "-o", f"{s3.url}/back.json", *options)
+    assert result.exit_code == 0, result.stderr
+    assert json.loads(s3.fs.cat_file(f"{s3.name}/back.json"))["rewards"] == [0.5, 1.5, 2.5]
 
 
 def test_urls_on_s3(s3):  # noqa: F811

@@ -27,6 +27,10 @@ def run(
         InfosWith | None,
         typer.Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
     ] = None,
+    tuples: Annotated[
+        list[str] | None,
+        typer.Option("--tuple", metavar="NAME", help="A value of a Tuple space, if a warning asks. Can be repeated."),
+    ] = None,
     max_line_bytes: Annotated[
         int | None,
         typer.Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB"),
@@ -54,6 +58,7 @@ def run(
             storage_options=parse_storage_options(storage_option),
             skip_bad=skip_bad,
             infos_with=None if infos_with is None else infos_with.value,
+            tuples=tuples or (),
             max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
             ray=ray,
             progress=show,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Columns, reads_dataset
+from rlrecord.cli.options import Columns, StorageOptions, parse_storage_options, reads_dataset
 from rlrecord.cli.output import new_file, refuse_to_replace
 from rlrecord.errors import ConfigError
 
@@ -43,6 +43,7 @@ def run(
     columns: Columns = None,
     summary: Annotated[bool, typer.Option("--summary", help="A row for each trajectory, not for each step.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+    storage_option: StorageOptions = None,
 ) -> None:
     """Write steps as CSV or JSON Lines, or as JSON that RLlib's own reader reads."""
     from rlrecord.cli.text_files import write_csv, write_jsonl
@@ -62,7 +63,9 @@ def run(
             )
         refuse_to_replace(Path(output), overwrite=overwrite)
         with console.progress("Exporting", len(data)) as advance:
-            export_rllib_json(scan_of(data), output, advance=advance)
+            export_rllib_json(
+                scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance
+            )
         return
     if summary and columns:
         raise ConfigError("--column chooses among the columns of steps. Leave it out with --summary.")
