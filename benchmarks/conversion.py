@@ -4,20 +4,32 @@ python -m benchmarks.conversion [WORKLOAD...]
 """
 
 import shutil
+import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import rlrecord
 from benchmarks import workloads
 from benchmarks.measure import added_memory, allocator_keeping_buffers, folder_bytes, in_new_process, print_table
 from tests.support.local_ray import keep_ray_local
 
-REPEATS = 5
+ROUNDS = 15
 ONE_STEP = "CartPole, a step a line"
 ONE_STEP_LINES = 20_000
 MEMORY_WORKLOADS = ("CartPole", "Pong")
+
+
+class Times(NamedTuple):
+    """Medians over the rounds. A ratio is taken within each round, as a machine's speed drifts between them."""
+
+    read_s: float
+    convert_s: float
+    faster_by: float
+    in_cpu_time: float
 
 
 def write_json(name: str, folder: Path) -> None:
@@ -33,8 +45,7 @@ def write_json(name: str, folder: Path) -> None:
     writer.cur_file.close()
 
 
-def time_both(folder: Path) -> list[tuple[float, float]]:
-    """The best seconds on the clock and of CPU time: of `JsonReader`, then of `convert`."""
+def time_both(folder: Path) -> Times:
     from ray.rllib.offline import JsonReader
 
     def read() -> None:
@@ -44,14 +55,18 @@ def time_both(folder: Path) -> list[tuple[float, float]]:
     def convert() -> None:
         rlrecord.convert(folder, f"{folder}.out")
 
-    runs: list[list[tuple[float, float]]] = [[], []]
-    for _ in range(REPEATS):
+    rounds = []
+    for _ in range(ROUNDS):
         shutil.rmtree(f"{folder}.out", ignore_errors=True)
-        for work, own in zip((read, convert), runs, strict=True):
-            wall, cpu = time.perf_counter(), time.process_time()
-            work()
-            own.append((time.perf_counter() - wall, time.process_time() - cpu))
-    return [(min(wall for wall, _ in own), min(cpu for _, cpu in own)) for own in runs]
+        (read_s, read_cpu), (convert_s, convert_cpu) = wall_and_cpu(read), wall_and_cpu(convert)
+        rounds.append((read_s, convert_s, read_s / convert_s, read_cpu / convert_cpu))
+    return Times(*map(statistics.median, zip(*rounds, strict=True)))
+
+
+def wall_and_cpu(work: Callable[[], None]) -> tuple[float, float]:
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    return time.perf_counter() - wall, time.process_time() - cpu
 
 
 def memory_of(files: list[Path], destination: Path) -> tuple[float, int]:
@@ -77,16 +92,11 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "json")
             write_json(name, folder)
-            (read, read_cpu), (convert, convert_cpu) = in_new_process(time_both, folder)
+            read, convert, *ratios = in_new_process(time_both, folder)
             with allocator_keeping_buffers():
-                (tuned_read, _), (tuned_convert, _) = in_new_process(time_both, folder)
+                ratios.append(in_new_process(time_both, folder).faster_by)
             size = folder_bytes(folder)
-            ratios = (
-                read / convert,
-                read_cpu / convert_cpu,
-                tuned_read / tuned_convert,
-                size / folder_bytes(f"{folder}.out"),
-            )
+            ratios.append(size / folder_bytes(f"{folder}.out"))
             speeds.append(
                 [name, f"{size / 2**20:.0f}", f"{read:.2f}", f"{convert:.2f}", *map("{:.2f}x".format, ratios)]
             )
