@@ -1,5 +1,6 @@
 """The rows of one leaf as an array that holds every value, whatever types JSON left of them."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -69,23 +70,28 @@ def _numbers(rows: list[Any]) -> Array | None:
     return array.reshape(shape)
 
 
-def _flat_numbers(flat: list[Any]) -> Array | None:
+def whole_numbers(flat: list[Any]) -> Array | None:
+    """A list of only bools, or only ints of 64 bits, as an array."""
     # `struct` is several times as fast as NumPy here, and refuses what it would have to change.
     kind = type(flat[0])
-    if kind is int:
-        try:
-            return np.frombuffer(struct.pack(f"{len(flat)}q", *flat), np.int64)
-        except (struct.error, TypeError):
-            kind = float
     try:
+        if kind is int:
+            return np.frombuffer(struct.Struct(f"{len(flat)}q").pack(*flat), np.int64)
         if kind is bool and not (flags := bytes(flat)).strip(b"\0\1"):
             return np.frombuffer(flags, bool)
-        if kind is float:
-            floats = np.frombuffer(struct.pack(f"{len(flat)}d", *flat))
+    except (struct.error, TypeError, ValueError):
+        pass
+    return None
+
+
+def _flat_numbers(flat: list[Any]) -> Array | None:
+    if (whole := whole_numbers(flat)) is not None:
+        return whole
+    if type(flat[0]) in (int, float):
+        with contextlib.suppress(struct.error, TypeError, ValueError, OverflowError):
+            floats = np.frombuffer(struct.Struct(f"{len(flat)}d").pack(*flat))
             if np.abs(floats).max() < MAX_EXACT_INT:
                 return narrowed(floats)
-    except (struct.error, TypeError, ValueError, OverflowError):
-        pass
     return _mixed_numbers(flat)
 
 

@@ -92,7 +92,9 @@ def conform(array: Array, target: ColumnType) -> Array:
         return object_array(list(map(str, array.tolist())))
     if array.dtype != object:
         return object_array(array.tolist())
-    if target.kind == "json" and (types := set(map(type, array))) <= {str, type(None), np.ndarray}:
+    if target.kind != "json" or dict in map(type, array):
+        return array
+    if (types := set(map(type, array))) <= {str, type(None), np.ndarray}:
         # The writer goes by the rows that it is given, and would store these as text or as numbers.
         if types == {np.ndarray}:
             return object_array([row.tolist() for row in array])

@@ -90,7 +90,7 @@ def has_long_ints(text: bytes) -> bool:
     for start in range(0, len(codes) - _LONG_INT, _SEARCHED_BYTES):
         piece = codes[start : start + _SEARCHED_BYTES + _LONG_INT]
         in_number = piece - np.uint8(ord("-")) <= ord("9") - ord("-")
-        runs = in_number & (piece != ord("."))
+        runs = in_number & ((piece | 1) != ord("/"))  # Neither "." nor "/", which lie between "-" and the digits.
         for shift in (1, 2, 4, 8, 4):  # Each lengthens the runs that are marked, to 20 in the end.
             runs = runs[:-shift] & runs[shift:]
         if (runs[1:] > in_number[:-_LONG_INT]).any():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.conversion import limits
-from rlrecord.conversion.arrays import to_array
+from rlrecord.conversion.arrays import to_array, whole_numbers
 from rlrecord.conversion.column_types import Plan
 from rlrecord.conversion.episode_states import read_episode
 from rlrecord.conversion.json_lines import parse_json
@@ -25,6 +25,7 @@ NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
 _PLAIN = frozenset({bool, int, float})
 #: Fewer rows than this stay in a list, until those of many records become an array together.
 _FEW_ROWS = 8
+_MANY_ROWS = 64
 
 
 @dataclass
@@ -120,7 +121,9 @@ class RecordReader:
                 # In a table, a column that a batch lacks is null.
                 if value is not None:
                     self._add((name,), self._unpacked(value), rows)
-            # Plain numbers stay in their list too, since NumPy's cost for each call outweighs that for each row.
+            elif len(value) >= _MANY_ROWS and (whole := whole_numbers(value)) is not None:
+                leaves[name,] = whole
+            # Other plain numbers stay in their list too, since NumPy's cost for each call outweighs that for each row.
             elif value and type(value[0]) in _PLAIN and (len(value) == 1 or _are_numbers(value)):
                 leaves[name,] = value
             elif name in INFO_COLUMNS:
@@ -162,8 +165,9 @@ class RecordReader:
         if rows and is_packed(rows[0]):
             rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
         if path[0] in INFO_COLUMNS:
-            if set(map(type, rows)) != {dict} or any(rows):
-                limits.check_nesting(rows)
+            # Most infos are empty.
+            if filled := list(filter(None, rows)) if set(map(type, rows)) == {dict} else rows:
+                limits.check_nesting(filled)
             self._leaves[path] = rows
         elif rows and (path[0] in SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
             self._add(path, inner, None)

@@ -1,6 +1,8 @@
 """Converting some files, in order, into one folder: all of a conversion, or one machine's share of it."""
 
+import contextlib
 import copy
+import gc
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -24,6 +26,8 @@ from rlrecord.storage.location import Location
 
 #: A longer record is written as several batches, so that the writer's copies of it stay small.
 _MAX_BATCH_BYTES = 2**25
+#: Reading the rest of the source takes about as long as writing this share of it.
+_NEAR_END = 0.75
 
 
 class Task(NamedTuple):
@@ -73,17 +77,25 @@ def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> Out
     plan = copy.deepcopy(task.plan)
     outcome = Outcome(new_part(task.draft), plan, Problems(task.skip_bad))
     deriver = Deriver(task.infos_with)
+    total, done = sum(file.size for file in task.files), 0
+
+    def count(size: int) -> None:
+        nonlocal done
+        if done < total * _NEAR_END <= done + size:
+            writer.expect_end()
+        done += size
+        advance(size)
+
     with BulkWriter(Location.parse(outcome.folder, task.storage_options)) as writer:
         writer.describe(run=task.run)
-        for ready in _one_behind(_prepare(_gather(task, outcome, writer, advance), deriver, outcome)):
+        for ready in _one_behind(_prepare(_gather(task, outcome, writer, count), deriver, outcome)):
             try:
                 for batch in _batches(ready, outcome):
                     writer.write_batch(batch)
             except BatchError as error:
                 raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
         # Only the last file has this, so it vouches for all of them.
-        share = {"steps": outcome.steps, "bytes": sum(file.size for file in task.files)}
-        writer.describe(run={"converted_share": share})
+        writer.describe(run={"converted_share": {"steps": outcome.steps, "bytes": total}})
     outcome.repeats, outcome.echoes = deriver.repeats, deriver.echoes
     return outcome
 
@@ -113,14 +125,29 @@ def _gather(task: Task, outcome: Outcome, writer: BulkWriter, advance: Callable[
 
 
 def _prepare(source: Iterator[Gathered], deriver: Deriver, outcome: Outcome) -> Iterator[_Ready]:
-    for gathered in source:
-        policies = gathered.take()
+    while True:
+        with _without_collection():
+            if (gathered := next(source, None)) is None:
+                return
+            policies = gathered.take()
         set_env_t_aside(policies, outcome.plan)
         with_derived_t = deriver.complete(policies, gathered.series, gathered.skipped)
         ready = _Ready(gathered.origin, gathered.env_steps, policies, with_derived_t)
         _add_to_plan(ready, outcome.plan)
         outcome.steps += sum(steps.rows for steps in policies.values())
         yield ready
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Parsed lines are many small lists, which have no cycles and are gone by the end of the block."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _one_behind(source: Iterator[_Ready]) -> Iterator[_Ready]:

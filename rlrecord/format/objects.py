@@ -90,6 +90,8 @@ def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
 
 
 def _encode_one(row: Any, name: str, report: values.Report) -> tuple[bytes, bytes]:
+    if row is None:
+        return b"null", b""
     signature = _signature(row, _MAX_SIGNATURE_DEPTH)
     try:
         direct = None if signature is None else orjson.dumps(row, None, _NESTED)

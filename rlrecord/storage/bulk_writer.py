@@ -21,6 +21,7 @@ from rlrecord.storage.parquet_out import encode_file
 
 #: What the objects around one leaf's values take, which is most of a part with few rows.
 _LEAF_BYTES = 400
+_LEAST_EARLY_BYTES = 4 * 2**20
 
 
 class BulkWriter:
@@ -37,16 +38,21 @@ class BulkWriter:
         self._known: dict[str, Mapping[str, Column]] = {}
         self._slots: list[Slot] = []
         self._bytes = self._batches = self._segments = 0
+        self._ends_segment = False
 
     def describe(
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
     ) -> None:
         self._intake.describe(run, policies)
 
+    def expect_end(self) -> None:
+        """Few batches are left. What is held is written while they are made, unless it would be a small file."""
+        self._ends_segment = self._bytes >= _LEAST_EARLY_BYTES
+
     def write_batch(self, batch: Batch) -> None:
         parts = [part.as_bytes() for part in self._intake.encode(batch)]
         sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
-        if self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._slots) >= MAX_PARTS:
+        if self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._slots) >= MAX_PARTS:
             self._hand_over()
         context = (batch.kind, batch.env_steps, batch.phase, batch.iteration, self._intake.tick())
         for position, (part, size) in enumerate(zip(parts, sizes, strict=True)):
@@ -73,7 +79,7 @@ class BulkWriter:
             self._wait()
             name = segment_name(self._slots[0].entry.written_at, self._intake.writer_id, self._segments)
             self._wait = threads.begin(self._pool, self._write_segment, name, self._intake.description, self._slots)
-            self._slots, self._bytes = [], 0
+            self._slots, self._bytes, self._ends_segment = [], 0, False
             self._segments += 1
 
     def _write_segment(self, name: str, description: Mapping[str, Any], slots: list[Slot]) -> None:

@@ -1,4 +1,5 @@
 import errno
+import gc
 import json
 import signal
 import subprocess
@@ -199,3 +200,23 @@ def test_a_ray_cluster_gives_the_same_dataset(tmp_path, ray_cluster):
     with pytest.raises(rlrecord.ConversionError, match=r"^Cannot convert .*bad\.json, line 1"):
         rlrecord.convert(source, tmp_path / "failed", ray=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["json", "json.out", "ray"]
+
+
+def test_writing_starts_before_the_source_ends_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlrecord.storage.bulk_writer._LEAST_EARLY_BYTES", 1)
+    source = [write_lines(tmp_path / str(n) / "a.json", steps(n)) for n in range(8)]
+    rlrecord.convert(source, tmp_path / "out")
+    assert len(list((tmp_path / "out").rglob("*.parquet"))) == 2
+    assert rlrecord.open(tmp_path / "out").to_numpy()["eps_id"].tolist() == sorted(list(range(8)) * 3)
+    assert rlrecord.convert(source, tmp_path / "out").already_done
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_garbage_collection_is_left_as_it_was_after_a_failure(tmp_path, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        with pytest.raises(rlrecord.ConversionError):
+            rlrecord.convert(write_lines(tmp_path / "a.json", steps(1), "broken"), tmp_path / "out")
+        assert gc.isenabled() is is_enabled
+    finally:
+        gc.enable()
