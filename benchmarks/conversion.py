@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import rlrecord
 from benchmarks import workloads
-from benchmarks.measure import added_memory, allocator_keeping_buffers, folder_bytes, in_new_process, print_table
+from benchmarks.measure import (
+    added_memory,
+    allocator_keeping_buffers,
+    folder_bytes,
+    in_new_process,
+    new_process,
+    print_table,
+)
 from tests.support.local_ray import keep_ray_local
 
 ROUNDS = 15
@@ -46,26 +53,31 @@ def write_json(name: str, folder: Path) -> None:
 
 
 def time_both(folder: Path) -> Times:
+    """Each in a process of its own, as users run them. The first round imports, and does not count."""
+    rounds = []
+    with new_process() as reader, new_process() as converter:
+        for _ in range(1 + ROUNDS):
+            shutil.rmtree(f"{folder}.out", ignore_errors=True)
+            read_s, read_cpu = reader.submit(wall_and_cpu, read_all, folder).result()
+            convert_s, convert_cpu = converter.submit(wall_and_cpu, convert_all, folder).result()
+            rounds.append((read_s, convert_s, read_s / convert_s, read_cpu / convert_cpu))
+    return Times(*map(statistics.median, zip(*rounds[1:], strict=True)))
+
+
+def read_all(folder: Path) -> None:
     from ray.rllib.offline import JsonReader
 
-    def read() -> None:
-        for _ in JsonReader(sorted(map(str, folder.iterdir()))).read_all_files():
-            pass
-
-    def convert() -> None:
-        rlrecord.convert(folder, f"{folder}.out")
-
-    rounds = []
-    for _ in range(ROUNDS):
-        shutil.rmtree(f"{folder}.out", ignore_errors=True)
-        (read_s, read_cpu), (convert_s, convert_cpu) = wall_and_cpu(read), wall_and_cpu(convert)
-        rounds.append((read_s, convert_s, read_s / convert_s, read_cpu / convert_cpu))
-    return Times(*map(statistics.median, zip(*rounds, strict=True)))
+    for _ in JsonReader(sorted(map(str, folder.iterdir()))).read_all_files():
+        pass
 
 
-def wall_and_cpu(work: Callable[[], None]) -> tuple[float, float]:
+def convert_all(folder: Path) -> None:
+    rlrecord.convert(folder, f"{folder}.out")
+
+
+def wall_and_cpu(work: Callable[[Path], None], folder: Path) -> tuple[float, float]:
     wall, cpu = time.perf_counter(), time.process_time()
-    work()
+    work(folder)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
@@ -92,9 +104,9 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "json")
             write_json(name, folder)
-            read, convert, *ratios = in_new_process(time_both, folder)
+            read, convert, *ratios = time_both(folder)
             with allocator_keeping_buffers():
-                ratios.append(in_new_process(time_both, folder).faster_by)
+                ratios.append(time_both(folder).faster_by)
             size = folder_bytes(folder)
             ratios.append(size / folder_bytes(f"{folder}.out"))
             speeds.append(

@@ -25,9 +25,13 @@ def best_of(repeats: int, work: Callable[[], Any]) -> float:
     return min(seconds(work) for _ in range(repeats))
 
 
+def new_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(work: Callable[..., T], *arguments: Any) -> T:
     """Run a module-level function in a fresh interpreter, so that earlier work cannot colour its figures."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with new_process() as pool:
         return pool.submit(work, *arguments).result()
 
 
