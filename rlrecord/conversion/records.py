@@ -130,6 +130,7 @@ class RecordReader:
                 self._add_rows((name,), value)
             else:
                 self._add((name,), value, rows)
+        self.plan.tuples.note_order(policy_id, given)
         return _checked(self._leaves)
 
     def _unpacked(self, value: Any) -> Any:

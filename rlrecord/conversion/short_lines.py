@@ -81,6 +81,7 @@ class _Joiner:
         _require(0 not in self._rows)
         for name, values in columns.items():
             self._add((name,), values)
+        self._plan.tuples.note_order(self._policy_id, batches[0])
         return Steps(sum(self._rows), self._leaves)
 
     def _add(self, path: Path, values: Sequence[Any]) -> None:

@@ -1,6 +1,7 @@
 """Telling a tuple of columns from a list of rows, which JSON writes alike."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlrecord.conversion import limits
@@ -41,6 +42,15 @@ class Tuples:
         elif key not in self._known:
             self._guessed.add(key)
         return key in self._known
+
+    def note_order(self, policy_id: Id, batch: Mapping[str, Any]) -> None:
+        """Observations are rows if the second is the `new_obs` of the first."""
+        obs, new_obs = batch.get("obs"), batch.get("new_obs")
+        if self._guessed and type(obs) is type(new_obs) is list and len(obs) == len(new_obs) > 1:
+            # Rows that were unpacked from a table may be arrays, which do not compare as one value.
+            with contextlib.suppress(ValueError):
+                if obs[0] != obs[1] == new_obs[0]:
+                    self._rows |= {(policy_id, ("obs",)), (policy_id, ("new_obs",))}
 
     @property
     def guessed_wrong(self) -> bool:
