@@ -60,6 +60,13 @@ def check_nesting(value: Any) -> None:
     raise too_deep()
 
 
+def check_infos(rows: list[Any]) -> None:
+    """`check_nesting` for a column of infos, most of which are empty."""
+    filled = list(filter(None, rows)) if set(map(type, rows)) == {dict} else rows
+    if filled:
+        check_nesting(filled)
+
+
 def check_expansion(value: Any, budget: Budget) -> None:
     """For an unpickled value, whose shared parts count as often as they are referred to."""
     level, objects, size = [value], 0, 0

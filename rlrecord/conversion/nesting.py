@@ -6,6 +6,7 @@ from typing import Any
 
 from rlrecord.conversion.limits import BadRecord
 from rlrecord.format.batch import Id
+from rlrecord.format.leaves import is_text
 
 #: The keys that lead to a leaf. An index into a tuple is a tuple of that one int.
 Path = tuple[Any, ...]
@@ -28,10 +29,11 @@ class Nestings:
 
     def check(self, policies: Mapping[Id, Mapping[Path, Any]], where: object) -> None:
         """Given the leaves of each policy of one record."""
+        unseen = {
+            policy_id: leaves for policy_id, leaves in policies.items() if (policy_id, *leaves) not in self._accepted
+        }
         new = {}
-        for policy_id, leaves in policies.items():
-            if (policy_id, *leaves) in self._accepted:
-                continue
+        for policy_id, leaves in unseen.items():
             # A column of nulls says nothing.
             paths = [path for path, rows in leaves.items() if any(row is not None for row in rows)]
             for path, kind in _kinds(paths).items():
@@ -40,14 +42,14 @@ class Nestings:
                     counts = ", or one of the two has the wrong number of rows" if "tuple" in kind + first else ""
                     raise OtherNesting(f"{show(path)} is {kind} here but {first} in {origin}{counts}")
         self._first |= new
-        self._accepted.update((policy_id, *leaves) for policy_id, leaves in policies.items())
+        self._accepted.update((policy_id, *leaves) for policy_id, leaves in unseen.items())
 
 
 def _kinds(paths: Iterable[Path]) -> dict[Path, str]:
     kinds = {}
     for path in paths:
         for key in path:
-            if type(key) is str and key.encode(errors="replace").decode() != key:
+            if type(key) is str and not is_text([key]):
                 raise BadRecord(f"the name {key!a:.60} is not valid Unicode")
         # A tuple's paths come in order, so the last gives its length.
         for length, key in enumerate(path[1:], 1):

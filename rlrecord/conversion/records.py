@@ -166,9 +166,7 @@ class RecordReader:
         if rows and is_packed(rows[0]):
             rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
         if path[0] in INFO_COLUMNS:
-            # Most infos are empty.
-            if filled := list(filter(None, rows)) if set(map(type, rows)) == {dict} else rows:
-                limits.check_nesting(filled)
+            limits.check_infos(rows)
             self._leaves[path] = rows
         elif rows and (path[0] in SPACES or path[0].startswith("state_")) and (inner := _transposed(rows)):
             self._add(path, inner, None)

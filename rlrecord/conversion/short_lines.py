@@ -131,8 +131,7 @@ class _Joiner:
 
 def _infos(rows: list[Any]) -> list[Any]:
     _require(_types(rows) == {dict})
-    if any(rows):
-        limits.check_nesting(rows)
+    limits.check_infos(rows)
     return rows
 
 

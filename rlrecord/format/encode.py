@@ -21,7 +21,7 @@ from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import PHASES, Batch, Id, Part
 from rlrecord.format.dtypes import Array, raw_bytes
 from rlrecord.format.layout import NOTHING, Layout, Leaf, layout_of
-from rlrecord.format.leaves import Leaves, outline, take_apart
+from rlrecord.format.leaves import Leaves, is_text, outline, take_apart
 
 #: A contiguous array, or anything else with the buffer protocol.
 Buffer = Any
@@ -148,7 +148,7 @@ def _agent(agent: Any) -> Id | None:
 
 
 def _checked_id(value: Any, name: str) -> Id:
-    if isinstance(value, str) and (value.isascii() or value.encode("utf-8", "replace").decode() == value):
+    if isinstance(value, str) and (value.isascii() or is_text([value])):
         return str.__str__(value)
     if isinstance(value, int | np.integer) and abs(int(value)) < 2**63:
         return int(value)

@@ -93,13 +93,13 @@ def _form_of(value: Any, path: Path) -> Form:
                 f"{_show(path)} has the dtype {value.dtype}, which cannot be stored. "
                 "Pass its fields as a dict of plain arrays."
             )
-        if form.kind != "text" or _is_text(value.tolist()):
+        if form.kind != "text" or is_text(value.tolist()):
             return form
         return form._replace(kind="array")
     is_list = type(value) is list
     if path[0] not in INFO_COLUMNS and (is_list or value.ndim == 1):
         types = set(map(type, value))
-        if str in types and types <= {str, type(None)} and _is_text(value):
+        if str in types and types <= {str, type(None)} and is_text(value):
             return Form("text", "object", is_list=is_list)
         if types == {np.ndarray} and (ragged := _ragged_form(value)):
             return ragged._replace(is_list=is_list)
@@ -129,7 +129,7 @@ def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tup
 
 
 def _checked_key(key: Any, path: Path) -> str | int:
-    if isinstance(key, str) and _is_text([key]):
+    if isinstance(key, str) and is_text([key]):
         return str.__str__(key)
     if path and isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)
@@ -197,7 +197,7 @@ def _ragged_form(rows: Any) -> Form | None:
     return Form("ragged", dtype.name, (-1, *inner))
 
 
-def _is_text(rows: Any) -> bool:
+def is_text(rows: Any) -> bool:
     try:
         "".join(filter(None, rows)).encode()
     except UnicodeEncodeError:

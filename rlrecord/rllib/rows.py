@@ -7,6 +7,7 @@ import numpy as np
 
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import Id, Part
+from rlrecord.format.dtypes import Array
 
 #: The columns that come first in a live recording, on both API stacks. The model's outputs follow by name.
 STEP_COLUMNS = (
@@ -52,19 +53,12 @@ def concatenate(values: list[Any]) -> Any:
     return [row for value in values for row in value]
 
 
-def rows_of(value: Any, rows: slice) -> Any:
-    """Some rows of a column, which may be nested."""
+def rows_of(value: Any, rows: slice | Array) -> Any:
+    """Some rows of a column, which may be nested: a slice, or an array of their numbers."""
     if type(value) is np.ndarray:
         return value[rows]
     if isinstance(value, Mapping):
         return {key: rows_of(inner, rows) for key, inner in value.items()}
+    if isinstance(value, list) and not isinstance(rows, slice):
+        return [value[row] for row in rows]
     return tuple(rows_of(inner, rows) for inner in value) if isinstance(value, tuple) else value[rows]
-
-
-def rows_at(value: Any, rows: Any) -> Any:
-    """As `rows_of`, for an array of row numbers."""
-    if isinstance(value, Mapping):
-        return {key: rows_at(inner, rows) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return tuple(rows_at(inner, rows) for inner in value)
-    return [value[row] for row in rows] if isinstance(value, list) else value[rows]

@@ -22,23 +22,20 @@ class Steps(NamedTuple):
     """Consecutive steps of one agent. A step leads from one moment at which it heard from the env to the next."""
 
     first_t: int
-    #: The env's step at which each began.
-    env_t: list[int]
-    #: One more than there are steps.
+    #: The env's step and the info at each of those moments, so one more than there are steps.
+    times: list[int]
     infos: list[Any]
     #: False if the env ended the agent's trajectory with the last step, and gave it no observation.
     is_observed: bool
     #: Whether the env ended it by truncation alone.
     is_truncated: bool
-    #: The env's step at which the last one ended.
-    end_t: int
 
     def columns(self) -> dict[str, Any]:
         return {
             "infos": self.infos[:-1],
             "new_infos": self.infos[1:],
-            "t": np.arange(self.first_t, self.first_t + len(self.env_t)),
-            "env_t": np.array(self.env_t, np.int64),
+            "t": np.arange(self.first_t, self.first_t + len(self.times) - 1),
+            "env_t": np.array(self.times[:-1], np.int64),
         }
 
 
@@ -151,15 +148,14 @@ class EnvLog:
             return None
         times, infos = self._times[agent_id], self._infos[agent_id]
         ending = self._endings.get(agent_id, (True, False)) if count == waiting else (True, False)
-        steps = Steps(self._taken[agent_id], times[:count], infos[: count + 1], *ending, times[count])
+        steps = Steps(self._taken[agent_id], times[: count + 1], infos[: count + 1], *ending)
         del times[:count], infos[:count]
         self._taken[agent_id] += count
         return steps
 
 
 def _info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
-    info = infos.get(agent_id, {})
-    info = snapshot(info) if type(info) is not dict or info else {}
+    info = snapshot(infos.get(agent_id, {}))
     return {**(info or {}), COMMON: common} if common and isinstance(info, dict | None) else info
 
 

@@ -24,7 +24,7 @@ from rlrecord.rllib.recording.describe import describe_policy
 from rlrecord.rllib.recording.env_log import EnvLog, Steps
 from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_at, rows_of
+from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_of
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
@@ -87,7 +87,8 @@ class WorkerRecorder(Recorder):
             own = _policy_batches(batch).get(policy_id)
             given = part_of(own, policy_id) if own is not None else Part({})
             if kept := [(piece, row) for piece, row in pieces if piece.columns is not None]:
-                parts.append(_part(policy_id, kept, _in_sampled_order(given.columns, self._keys[policy_id])))
+                by_step = {name: value for name, value in given.columns.items() if not is_sequence_state(name)}
+                parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
                 parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
@@ -184,7 +185,7 @@ def _keys(columns: Mapping[str, Any]) -> Any:
 
 def _are_these(steps: Steps, t: Any) -> bool:
     """RLlib's `t` counts the env's steps before the one that ended a row."""
-    return bool(np.asarray(t).tolist() == [end - 1 for end in (*steps.env_t[1:], steps.end_t)])
+    return bool(np.asarray(t).tolist() == [end - 1 for end in steps.times[1:]])
 
 
 def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, Any]:
@@ -196,7 +197,7 @@ def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, 
         now, before = np.lexsort(keys), np.lexsort(sampled)
         if np.array_equal(keys[:, now], sampled[:, before]):
             rows = now[np.argsort(before)]
-            return {name: rows_at(value, rows) for name, value in columns.items() if not is_sequence_state(name)}
+            return {name: rows_of(value, rows) for name, value in columns.items()}
         if np.array_equal(keys[1:], sampled[1:]):
             return columns  # The episodes were renamed.
     warnings.warn(_EDITS_LEFT_OUT, RLRecordWarning, stacklevel=2)
@@ -205,7 +206,6 @@ def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, 
 
 def _part(policy_id: Any, pieces: list[_Placed], edited: Mapping[str, Any]) -> Part:
     """The pieces' rows, with the batch's values where it has them and the env's log does not know better."""
-    edited = {name: value for name, value in edited.items() if not is_sequence_state(name)}
     whole = {}
     if sum(piece.rows for piece, _ in pieces) == len(edited.get("eps_id", ())):
         # Cutting these up would only be undone.
