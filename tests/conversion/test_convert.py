@@ -202,6 +202,13 @@ def test_a_ray_cluster_gives_the_same_dataset(tmp_path, ray_cluster):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["json", "json.out", "ray"]
 
 
+def test_tasks_that_nest_a_value_differently_are_refused(tmp_path, ray_cluster):
+    write_lines(tmp_path / "json" / "a" / "1.json", steps(1))
+    write_lines(tmp_path / "json" / "b" / "1.json", steps(2, obs={"a": [1, 2, 3]}))
+    with pytest.raises(rlrecord.ConversionError, match=r"obs of policy .* is nested in one way"):
+        rlrecord.convert(tmp_path / "json", tmp_path / "out", ray=True)
+
+
 def test_writing_starts_before_the_source_ends_and_loses_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("rlrecord.storage.bulk_writer._LEAST_EARLY_BYTES", 1)
     source = [write_lines(tmp_path / str(n) / "a.json", steps(n)) for n in range(8)]
