@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 
 # Records with PPO, looks at the data, and trains BC from it.
 demo: $(VENV)/.installed
-	$(BIN)/python -m tests.support.local_ray examples/quickstart.py
+	$(BIN)/python -m tools.local_ray examples/quickstart.py
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"

@@ -22,7 +22,7 @@ from benchmarks.measure import (
     new_process,
     print_table,
 )
-from tests.support.local_ray import keep_ray_local
+from tools.local_ray import keep_ray_local
 
 ROUNDS = 15
 ONE_STEP = "CartPole, a step a line"

@@ -18,7 +18,7 @@ import rlrecord
 from benchmarks import workloads
 from benchmarks.measure import added_memory, best_of, in_new_process, print_table
 from rlrecord.storage import footers
-from tests.support.local_ray import keep_ray_local
+from tools.local_ray import keep_ray_local
 
 SIZES = (10**6, 10**7)
 BATCHES_PER_ITERATION = 20

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks.measure import print_table
-from tests.support.local_ray import keep_ray_local, local_ray
+from tools.local_ray import keep_ray_local, local_ray
 
 TARGET = 0.03
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.measure import in_new_process, print_table, seconds
-from tests.support.local_ray import keep_ray_local, local_ray
+from tools.local_ray import keep_ray_local, local_ray
 
 BATCH = 2_000
 RECORDED_AT_ONCE = 10_000

@@ -25,7 +25,7 @@ from benchmarks.measure import (
     seconds,
 )
 from rlrecord.storage import footers
-from tests.support.local_ray import keep_ray_local, local_ray
+from tools.local_ray import keep_ray_local, local_ray
 
 REPEATS = 5
 LONGER = 10

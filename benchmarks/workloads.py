@@ -7,7 +7,7 @@ import copy
 import pickle
 from typing import Any, NamedTuple
 
-from tests.support.local_ray import REPOSITORY, local_ray
+from tools.local_ray import REPOSITORY, local_ray
 
 CACHE = REPOSITORY / "build" / "workloads"
 LEARNER_ROWS = 65_536

@@ -1,11 +1,35 @@
 """Record RL trajectories to Parquet, query them, and train from them.
 
 Each name is imported on first use, so that writing and reading never import Ray or torch.
+
+Example:
+    The examples in these docstrings read this recording, of two episodes with 3 and 2 steps.
+
+    >>> import numpy as np
+    >>> import rlrecord
+    >>> with rlrecord.Writer("runs/demo", metadata={"note": "a demo"}) as writer:
+    ...     for episode, length in enumerate([3, 2]):
+    ...         t = np.arange(length)
+    ...         steps = {
+    ...             "eps_id": np.full(length, episode),
+    ...             "t": t,
+    ...             "obs": np.float32([[episode, step] for step in t]),
+    ...             "new_obs": np.float32([[episode, step + 1] for step in t]),
+    ...             "actions": t % 2,
+    ...             "action_dist_inputs": np.zeros((length, 2), np.float32),
+    ...             "rewards": np.ones(length, np.float32),
+    ...             "terminateds": t == length - 1,
+    ...             "new_infos": [{"won": episode == 0}] * length,
+    ...         }
+    ...         writer.write(steps, agent_id="player", iteration=episode + 1)
+    >>> rlrecord.open("runs/demo").summary()["return"].tolist()
+    [3.0, 2.0]
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rlrecord import old_names
 from rlrecord._version import __version__
 from rlrecord.errors import (
     BatchError,
@@ -23,27 +47,29 @@ from rlrecord.errors import (
 )
 
 if TYPE_CHECKING:
-    from rlrecord.conversion.convert import Conversion, convert
     from rlrecord.dataset.dataset import Dataset, open
-    from rlrecord.dataset.episodes import Trajectory
-    from rlrecord.dataset.joint import JointEpisode
     from rlrecord.dataset.sampling.sampler import Sampler
+    from rlrecord.dataset.trajectories.episodes import Trajectory
+    from rlrecord.dataset.trajectories.joint import JointEpisode
+    from rlrecord.jobs.convert import Conversion, convert
     from rlrecord.rllib.recording.record import record
     from rlrecord.rllib.recording.writer import ParquetWriter, output_to
     from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, input_from
     from rlrecord.rllib.replaying.replay import replay
     from rlrecord.storage.writer import Writer
 
+old_names.install()
+
 _MODULES = {
-    "Conversion": "conversion.convert",
+    "Conversion": "jobs.convert",
     "Dataset": "dataset.dataset",
-    "JointEpisode": "dataset.joint",
+    "JointEpisode": "dataset.trajectories.joint",
     "ParquetReader": "rllib.replaying.old_stack.reader",
     "ParquetWriter": "rllib.recording.writer",
     "Sampler": "dataset.sampling.sampler",
-    "Trajectory": "dataset.episodes",
+    "Trajectory": "dataset.trajectories.episodes",
     "Writer": "storage.writer",
-    "convert": "conversion.convert",
+    "convert": "jobs.convert",
     "input_from": "rllib.replaying.old_stack.reader",
     "open": "dataset.dataset",
     "output_to": "rllib.recording.writer",

@@ -4,6 +4,11 @@
 class RLRecordError(Exception):
     """Base of every error that rlrecord raises on purpose."""
 
+    @property
+    def problem(self) -> str:
+        """What is wrong, for a caller that goes on and has a remedy of its own."""
+        return str(self).rstrip(".")
+
 
 class BatchError(RLRecordError, ValueError):
     """A batch cannot be stored. Nothing of it was written, and the writer is still usable."""
@@ -30,7 +35,27 @@ class VersionError(FormatError):
 
 
 class DamageError(FormatError):
-    """A file fails a checksum or contradicts itself."""
+    """A file fails a checksum or contradicts itself.
+
+    Attributes:
+        file: Its path or URL.
+        cause: What is wrong with it, as a clause.
+    """
+
+    file = cause = ""
+
+    @property
+    def problem(self) -> str:
+        return f"{self.file} is damaged: {self.cause}" if self.file else super().problem
+
+
+def damaged(file: str, cause: str) -> DamageError:
+    error = DamageError(
+        f"{file} is damaged: {cause}. Restore it from a copy, or read the rest of the dataset with "
+        "rlrecord.open(..., skip_damaged=True)."
+    )
+    error.file, error.cause = file, cause
+    return error
 
 
 class QueryError(RLRecordError, ValueError):

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.local_ray import keep_ray_local, local_ray
+from tools.local_ray import keep_ray_local, local_ray
 
 keep_ray_local()
 

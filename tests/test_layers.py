@@ -1,17 +1,31 @@
 """Imports point one way, and Ray and torch stay out of everything but the adapters."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
-from tests.support.local_ray import REPOSITORY
+from tools.local_ray import REPOSITORY
 
 PACKAGE = REPOSITORY / "rlrecord"
-LAYERS = {"format": 0, "storage": 1, "dataset": 2, "upkeep": 3, "conversion": 3, "rllib": 4, "cli": 5}
+#: A package may import from those with a lower number.
+LAYERS = {
+    "common": 0,
+    **{"format": 1, "spaces": 1},
+    "storage": 2,
+    **{"dataset": 3, "recording": 3},
+    **{"building": 4, "replaying": 4, "report": 4},
+    "interchange": 5,
+    "ray_data": 6,
+    **{"jobs": 7, "rllib": 7},
+    "cli": 8,
+}
+ADAPTERS = ("ray_data", "rllib")
 #: What hands its work to an adapter, which it imports only then.
-CALLS_ADAPTERS = {"dataset/dataset.py", "conversion/convert.py", "upkeep/compact.py"}
+CALLS_ADAPTERS = {"dataset/dataset.py"}
 LIBRARIES = {
     "format": {"numpy", "pyarrow", "orjson", "ml_dtypes"},
     "storage": {"numpy", "pyarrow", "orjson", "fsspec"},
@@ -40,14 +54,29 @@ def test_imports_point_down():
         for file in FILES
         for name, at_import in imports(file)
         if name[0] == "rlrecord"
-        and LAYERS.get(name[1], -1) > LAYERS[file.split("/")[0]]
-        and not (name[1] == "rllib" and file in CALLS_ADAPTERS and not at_import)
+        and name[1] != file.split("/")[0]
+        and LAYERS.get(name[1], -1) >= LAYERS[file.split("/")[0]]
+        and not (name[1] in ADAPTERS and file in CALLS_ADAPTERS and not at_import)
     ]
     assert upward == []
 
 
 def test_only_adapters_import_ray():
-    assert [file for file in FILES if file[:6] != "rllib/" and any(name[0] == "ray" for name, _ in imports(file))] == []
+    others = [file for file in FILES if not file.startswith(ADAPTERS)]
+    assert [file for file in others if any(name[0] == "ray" for name, _ in imports(file))] == []
+
+
+def test_no_two_types_have_one_name():
+    names = Counter(
+        name.lstrip("_")
+        for file in FILES
+        for name in re.findall(
+            r"^(?:class )?(_?[A-Z][a-z]\w*)(?:[(:]| = (?!TypeVar))", (PACKAGE / file).read_text(), re.M
+        )
+        if name not in ("Args", "Attributes", "Example", "Raises", "Returns")
+    )
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("layer", LIBRARIES)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tests.support.footers import validate_footers
-from tests.support.local_ray import REPOSITORY
+from tools.local_ray import REPOSITORY
 
 
 def test_record_look_and_train(tmp_path):

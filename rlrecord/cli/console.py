@@ -3,10 +3,8 @@
 Results go to standard output; progress, warnings and errors go to standard error.
 """
 
-import base64
 import contextlib
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -16,6 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlrecord.common.plain import plain
+from rlrecord.common.text import safe
+
 _NARROWEST_WRAPPED = 24
 _MOST_ITEMS = 8
 _UNBOUNDED = 10**6
@@ -24,14 +25,6 @@ _UNBOUNDED = 10**6
 class Advance(Protocol):
     def __call__(self, amount: float = 1, *, total: float | None = None) -> None:
         """Add to the work done, and correct the total if one is given."""
-
-
-def safe(value: Any) -> str:
-    """With control characters, direction overrides and the like spelled out, as in `\\x1b`."""
-    text = str(value)
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def say(text: str) -> None:
@@ -49,26 +42,7 @@ def error(message: Any) -> None:
 
 def print_json(document: Any) -> None:
     """Strict JSON in ASCII, so that it is safe on a terminal too. NaN and infinity become null."""
-    print(json.dumps(plain(document), indent=2 if sys.stdout.isatty() else None, allow_nan=False))
-
-
-def plain(value: Any) -> Any:
-    """A value in the types that JSON has."""
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes | bytearray):
-        return base64.b64encode(value).decode()
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if hasattr(value, "tolist") and type(listed := value.tolist()) is not type(value):
-        return plain(listed)
-    return str(value)
+    print(json.dumps(plain(document, strict=True), indent=2 if sys.stdout.isatty() else None, allow_nan=False))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None = None) -> None:

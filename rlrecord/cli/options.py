@@ -15,7 +15,7 @@ from rlrecord.errors import ConfigError
 if TYPE_CHECKING:
     from rlrecord.dataset.dataset import Dataset
 
-Paths = Annotated[
+PathsArgument = Annotated[
     list[str],
     typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.", show_default=False),
 ]
@@ -25,7 +25,7 @@ StorageOptions = Annotated[
     list[str] | None,
     typer.Option("--storage-option", metavar="KEY=VALUE", help="For a URL's file system. Can be repeated."),
 ]
-Columns = Annotated[
+ColumnsOption = Annotated[
     list[str] | None,
     typer.Option("--column", "-c", metavar="NAME", help="Only this column, or key of an info. Can be repeated."),
 ]
@@ -56,7 +56,7 @@ def json_or_text(text: str) -> Any:
 
 
 def open_dataset(
-    paths: Paths,
+    paths: PathsArgument,
     policy: Annotated[list[str] | None, _filter_option("--policy", "ID", "Only this policy.")] = None,
     agent: Annotated[list[str] | None, _filter_option("--agent", "ID", "Only this agent.")] = None,
     phase: Annotated[list[str] | None, _filter_option("--phase", "train|eval", "Only this phase.")] = None,

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.dataset import tables
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import tables
 from rlrecord.errors import QueryError
 from rlrecord.format.decode import nest
-from rlrecord.format.dtypes import Array
-from rlrecord.format.spaces import bounds_from_json
+from rlrecord.format.layout import KeyPath
+from rlrecord.spaces.bounds import bounds_from_json
 
 INPUTS = "action_dist_inputs"
 
 Space = dict[str, Any]
-Path = tuple[Any, ...]
 
 _KNOWN = re.compile(
     r"(Torch|Tf)?(Categorical|DiagGaussian|SquashedGaussian|Multi(Categorical|(Action)?Distribution))(Partial)?"
@@ -80,7 +80,7 @@ def _map(function: Callable[..., Any], *values: Any) -> Any:
     return function(*values)
 
 
-def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+def _leaves(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
     """In the order in which RLlib flattens them, with a Dict's keys sorted."""
     if space["type"] not in ("Dict", "Tuple"):
         yield path, space
@@ -90,7 +90,7 @@ def _leaves(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
         yield from _leaves(inner, (*path, key))
 
 
-def _nested(space: Space, found: dict[Path, Any], path: Path = ()) -> Any:
+def _nested(space: Space, found: dict[KeyPath, Any], path: KeyPath = ()) -> Any:
     if space["type"] == "Dict":
         return {key: _nested(inner, found, (*path, key)) for key, inner in space["spaces"]}
     if space["type"] == "Tuple":
@@ -124,7 +124,7 @@ def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any
         )
     pieces = iter(np.split(inputs, np.cumsum([size for own in sizes.values() for size in own])[:-1], axis=1))
     scales = env_units and _is_normalized(policy, chunk)
-    found: dict[Path, Any] = {}
+    found: dict[KeyPath, Any] = {}
     for path, leaf in leaves.items():
         own = [next(pieces) for _ in sizes[path]]
         if _is_continuous(leaf):
@@ -225,7 +225,7 @@ def _env_actions(chunk: Chunk, policy: dict[str, Any], names: list[str]) -> Any:
 def _is_normalized(policy: dict[str, Any], chunk: Chunk) -> bool:
     stated = (policy.get("transforms") or {}).get("normalized_actions")
     has_floats = any(c.path[0] == "actions" and "float" in c.dtype for c in chunk.footer.columns.values())
-    is_unknown = stated is None and chunk.footer.run.get("source") == "converted"
+    is_unknown = stated is None and chunk.footer.origin.units_may_be_unknown
     if has_floats and (is_unknown or (stated and "action_space" not in policy)):
         raise QueryError(
             f"The files of policy {chunk.policy_id!r} do not say how its actions map to the env's units, as "

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlrecord.common.arrays import Array
 from rlrecord.format import decode
 from rlrecord.format.batch import Id, Part
 from rlrecord.format.columns import Column
-from rlrecord.format.dtypes import Array
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
 from rlrecord.format.parts import DecodedPart, decode_parts, take_rows

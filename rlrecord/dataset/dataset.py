@@ -5,27 +5,28 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
+from rlrecord.common.arguments import ColumnNames
+from rlrecord.common.arrays import Array
 from rlrecord.dataset import filters
 from rlrecord.dataset.scan import Scan, warn_of_damage
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
-from rlrecord.format.dtypes import Array
+from rlrecord.old_names import plain_of_old_scan
 from rlrecord.storage.listing import Paths
 
 if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
-    from rlrecord.dataset.episodes import Trajectory
-    from rlrecord.dataset.joint import JointEpisode
     from rlrecord.dataset.sampling.sampler import Sampler
-
-Columns = str | Iterable[str] | None
+    from rlrecord.dataset.trajectories.episodes import Trajectory
+    from rlrecord.dataset.trajectories.joint import JointEpisode
 
 
 def open(path: Paths, *, storage_options: Mapping[str, Any] | None = None, skip_damaged: bool = False) -> "Dataset":
@@ -47,7 +48,22 @@ class Dataset:
     """
 
     def __init__(self, scan: Scan) -> None:
-        self._scan = scan
+        vars(self)["_scan"] = scan
+
+    @cached_property
+    def _scan(self) -> Scan:
+        """An unpickled dataset opens its files when it is first used, so that a config loads without them."""
+        from rlrecord.dataset.plain_scan import scan_from_plain
+
+        return scan_from_plain(vars(self)["plain"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        from rlrecord.dataset.plain_scan import scan_to_plain
+
+        return {"plain": vars(self).get("plain") or scan_to_plain(self._scan)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self)["plain"] = state["plain"] if "plain" in state else plain_of_old_scan(state["_scan"])
 
     def __len__(self) -> int:
         return self._scan.rows
@@ -128,41 +144,41 @@ class Dataset:
         """A training set, and a validation set with this share of the episodes. An episode's agents stay together."""
         from rlrecord.dataset import value_filters
 
-        train, held_out = value_filters.split(self._scan, validation, seed)
+        train, held_out = value_filters.split_episodes(self._scan, validation, seed)
         return Dataset(train), Dataset(held_out)
 
-    def to_arrow(self, columns: Columns = None) -> pa.Table:
+    def to_arrow(self, columns: ColumnNames = None) -> pa.Table:
         """A row for each step, in the types that the files hold."""
-        from rlrecord.dataset import tables
+        from rlrecord.dataset.tables import tables
 
         return tables.to_arrow(self._scan, self._scan.resolve(columns))
 
-    def to_numpy(self, columns: Columns = None) -> dict[str, Any]:
+    def to_numpy(self, columns: ColumnNames = None) -> dict[str, Any]:
         """An array for each column, in its real dtype, shape and nesting.
 
         A column that some rows lack is a masked array, or has None there if it holds objects.
         """
-        from rlrecord.dataset import tables
+        from rlrecord.dataset.tables import tables
 
         names = self._scan.resolve(columns)
         return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
 
-    def to_pandas(self, columns: Columns = None) -> "pd.DataFrame":
+    def to_pandas(self, columns: ColumnNames = None) -> "pd.DataFrame":
         """A row for each step, with a typed column for each key of the infos, such as `new_infos.outcome.score`."""
-        from rlrecord.dataset import frames
+        from rlrecord.dataset.tables import frames
 
         return frames.to_pandas(self._scan, columns)
 
-    def to_polars(self, columns: Columns = None) -> "pl.LazyFrame":
+    def to_polars(self, columns: ColumnNames = None) -> "pl.LazyFrame":
         """The columns of `to_pandas`, lazily. The chosen infos are read once now, to find their keys."""
-        from rlrecord.dataset.polars_frame import to_polars
+        from rlrecord.dataset.tables.polars_frame import to_polars
 
         frame: pl.LazyFrame = to_polars(self._scan, columns)
         return frame
 
-    def to_ray(self, columns: Columns = None) -> Any:
+    def to_ray(self, columns: ColumnNames = None) -> Any:
         """A Ray Data dataset that reads a row group in each task. Imports Ray."""
-        from rlrecord.rllib.ray_data import to_ray
+        from rlrecord.ray_data.datasource import to_ray
 
         return to_ray(self._scan, self._scan.resolve(columns))
 
@@ -172,23 +188,23 @@ class Dataset:
         Args:
             gamma: Add the column `discounted_return`.
         """
-        from rlrecord.dataset import summary
+        from rlrecord.dataset.trajectories import summary
 
         return summary.summarize(self._scan, gamma)
 
-    def episodes(self, columns: Columns = None) -> "Iterator[Trajectory]":
+    def episodes(self, columns: ColumnNames = None) -> "Iterator[Trajectory]":
         """The trajectories, one for each episode and agent, in the order of `summary`. It streams."""
-        from rlrecord.dataset import episodes
+        from rlrecord.dataset.trajectories import episodes
 
         return episodes.episodes(self._scan, columns)
 
-    def joint(self, eps_id: Id, columns: Columns = None) -> "JointEpisode":
+    def joint(self, eps_id: Id, columns: ColumnNames = None) -> "JointEpisode":
         """One episode as arrays of steps by agents, with a mask of who acted."""
-        from rlrecord.dataset import joint
+        from rlrecord.dataset.trajectories import joint
 
         return joint.joint(self._scan, eps_id, columns)
 
-    def windows(self, length: int, *, stride: int | None = None, columns: Columns = None) -> dict[str, Any]:
+    def windows(self, length: int, *, stride: int | None = None, columns: ColumnNames = None) -> dict[str, Any]:
         """Arrays of `[windows, length, ...]` and their `mask`, which is false for the padding at a window's end.
 
         No window crosses an episode, an agent or a gap in the steps.
@@ -197,13 +213,13 @@ class Dataset:
             stride: The steps from one window's start to the next; by default `length`.
             columns: By default, all that was written for each step except infos.
         """
-        from rlrecord.dataset import windows
+        from rlrecord.dataset.trajectories import windows
 
         return windows.read_windows(self._scan, length, stride, columns)
 
     def discounted_returns(self, gamma: float) -> Array:
         """For each row, the discounted rewards from its step to the last that follows it without a gap."""
-        from rlrecord.dataset import returns
+        from rlrecord.dataset.trajectories import returns
 
         return returns.row_returns(self._scan, gamma)
 
@@ -232,7 +248,7 @@ class Dataset:
         batch_size: int,
         seed: int | None = 0,
         *,
-        columns: Columns = None,
+        columns: ColumnNames = None,
         unit: Literal["step", "trajectory"] = "step",
         window: int | None = None,
         epochs: int | None = 1,
@@ -260,7 +276,7 @@ class Dataset:
             prefetch=prefetch,
         )
 
-    def batches(self, columns: Columns = None, *, plain: bool = False) -> Iterator[Any]:
+    def batches(self, columns: ColumnNames = None, *, plain: bool = False) -> Iterator[Any]:
         """Each written batch once, in order, exactly as it was written. Imports RLlib.
 
         Args:

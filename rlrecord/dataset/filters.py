@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import PHASES
@@ -78,10 +79,8 @@ def _check_agents(scan: Scan, agents: list[Any]) -> None:
 def _iterations(scan: Scan, iteration: Any) -> list[int]:
     if isinstance(iteration, range) and iteration and min(iteration[0], iteration[-1]) >= 0:
         return [number for number in iterations_of(scan) if number in iteration]
-    wanted = as_ids("iteration", iteration) or []
-    for number in wanted:
-        if not isinstance(number, int | np.integer) or isinstance(number, bool):
-            raise QueryError(f"iteration is {number!r}; expected a whole number, such as 3, or -1 for the newest.")
+    hint = ", such as 3, or -1 for the newest"
+    wanted = [whole_number("iteration", one, None, QueryError, hint) for one in as_ids("iteration", iteration) or ()]
     found = _newest(scan, -min(wanted)) if wanted and min(wanted) < 0 else []
     return [number if number >= 0 else found[number] for number in wanted if number >= -len(found)]
 

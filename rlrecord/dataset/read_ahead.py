@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
+from rlrecord.common import threads
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.storage import threads
 
 T = TypeVar("T")
 

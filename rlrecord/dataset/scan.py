@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from rlrecord.common.arguments import ColumnNames
 from rlrecord.dataset.chunk import Chunk, RowFilter, Selection
 from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, QueryError, RLRecordWarning
@@ -113,7 +114,7 @@ class Scan:
         """The columns that were written, then the context columns."""
         return [*dict.fromkeys(name for source in self.sources for name in source.footer.columns), *CONTEXT_COLUMNS]
 
-    def resolve(self, columns: str | Iterable[str] | None) -> list[str]:
+    def resolve(self, columns: ColumnNames) -> list[str]:
         """Column names, with a nested value such as `obs` standing for all of its leaves."""
         if columns is None:
             return self.names
@@ -156,7 +157,7 @@ def _batch_of(writer_id: str, entries: Sequence[PartEntry], parts: Sequence[Part
 
 
 def warn_of_damage(error: DamageError) -> None:
-    warnings.warn(f"Skipped: {str(error).partition('. Restore')[0]}.", RLRecordWarning, stacklevel=2)
+    warnings.warn(f"Skipped: {error.problem}.", RLRecordWarning, stacklevel=2)
 
 
 def _is_intact(source: Source, group: int, on_damage: OnDamage) -> bool:

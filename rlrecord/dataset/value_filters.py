@@ -11,22 +11,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rlrecord.dataset import infos
+from rlrecord.common.arguments import whole_number
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.filters import as_ids, as_list, by_context
-from rlrecord.dataset.frames import data_frame, to_pandas
 from rlrecord.dataset.progress import each_chunk
-from rlrecord.dataset.returns import require_rewards, trajectory_returns, warn_of_n_step
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.summary import FINAL_INFO, final_infos
-from rlrecord.dataset.trajectories import Trajectories, index_trajectories
-from rlrecord.dataset.typed import as_text
+from rlrecord.dataset.tables import infos
+from rlrecord.dataset.tables.frames import data_frame, to_pandas
+from rlrecord.dataset.tables.typed import as_text
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.returns import require_rewards, trajectory_returns, warn_of_n_step
+from rlrecord.dataset.trajectories.summary import FINAL_INFO, final_infos
 from rlrecord.errors import QueryError
-from rlrecord.format.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)
-class _KeptRows:
+class KeptRows:
     """A `RowFilter`. It has packed bits for each row group that keeps any row."""
 
     bits: dict[Any, Array]
@@ -45,7 +46,7 @@ def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
             if mask is not None:
                 mask[mask.copy()] = kept
             bits[chunk.key] = np.packbits(kept if mask is None else mask)
-    return scan.narrow(row_filter=_KeptRows(bits))
+    return scan.narrow(row_filter=KeptRows(bits))
 
 
 def first_rows(scan: Scan, count: int) -> Scan:
@@ -124,12 +125,12 @@ def by_trajectories(
     return _keep_trajectories(scan, index, kept)
 
 
-def split(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
+def split_episodes(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
     """Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise QueryError(f"validation is {fraction!r}; expected a share of the episodes between 0 and 1, such as 0.1.")
-    if not isinstance(seed, int | np.integer):
-        raise QueryError(f"seed is {seed!r}; expected a whole number.")
+    if not isinstance(seed, bool):  # A seed is only hashed, and programs may rely on True being one.
+        whole_number("seed", seed, error=QueryError)
     index = index_trajectories(scan)
     names = [f"#{number}" if one is None else f"={one}" for number, one in enumerate(index.eps_id.to_pylist())]
     hashes = b"".join(hashlib.blake2b(f"{seed}{name}".encode(), digest_size=8).digest() for name in names)

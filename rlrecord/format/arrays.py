@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rlrecord.format.dtypes import Array, parse_dtype
+from rlrecord.common.arrays import Array
+from rlrecord.format.dtypes import parse_dtype
 
 
 def is_tensor(value: Any) -> bool:

@@ -9,14 +9,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlrecord.common.arrays import Array
 from rlrecord.format.columns import Column
-from rlrecord.format.dtypes import Array, cast, is_number, parse_dtype
+from rlrecord.format.dtypes import cast, is_number, parse_dtype
 from rlrecord.format.encode import Buffer, EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, Leaf
 
 #: One part's share of a column. The leaf is None where the part lacks the column.
-_Piece = tuple[EncodedPart, Leaf | None, Sequence[Buffer]]
+_PartBuffers = tuple[EncodedPart, Leaf | None, Sequence[Buffer]]
 
 
 def assemble(footer: Footer, group: int, parts: Sequence[EncodedPart], names: Collection[str]) -> dict[str, pa.Array]:
@@ -43,7 +44,7 @@ def assemble(footer: Footer, group: int, parts: Sequence[EncodedPart], names: Co
     return {name: arrays[name] for name in names}
 
 
-def _pieces(run: list[EncodedPart], name: str) -> list[_Piece]:
+def _pieces(run: list[EncodedPart], name: str) -> list[_PartBuffers]:
     index = run[0].layout.index.get(name)
     if index is None or (leaf := run[0].layout.leaves[index]).form.per == "part":
         return [(part, None, ()) for part in run]
@@ -95,7 +96,7 @@ def _repeated(codes: Array, texts: list[str]) -> pa.Array:
     return pa.DictionaryArray.from_arrays(indices, pa.array(texts, pa.string()), safe=False)
 
 
-def _present(pieces: list[_Piece], column: Column) -> Array | None:
+def _present(pieces: list[_PartBuffers], column: Column) -> Array | None:
     """Which rows have a value in the buffers, or None if all do."""
     if column.per == "step" and column.follows is None and all(leaf for _, leaf, _ in pieces):
         return None
@@ -133,7 +134,7 @@ def _spread(values: Array, present: Array | None) -> Array:
     return spread
 
 
-def _numbers(pieces: list[_Piece], column: Column) -> pa.Array:
+def _numbers(pieces: list[_PartBuffers], column: Column) -> pa.Array:
     stored = parse_dtype(column.stored)
     filled = [(part, leaf.form, buffers) for part, leaf, buffers in pieces if leaf]
     runs = [np.empty(0, stored)]
@@ -159,7 +160,7 @@ def _numbers(pieces: list[_Piece], column: Column) -> pa.Array:
     return pa.Array.from_buffers(column.arrow_type, len(offsets) - 1, buffers, children=[pa.array(values)])
 
 
-def _bytes(pieces: list[_Piece], column: Column) -> pa.Array | pa.ChunkedArray:
+def _bytes(pieces: list[_PartBuffers], column: Column) -> pa.Array | pa.ChunkedArray:
     filled = [pa.py_buffer(buffers[-1]) for _, leaf, buffers in pieces if leaf]
     present = _present(pieces, column)
     if present is None:
@@ -173,7 +174,7 @@ def _bytes(pieces: list[_Piece], column: Column) -> pa.Array | pa.ChunkedArray:
     return pa.Array.from_buffers(column.arrow_type, len(rows), [_validity(present), buffer])
 
 
-def _strings(pieces: list[_Piece], column: Column) -> pa.Array:
+def _strings(pieces: list[_PartBuffers], column: Column) -> pa.Array:
     chunks = [pa.array([], pa.string())]
     for part, leaf, buffers in pieces:
         if leaf:
@@ -184,7 +185,7 @@ def _strings(pieces: list[_Piece], column: Column) -> pa.Array:
     return strings if present is None else strings.take(pa.array(np.cumsum(present) - 1, mask=~present))
 
 
-def _objects(pieces: list[_Piece], column: Column) -> tuple[pa.Array, pa.Array]:
+def _objects(pieces: list[_PartBuffers], column: Column) -> tuple[pa.Array, pa.Array]:
     """The text and the notes. See `EncodedObjects`."""
     encoded = [buffers for _, _, buffers in pieces if buffers]
     flags = [buffers[0] if buffers else bytes(_count(part, column)) for part, leaf, buffers in pieces if leaf]

@@ -9,9 +9,10 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlrecord.common.arrays import Array
 from rlrecord.format.columns import Column
-from rlrecord.format.dtypes import Array, cast, is_number, parse_dtype
-from rlrecord.format.objects import decode_objects
+from rlrecord.format.dtypes import cast, is_number, parse_dtype
+from rlrecord.format.objects.object_column import decode_objects
 
 
 class ObjectCells:

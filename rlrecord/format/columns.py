@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlrecord.format.dtypes import is_float, is_number, parse_dtype, promote
-from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, Layout, Leaf, Path
+from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, KeyPath, Layout, Leaf
 
 CONTEXT_FIELDS = (
     pa.field("policy_id", pa.string()),
@@ -37,7 +37,7 @@ class Column:
     """
 
     name: str
-    path: Path
+    path: KeyPath
     nesting: tuple[str, ...]
     encoding: str
     dtype: str

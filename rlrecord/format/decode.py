@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rlrecord.common.arrays import Array, object_array
 from rlrecord.errors import QueryError
-from rlrecord.format import values
 from rlrecord.format.cells import ObjectCells, byte_rows, flat_values, ragged_rows, valid_rows
 from rlrecord.format.columns import Column
-from rlrecord.format.dtypes import Array, cast, parse_dtype
+from rlrecord.format.dtypes import cast, parse_dtype
 from rlrecord.format.footer import Footer
 from rlrecord.format.layout import NOTES_PREFIX
 
@@ -46,12 +46,12 @@ def decode_column(arrays: Arrays, column: Column) -> Array:
         strings: Array = array.to_numpy(zero_copy_only=False)
         return strings
     if column.encoding == "json":
-        return values.object_array(ObjectCells(array, arrays.get(NOTES_PREFIX + column.name)).decode(0, len(array)))
+        return object_array(ObjectCells(array, arrays.get(NOTES_PREFIX + column.name)).decode(0, len(array)))
     dtype = parse_dtype(column.dtype)
     valid = valid_rows(array) if array.null_count else None
     dense = array if valid is None else array.drop_null()
     if column.is_ragged:
-        rows = values.object_array(ragged_rows(dense, column.dtype, column.shape))
+        rows = object_array(ragged_rows(dense, column.dtype, column.shape))
     else:
         rows = flat_values(dense, column)
         rows = (rows if rows.dtype == dtype else cast(rows, dtype)).reshape(len(dense), *column.shape)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-Array = np.ndarray[Any, Any]
+from rlrecord.common.arrays import Array
+
 DType = np.dtype[Any]
 
 

@@ -15,13 +15,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rlrecord.common.arguments import whole_number
+from rlrecord.common.arrays import Array
 from rlrecord.errors import BatchError
-from rlrecord.format import objects, values
 from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import PHASES, Batch, Id, Part
-from rlrecord.format.dtypes import Array, raw_bytes
+from rlrecord.format.dtypes import raw_bytes
 from rlrecord.format.layout import NOTHING, Layout, Leaf, layout_of
 from rlrecord.format.leaves import Leaves, is_text, outline, take_apart
+from rlrecord.format.objects import object_column, values
 
 #: A contiguous array, or anything else with the buffer protocol.
 Buffer = Any
@@ -49,18 +51,18 @@ class EncodedPart:
         return EncodedPart(self.layout, self.rows, self.agents, list(flat), self.extras)
 
 
-def encode_batch(batch: Batch, report: values.Report) -> list[EncodedPart]:
+def encode_batch(batch: Batch, report: values.OnUnstorable) -> list[EncodedPart]:
     if batch.phase not in PHASES:
         raise BatchError(f"phase is {batch.phase!r}; expected 'train' or 'eval'.")
     for name, number in (("iteration", batch.iteration), ("env_steps", batch.env_steps)):
-        if number is not None and not (isinstance(number, int | np.integer) and 0 <= number < 2**63):
-            raise BatchError(f"{name} is {number!r}; expected a whole number from 0 up, or None.")
+        if number is not None and whole_number(name, number, 0, BatchError, ", or None") >= 2**63:
+            raise BatchError(f"{name} is {number}, which does not fit in 64 bits.")
     if not batch.parts:
         raise BatchError("The batch has no parts. Give it at least one, which may be empty.")
     return [_encode_part(part, {} if index else batch.extras, report) for index, part in enumerate(batch.parts)]
 
 
-def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.Report) -> EncodedPart:
+def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.OnUnstorable) -> EncodedPart:
     leaves = take_apart(part)
     reserved = outline(part.reserved) if part.reserved else NOTHING
     layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
@@ -73,7 +75,9 @@ def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.Report
     return EncodedPart(layout, leaves.rows, agents, buffers, _encode_extras(part, batch_extras, layout, leaves, report))
 
 
-def _encode_leaf(leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report: values.Report) -> Sequence[Buffer]:
+def _encode_leaf(
+    leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report: values.OnUnstorable
+) -> Sequence[Buffer]:
     if leaf.form.per == "part" or not len(value):
         return ()
     if leaf.follows is not None:
@@ -83,7 +87,7 @@ def _encode_leaf(leaf: Leaf, value: Any, layout: Layout, leaves: Leaves, report:
     rows = value if type(value) is list else value.tolist()
     if leaf.form.kind == "text":
         return _string_buffers(rows, leaf.name)
-    return objects.encode_objects(rows, leaf.name, report) or ()
+    return object_column.encode_objects(rows, leaf.name, report) or ()
 
 
 def _string_buffers(rows: list[Any], name: str) -> list[Buffer]:
@@ -156,7 +160,7 @@ def _checked_id(value: Any, name: str) -> Id:
 
 
 def _encode_extras(
-    part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves, report: values.Report
+    part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves, report: values.OnUnstorable
 ) -> str | None:
     extras = {
         "batch": batch_extras,

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import orjson
 import pyarrow as pa
 
-from rlrecord.errors import DamageError, VersionError
+from rlrecord.errors import VersionError, damaged
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.layout import Layout, parse_layout
+from rlrecord.format.origin import ORIGINS, Origin
 
 FORMAT_VERSION = 1
 FOOTER_KEY = b"rlrecord"
@@ -56,6 +57,15 @@ class Footer:
     columns: dict[str, Column]
     layouts: list[Layout]
     row_groups: list[list[PartEntry]]
+
+    @property
+    def origin(self) -> Origin:
+        return ORIGINS.get(str(self.run.get("source")), Origin())
+
+    @property
+    def transforms(self) -> dict[str, Any]:
+        """What was done to the policy's values before they were recorded, as far as the file says."""
+        return self.policy.get("transforms") or {}
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -105,10 +115,3 @@ def check_version(document: Any, file: str) -> None:
             f"{file} has format version {version}, but this rlrecord reads up to version {FORMAT_VERSION}. "
             "Upgrade rlrecord to read it."
         )
-
-
-def damaged(file: str, cause: str) -> DamageError:
-    return DamageError(
-        f"{file} is damaged: {cause}. Restore it from a copy, or read the rest of the dataset with "
-        "rlrecord.open(..., skip_damaged=True)."
-    )

@@ -23,7 +23,7 @@ _TAKEN_NAMES = frozenset({*CONTEXT_COLUMNS, EXTRAS_COLUMN, "policy"})
 
 #: A leaf's index, or `("dict" | "ordered_dict" | "tuple", ((key, Tree), ...))`.
 Tree = Any
-Path = tuple[Id, ...]
+KeyPath = tuple[Id, ...]
 
 
 class Form(NamedTuple):
@@ -62,7 +62,7 @@ NOTHING: Outline = (("dict", ()), ())
 @dataclass(frozen=True)
 class Leaf:
     name: str
-    path: Path
+    path: KeyPath
     #: The container that each key of the path after the first is looked up in.
     nesting: tuple[str, ...]
     form: Form
@@ -132,7 +132,7 @@ def is_side_column(name: str) -> bool:
 
 def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
     leaves: list[Leaf] = []
-    names: dict[Path, str] = {}
+    names: dict[KeyPath, str] = {}
     places = list(_walk(tree, (), ()))
     taken: set[str] = set()
     for path, _ in places:
@@ -152,7 +152,7 @@ def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
     return tuple(leaves)
 
 
-def _walk(tree: Tree, path: Path, nesting: tuple[str, ...]) -> Iterator[tuple[Path, tuple[str, ...]]]:
+def _walk(tree: Tree, path: KeyPath, nesting: tuple[str, ...]) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
     if type(tree) is int:
         yield path, nesting
     else:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlrecord.common.arrays import Array
 from rlrecord.errors import BatchError
 from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import Padding, Part
-from rlrecord.format.dtypes import Array, DType, dtype_name, is_number, raw_bytes
-from rlrecord.format.layout import Form, Outline, Path, Tree
-from rlrecord.format.values import MAX_DEPTH
+from rlrecord.format.dtypes import DType, dtype_name, is_number, raw_bytes
+from rlrecord.format.layout import Form, KeyPath, Outline, Tree
+from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
@@ -64,7 +65,7 @@ def _plain_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, 
 
 
 def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:
-    paths: list[Path] = []
+    paths: list[KeyPath] = []
     values: list[Any] = []
     tree = ("dict", _flatten(columns, (), paths, values))
     lengths = list(map(len, values))
@@ -79,13 +80,13 @@ def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:
 
 def outline(examples: Mapping[str, Any]) -> Outline:
     """The nesting and forms of columns, whatever their lengths."""
-    paths: list[Path] = []
+    paths: list[KeyPath] = []
     values: list[Any] = []
     tree = ("dict", _flatten(examples, (), paths, values))
     return tree, tuple(map(_form_of, values, paths))
 
 
-def _form_of(value: Any, path: Path) -> Form:
+def _form_of(value: Any, path: KeyPath) -> Form:
     if type(value) is not list and value.dtype.kind != "O":
         form = _array_form(value.dtype, value.shape[1:])
         if form is None:
@@ -106,7 +107,7 @@ def _form_of(value: Any, path: Path) -> Form:
     return Form("json", "object", () if is_list else value.shape[1:], is_list=is_list)
 
 
-def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tuple[Any, ...]:
+def _flatten(node: Any, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> tuple[Any, ...]:
     if len(path) > MAX_DEPTH:
         raise BatchError(f"{_show(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     children: list[Any] = []
@@ -128,7 +129,7 @@ def _flatten(node: Any, path: Path, paths: list[Path], values: list[Any]) -> tup
     return tuple(children)
 
 
-def _checked_key(key: Any, path: Path) -> str | int:
+def _checked_key(key: Any, path: KeyPath) -> str | int:
     if isinstance(key, str) and is_text([key]):
         return str.__str__(key)
     if path and isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
@@ -137,7 +138,7 @@ def _checked_key(key: Any, path: Path) -> str | int:
     raise BatchError(f"{key!r} cannot be {where}. Rename it.")
 
 
-def _as_rows(value: Any, path: Path) -> Any:
+def _as_rows(value: Any, path: KeyPath) -> Any:
     """An array with at least one dimension, or a list of rows that fit in none."""
     if isinstance(value, list | deque):
         return _from_list(list(value), path)
@@ -155,7 +156,7 @@ def _as_rows(value: Any, path: Path) -> Any:
     return value.astype(object) if value.dtype.kind == "T" else value
 
 
-def _from_foreign(value: Any, path: Path) -> Array:
+def _from_foreign(value: Any, path: KeyPath) -> Array:
     if getattr(value, "hasnans", False) and not isinstance(value.dtype, np.dtype):
         # As an array, a nullable pandas column would have its ints rounded to floats.
         return np.asarray(value.to_numpy(dtype=object, na_value=None))
@@ -165,7 +166,7 @@ def _from_foreign(value: Any, path: Path) -> Array:
         raise BatchError(f"{_show(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
 
 
-def _from_list(rows: list[Any], path: Path) -> Any:
+def _from_list(rows: list[Any], path: KeyPath) -> Any:
     """Numbers become an array, as in a `SampleBatch`, if that changes no value."""
     if path[0] in INFO_COLUMNS:
         return list(rows)
@@ -205,7 +206,7 @@ def is_text(rows: Any) -> bool:
     return True
 
 
-def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padding: Padding | None) -> Leaves:
+def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], padding: Padding | None) -> Leaves:
     seq_lens = _checked_seq_lens(paths, values, padding)
     sequences = len(seq_lens)
     # A sequence without steps has no first row to hold its values.
@@ -242,7 +243,7 @@ def _take_apart_sequences(tree: Tree, paths: list[Path], values: list[Any], padd
     return Leaves(tree, forms, values, rows, padding_values)
 
 
-def _checked_seq_lens(paths: list[Path], values: list[Any], padding: Padding | None) -> Array:
+def _checked_seq_lens(paths: list[KeyPath], values: list[Any], padding: Padding | None) -> Array:
     if ("seq_lens",) not in paths:
         raise BatchError("The batch is padded but has no seq_lens, so padding cannot be told from steps. Add it.")
     given = values[paths.index(("seq_lens",))]
@@ -279,12 +280,12 @@ def _is_blank(rows: Any) -> bool:
     return not raw_bytes(rows).any()
 
 
-def _unequal(expected: str, path: Path, found: int) -> BatchError:
+def _unequal(expected: str, path: KeyPath, found: int) -> BatchError:
     return BatchError(
         f"{expected} but {_show(path)} has {found}. Every column needs one value for each step; "
         "nothing of this batch was written."
     )
 
 
-def _show(path: Path) -> str:
+def _show(path: KeyPath) -> str:
     return ".".join(map(str, path))

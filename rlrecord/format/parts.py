@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.format import values
+from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Padding, Part
 from rlrecord.format.cells import ObjectCells, flat_values, ragged_rows, valid_rows
 from rlrecord.format.columns import Column
 from rlrecord.format.decode import Arrays
-from rlrecord.format.dtypes import Array, cast, parse_dtype
+from rlrecord.format.dtypes import cast, parse_dtype
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, Form, Layout
+from rlrecord.format.objects import values
 
 #: Gives a leaf's value for a slice of the row group's rows.
 _Cut = Callable[[slice], Any]
@@ -154,13 +155,13 @@ def _contain(rows: list[Any], form: Form) -> Any:
     if form.is_list:
         return rows
     if form.kind == "ragged" or (form.dtype == "object" and not form.shape):
-        return values.object_array(rows)
+        return object_array(rows)
     if form.dtype != "object":
         return np.array(rows, form.dtype)
     items = rows
     for _ in form.shape:
         items = [item for row in items for item in row]
-    return values.object_array(items).reshape(len(rows), *form.shape)
+    return object_array(items).reshape(len(rows), *form.shape)
 
 
 def _real_slots(seq_lens: Array, padding: Padding) -> Array:
@@ -170,7 +171,7 @@ def _real_slots(seq_lens: Array, padding: Padding) -> Array:
 
 def _pad(rows: Any, real: Array, padding: Padding, filling: Any) -> Any:
     if type(rows) is list:
-        return _pad(values.object_array(rows), real, padding, filling and values.object_array(filling)).tolist()
+        return _pad(object_array(rows), real, padding, filling and object_array(filling)).tolist()
     shape = (len(real), *rows.shape[1:])
     padded = np.full(shape, None) if rows.dtype == object else np.zeros(shape, rows.dtype)
     padded[real] = rows
@@ -183,6 +184,6 @@ def _pad(rows: Any, real: Array, padding: Padding, filling: Any) -> Any:
 
 def _agents(entry: PartEntry, names: Any, rows: slice) -> Array:
     real = {None if agent is None else str(agent): agent for agent in entry.agents}
-    by_code = values.object_array([real.get(name) for name in names.dictionary.to_pylist()])
+    by_code = object_array([real.get(name) for name in names.dictionary.to_pylist()])
     agents: Array = by_code[names.indices[rows].to_numpy()]
     return agents

@@ -16,8 +16,8 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 from rlrecord.errors import BatchError, QueryError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
 from rlrecord.format.dtypes import is_number
-from rlrecord.rllib.rows import STEP_COLUMNS, concatenate, rows_of
-from rlrecord.rllib.spaces import space_from_json, space_to_json
+from rlrecord.recording.rows import STEP_COLUMNS, join_rows, rows_of
+from rlrecord.spaces.documents import space_from_json, space_to_json
 
 EPISODE_CLASSES = (SingleAgentEpisode, MultiAgentEpisode)
 #: RLlib's name for the agent of a single-agent env.
@@ -34,7 +34,7 @@ _JOINT_ATTRIBUTES = (
 )
 
 
-def columns_of(episode: Any, eps_id: Any) -> dict[str, Any]:
+def episode_columns(episode: Any, eps_id: Any) -> dict[str, Any]:
     """A row for each step of an episode that has some, without its lookback."""
     rows = len(episode)
     obs, infos = _steps(episode.observations), list(episode.infos.data[episode.infos.lookback :])
@@ -126,7 +126,7 @@ def _part_of(episode: Any, eps_id: Any) -> Part:
         "custom_data": getattr(episode, "custom_data", {}),
     }
     return Part(
-        columns_of(episode, eps_id) if has_steps else {},
+        episode_columns(episode, eps_id) if has_steps else {},
         DEFAULT_POLICY if episode.module_id is None else episode.module_id,
         DEFAULT_AGENT if episode.agent_id is None else episode.agent_id,
         extras=extras,
@@ -229,7 +229,7 @@ def _buffer_of(column: Any, head: Any, lookback: int, finalized: bool, like: Any
     buffer = InfiniteLookbackBuffer()
     buffer.data, buffer.lookback, buffer.finalized = head, lookback, finalized
     if column is not None:
-        buffer.data = concatenate([head, column if finalized else _unstack(column, like)])
+        buffer.data = join_rows([head, column if finalized else _unstack(column, like)])
     return buffer
 
 

@@ -11,7 +11,7 @@ from rlrecord.format.columns import Column, columns_of, merge_columns
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
-from rlrecord.storage.location import policy_folder
+from rlrecord.storage.files.location import policy_folder
 
 #: Of values before compression, as are the sizes below.
 MAX_FILE_BYTES = 64 * 2**20

@@ -8,13 +8,13 @@ from typing import Any
 
 from rlrecord.errors import DamageError
 from rlrecord.storage.listing import Listed, OnDamage, map_at_once
-from rlrecord.storage.parquet_in import ParquetFile
+from rlrecord.storage.parquet.reading import ParquetFile
 
 #: Counted as the footers are on disk; parsed, they take a few times as much.
 _CACHE_BYTES = 32 * 2**20
 
 
-class _Cache:
+class _FooterCache:
     """The most recently opened footers. Files never change, so one that looks the same is the same."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _Cache:
         return file
 
 
-cache = _Cache()
+cache = _FooterCache()
 os.register_at_fork(after_in_child=cache.clear)
 
 

@@ -13,12 +13,12 @@ import pyarrow as pa
 
 from rlrecord._version import __version__
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
-from rlrecord.format import values
 from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Id
 from rlrecord.format.encode import EncodedPart, encode_batch
 from rlrecord.format.footer import FORMAT_VERSION
-from rlrecord.storage.location import policy_folder
+from rlrecord.format.objects import values
+from rlrecord.storage.files.location import policy_folder
 
 _MAX_FOLDER_NAME = 255
 _MAX_METADATA_DEPTH = 12

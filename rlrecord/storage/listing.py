@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 from fsspec.utils import glob_translate
 
 from rlrecord.errors import ConfigError, DamageError, DatasetNotFoundError, ReadError, RLRecordError
-from rlrecord.storage.location import (
+from rlrecord.storage.files.location import (
     JOURNAL_FOLDER,
     JOURNAL_SUFFIX,
     POLICY_PREFIX,
@@ -29,7 +29,7 @@ from rlrecord.storage.location import (
     segment_of,
     writer_of,
 )
-from rlrecord.storage.segment import Segment, SegmentFile
+from rlrecord.storage.journal.segment import Segment, SegmentFile
 
 Paths = PathLike | Sequence[PathLike]
 OnDamage = Callable[[DamageError], None]
@@ -58,7 +58,7 @@ class Listing:
     name: str = ""
 
 
-class _Found(NamedTuple):
+class _WalkedFile(NamedTuple):
     """A file that a walk came by."""
 
     folder: Location
@@ -262,7 +262,7 @@ def _glob(location: Location) -> list[Listed | _Wanted]:
     return list(dict.fromkeys(matches))
 
 
-def _walk(folder: Location, is_deep: bool) -> Iterator[_Found]:
+def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
     if folder.is_local:
         yield from _walk_local(folder, is_deep, set())
     else:
@@ -270,7 +270,7 @@ def _walk(folder: Location, is_deep: bool) -> Iterator[_Found]:
         yield from _walk_remote(folder, is_deep)
 
 
-def _walk_local(folder: Location, is_deep: bool, above: set[str]) -> Iterator[_Found]:
+def _walk_local(folder: Location, is_deep: bool, above: set[str]) -> Iterator[_WalkedFile]:
     real = os.path.realpath(folder.path)
     if real in above:  # A link leads back up.
         return
@@ -278,13 +278,13 @@ def _walk_local(folder: Location, is_deep: bool, above: set[str]) -> Iterator[_F
     yield from _files_in(folder / JOURNAL_FOLDER)
     for entry in _entries(folder):
         if not entry.is_dir():
-            yield _Found(folder, entry.name)
+            yield _WalkedFile(folder, entry.name)
         elif is_deep or (not above and entry.name.startswith(POLICY_PREFIX)):
             yield from _walk_local(folder.at(entry.path), is_deep, above | {real})
 
 
-def _files_in(folder: Location) -> Iterator[_Found]:
-    return (_Found(folder, entry.name) for entry in _entries(folder))
+def _files_in(folder: Location) -> Iterator[_WalkedFile]:
+    return (_WalkedFile(folder, entry.name) for entry in _entries(folder))
 
 
 def _entries(folder: Location) -> list[os.DirEntry[str]]:
@@ -295,14 +295,14 @@ def _entries(folder: Location) -> list[os.DirEntry[str]]:
         return []
 
 
-def _walk_remote(folder: Location, is_deep: bool) -> Iterator[_Found]:
+def _walk_remote(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
     # Object stores list in the order of names, in which the journals come before the policies.
     folder.fs.invalidate_cache()
     for path, info in sorted(folder.fs.find(folder.path, detail=True).items()):
         names = path.removeprefix(folder.path).lstrip("/").split("/")
         is_near = is_deep or names[0].startswith((POLICY_PREFIX, JOURNAL_FOLDER))
         if is_near and not any(name.startswith((".", "_")) and name != JOURNAL_FOLDER for name in names):
-            yield _Found(folder.at(path).parent, names[-1], info)
+            yield _WalkedFile(folder.at(path).parent, names[-1], info)
 
 
 def _listed(location: Location, info: dict[str, Any] | None) -> Listed:

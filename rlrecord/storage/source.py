@@ -6,7 +6,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from rlrecord.format.footer import Footer
-from rlrecord.storage.location import Location
+from rlrecord.storage.files.location import Location
 
 
 class Source(Protocol):

@@ -13,15 +13,16 @@ import numpy as np
 
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
-from rlrecord.storage import disk, records, store
+from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
+from rlrecord.storage.files import disk, store
+from rlrecord.storage.files.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
 from rlrecord.storage.intake import Intake
-from rlrecord.storage.journal import Journal
-from rlrecord.storage.limits import MAX_PARTS
-from rlrecord.storage.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
-from rlrecord.storage.recovery import recover_in_background, this_machine
-from rlrecord.storage.sealer import Sealer
-from rlrecord.storage.staging import Staging
+from rlrecord.storage.journal import records
+from rlrecord.storage.journal.appending import Journal
+from rlrecord.storage.journal.recovery import recover_in_background, this_machine
+from rlrecord.storage.journal.sealer import Sealer
+from rlrecord.storage.parquet.limits import MAX_PARTS
 
 
 class Writer:
@@ -277,7 +278,7 @@ class Writer:
             store.probe(self.location)
         if not self.location.is_local:
             try:
-                disk.probe(self._journal_folder.parent)
+                disk.probe_folder(self._journal_folder.parent)
             except OSError as error:
                 raise WriteError(
                     f"Cannot spool the journal in {self._journal_folder.parent}: {self.location.explain(error)}. "

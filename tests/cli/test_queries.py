@@ -16,7 +16,7 @@ import pytest
 
 import rlrecord
 from rlrecord.cli.options import parse_storage_options
-from rlrecord.storage.parquet_in import ParquetFile
+from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.cli import run_cli
 from tests.support.hunt import IDS, steps, write_hunt, written
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlrecord
-from rlrecord.storage.parquet_in import ParquetFile
+from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.hunt import IDS, write_hunt, written
 
 

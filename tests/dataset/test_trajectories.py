@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import rlrecord
 from rlrecord.dataset.dataset import scan_of
-from rlrecord.dataset.returns import Returns, trajectory_returns
-from rlrecord.dataset.trajectories import index_trajectories
-from rlrecord.dataset.windows import cut_windows
+from rlrecord.dataset.trajectories.index import index_trajectories
+from rlrecord.dataset.trajectories.returns import Returns, trajectory_returns
+from rlrecord.dataset.trajectories.windows import cut_windows
 
 
 def steps(eps_id, first, stop, end=None, *, tag=0, without=()):

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from hypothesis import strategies as st
 
-from rlrecord.format.values import object_array
+from rlrecord.common.arrays import object_array
 
 NUMBERS = ["bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"]
 ODD_DTYPES = ["complex64", "datetime64[ms]", "S3", ">f4", ml_dtypes.bfloat16, ml_dtypes.float8_e5m2]

@@ -12,8 +12,8 @@ from ray.rllib.policy.rnn_sequencing import pad_batch_to_sequences_of_same_size
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rlrecord
+from rlrecord.common.arrays import object_array
 from rlrecord.format.batch import Batch, Padding, Part
-from rlrecord.format.values import object_array
 from rlrecord.rllib.batches import from_rllib
 from tests.format import strategies
 from tests.support.footers import validate_footers

@@ -14,8 +14,8 @@ import ml_dtypes
 import numpy as np
 
 import rlrecord
+from rlrecord.common.arrays import object_array
 from rlrecord.format.batch import Batch, Padding, Part
-from rlrecord.format.values import object_array
 
 FOLDER = Path(__file__).parent / "format-v1"
 EPISODE = 2**62 + 1

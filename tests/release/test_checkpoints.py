@@ -13,8 +13,8 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import rlrecord
 from tests.release import make_checkpoints
 from tests.release.make_checkpoints import RECORDING, REPLAYING, SELECTED, STEPS
-from tests.support.local_ray import REPOSITORY
 from tests.support.students import next_batch
+from tools.local_ray import REPOSITORY
 
 #: The commit of each release.
 RELEASES = ["9411051"]
@@ -27,7 +27,8 @@ def release(request, tmp_path_factory):
     archive = subprocess.run(["git", "archive", request.param, "rlrecord"], cwd=REPOSITORY, capture_output=True)
     if archive.returncode:
         pytest.skip(f"This copy lacks the git history that holds the release {request.param}.")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
     return folder
 
 

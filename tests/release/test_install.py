@@ -11,7 +11,7 @@ import venv
 import pytest
 
 import rlrecord
-from tests.support.local_ray import REPOSITORY
+from tools.local_ray import REPOSITORY
 
 
 def run(*command, cwd):

@@ -144,7 +144,7 @@ def test_under_tune(stack, tmp_path, monkeypatch):
 
 DRIVER = """
 import sys
-from tests.support.local_ray import keep_ray_local, local_ray
+from tools.local_ray import keep_ray_local, local_ray
 keep_ray_local()
 import rlrecord
 from tests.support.logging_envs import Walk

@@ -3,7 +3,7 @@ from collections import OrderedDict
 import numpy as np
 import torch
 
-from rlrecord.rllib.recording.env_log import EnvLog, InfoLog, snapshot
+from rlrecord.recording.env_log import EnvLog, InfoLog, snapshot
 from tests.support.same import assert_same
 
 

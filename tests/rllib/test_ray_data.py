@@ -3,7 +3,7 @@ import pytest
 
 import rlrecord
 from rlrecord.dataset.scan import Scan
-from rlrecord.rllib.ray_data import RowGroupDatasource
+from rlrecord.ray_data.datasource import RowGroupDatasource
 from tests.support.teacher import DictLesson, ImageLesson, play, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -30,7 +30,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 from ray.tune.registry import register_env
 
 import rlrecord
-from rlrecord.rllib.spaces import space_from_json
+from rlrecord.spaces.documents import space_from_json
 from tests.support.algorithms import built
 from tests.support.footers import footer_of, validate_footers
 from tests.support.logging_envs import ComeAndGo, Crowd, Turns, Walk, key_of, read_log

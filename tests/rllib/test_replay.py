@@ -13,14 +13,14 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import rlrecord
-from rlrecord.rllib.replaying.source import ReplaySource
+from rlrecord.replaying.source import ReplaySource
 from tests.support.algorithms import built
-from tests.support.local_ray import REPOSITORY
 from tests.support.logging_envs import ComeAndGo, key_of, read_log
 from tests.support.recordings import tiny
 from tests.support.s3 import SECRET, s3, s3_server  # noqa: F401
 from tests.support.students import agreement, module_of, next_batch, small
 from tests.support.teacher import DictLesson, Lesson, SteeringLesson, play, teach, write
+from tools.local_ray import REPOSITORY
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 

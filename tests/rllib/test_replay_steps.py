@@ -12,8 +12,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import rlrecord
-from rlrecord.rllib.replaying.new_stack.steps import full_batches
-from rlrecord.storage.parquet_in import ParquetFile
+from rlrecord.replaying.steps import full_batches
+from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.algorithms import built
 from tests.support.students import module_of, next_batch, small
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, play, teach, write

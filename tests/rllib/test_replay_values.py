@@ -10,7 +10,7 @@ from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces import space_utils
 
-from rlrecord.rllib.replaying.values import (
+from rlrecord.spaces.forms import (
     NEW_STACK_OBSERVATIONS,
     OLD_STACK_ACTIONS,
     OLD_STACK_OBSERVATIONS,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlrecord.rllib.spaces import space_from_json, space_to_json
+from rlrecord.spaces.documents import space_from_json, space_to_json
 from tests.support.footers import VALIDATOR
 
 SPACES = [

@@ -8,8 +8,9 @@ import pytest
 
 import rlrecord
 from rlrecord.format.layout import CONTEXT_COLUMNS
-from rlrecord.storage import checksums, file_plan
-from rlrecord.upkeep.verify import verify
+from rlrecord.jobs.verification.verify import verify
+from rlrecord.storage import file_plan
+from rlrecord.storage.parquet import checksums
 from tests.support.numbered import dead_journal, numbered, numbers_in, write_numbered
 
 #: Every how many bytes a bit is flipped.

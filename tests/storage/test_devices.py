@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import rlrecord
-from rlrecord.storage.devices import Cuda
+from rlrecord.storage.devices.transfer import Cuda
 from tests.support.same import assert_same
 from tests.support.tensors import DTYPES, awkward_columns, random_bits, stored
 

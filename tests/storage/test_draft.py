@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import rlrecord
-from rlrecord.storage.draft import keep_part, new_dataset, new_part
+from rlrecord.building.draft import keep_part, new_dataset, new_part
 from tests.storage.steps import restore, states_during
 from tests.support.numbered import leftovers, numbers_in, write_numbered
 

@@ -17,8 +17,8 @@ import pandas as pd
 import pytest
 
 import rlrecord
-from rlrecord.storage.location import Location
-from rlrecord.storage.recovery import recover_dataset
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.journal.recovery import recover_dataset
 from tests.storage.steps import FailAt, before_each_step, restore, states_during
 from tests.support.numbered import (
     dead_journal,
@@ -199,7 +199,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
 def test_the_kernel_refuses_to_let_files_grow(tmp_path):
     code = """
         import itertools, resource
-        from rlrecord.storage.recovery import recover_dataset
+        from rlrecord.storage.journal.recovery import recover_dataset
         writer = rlrecord.Writer(path)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, -1))
         try:

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.format.values import MAX_DEPTH
-from rlrecord.storage import checksums
+from rlrecord.format.objects.values import MAX_DEPTH
+from rlrecord.storage.parquet import checksums
 from tests.support.numbered import run_python
 
 ROWS = 12345

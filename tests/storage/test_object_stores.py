@@ -14,11 +14,11 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import rlrecord
-from rlrecord.storage import store
-from rlrecord.storage.location import Location, redact
-from rlrecord.upkeep.compact import compact
-from rlrecord.upkeep.recover import recover
-from rlrecord.upkeep.verify import verify
+from rlrecord.jobs.compaction.compact import compact
+from rlrecord.jobs.recover import recover
+from rlrecord.jobs.verification.verify import verify
+from rlrecord.storage.files import store
+from rlrecord.storage.files.location import Location, redact
 from tests.storage.steps import eventually
 from tests.support.numbered import dead_journal, numbered, numbers_in, run_python, start_python, write_numbered
 from tests.support.s3 import KEY, SECRET

@@ -10,8 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.storage import intake, recovery, writer
-from rlrecord.storage.location import Location
+from rlrecord.storage import intake, writer
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.journal import recovery
 from tests.storage.steps import FailAt, before_each_step, contents, restore, states_during
 from tests.support.numbered import (
     dead_journal,

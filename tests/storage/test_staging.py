@@ -15,7 +15,7 @@ import torch
 import rlrecord
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Batch, Padding, Part
-from rlrecord.storage.journal import Journal
+from rlrecord.storage.journal.appending import Journal
 from tests.support.late_device import LateDevice, OnDevice, on_device
 from tests.support.same import assert_same
 from tests.support.tensors import DTYPES, awkward_columns, random_bits, stored

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import rlrecord
-from rlrecord.storage import sealer
+from rlrecord.storage.journal import sealer
 from tests.storage.steps import before_each_step, eventually
 from tests.support.footers import footer_of
 from tests.support.numbered import leftovers, numbered, numbers_by_source, numbers_in, run_python, write_numbered

@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pyarrow.parquet as pq
 
-from tests.support.local_ray import REPOSITORY
+from tools.local_ray import REPOSITORY
 
 VALIDATOR = jsonschema.Draft202012Validator(json.loads((REPOSITORY / "schemas/footer-v1.schema.json").read_text()))
 

@@ -4,7 +4,7 @@ import threading
 
 import torch
 
-from rlrecord.storage.staging import Staging
+from rlrecord.storage.devices.staging import Staging
 
 
 class OnDevice(torch.Tensor):

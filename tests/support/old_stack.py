@@ -5,7 +5,7 @@ import tree
 from gymnasium import spaces
 
 import rlrecord
-from rlrecord.rllib.spaces import space_to_json
+from rlrecord.spaces.documents import space_to_json
 
 OBSERVATIONS = spaces.Box(-1, 1, (3,), np.float32)
 CHOICES = spaces.Discrete(2)

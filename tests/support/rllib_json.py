@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlrecord
-from tests.support.local_ray import REPOSITORY
+from tools.local_ray import REPOSITORY
 
 SAMPLES = REPOSITORY.parent / "shared" / "rllib-json"
 needs_samples = pytest.mark.skipif(not SAMPLES.is_dir(), reason="RLlib's sample files are not beside the repository")

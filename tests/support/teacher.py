@@ -6,7 +6,7 @@ import tree
 from gymnasium import spaces
 
 import rlrecord
-from rlrecord.rllib.spaces import space_to_json
+from rlrecord.spaces.documents import space_to_json
 
 
 class Lesson(gym.Env):

@@ -23,11 +23,11 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Merge recordings into large files with whole episodes together. The sources are not changed."""
-    from rlrecord.upkeep.compact import Mapper, compact
+    from rlrecord.jobs.compaction.compact import Mapper, compact
 
     mapper: Mapper = map
     if on_ray:
-        from rlrecord.rllib.compact_on_ray import map_on_ray
+        from rlrecord.ray_data.compact_on_ray import map_on_ray
 
         mapper = map_on_ray
     with console.progress("Compacting") as advance:

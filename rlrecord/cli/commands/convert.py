@@ -40,9 +40,10 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Turn RLlib's own JSON or Parquet recordings into a dataset."""
-    from rlrecord.conversion.convert import convert, count
-    from rlrecord.conversion.limits import MAX_LINE_BYTES
-    from rlrecord.storage.location import redact
+    from rlrecord.common.text import count
+    from rlrecord.interchange.rllib_files.parsing.limits import MAX_LINE_BYTES
+    from rlrecord.jobs.convert import convert
+    from rlrecord.storage.files.location import redact
 
     with console.progress("Converting") as advance:
         shown = 0

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Columns, Json, reads_dataset
+from rlrecord.cli.options import ColumnsOption, Json, reads_dataset
 from rlrecord.errors import QueryError
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ def run(
     sort: Annotated[str | None, typer.Option(metavar="NAME", help="Order by this column, largest first.")] = None,
     ascending: Annotated[bool, typer.Option("--ascending", help="Sort the smallest first.")] = False,
     complete: Annotated[bool, typer.Option("--complete", help="Only trajectories that have every step.")] = False,
-    columns: Columns = None,
+    columns: ColumnsOption = None,
     as_json: Json = False,
 ) -> None:
     """List the trajectories, one for each episode and agent, with length, return and final info."""
-    from rlrecord.dataset.blocks import frame_block, rows_of
+    from rlrecord.dataset.tables.blocks import block_rows, frame_block
 
     summary = data.summary()
     names = [name for wanted in columns for name in _named(summary, wanted)] if columns else list(summary)
@@ -40,14 +40,14 @@ def run(
     limit = rows if rows is not None else len(summary) if as_json else _ROWS_IN_A_TABLE
     block = frame_block(summary[list(dict.fromkeys(names))].head(limit))
     if as_json:
-        console.print_json([dict(zip(block, row, strict=True)) for row in rows_of(block)])
+        console.print_json([dict(zip(block, row, strict=True)) for row in block_rows(block)])
         return
     if not columns:
         ends = zip(block["terminated"], block["truncated"], strict=True)
         block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in ends]
         is_shown = {name: name not in _DETAILS and set(map(type, own)) != {type(None)} for name, own in block.items()}
         block = {"end" if name == "terminated" else name: own for name, own in block.items() if is_shown[name]}
-    console.print_table(list(block), rows_of(block))
+    console.print_table(list(block), block_rows(block))
     if limit < len(summary):
         console.say(f"{limit:,} of {len(summary):,} trajectories. Choose how many with -n.")
 

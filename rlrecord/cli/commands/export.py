@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Columns, StorageOptions, parse_storage_options, reads_dataset
+from rlrecord.cli.options import ColumnsOption, StorageOptions, parse_storage_options, reads_dataset
 from rlrecord.cli.output import new_file, refuse_to_replace
 from rlrecord.errors import ConfigError
 
@@ -40,21 +40,21 @@ def run(
     file_format: Annotated[
         Format | None, typer.Option("--format", "-f", help="By default what the file's name says, or else csv.")
     ] = None,
-    columns: Columns = None,
+    columns: ColumnsOption = None,
     summary: Annotated[bool, typer.Option("--summary", help="A row for each trajectory, not for each step.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
     storage_option: StorageOptions = None,
 ) -> None:
     """Write steps as CSV or JSON Lines, or as JSON that RLlib's own reader reads."""
-    from rlrecord.cli.text_files import write_csv, write_jsonl
-    from rlrecord.dataset.blocks import frame_block, step_blocks
     from rlrecord.dataset.dataset import scan_of
     from rlrecord.dataset.progress import watched_by
+    from rlrecord.dataset.tables.blocks import frame_block, step_blocks
+    from rlrecord.interchange.text_files import write_csv, write_jsonl
 
     output = None if output == "-" else output
     file_format = file_format or _format_of(output)
     if file_format is Format.RLLIB_JSON:
-        from rlrecord.conversion.export import export_rllib_json
+        from rlrecord.interchange.rllib_files.export import export_rllib_json
 
         if output is None or columns or summary:
             raise ConfigError(

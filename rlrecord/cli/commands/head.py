@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Columns, Json, reads_dataset
+from rlrecord.cli.options import ColumnsOption, Json, reads_dataset
 
 if TYPE_CHECKING:
     from rlrecord.dataset.dataset import Dataset
@@ -17,18 +17,18 @@ _FIRST = ("eps_id", "agent_id", "t")
 def run(
     data: "Dataset",
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many steps.")] = 10,
-    columns: Columns = None,
+    columns: ColumnsOption = None,
     as_json: Json = False,
 ) -> None:
     """Show the first steps, with a column for each key of their infos."""
-    from rlrecord.dataset.blocks import rows_of, step_blocks
     from rlrecord.dataset.dataset import scan_of
+    from rlrecord.dataset.tables.blocks import block_rows, step_blocks
     from rlrecord.dataset.value_filters import first_rows
 
     names, blocks = step_blocks(first_rows(scan_of(data), rows), columns or None)
     if not columns:
         names = list(dict.fromkeys([*(name for name in _FIRST if name in names), *names]))
-    found = [row for block in blocks for row in rows_of({name: block[name] for name in names})]
+    found = [row for block in blocks for row in block_rows({name: block[name] for name in names})]
     if as_json:
         console.print_json([dict(zip(names, row, strict=True)) for row in found])
     else:

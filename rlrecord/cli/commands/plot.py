@@ -34,8 +34,8 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Draw returns, lengths or infos over the iterations, or the distribution of actions."""
-    from rlrecord.cli.drawing import draw
-    from rlrecord.cli.panels import panels_of
+    from rlrecord.report.drawing import draw
+    from rlrecord.report.panels import panels_of
 
     if output is None and not as_json:
         raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")

@@ -3,11 +3,11 @@ from typing import Annotated
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Json, Paths, StorageOptions, parse_storage_options
+from rlrecord.cli.options import Json, PathsArgument, StorageOptions, parse_storage_options
 
 
 def run(
-    paths: Paths,
+    paths: PathsArgument,
     force: Annotated[
         bool, typer.Option("--force", help="Take for dead the writers that cannot be checked, such as other hosts'.")
     ] = False,
@@ -15,7 +15,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Seal the journals of dead writers, and leave live ones alone. Exits with 1 if something needs your attention."""
-    from rlrecord.upkeep.recover import recover
+    from rlrecord.jobs.recover import recover
 
     outcomes = []
     with console.progress("Recovering") as advance:

@@ -36,7 +36,7 @@ def run(
 
 def _describe(data: "Dataset", with_infos: bool) -> dict[str, Any]:
     from rlrecord.dataset.dataset import scan_of
-    from rlrecord.dataset.infos import scan_key_types
+    from rlrecord.dataset.tables.infos import scan_key_types
     from rlrecord.format.columns import CONTEXT_FIELDS
     from rlrecord.format.leaves import INFO_COLUMNS
 

@@ -1,12 +1,12 @@
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Json, Paths, StorageOptions, parse_storage_options
+from rlrecord.cli.options import Json, PathsArgument, StorageOptions, parse_storage_options
 
 
-def run(paths: Paths, storage_option: StorageOptions = None, as_json: Json = False) -> None:
+def run(paths: PathsArgument, storage_option: StorageOptions = None, as_json: Json = False) -> None:
     """Check checksums and schemas, and look for gaps and repeats. Exits with 1 if there is a problem."""
-    from rlrecord.upkeep.verify import verify
+    from rlrecord.jobs.verification.verify import verify
 
     with console.progress("Checking") as advance:
         options = parse_storage_options(storage_option)

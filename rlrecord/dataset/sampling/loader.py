@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from rlrecord.dataset import tables
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.sampling.pool import as_slice
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import tables
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import missing_rows
-from rlrecord.format.dtypes import Array
 
 #: Given a chunk and its chosen columns, returns more columns, or ones to replace those. It must be
 #: picklable. It may run on another thread, and more than once for a chunk.
 Derive = Callable[[Chunk, dict[str, Array]], Mapping[str, Array]]
 #: Some of the rows that were asked for: their places among those, and their columns.
-Piece = tuple[Array, dict[str, Array]]
+LoadedRows = tuple[Array, dict[str, Array]]
 
 _PROBED_ROWS = 64
 
@@ -36,7 +36,7 @@ class Loader:
         self._names = names
         self._derive = derive
 
-    def read(self, rows: Array) -> Iterator[Piece]:
+    def read(self, rows: Array) -> Iterator[LoadedRows]:
         """These distinct rows, one chunk at a time."""
         order = np.argsort(rows, kind="stable")
         ordered = rows[order]

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlrecord.dataset.sampling.loader import Loader, Piece
+from rlrecord.common.arrays import Array, object_array
+from rlrecord.dataset.sampling.loader import LoadedRows, Loader
 from rlrecord.dataset.sampling.pool import BLANK, Deck, Pool
 from rlrecord.dataset.sampling.prefetch import ahead
-from rlrecord.dataset.sampling.units import Block, Spans, Steps
-from rlrecord.dataset.windows import MASK
-from rlrecord.format.dtypes import Array
-from rlrecord.format.values import object_array
+from rlrecord.dataset.sampling.units import Block, Spans, StepUnits
+from rlrecord.dataset.trajectories.windows import MASK
 
 LENGTHS = "lengths"
 
@@ -23,7 +22,7 @@ _THREAD_BYTES = 2**20
 _DECODING = 11
 
 
-class Plan(NamedTuple):
+class BatchPlan(NamedTuple):
     """How units become batches.
 
     Attributes:
@@ -41,7 +40,7 @@ class Plan(NamedTuple):
 class Mixer:
     """A card stands for a unit in the pool: a step's slot, a window's row of slots, or a trajectory's array of them."""
 
-    def __init__(self, loader: Loader, units: Steps | Spans, plan: Plan) -> None:
+    def __init__(self, loader: Loader, units: StepUnits | Spans, plan: BatchPlan) -> None:
         self._loader = loader
         self._units = units
         self._plan = plan
@@ -137,11 +136,11 @@ class Mixer:
             for slots, extra in draws:
                 yield pool.take(slots) | extra
 
-    def _read(self, numbers: Array) -> Generator[tuple[Block, list[Piece]] | None, None, None]:
+    def _read(self, numbers: Array) -> Generator[tuple[Block, list[LoadedRows]] | None, None, None]:
         for block in map(self._units.block, numbers.tolist()):
             yield block, list(self._loader.read(block.rows))
 
-    def _put(self, pool: Pool, slots: Array, block: Block, pieces: Iterable[Piece]) -> Array:
+    def _put(self, pool: Pool, slots: Array, block: Block, pieces: Iterable[LoadedRows]) -> Array:
         """Fills the slots, and returns the block's cards."""
         for places, arrays in pieces:
             pool.put(slots[places], arrays)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.format.dtypes import Array, raw_bytes
+from rlrecord.common.arrays import Array
+from rlrecord.format.dtypes import raw_bytes
 
 #: The slot that is never filled. It holds zeros, or None for objects, and pads windows.
 BLANK = 0

@@ -2,18 +2,19 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from rlrecord.common.arguments import ColumnNames, whole_number
 from rlrecord.dataset.sampling.loader import Derive, Loader
-from rlrecord.dataset.sampling.mixing import LENGTHS, Mixer, Plan
-from rlrecord.dataset.sampling.units import Spans, Steps
+from rlrecord.dataset.sampling.mixing import LENGTHS, BatchPlan, Mixer
+from rlrecord.dataset.sampling.units import Spans, StepUnits
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories import index_trajectories
-from rlrecord.dataset.windows import MASK, cut_windows, step_names
+from rlrecord.dataset.trajectories.index import index_trajectories
+from rlrecord.dataset.trajectories.windows import MASK, cut_windows, step_names
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import nest
 
@@ -49,7 +50,7 @@ class Sampler:
         batch_size: int,
         *,
         seed: int | None = 0,
-        columns: str | Iterable[str] | None = None,
+        columns: ColumnNames = None,
         unit: Literal["step", "trajectory"] = "step",
         window: int | None = None,
         epochs: int | None = 1,
@@ -66,25 +67,27 @@ class Sampler:
             raise ConfigError("unit='trajectory' gives whole trajectories and window cuts them. Give one of the two.")
         if not isinstance(memory_budget, int | float | np.integer | np.floating) or not memory_budget > 0:
             raise ConfigError(f"memory_budget is {memory_budget!r}; expected a number of bytes above 0.")
-        self._seed = np.random.SeedSequence(None if seed is None else _whole("seed", seed, 0)).entropy
-        self._epochs = None if epochs is None else _whole("epochs", epochs, 1)
+        self._seed = np.random.SeedSequence(None if seed is None else whole_number("seed", seed, 0)).entropy
+        self._epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         self._epoch = 0
         #: Each split that led to this shard: a rank among ranks, then perhaps a worker among workers.
-        self._splits = [(_whole("rank", rank, 0), _whole("world_size", world_size, 1))]
+        self._splits = [(whole_number("rank", rank, 0), whole_number("world_size", world_size, 1))]
         if rank >= world_size:
             raise ConfigError(f"rank is {rank}; expected a number below world_size, which is {world_size}.")
-        self._plan = Plan(
-            _whole("batch_size", batch_size, 1),
-            None if window is None else _whole("window", window, 1),
+        self._plan = BatchPlan(
+            whole_number("batch_size", batch_size, 1),
+            None if window is None else whole_number("window", window, 1),
             None,
             bool(drop_last),
             int(min(memory_budget, 2**62)),
-            _whole("prefetch", prefetch, 0),
+            whole_number("prefetch", prefetch, 0),
         )
         self._name = scan.name
         self._unit = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
         self._loader = Loader(scan, _chosen(scan, columns, self._unit), derive)
-        self._units: Steps | Spans = Steps.of(self._loader.starts) if self._unit == "steps" else _spans(scan, window)
+        self._units: StepUnits | Spans = (
+            StepUnits.of(self._loader.starts) if self._unit == "steps" else _spans(scan, window)
+        )
 
     @property
     def in_memory(self) -> bool:
@@ -93,7 +96,7 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Begin the next iteration with this epoch, as when training is resumed."""
-        self._epoch = _whole("epoch", epoch, 0)
+        self._epoch = whole_number("epoch", epoch, 0)
 
     def to_torch(self) -> Any:
         """A torch `IterableDataset` of these batches, for a `DataLoader` with `batch_size=None`. Imports torch.
@@ -133,7 +136,7 @@ class Sampler:
         return part
 
     @cached_property
-    def _shard(self) -> Steps | Spans:
+    def _shard(self) -> StepUnits | Spans:
         units = self._units
         for rank, shards in self._splits:
             units = units.shard(rank, shards) if shards > 1 else units
@@ -182,13 +185,7 @@ class Sampler:
         )
 
 
-def _whole(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{name} is {value!r}; expected a whole number from {least} up.")
-    return int(value)
-
-
-def _chosen(scan: Scan, columns: str | Iterable[str] | None, unit: str) -> list[str]:
+def _chosen(scan: Scan, columns: ColumnNames, unit: str) -> list[str]:
     written = {name: column for source in scan.sources for name, column in source.footer.columns.items()}
     if columns is None:
         names = step_names(scan)

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.dataset.fragments import changes
-from rlrecord.dataset.trajectories import Trajectories
-from rlrecord.format.dtypes import Array
+from rlrecord.common.arrays import Array, changes
+from rlrecord.dataset.trajectories.index import Trajectories
 
 #: With fewer blocks than this for each shard, every shard takes a share of every block. That mixes
 #: better, but each shard then has to decode all the row groups.
@@ -27,7 +26,7 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepUnits:
     """Each block is the rows `low:high` of a fixed permutation of the chunk with the rows `start:end`."""
 
     start: Array
@@ -36,7 +35,7 @@ class Steps:
     high: Array
 
     @classmethod
-    def of(cls, starts: Array) -> "Steps":
+    def of(cls, starts: Array) -> "StepUnits":
         return cls(starts[:-1], starts[1:], np.zeros_like(starts[1:]), np.diff(starts))
 
     def __len__(self) -> int:
@@ -47,7 +46,7 @@ class Steps:
         rows: Array = self.high - self.low
         return rows
 
-    def shard(self, rank: int, shards: int) -> "Steps":
+    def shard(self, rank: int, shards: int) -> "StepUnits":
         """The first `len(self) % shards` shards have one step more than the others."""
         order = _dealt(np.arange(len(self.start)), shards)
         sizes = self.block_rows[order]
@@ -60,7 +59,7 @@ class Steps:
                 before = np.clip(_share(end[-1], ranks, shards) - (end - sizes), 0, sizes)
             bound[order] = self.low[order] + before
         kept = low < high
-        return Steps(self.start[kept], self.end[kept], low[kept], high[kept])
+        return StepUnits(self.start[kept], self.end[kept], low[kept], high[kept])
 
     def block(self, number: int) -> Block:
         start, end, low, high = (int(field[number]) for field in (self.start, self.end, self.low, self.high))

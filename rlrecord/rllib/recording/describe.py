@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rlrecord.rllib.spaces import space_to_json
+from rlrecord.spaces.documents import space_to_json
 
 #: Connectors that rewrite the observations in an episode, by the name of a class that they derive from.
 _OBSERVATION_FILTERS = frozenset(

@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
-from rlrecord.rllib.hooks import around
-from rlrecord.rllib.recording.options import RecordOptions
+from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Notice, Recorder, count_nodes
 
 

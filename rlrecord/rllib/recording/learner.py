@@ -13,14 +13,14 @@ from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
 from ray.rllib.utils import force_list
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Padding, Part
+from rlrecord.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.batches import part_of
-from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_run, distribution_name, module_distribution
-from rlrecord.rllib.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.recording.recorder import Notice, count_nodes
-from rlrecord.rllib.spaces import space_to_json
+from rlrecord.spaces.documents import space_to_json
 from rlrecord.storage.writer import Writer
 
 #: Marks our class and our callback, so that a second `record` replaces the first.

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
-from rlrecord.rllib.episodes import DEFAULT_AGENT, columns_of
-from rlrecord.rllib.hooks import around
+from rlrecord.recording.env_log import EnvLog, InfoLog, snapshot
+from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.rows import Fragment, part_of_fragments
+from rlrecord.rllib.episodes import DEFAULT_AGENT, episode_columns
 from rlrecord.rllib.recording.describe import describe_module
-from rlrecord.rllib.recording.env_log import EnvLog, InfoLog, snapshot
 from rlrecord.rllib.recording.last_steps import rescue_last_steps
 from rlrecord.rllib.recording.model_outputs import reserved_columns
-from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import Fragment, join
 
 _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
@@ -89,7 +89,7 @@ class RunnerRecorder(Recorder):
             for episode in self._ongoing()
             if episode is not None and episode.id_ in self._open
         }
-        parts = [join(module_id, fragments) for (module_id, _), fragments in groups.items()]
+        parts = [part_of_fragments(module_id, fragments) for (module_id, _), fragments in groups.items()]
         for part in parts:
             part.reserved = self._reserved_for(part)
         self.store(parts, env_steps)
@@ -141,7 +141,7 @@ class RunnerRecorder(Recorder):
         return found
 
     def _columns(self, episode: Any, eps_id: str, rows: int) -> dict[str, Any]:
-        columns = columns_of(episode, eps_id)
+        columns = episode_columns(episode, eps_id)
         # The multi-agent runner leaves this out for a module that has no other outputs.
         if "weights_seq_no" not in columns:
             columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)

@@ -15,16 +15,16 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import BatchError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Part
 from rlrecord.format.leaves import is_sequence_state
+from rlrecord.recording.env_log import EnvLog, LoggedSteps
+from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
-from rlrecord.rllib.hooks import around
 from rlrecord.rllib.recording.describe import describe_policy
-from rlrecord.rllib.recording.env_log import EnvLog, Steps
-from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder
-from rlrecord.rllib.rows import STEP_COLUMNS, Fragment, concatenate, join, rows_of
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
@@ -40,7 +40,7 @@ _new_log = functools.partial(EnvLog, awaits_observations=True)
 
 
 @dataclass
-class _Piece:
+class _SampledFragment:
     agent_id: Any
     rows: int
     #: RLlib's columns, of which the batch may lack some. None if the piece is not to be stored.
@@ -50,7 +50,7 @@ class _Piece:
 
 
 #: A piece with its first row in its policy's batch.
-_Placed = tuple[_Piece, int]
+_Placed = tuple[_SampledFragment, int]
 
 
 class WorkerRecorder(Recorder):
@@ -58,7 +58,7 @@ class WorkerRecorder(Recorder):
         super().__init__(worker, options, writer)
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
         self._logs: defaultdict[Any, EnvLog] = defaultdict(_new_log)
-        self._pieces: dict[tuple[Any, ...], deque[_Piece]] = {}
+        self._pieces: dict[tuple[Any, ...], deque[_SampledFragment]] = {}
         self._sampled: Any = None
         self._placed: dict[Any, list[_Placed]] = {}
         self._rows: dict[Any, int] = {}
@@ -119,7 +119,7 @@ class WorkerRecorder(Recorder):
         callback(**kwargs)
         agent_id, episode = kwargs["agent_id"], kwargs["episode"]
         columns = dict(dict.items(kwargs["postprocessed_batch"]))
-        piece = _Piece(agent_id, len(columns["t"]))
+        piece = _SampledFragment(agent_id, len(columns["t"]))
         log = self._logs[episode.env_id]
         if log.env_t != episode.length:
             return  # The episode began before the writer did.
@@ -183,7 +183,7 @@ def _keys(columns: Mapping[str, Any]) -> Any:
     return np.array(found) if is_whole else None
 
 
-def _are_these(steps: Steps, t: Any) -> bool:
+def _are_these(steps: LoggedSteps, t: Any) -> bool:
     """RLlib's `t` counts the env's steps before the one that ended a row."""
     return bool(np.asarray(t).tolist() == [end - 1 for end in steps.times[1:]])
 
@@ -218,7 +218,7 @@ def _part(policy_id: Any, pieces: list[_Placed], edited: Mapping[str, Any]) -> P
         for name in edited.keys() - whole.keys() - corrections.keys():
             columns[name] = rows_of(edited[name], slice(row, row + piece.rows))
         fragments.append(Fragment(piece.agent_id, piece.rows, columns | corrections))
-    part = join(policy_id, fragments)
+    part = part_of_fragments(policy_id, fragments)
     columns = {**part.columns, **whole}
     # Training and evaluation policies order their columns differently, and files must agree.
     names = [*(name for name in STEP_COLUMNS if name in columns), *sorted(columns.keys() - STEP_COLUMNS)]
@@ -233,7 +233,7 @@ def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, An
     """
     ending = {}
     if "new_obs" in columns:
-        ending["new_obs"] = concatenate(
+        ending["new_obs"] = join_rows(
             [rows_of(columns["new_obs"], slice(-1)), rows_of(columns["obs"], slice(-1, None))]
         )
     if is_truncated:

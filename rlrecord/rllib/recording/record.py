@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils import force_list
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordWarning
-from rlrecord.rllib.hooks import around
+from rlrecord.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.recording.driver import Driver
 from rlrecord.rllib.recording.new_stack import RunnerRecorder
-from rlrecord.rllib.recording.options import TARGET, RecordOptions
 from rlrecord.rllib.recording.recorder import Recorder, warn_if_scattered
 from rlrecord.rllib.recording.writer import make_output, options_of
-from rlrecord.storage.location import PathLike, redact
+from rlrecord.storage.files.location import PathLike, redact
 
 _Config = TypeVar("_Config")
 

@@ -9,12 +9,12 @@ import orjson
 import ray
 from ray.experimental import internal_kv
 
+from rlrecord.common.hooks import finally_after
 from rlrecord.errors import RLRecordError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
-from rlrecord.rllib.hooks import finally_after
+from rlrecord.recording.env_log import EnvLog, InfoLog
+from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib.recording.describe import describe_run
-from rlrecord.rllib.recording.env_log import EnvLog, InfoLog
-from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.storage.writer import Writer
 
 _NAMESPACE = b"rlrecord"

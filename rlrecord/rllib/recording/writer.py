@@ -12,12 +12,12 @@ from ray.rllib.offline.output_writer import OutputWriter
 
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import PHASES, Batch
+from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib import episodes
 from rlrecord.rllib.batches import from_rllib
 from rlrecord.rllib.recording.old_stack import WorkerRecorder
-from rlrecord.rllib.recording.options import RecordOptions
 from rlrecord.rllib.recording.recorder import warn_if_scattered
-from rlrecord.storage.location import PathLike
+from rlrecord.storage.files.location import PathLike
 
 _OPTIONS = "_rlrecord_options"
 

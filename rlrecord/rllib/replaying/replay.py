@@ -8,7 +8,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError
-from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.storage.listing import Paths
 
 Config = TypeVar("Config", bound=AlgorithmConfig)

@@ -15,13 +15,13 @@ from ray.rllib.policy.policy import PolicySpec
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
-from rlrecord.rllib.replaying.checks import dataset_spaces, match_policies, require_spaces
+from rlrecord.replaying.checks import dataset_spaces, match_policies, require_spaces
+from rlrecord.replaying.needs import check_offline
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib.replaying.new_stack.connector import EncodableObservations, encodable_space
 from rlrecord.rllib.replaying.new_stack.feed import LEARNER_BATCHES_ITSELF
-from rlrecord.rllib.replaying.new_stack.needs import check_offline
 from rlrecord.rllib.replaying.new_stack.offline_data import SPACES_KEY, ReplayData
 from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
-from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 
 #: An observation space and an action space, of which either may be unknown.
 Spaces = tuple[Any, Any]

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
-from rlrecord.rllib.replaying.values import NEW_STACK_OBSERVATIONS, flat_size, flatten, map_leaves
+from rlrecord.spaces.forms import NEW_STACK_OBSERVATIONS, flat_size, flatten, map_leaves
 
 
 def encodable_space(space: Any) -> Any:

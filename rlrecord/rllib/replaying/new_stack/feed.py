@@ -18,13 +18,13 @@ from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord.format.batch import Id
-from rlrecord.rllib.replaying.new_stack.steps import DISCOUNT, END, RETURNS, Columns
-from rlrecord.rllib.replaying.values import OBSERVATION_KEYS
+from rlrecord.replaying.steps import DISCOUNT, END, RETURNS, BatchColumns
+from rlrecord.spaces.forms import OBSERVATION_KEYS
 
 #: Whether a learner asks its iterator for columns. In older versions of Ray it asks for finished batches.
 LEARNER_BATCHES_ITSELF = "minibatch_size" in inspect.signature(MiniBatchRayDataIterator).parameters
 
-_FEEDS: "weakref.WeakValueDictionary[str, Feed]" = weakref.WeakValueDictionary()
+_FEEDS: "weakref.WeakValueDictionary[str, LearnerFeed]" = weakref.WeakValueDictionary()
 
 
 class Supply(NamedTuple):
@@ -35,12 +35,12 @@ class Supply(NamedTuple):
         episodes: Whether the batches are trajectories for the learner's connectors.
     """
 
-    start: Callable[[], Iterator[Columns]]
+    start: Callable[[], Iterator[BatchColumns]]
     final_observations: Any
     episodes: bool
 
 
-class Feed:
+class LearnerFeed:
     """A batch is made when the learner asks for it, so its value targets come from the latest weights."""
 
     def __init__(self, learner: Any, supplies: Mapping[Id, Supply]) -> None:
@@ -48,7 +48,7 @@ class Feed:
         self._supplies = supplies
         self._batches = {module_id: supply.start() for module_id, supply in supplies.items()}
 
-    def columns(self) -> dict[Id, Columns]:
+    def columns(self) -> dict[Id, BatchColumns]:
         """The next batch of each module, as tensors on the learner's device."""
         found = {}
         for module_id, batches in self._batches.items():
@@ -70,7 +70,7 @@ class Feed:
     def _device(self) -> Any:
         return self._learner._device
 
-    def _completed(self, module_id: Id, batch: Columns) -> Columns:
+    def _completed(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         module = self._learner.module[module_id].unwrapped()
         if END in batch:
             discount, end = batch.pop(DISCOUNT), batch.pop(END)
@@ -87,9 +87,9 @@ class Feed:
             tensors["state_in"] = self._initial_state(module, len(batch["seq_lens"]))
         return tensors
 
-    def _tensors(self, module: Any, batch: Columns) -> Columns:
+    def _tensors(self, module: Any, batch: BatchColumns) -> BatchColumns:
         """Images travel as bytes as far as the device, also for a module that takes floats."""
-        tensors: Columns = convert_to_torch_tensor(batch, device=self._device)
+        tensors: BatchColumns = convert_to_torch_tensor(batch, device=self._device)
         if isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32:
             tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if key in tensors}
         return tensors
@@ -107,13 +107,13 @@ class Feed:
         state = convert_to_torch_tensor(module.get_initial_state(), device=self._device)
         return tree.map_structure(lambda one: one.expand(count, *one.shape).contiguous(), state)
 
-    def _connected(self, module_id: Id, batch: Columns) -> Columns:
+    def _connected(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         learner = self._learner
         episodes = list(_episodes(batch, module_id if learner.config.is_multi_agent else None))
         by_module = learner._learner_connector(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
         )
-        tensors: Columns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
+        tensors: BatchColumns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
         return tensors
 
 
@@ -129,12 +129,12 @@ class FeedHandle:
 
     def attach(self, learner: Any, supplies: Mapping[Id, Supply]) -> None:
         """In the learner's process. The feed lives as long as the learner."""
-        _FEEDS[self.name] = learner._rlrecord_feed = Feed(learner, supplies)
+        _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner, supplies)
 
     def batch(self) -> Any:
         return _FEEDS[self.name].batch()
 
-    def iter_torch_batches(self, **options: Any) -> Iterator[dict[Id, Columns]]:
+    def iter_torch_batches(self, **options: Any) -> Iterator[dict[Id, BatchColumns]]:
         while True:
             yield _FEEDS[self.name].columns()
 
@@ -144,7 +144,7 @@ class FeedHandle:
             yield _finalize_fn({"batch": [self.batch()]})
 
 
-def _episodes(batch: Columns, module_id: Id | None) -> Iterator[Any]:
+def _episodes(batch: BatchColumns, module_id: Id | None) -> Iterator[Any]:
     """An episode for each trajectory, or for each stretch of one that has gaps."""
     bounds = np.cumsum([0, *batch["lengths"]])
     if "t" in batch:

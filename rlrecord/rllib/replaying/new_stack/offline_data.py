@@ -12,14 +12,14 @@ from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
-from rlrecord.rllib.replaying import checks
+from rlrecord.replaying import checks
+from rlrecord.replaying.needs import ModuleNeeds, check_trainable, module_needs
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.steps import ModuleSteps
 from rlrecord.rllib.replaying.new_stack.connector import as_floats
 from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
-from rlrecord.rllib.replaying.new_stack.needs import Needs, check_trainable, needs_of
-from rlrecord.rllib.replaying.new_stack.steps import ModuleSteps
-from rlrecord.rllib.replaying.new_stack.stream import Stream
-from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
-from rlrecord.rllib.replaying.values import NEW_STACK_OBSERVATIONS, Converter, ValueForm
+from rlrecord.rllib.replaying.new_stack.stream import LearnerStream
+from rlrecord.spaces.forms import NEW_STACK_OBSERVATIONS, Converter, ValueForm
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
 SPACES_KEY = "rlrecord_spaces"
@@ -28,7 +28,7 @@ SPACES_KEY = "rlrecord_spaces"
 class _Module(NamedTuple):
     scan: Scan
     config: Any
-    needs: Needs
+    needs: ModuleNeeds
     stored: ValueForm
 
 
@@ -88,7 +88,9 @@ class ReplayData(OfflineData):
             ranks = range(len(learners))
             starts: list[Any]
             if is_remote and not needs.episodes:
-                starts = [Stream(steps, rank, len(ranks), shared_seed, seed is not None, budget) for rank in ranks]
+                starts = [
+                    LearnerStream(steps, rank, len(ranks), shared_seed, seed is not None, budget) for rank in ranks
+                ]
             else:
                 # Whole trajectories span row groups, so each learner reads its own shard of them.
                 batches = functools.partial(steps.batches, seed=seed, memory_budget=budget, world_size=len(ranks))
@@ -115,7 +117,7 @@ def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
     modules = {}
     for module_id, own in scans.items():
         module_config = config.get_config_for_module(module_id)
-        needs = needs_of(module_config)
+        needs = module_needs(module_config)
         checks.check_columns(own, dict.fromkeys(needs.required, needs.algorithm))
         if "rewards" in needs.required:
             checks.check_one_step(own, needs.algorithm)

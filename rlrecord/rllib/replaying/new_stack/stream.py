@@ -17,8 +17,8 @@ import tree
 from ray.data import ExecutionResources
 
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.rllib.ray_data import RowGroupDatasource
-from rlrecord.rllib.replaying.new_stack.steps import Columns, ModuleSteps, full_batches
+from rlrecord.ray_data.datasource import RowGroupDatasource
+from rlrecord.replaying.steps import BatchColumns, ModuleSteps, full_batches
 
 #: Ray Data takes a moment to start each pass, so a small share is repeated until it has this many batches.
 _LEAST_BATCHES = 256
@@ -31,7 +31,7 @@ Share = Mapping[Any, range]
 
 
 @dataclass(frozen=True)
-class Stream:
+class LearnerStream:
     """One learner's batches, without end. Call it in that learner's process.
 
     An item travels as one fixed-size record, which Ray shuffles with a single copy whatever its nesting.
@@ -48,7 +48,7 @@ class Stream:
     is_ordered: bool
     memory_budget: int
 
-    def __call__(self) -> Iterator[Columns]:
+    def __call__(self) -> Iterator[BatchColumns]:
         steps = self.steps
         share = share_of(steps.scan.chunks, self.rank, self.world_size, self.seed)
         chunks = [chunk for chunk in steps.scan.chunks if chunk.key in share]
@@ -110,12 +110,12 @@ def _fetched(reference: Any) -> tuple[ModuleSteps, Share]:
     return work
 
 
-def _unpacked(table: pa.Table, example: Columns) -> Columns:
+def _unpacked(table: pa.Table, example: BatchColumns) -> BatchColumns:
     dtype, packed = _record_dtype(example), table.column(0).combine_chunks()
     records = np.frombuffer(packed.buffers()[1], dtype, len(packed), packed.offset * dtype.itemsize)
-    batch: Columns = tree.unflatten_as(example, [records[name].copy() for name in dtype.names or ()])
+    batch: BatchColumns = tree.unflatten_as(example, [records[name].copy() for name in dtype.names or ()])
     return batch
 
 
-def _record_dtype(items: Columns) -> np.dtype[np.void]:
+def _record_dtype(items: BatchColumns) -> np.dtype[np.void]:
     return np.dtype([(str(i), rows.dtype, rows.shape[1:]) for i, rows in enumerate(tree.flatten(items))])

@@ -6,10 +6,10 @@ from typing import Any
 from ray.rllib.policy.policy import PolicySpec
 
 from rlrecord.dataset.scan import Scan
-from rlrecord.rllib.replaying.checks import dataset_spaces, match_policies, require_spaces
+from rlrecord.replaying.checks import dataset_spaces, match_policies, require_spaces
+from rlrecord.replaying.source import ReplaySource
 from rlrecord.rllib.replaying.old_stack.marwil_faults import allow_several_policies
 from rlrecord.rllib.replaying.old_stack.reader import input_of
-from rlrecord.rllib.replaying.source import ReplaySource
 
 
 def replay_old_stack(config: Any, source: ReplaySource) -> None:

@@ -11,18 +11,18 @@ import tree
 from gymnasium import spaces
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
-from rlrecord.format.dtypes import Array
+from rlrecord.replaying import checks as replay_checks
 from rlrecord.rllib.batches import to_rllib
-from rlrecord.rllib.replaying import checks as replay_checks
-from rlrecord.rllib.replaying import values as replay_values
 from rlrecord.rllib.replaying.old_stack.marwil_faults import bootstrap_truncation
-from rlrecord.rllib.replaying.old_stack.needs import Needs, needs_of
+from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds, policy_needs
 from rlrecord.rllib.replaying.old_stack.views import with_views
-from rlrecord.rllib.replaying.values import OLD_STACK_ACTIONS, OLD_STACK_OBSERVATIONS, Converter, ValueForm
+from rlrecord.spaces import forms as replay_values
+from rlrecord.spaces.forms import OLD_STACK_ACTIONS, OLD_STACK_OBSERVATIONS, Converter, ValueForm
 
 Unit = Literal["step", "trajectory"]
 
@@ -88,11 +88,11 @@ class WrittenBatches:
                     yield from (to_rllib(held[index]) for index in random.permutation(len(held)))
 
 
-class Feed:
+class ReaderFeed:
     """Shuffled steps or trajectories of one policy, with the values as they were recorded."""
 
-    def __init__(self, scan: Scan, reading: Reading, needs: Needs | None = None) -> None:
-        needs = needs or Needs({}, _step_keys(scan), prefers_order=True)
+    def __init__(self, scan: Scan, reading: Reading, needs: PolicyNeeds | None = None) -> None:
+        needs = needs or PolicyNeeds({}, _step_keys(scan), prefers_order=True)
         if reading.unit == "step" and needs.order_user:
             raise ConfigError(
                 f"Expected whole trajectories, since {needs.order_user} needs steps in order; found unit='step'. "
@@ -158,12 +158,12 @@ class Feed:
         columns["eps_id"] = np.repeat(np.array(ids, np.int64), lengths)
 
 
-class PolicyFeed(Feed):
+class PolicyFeed(ReaderFeed):
     """What a policy's own sampler would have given it, had it taken the recorded steps."""
 
     def __init__(self, scan: Scan, reading: Reading, policy: Any) -> None:
         self._policy = policy
-        self._needs = needs = needs_of(policy, scan)
+        self._needs = needs = policy_needs(policy, scan)
         if needs.sums_rewards:
             replay_checks.check_one_step(scan, needs.sums_rewards)
         if needs.order_user:

@@ -13,8 +13,8 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.policy.torch_mixins import ValueNetworkMixin
 from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
 
+from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError
-from rlrecord.rllib.hooks import around
 
 _MARK = "rlrecord_trains_several_policies"
 

@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 from rlrecord.dataset.scan import Scan
-from rlrecord.rllib.replaying.checks import steps_without
+from rlrecord.replaying.checks import steps_without
 from rlrecord.rllib.replaying.old_stack.views import history_views
 
 #: What a loss such as PPO's takes from the policy that acted.
 _ACTING_COLUMNS = ("action_logp", "action_dist_inputs", "vf_preds")
 
 
-class Needs(NamedTuple):
+class PolicyNeeds(NamedTuple):
     """No other columns than these are decoded.
 
     Attributes:
@@ -34,7 +34,7 @@ class Needs(NamedTuple):
     clips_actions: bool = False
 
 
-def needs_of(policy: Any, scan: Scan) -> Needs:
+def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     config, views = policy.config, policy.view_requirements
     # A policy's config is a plain dict, which no longer says whose it is.
     is_marwil, is_cql = "bc_logstd_coeff" in config, "min_q_weight" in config
@@ -77,7 +77,7 @@ def needs_of(policy: Any, scan: Scan) -> Needs:
         or (folder or "postprocess_inputs" if postprocess else "")
         or ("the model" if history else "")
     )
-    return Needs(
+    return PolicyNeeds(
         required,
         tuple(key for key in dict.fromkeys(optional) if key not in history),
         order_user,

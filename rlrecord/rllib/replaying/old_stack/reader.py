@@ -11,10 +11,10 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
-from rlrecord.rllib.replaying.checks import match_policies
-from rlrecord.rllib.replaying.old_stack.feeds import Feed, PolicyFeed, Reading, Unit, WrittenBatches
+from rlrecord.replaying.checks import match_policies
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReaderFeed, Reading, Unit, WrittenBatches
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
-from rlrecord.rllib.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.storage.listing import Paths
 
 _OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
@@ -75,7 +75,7 @@ class ParquetReader(InputReader):
             columns=columns,
         )
         self._written = WrittenBatches(self._scan, reading)
-        self._feeds: dict[Id, Feed] = {}
+        self._feeds: dict[Id, ReaderFeed] = {}
         if worker is not None:
             check_policy_count(worker)
             self._feeds = {name: PolicyFeed(scan, reading, worker.policy_map[name]) for name, scan in scans.items()}
@@ -88,7 +88,7 @@ class ParquetReader(InputReader):
                 "input_=rlrecord.input_from(path), or turn postprocess_inputs off."
             )
         elif unit is not None or self._written.has_episodes:
-            self._feeds = {name: Feed(scan, reading) for name, scan in scans.items()}
+            self._feeds = {name: ReaderFeed(scan, reading) for name, scan in scans.items()}
             self._is_single = list(scans) == [DEFAULT_POLICY]
 
     def next(self) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import tree
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from rlrecord.format.dtypes import Array
+from rlrecord.common.arrays import Array
 
 
 def history_views(policy: Any) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Making a new dataset that appears whole or not at all."""

@@ -1,0 +1,28 @@
+"""Idioms on NumPy arrays."""
+
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+
+def object_array(items: list[Any]) -> Array:
+    """A one-dimensional array of exactly these objects, even if they are sequences."""
+    return np.fromiter(items, dtype=object, count=len(items))
+
+
+def changes(*keys: Array) -> Array:
+    """Which elements differ from the one before in any key. The first does."""
+    differs = np.zeros(len(keys[0]), bool)
+    differs[:1] = True
+    for key in keys:
+        differs[1:] |= key[1:] != key[:-1]
+    return differs
+
+
+def ranges(starts: Array, counts: Array) -> Array:
+    """`arange(start, start + count)` for each pair, end to end."""
+    counts = counts.astype(np.int64)
+    joined: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+    return joined

@@ -1,0 +1,80 @@
+"""A dataset's selection as plain data, which is how a `Dataset` is pickled, also into RLlib's checkpoints.
+
+Checkpoints outlive releases, so keys may be added to this dict, but none may change:
+
+    name                                 what was opened, for messages
+    policies, agents, phases, iterations the wanted ones, or None for all
+    sources                              for each file, and for each policy in each journal, in the scan's order:
+        location, size                   see `Location.to_plain`; the size of a file
+        journal                          see `Segment.to_plain`, since a journal is removed once sealed; else None
+        policy                           the policy's id as text
+        groups                           which row groups of a file could be read
+        kept                             a bit for each of those rows, in written order; None without a filter on rows
+"""
+
+from typing import Any
+
+import numpy as np
+
+from rlrecord.dataset.chunk import Chunk, Selection
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.value_filters import KeptRows
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.footers import open_files
+from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.listing import Listed
+from rlrecord.storage.source import Source
+
+_BY_CONTEXT = ("policies", "agents", "phases", "iterations")
+
+
+def scan_to_plain(scan: Scan) -> dict[str, Any]:
+    by_source: dict[tuple[Location, str], list[Chunk]] = {}
+    for source, group in scan.groups:
+        chunk = Chunk(source, group, Selection(row_filters=scan.selection.row_filters))
+        by_source.setdefault((source.location, str(chunk.policy_id)), []).append(chunk)
+    sources, journals = [], {}
+    for (location, policy), chunks in by_source.items():
+        source = chunks[0].source
+        if isinstance(source, SegmentFile) and location not in journals:
+            journals[location] = source.segment.to_plain()
+        masks = (np.ones(chunk.rows, bool) if chunk.mask is None else chunk.mask for chunk in chunks)
+        sources.append(
+            {
+                "location": location.to_plain(),
+                "size": source.size,
+                "journal": journals.get(location),
+                "policy": policy,
+                "groups": [chunk.group for chunk in chunks],
+                "kept": np.packbits(np.concatenate([*masks])).tobytes() if scan.selection.row_filters else None,
+            }
+        )
+    wanted = {key: None if (ids := getattr(scan.selection, key)) is None else list(ids) for key in _BY_CONTEXT}
+    return {"name": scan.name, **wanted, "sources": sources}
+
+
+def scan_from_plain(plain: dict[str, Any]) -> Scan:
+    """Reads the files' footers again."""
+    sealed = [entry for entry in plain["sources"] if entry["journal"] is None]
+    files = iter(
+        open_files([Listed(Location.from_plain(entry["location"]), entry["size"], None) for entry in sealed], None)
+    )
+    groups: list[tuple[Source, int]] = []
+    bits: dict[Any, Any] = {}
+    for entry in plain["sources"]:
+        file = next(files) if entry["journal"] is None else None
+        chunks = _of_journal(entry) if file is None else [Chunk(file, group) for group in entry["groups"]]
+        groups += [(chunk.source, chunk.group) for chunk in chunks]
+        if entry["kept"] is not None:
+            masks = np.split(np.unpackbits(np.frombuffer(entry["kept"], np.uint8)), np.cumsum([c.rows for c in chunks]))
+            bits |= {chunk.key: np.packbits(mask) for chunk, mask in zip(chunks, masks, strict=False) if mask.any()}
+    is_filtered = any(entry["kept"] is not None for entry in plain["sources"])
+    wanted = {key: plain[key] for key in _BY_CONTEXT}
+    return Scan(groups, name=plain["name"]).narrow(**wanted, row_filter=KeptRows(bits) if is_filtered else None)
+
+
+def _of_journal(entry: dict[str, Any]) -> list[Chunk]:
+    """Another release may lay a journal out in other row groups, but its rows keep their order."""
+    segment = Segment.from_plain(Location.from_plain(entry["location"]), *entry["journal"])
+    files = [file for file in segment.files() if str(file.footer.policy_id) == entry["policy"]]
+    return [Chunk(file, group) for file in files for group in range(len(file.groups))]

@@ -1,0 +1,59 @@
+"""Frames as plain Python values, a chunk at a time, for printing and for text files."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import infos, tables
+from rlrecord.dataset.tables.frames import Frame
+from rlrecord.dataset.tables.typed import cast_typed
+
+#: The values of some rows under each column's name, with None where a row has none.
+ValueBlock = dict[str, list[Any]]
+
+#: About how many numbers a block holds. As Python objects they take many times the memory of an array.
+_BLOCK_VALUES = 2**18
+
+
+def step_blocks(scan: Scan, columns: Iterable[str] | None) -> tuple[list[str], Iterator[ValueBlock]]:
+    """The names and the rows of `to_pandas`. Arrays stay arrays."""
+    frame = Frame(scan, columns)
+    types = frame.key_types()
+    names = frame.names(types)
+
+    def blocks() -> Iterator[ValueBlock]:
+        for _, chunk in each_chunk(scan.chunks, "Reading"):
+            flat, expanded = tables.chunk_table(chunk, frame.flat), infos.expand(chunk, frame.prefixes)
+            found: dict[str, Any] = dict(zip(flat.column_names, flat.columns, strict=True))
+            found |= {name: cast_typed(expanded.get(name), kind, chunk.rows) for name, kind in types.items()}
+            found |= frame.read_cells(chunk)
+            step = max(1, _BLOCK_VALUES // (1 + len(names) + sum(getattr(found[n][0], "size", 1) for n in frame.cells)))
+            for start in range(0, chunk.rows, step):
+                yield {name: _values(found[name][start : start + step]) for name in names}
+
+    return names, blocks()
+
+
+def frame_block(frame: Any) -> ValueBlock:
+    """Of a pandas frame."""
+    return {name: column.astype(object).where(column.notna(), None).tolist() for name, column in frame.items()}
+
+
+def block_rows(block: ValueBlock) -> Iterator[tuple[Any, ...]]:
+    return zip(*block.values(), strict=True)
+
+
+def _values(column: Any) -> list[Any]:
+    if not isinstance(column, pa.Array | pa.ChunkedArray):
+        return list(column)
+    if pa.types.is_timestamp(column.type):
+        # A batch has one time, so there are few to format.
+        times = column.cast(pa.timestamp("us")).combine_chunks().dictionary_encode()
+        texts = [f"{time.isoformat(timespec='microseconds')}Z" for time in times.dictionary.to_pylist()]
+        return [texts[code] for code in times.indices.to_numpy().tolist()]
+    is_simple = not column.null_count and not pa.types.is_nested(column.type)
+    values: list[Any] = column.to_numpy(zero_copy_only=False).tolist() if is_simple else column.to_pylist()
+    return values

@@ -1,0 +1,116 @@
+"""Infos as typed columns, one for each key: `new_infos.outcome.score`."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlrecord.common.arrays import Array
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables.typed import as_text, common_type, typed, witnesses
+from rlrecord.errors import QueryError
+from rlrecord.format.decode import decode_column
+from rlrecord.format.layout import NOTES_PREFIX
+from rlrecord.format.leaves import INFO_COLUMNS
+
+Expanded = dict[str, pa.Array]
+
+_MOST_KEYS_LISTED = 100
+
+
+def is_info(name: str) -> bool:
+    return name.partition(".")[0] in INFO_COLUMNS
+
+
+def is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith(f"{prefix}.")
+
+
+def expand(chunk: Chunk, prefixes: Collection[str], rows: Array | None = None) -> Expanded:
+    """The keys at or under these names that the selected rows have, or those of them in `rows`."""
+    stored = [column for name, column in chunk.footer.columns.items() if _may_hold(name, prefixes)]
+    if not stored:
+        return {}
+    arrays = chunk.arrow(prefix + column.name for column in stored for prefix in ("", NOTES_PREFIX))
+    if rows is not None:
+        arrays = {name: array.take(rows) for name, array in arrays.items()}
+    found: dict[str, list[Any]] = {}
+    for column in stored:
+        if column.encoding != "json":
+            # An info that was written as a dict of arrays has a stored column for each key.
+            present = arrays[column.name].is_valid().to_pylist()
+            values = decode_column(arrays, column)
+            _add(found, column.name, [row if has else None for row, has in zip(values, present, strict=True)])
+        elif pc.any(pc.not_equal(arrays[column.name], "{}")).as_py():
+            _spread(decode_column(arrays, column).tolist(), column.name, prefixes, found)
+    return {name: typed(values) for name, values in found.items() if any(is_under(name, p) for p in prefixes)}
+
+
+def key_types(pieces: Iterable[Expanded]) -> dict[str, pa.DataType]:
+    """A type for each key that any piece has, in the order in which they appear."""
+    found: dict[str, list[list[Any]]] = {}
+    for piece in pieces:
+        for name, array in piece.items():
+            found.setdefault(name, []).append(witnesses(array))
+    return {name: common_type(own) for name, own in found.items()}
+
+
+def scan_key_types(scan: Scan, prefixes: Collection[str]) -> dict[str, pa.DataType]:
+    chunks = scan.chunks if prefixes else []
+    return key_types(expand(chunk, prefixes) for _, chunk in each_chunk(chunks, "Reading infos"))
+
+
+def with_absent_keys(scan: Scan, prefixes: Iterable[str], types: dict[str, pa.DataType]) -> dict[str, pa.DataType]:
+    """Add the keys that were asked for and that only unselected rows have. One that no row has is a mistake."""
+    whole = Scan(scan.groups, name=scan.name)
+    for prefix in prefixes:
+        if prefix not in INFO_COLUMNS and not any(is_under(name, prefix) for name in types):
+            found = next(filter(None, (expand(chunk, [prefix]) for chunk in whole.chunks)), None)
+            if found is None:
+                raise unknown_key(prefix, list(scan_key_types(whole, INFO_COLUMNS)))
+            types = types | key_types([found])
+    return types
+
+
+def unknown_key(name: str, known: Sequence[str]) -> QueryError:
+    more = f", and {len(known) - _MOST_KEYS_LISTED} more" if len(known) > _MOST_KEYS_LISTED else ""
+    listed = f"The keys are: {', '.join(known[:_MOST_KEYS_LISTED])}{more}" if known else "They have no keys"
+    return QueryError(f"The infos have no key {name!r}. {listed}.")
+
+
+def _may_hold(name: str, prefixes: Collection[str]) -> bool:
+    return any(is_under(name, prefix) or is_under(prefix, name) for prefix in prefixes)
+
+
+def _spread(values: list[Any], name: str, prefixes: Collection[str], found: dict[str, list[Any]]) -> None:
+    kinds = set(map(type, values))
+    dict_kinds = {kind for kind in kinds if issubclass(kind, dict)}
+    if not dict_kinds:
+        if kinds != {type(None)} or name not in INFO_COLUMNS:
+            _add(found, name, values)
+        return
+    if kinds - dict_kinds - {type(None)}:
+        _add(found, name, [None if isinstance(value, dict) else value for value in values])
+    nothing: dict[Any, Any] = {}
+    rows = values if kinds == dict_kinds else [value if isinstance(value, dict) else nothing for value in values]
+    keys: dict[Any, Any] = {}
+    for row in rows:
+        keys.update(row)
+    for key in keys:
+        inner = f"{name}.{as_text(key)}"
+        if _may_hold(inner, [prefix.rstrip("~") for prefix in prefixes]) or inner in prefixes:
+            _spread([row.get(key) for row in rows], inner, prefixes, found)
+
+
+def _add(found: dict[str, list[Any]], name: str, values: list[Any]) -> None:
+    """Keys such as `1` and `"1"` share a column, unless a row has both."""
+    while name in found:
+        pairs = list(zip(found[name], values, strict=True))
+        if all(old is None or new is None for old, new in pairs):
+            values = [old if new is None else new for old, new in pairs]
+            break
+        name += "~"
+    found[name] = values

@@ -1,0 +1,129 @@
+"""A scan's rows as one Arrow table or one set of NumPy arrays, whatever their files' schemas."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from rlrecord.common.arrays import Array, object_array
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import QueryError
+from rlrecord.format.columns import CONTEXT_FIELDS, Column, merge_column
+from rlrecord.format.decode import missing_rows
+from rlrecord.format.dtypes import cast, parse_dtype
+
+_masked_concatenate: Callable[[Sequence[Array]], Array] = np.ma.concatenate
+_CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
+
+
+def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
+    """For each of these written columns, one description that fits all the scan's files."""
+    common: dict[str, Column] = {}
+    for name in names:
+        found: dict[Column, str] = {}
+        for source in scan.sources:
+            if name in source.footer.columns:
+                found.setdefault(source.footer.columns[name], str(source.footer.policy_id))
+        for column in found:
+            merged = _merge(common.get(name, column), column)
+            if merged is None:
+                raise _incompatible(name, found)
+            common[name] = merged
+        if name in common and not all(name in source.footer.columns for source in scan.sources):
+            common[name] = common[name].nullable()
+    return common
+
+
+def table_schema(columns: dict[str, Column], names: Sequence[str]) -> pa.Schema:
+    return pa.schema(
+        [(n, columns[n].arrow_type if n in columns else _CONTEXT_TYPES.get(n, pa.string())) for n in names]
+    )
+
+
+def chunk_table(chunk: Chunk, schema: pa.Schema) -> pa.Table:
+    """A chunk's selected rows in a schema from `table_schema`, with nulls for the columns that it lacks."""
+    arrays = chunk.arrow(schema.names)
+    columns = [_cast(arrays[f.name], f, chunk) if f.name in arrays else pa.nulls(chunk.rows, f.type) for f in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def to_arrow(scan: Scan, names: Sequence[str]) -> pa.Table:
+    schema = table_schema(common_columns(scan, names), names)
+    return pa.concat_tables([chunk_table(chunk, schema) for chunk in scan.chunks] or [schema.empty_table()])
+
+
+def chunk_arrays(chunk: Chunk, columns: dict[str, Column], names: Sequence[str]) -> dict[str, Array]:
+    """A chunk's selected rows in the dtypes and shapes from `common_columns`. They may be read-only."""
+    arrays = chunk.numpy(names)
+    for name, column in columns.items():
+        if name in names:
+            own = chunk.footer.columns.get(name)
+            arrays[name] = (
+                missing_rows(column, chunk.rows) if own is None else _conform(arrays[name], own, column, chunk)
+            )
+    return {name: arrays[name] for name in names}
+
+
+def concatenate(pieces: Sequence[Array]) -> Array:
+    """A new array of all the pieces, masked if any is."""
+    joined: Array = (
+        _masked_concatenate(pieces)
+        if any(map(np.ma.is_masked, pieces))
+        else np.concatenate([np.asarray(p) for p in pieces])
+    )
+    return joined
+
+
+def to_arrays(scan: Scan, names: Sequence[str]) -> dict[str, Array]:
+    """By column name, with the leaves of nested values side by side."""
+    columns = common_columns(scan, names)
+    if not scan.chunks:
+        empty = table_schema({}, [name for name in names if name not in columns]).empty_table()
+        return {n: np.asarray(missing_rows(columns[n], 0)) if n in columns else empty[n].to_numpy() for n in names}
+    pieces = [chunk_arrays(chunk, columns, names) for chunk in scan.chunks]
+    return {name: concatenate([piece.pop(name) for piece in pieces]) for name in names}
+
+
+def _merge(a: Column, b: Column) -> Column | None:
+    for text, other in ((a, b), (b, a)):
+        # One of RLlib's API stacks numbers its episodes and the other names them.
+        if text.encoding == "text" and other.encoding == "scalar" and other.stored.endswith("int64"):
+            return text
+    # Whether ints fit a float is checked as they are read.
+    return merge_column(a, replace(b, per=a.per), lambda name: True)
+
+
+def _incompatible(name: str, found: dict[Column, str]) -> QueryError:
+    def show(column: Column) -> str:
+        return f"{column.encoding if column.dtype == 'object' else column.dtype}{list(column.shape) or ''}"
+
+    kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in found.items())
+    choose = "Choose one with filter(policy_id=...)" if len(set(found.values())) > 1 else "Read it with batches()"
+    return QueryError(
+        f"The column {name!r} has types that fit no one table: {kinds}. {choose}, or leave the column out."
+    )
+
+
+def _cast(array: pa.Array, field: pa.Field, chunk: Chunk) -> pa.Array:
+    try:
+        return array if array.type == field.type else array.cast(field.type)
+    except pa.ArrowInvalid as error:
+        raise QueryError(
+            f"The column {field.name!r} is {field.type} in some files, which cannot hold its values in "
+            f"{chunk.source.location} ({error}). Filter to one policy, or read it with batches()."
+        ) from error
+
+
+def _conform(rows: Array, own: Column, common: Column, chunk: Chunk) -> Array:
+    if (own.dtype, own.shape) == (common.dtype, common.shape) or own.dtype == "object":
+        return rows
+    if common.encoding == "text":
+        return object_array([None if row is None else str(row) for row in rows.tolist()])
+    dtype = parse_dtype(common.dtype)
+    if dtype.kind == "f" and own.dtype.endswith("int64"):
+        _cast(chunk.arrow([own.name])[own.name], pa.field(own.name, common.arrow_type), chunk)
+    if not common.is_ragged:
+        return rows.astype(dtype) if np.ma.isMaskedArray(rows) else cast(rows, dtype)
+    return object_array([None if row is None or np.ma.is_masked(row) else cast(np.asarray(row), dtype) for row in rows])

@@ -1,0 +1,1 @@
+"""Which rows make one trajectory, and the queries that need to know."""

@@ -1,0 +1,105 @@
+"""One multi-agent episode as arrays of steps by agents."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlrecord.common.arguments import ColumnNames
+from rlrecord.common.arrays import Array, ranges
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import tables
+from rlrecord.dataset.tables.frames import as_cells
+from rlrecord.dataset.trajectories.episodes import NamedArrays, written_names
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.windows import spread
+from rlrecord.dataset.value_filters import by_eps_id
+from rlrecord.errors import QueryError
+from rlrecord.format.batch import Id
+from rlrecord.format.decode import nest
+
+#: Past this many steps at which nobody acted, they are left out.
+_MOST_IDLE_STEPS = 10**6
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JointEpisode(NamedArrays):
+    """Each column is `[steps, agents, ...]`, with zeros or None where `mask` is false.
+
+    A column whose shape differs between agents is `[steps, agents]`, and holds each one's array.
+
+    Attributes:
+        agents: In the order in which they first acted.
+        steps: The env's number of each step.
+        mask: `[steps, agents]`, true where the agent acted.
+    """
+
+    eps_id: Id
+    agents: list[Id | None]
+    steps: Array
+    mask: Array
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __repr__(self) -> str:
+        return f"<JointEpisode {self.eps_id!r}: {len(self)} steps of agents {self.agents}; {', '.join(self.columns)}>"
+
+
+def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
+    names = written_names(whole) if columns is None else whole.resolve(columns)
+    scan = by_eps_id(whole, [eps_id])
+    index = index_trajectories(scan)
+    if not len(index):
+        raise QueryError(f"The dataset has no episode {eps_id!r}. summary() lists those that it has.")
+    scan = Scan([(chunk.source, chunk.group) for chunk in scan.chunks if chunk.rows], scan.selection, scan.name)
+    names = [name for name in names if name in scan.names]
+    step = _env_steps(scan, index)
+    agents, agent = _agents(index, step)
+    steps = np.unique(step)
+    if steps[-1] - steps[0] < len(steps) + _MOST_IDLE_STEPS:
+        steps = np.arange(steps[0], steps[-1] + 1)
+    places = np.searchsorted(steps, step), agent
+    mask = np.zeros((len(steps), len(agents)), bool)
+    mask[places] = True
+    if mask.sum() < len(step):
+        raise QueryError(
+            f"Several episodes have the id {eps_id!r}, or an agent has a step twice. Filter to one first, as in "
+            "filter(where={'writer_id': ...}); summary() has each trajectory's writer."
+        )
+    arrays = {name: spread(_read(scan, name), places, mask.shape) for name in names}
+    described = {name: column for source in scan.sources for name, column in source.footer.columns.items()}
+    return JointEpisode(nest(arrays, described), index.eps_id[0].as_py(), agents, steps, mask)
+
+
+def _env_steps(scan: Scan, index: Trajectories) -> Array:
+    """Each row's `env_t`, or else the `t` that it had before conversion, or else its `t`."""
+    t = ranges(index.fragments.t, index.fragments.rows)
+    name = next((name for name in ("env_t", "source_t") if name in scan.names), None)
+    if name is None:
+        return t
+    env_t = tables.to_arrays(scan, [name])[name].reshape(len(t))
+    return np.where(np.ma.getmaskarray(env_t), t, np.ma.getdata(env_t)).astype(np.int64)
+
+
+def _agents(index: Trajectories, step: Array) -> tuple[list[Id | None], Array]:
+    """The agents, and each row's index among them. One that changes its policy stays one agent."""
+    ids = [actor.agent_index if actor.agent_id is None else actor.agent_id for actor in index.actors]
+    if all(one is None for one in ids) and len({actor.policy_id for actor in index.actors}) > 1:
+        ids = [actor.policy_id for actor in index.actors]
+    actor = np.repeat(index.fragments.actor, index.fragments.rows)
+    arrival = {code: step[actor == code].min() for code in np.unique(actor).tolist()}
+    order = sorted(arrival, key=lambda code: (arrival[code], not isinstance(ids[code], int), _sortable(ids[code])))
+    agents = list(dict.fromkeys(ids[code] for code in order))
+    return agents, np.array([agents.index(one) if one in agents else -1 for one in ids])[actor]
+
+
+def _sortable(agent: Id | None) -> Id:
+    return "" if agent is None else agent
+
+
+def _read(scan: Scan, name: str) -> Array:
+    try:
+        return tables.to_arrays(scan, [name])[name]
+    except QueryError:
+        pieces = [chunk.numpy([name]).get(name, np.full(chunk.rows, None)) for chunk in scan.chunks]
+        return np.concatenate(list(map(as_cells, pieces)))

@@ -1,0 +1,114 @@
+"""Deciding which fragments make one trajectory.
+
+With `eps_id` and `t`, an actor's fragments of one id are one trajectory, ordered by `t`, whoever wrote
+them. Only env runners are kept apart: their seeded ids recur, and they never share an episode. If some
+steps coincide, the id was used again or steps were stored twice, and each fragment goes to the trajectory
+that it continues.
+
+Without `eps_id` or `t` nothing shows that one writer continued another's work, so each writer's fragments
+are taken in written order and split where a trajectory ends or `t` goes back.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from rlrecord.common.arrays import Array, changes
+from rlrecord.dataset.trajectories.fragments import NO_T, Fragments
+
+
+class Stitched(NamedTuple):
+    """For each fragment.
+
+    Attributes:
+        trajectory: Numbered from 0, in the order in which their last fragments were given.
+        t: Of its first row; counted from the trajectory's start where the data has none.
+        repeats: Whether an earlier trajectory of its actor and `eps_id` has some of its steps.
+    """
+
+    trajectory: Array
+    t: Array
+    repeats: Array
+
+
+def stitch(fragments: Fragments) -> Stitched:
+    count = len(fragments)
+    episode = episode_codes(fragments)
+    has_t = fragments.t != NO_T
+    is_keyed = has_t & (episode >= 0)
+    writer = np.where(is_keyed & ~fragments.stays_with_writer, -1, fragments.writer)
+    order = np.lexsort((np.where(is_keyed, fragments.t, fragments.written_at), has_t, writer, fragments.actor, episode))
+
+    has_t, is_keyed = has_t[order], is_keyed[order]
+    t, rows, ended = fragments.t[order], fragments.rows[order], fragments.ended[order]
+    new_key = changes(episode[order], fragments.actor[order], writer[order], has_t)
+    goes_back, follows, after_end = (np.zeros(count, bool) for _ in range(3))
+    goes_back[1:] = has_t[1:] & (t[1:] < t[:-1] + rows[:-1])
+    follows[1:] = is_keyed[1:] & (t[1:] == t[:-1] + rows[:-1])
+    after_end[1:] = ended[:-1]
+    begins = new_key | goes_back | (after_end & ~follows)
+
+    label, filled, repeats = np.empty(count, np.int64), np.empty(count, np.int64), np.zeros(count, bool)
+    label[order] = np.cumsum(begins) - 1
+    before = np.cumsum(rows, dtype=np.int64) - rows
+    filled[order] = np.where(has_t, t, before - before[begins][label[order]])
+
+    key = np.cumsum(new_key) - 1
+    tangled = np.isin(key, key[goes_back & is_keyed & ~new_key])
+    if tangled.any():
+        indices, key = order[tangled], key[tangled]
+        by_time = np.lexsort((indices, fragments.written_at[indices], key))
+        indices = indices[by_time]
+        own, repeats[indices] = _untangle(fragments.take(indices), key[by_time])
+        label[indices] = count + own
+    return Stitched(_numbered_by_last(label), filled, repeats)
+
+
+def episode_codes(fragments: Fragments) -> Array:
+    """The same number for the same `eps_id`, and -1 for none."""
+    if fragments.eps_id.null_count == len(fragments):
+        return np.full(len(fragments), -1, np.int32)
+    codes: Array = pc.dictionary_encode(fragments.eps_id).indices.fill_null(-1).to_numpy()
+    return codes
+
+
+def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
+    """Label fragments whose steps coincide. They come by key, and then in written order."""
+    labels, repeats = [], []
+    #: Of each trajectory: the `t` that would continue it, or None once it has ended.
+    next_t: list[int | None] = []
+    #: Trajectories by the `t` that they wait for, with their writers; and the one that each writer last added to.
+    waiting: dict[int, dict[int, int]] = {}
+    latest: dict[int, int] = {}
+    reached = NO_T
+    columns = (changes(keys), fragments.writer, fragments.t, fragments.rows, fragments.ended)
+    for is_new_key, writer, t, rows, ended in zip(*(column.tolist() for column in columns), strict=True):
+        if is_new_key:
+            waiting, latest, reached = {}, {}, NO_T
+        candidates = waiting.get(t, {})
+        label = candidates.get(writer)
+        if label is None and writer in latest and (expected := next_t[latest[writer]]) is not None and expected < t:
+            label = latest[writer]
+        if label is None and candidates:
+            label = max(candidates.values())
+        repeats.append(label is None and t < reached)
+        if label is None:
+            label = len(next_t)
+            next_t.append(None)
+        elif (expected := next_t[label]) is not None:
+            waiting[expected] = {other: own for other, own in waiting[expected].items() if own != label}
+        next_t[label] = None if ended else t + rows
+        if not ended:
+            waiting.setdefault(t + rows, {})[writer] = label
+        latest[writer], reached = label, max(reached, t + rows)
+        labels.append(label)
+    return np.array(labels, np.int64), np.array(repeats, bool)
+
+
+def _numbered_by_last(label: Array) -> Array:
+    last = np.full(label.max(initial=-1) + 1, -1)
+    np.maximum.at(last, label, np.arange(len(label)))
+    is_last = last[label] == np.arange(len(label))
+    numbers: Array = (np.cumsum(is_last) - 1)[last[label]]
+    return numbers

@@ -1,0 +1,1 @@
+"""Python objects, such as infos, as JSON text with type notes."""

@@ -1,0 +1,1 @@
+"""Other programs' formats: the sources that `convert` reads, and those that `export` writes."""

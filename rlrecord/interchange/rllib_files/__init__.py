@@ -1,0 +1,1 @@
+"""RLlib's own JSON and Parquet recordings."""

@@ -1,0 +1,1 @@
+"""Parsing the lines and rows of RLlib's files, without running anything that they name."""

@@ -1,0 +1,73 @@
+"""RLlib's packed values: base64 of an LZ4 frame of a pickle."""
+
+import base64
+import binascii
+import contextlib
+import pickle
+from typing import Any
+
+import lz4.frame
+import pyarrow as pa
+
+from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.parsing.pickles import LARGE_BYTES, unpickle
+
+#: How base64 spells the magic number of an LZ4 frame.
+_MAGIC = "BCJNG"
+_SHORTEST = 24
+_CHUNK_BYTES = 2**22
+_SHORT_FRAME_BYTES = 2**16
+_LZ4_MAX_RATIO = 256
+_LZ4 = pa.Codec("lz4")
+
+
+def is_packed(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.startswith(_MAGIC) and len(value) >= _SHORTEST
+    return isinstance(value, bytes) and value.startswith(_MAGIC.encode()) and len(value) >= _SHORTEST
+
+
+def unpack(text: Any, budget: Budget) -> Any:
+    try:
+        data = _decompress(binascii.a2b_base64(text), budget)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise BadRecord(f"a packed value is not base64 of LZ4 ({error})") from None
+    if data[:4] == b"\0\0\0\0":
+        raise BadRecord(
+            "it was packed with pyarrow.serialize, as RLlib did until 2020, and pyarrow has since removed that "
+            "format. With the Ray and pyarrow of that time, write it again with compress_columns=[]"
+        )
+    return unpickle(data, budget)
+
+
+def pack(value: Any) -> str:
+    """As RLlib's `unpack` reads it."""
+    return base64.b64encode(lz4.frame.compress(pickle.dumps(value, protocol=5))).decode()
+
+
+def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
+    stated = lz4.frame.get_frame_info(frame)["content_size"]
+    budget.check(stated)
+    if LARGE_BYTES <= stated <= len(frame) * _LZ4_MAX_RATIO:
+        # pyarrow unpacks in place, into memory that it uses again. What it refuses is judged below.
+        with contextlib.suppress(OSError):
+            whole = memoryview(_LZ4.decompress(frame, stated)).cast("B")
+            budget.spend(stated)
+            return whole
+    if len(frame) < _SHORT_FRAME_BYTES and len(frame) * _LZ4_MAX_RATIO < budget.left:
+        data: bytes = lz4.frame.decompress(frame)
+        budget.spent += len(data)
+        return data
+    # A frame that states its size comes out in one piece. One that understates it is caught like any other.
+    context, rest = lz4.frame.create_decompression_context(), memoryview(frame)
+    chunks: list[bytes] = []
+    while True:
+        room = stated + 1 if stated and not chunks else _CHUNK_BYTES
+        chunk, read, has_ended = lz4.frame.decompress_chunk(context, rest, max_length=room)
+        budget.spend(len(chunk))
+        chunks.append(chunk)
+        if has_ended:
+            return b"".join(chunks)
+        if not chunk and not read:
+            raise ValueError("it ends early")
+        rest = rest[read:]

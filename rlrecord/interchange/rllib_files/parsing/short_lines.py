@@ -1,0 +1,150 @@
+"""A run of short lines as one record.
+
+RLlib writes as little as a step a line. Checking each such line by itself costs more than parsing it, so
+alike lines are checked a column at a time. Only the plainest are: any doubt leaves the run to `RecordReader`,
+a line at a time, which alone decides what is an error. Either way gives the same steps.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+
+from rlrecord.common.arrays import Array
+from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.interchange.rllib_files.columns.arrays import joined, to_array
+from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
+from rlrecord.interchange.rllib_files.columns.nesting import SourcePath
+from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.parsing.json_lines import has_long_ints
+from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
+from rlrecord.interchange.rllib_files.parsing.records import NUMERIC, PolicyRows, SourceRecord, first_scalar
+
+_MULTI_AGENT = operator.itemgetter("type", "count", "policy_batches")
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def read_together(lines: list[bytes], plan: TypePlan, budget: Budget) -> SourceRecord | None:
+    """The steps of all the lines, or None if they have to be read one by one."""
+    try:
+        _require(not has_long_ints(b"".join(lines)))
+        records = list(map(orjson.loads, lines))
+        _require(_types(records) == {dict})
+        if records[0].get("type") == "MultiAgentBatch":
+            batches, env_steps = _by_policy(records)
+        else:
+            _require(all(own.pop("type", None) == "SampleBatch" and "policy_batches" not in own for own in records))
+            batches, env_steps = {DEFAULT_POLICY: records}, None
+        return SourceRecord({key: _Joiner(key, plan, budget).steps(own) for key, own in batches.items()}, env_steps)
+    except (_NotPlain, BadRecord, orjson.JSONDecodeError):
+        return None
+
+
+def _by_policy(records: list[dict[str, Any]]) -> tuple[dict[Id, list[Any]], int]:
+    try:
+        kinds, counts, policies = zip(*map(_MULTI_AGENT, records), strict=True)
+    except KeyError:
+        raise _NotPlain from None
+    _require(kinds.count(kinds[0]) == len(kinds) and _types(policies) == {dict})
+    _require(_types(counts) == {int} and min(counts) >= 0 and max(counts) < limits.MAX_ENV_STEPS)
+    batches: dict[Id, list[Any]] = {}
+    for own in policies:
+        for policy_id, batch in own.items():
+            batches.setdefault(policy_id, []).append(batch)
+    return batches, sum(counts)
+
+
+class _Joiner:
+    """Joins the batches of one policy."""
+
+    def __init__(self, policy_id: Id, plan: TypePlan, budget: Budget) -> None:
+        self._policy_id, self._plan, self._budget = policy_id, plan, budget
+        self._leaves: dict[SourcePath, Any] = {}
+        #: The number of steps in each batch.
+        self._rows: list[int] = []
+
+    def steps(self, batches: list[Any]) -> PolicyRows:
+        columns = _transposed(batches)
+        counted = first_scalar(columns)
+        if counted is None or "seq_lens" in columns or columns.keys().isdisjoint(("obs", "actions", "rewards")):
+            raise _NotPlain
+        _require(_types(columns[counted]) == {list})
+        self._rows = list(map(len, columns[counted]))
+        _require(0 not in self._rows)
+        for name, values in columns.items():
+            self._add((name,), values)
+        self._plan.tuples.note_order(self._policy_id, batches[0])
+        return PolicyRows(sum(self._rows), self._leaves)
+
+    def _add(self, path: SourcePath, values: Sequence[Any]) -> None:
+        """`values` has one for each batch."""
+        kinds = _types(values)
+        if kinds == {list}:
+            _require(list(map(len, values)) == self._rows)
+            rows = joined(values)
+            self._leaves[path] = _infos(rows) if path[0] in INFO_COLUMNS else self._of_lists(path, values, rows)
+        elif kinds == {str} and path[0] not in INFO_COLUMNS:
+            arrays = self._unpacked(values)
+            _require(list(map(len, arrays)) == self._rows)
+            self._leaves[path] = np.concatenate(arrays)
+        else:
+            _require(path[0] not in INFO_COLUMNS and len(path) < limits.MAX_NESTING)
+            for key, inner in _transposed(values).items():
+                self._add((*path, key), inner)
+
+    def _of_lists(self, path: SourcePath, values: Sequence[Any], rows: list[Any]) -> Any:
+        if is_packed(rows[0]):
+            arrays = self._unpacked(rows)
+            _require(len(set(map(len, arrays))) == 1)
+            return np.array(arrays)
+        if type(rows[0]) is str:
+            _require(path[0] not in NUMERIC and _types(rows) == {str} and not any(map(is_packed, rows)))
+            return rows
+        array = to_array(rows)
+        _require(array.dtype != object and array.size > 0)
+        # NaN was null, which means something else in a line with no number beside it.
+        _require(array.dtype.kind != "f" or not np.isnan(array).any())
+        if array.ndim > 1:
+            # The rows are all alike, so batches of one length are too.
+            for count, value in dict(zip(self._rows, values, strict=True)).items():
+                _require(not self._plan.tuples.is_one(self._policy_id, path, value, count))
+        return array
+
+    def _unpacked(self, texts: Sequence[Any]) -> list[Array]:
+        """Arrays of numbers, which differ at most in their length."""
+        _require(all(map(is_packed, texts)))
+        arrays = [unpack(text, self._budget) for text in texts]
+        _require(_types(arrays) == {np.ndarray})
+        forms = set(map(_DTYPE_AND_SHAPE, arrays))
+        _require(all(shape and dtype.kind in "biufc" for dtype, shape in forms))
+        _require(len({(dtype, shape[1:]) for dtype, shape in forms}) == 1)
+        return arrays
+
+
+def _infos(rows: list[Any]) -> list[Any]:
+    _require(_types(rows) == {dict})
+    limits.check_infos(rows)
+    return rows
+
+
+def _transposed(objects: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
+    """The values under each key, of objects that have the same keys in the same order."""
+    _require(_types(objects) == {dict} and len(set(map(tuple, objects))) == 1)
+    return dict(zip(objects[0], zip(*map(dict.values, objects), strict=True), strict=True))
+
+
+def _types(values: Sequence[Any]) -> set[type]:
+    return set(map(type, values))
+
+
+def _require(condition: Any) -> None:
+    if not condition:
+        raise _NotPlain

@@ -1,0 +1,1 @@
+"""The work behind the commands `convert`, `compact`, `verify` and `recover`."""

@@ -1,0 +1,1 @@
+"""`compact`: merging datasets into large files with whole episodes together."""

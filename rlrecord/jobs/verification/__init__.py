@@ -1,0 +1,1 @@
+"""`verify`: checking that nothing in a dataset is damaged, lost or doubled."""

@@ -1,0 +1,1 @@
+"""Turning env steps into rows and storing them, whoever steps the env."""

@@ -1,0 +1,1 @@
+"""Checking that a dataset fits a learner, and giving its steps in that learner's form."""

@@ -1,0 +1,82 @@
+"""What each offline algorithm of the new API stack needs from a dataset."""
+
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from rlrecord.errors import ConfigError
+
+_STEP = ("obs", "actions")
+_TRANSITION = (*_STEP, "rewards", "terminateds", "new_obs")
+_RLLIB_ALGORITHMS = "ray.rllib.algorithms."
+
+
+class ModuleNeeds(NamedTuple):
+    """For one module.
+
+    Attributes:
+        required: The columns without which it cannot train.
+        read, optional: The columns that go into its batches; the optional ones if every step has them.
+        returns: Whether it learns from discounted returns.
+        values_actions: Whether it learns what actions are worth, so that they must be those that the env got.
+        episodes: Whether whole trajectories must go through RLlib's learner connectors.
+    """
+
+    algorithm: str
+    required: tuple[str, ...]
+    read: tuple[str, ...]
+    optional: tuple[str, ...]
+    returns: bool
+    values_actions: bool
+    episodes: bool
+
+
+def module_needs(config: Any) -> ModuleNeeds:
+    """Given a module's own config."""
+    families = _families(config)
+    values_actions = bool(families & {"cql", "iql"})
+    returns = "marwil" in families and not values_actions and config.beta != 0
+    # Only returns without TD(lambda) can be computed before training.
+    episodes = config._learner_connector is not None or (returns and config.lambda_ != 1)
+    read = _TRANSITION if values_actions else _STEP
+    # A learner or an algorithm of the user's may want more than its base class.
+    is_custom = not families or config._learner_class is not None
+    return ModuleNeeds(
+        getattr(config.algo_class, "__name__", "the algorithm"),
+        (*_STEP, "rewards", "terminateds") if returns else read,
+        read,
+        (*_TRANSITION, "truncateds", *(["t"] if episodes else [])) if is_custom or episodes else (),
+        returns,
+        values_actions,
+        episodes,
+    )
+
+
+def check_offline(config: Any) -> None:
+    families = _families(config)
+    if families and not families & {"marwil", "cql"}:
+        raise ConfigError(
+            f"Expected an offline algorithm (BC, MARWIL, CQL or IQL), found {type(config).__name__}, which on the "
+            "new API stack learns only from an env. Choose one of those, or use the old API stack."
+        )
+
+
+def check_trainable(config: Any, needs: ModuleNeeds, action_space: Any) -> None:
+    """What RLlib's own CQL and IQL would pass over in silence, or fail on only in the first update."""
+    if not needs.values_actions or config._learner_class is not None:
+        return
+    if getattr(config, "n_step", 1) != 1:
+        raise ConfigError(
+            f"Expected n_step=1, since {needs.algorithm}'s loss on the new API stack discounts by one step, found "
+            f"n_step={config.n_step}. Leave n_step out of the config."
+        )
+    if not isinstance(action_space, spaces.Box):
+        raise ConfigError(
+            f"Expected Box actions, which {needs.algorithm} needs, found {action_space}. Train BC or MARWIL instead."
+        )
+
+
+def _families(config: Any) -> set[str]:
+    """The packages of RLlib's algorithms that the config derives from. Older versions of Ray have no IQL to import."""
+    modules = [own.__module__ for own in type(config).__mro__ if own.__module__.startswith(_RLLIB_ALGORITHMS)]
+    return {module.removeprefix(_RLLIB_ALGORITHMS).split(".")[0] for module in modules} - {"algorithm_config"}

@@ -1,0 +1,98 @@
+"""What to replay, in a form that travels with an RLlib config to workers, trials and checkpoints."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rlrecord.common.arguments import whole_number
+from rlrecord.dataset.dataset import Dataset, scan_of
+from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError
+from rlrecord.storage.files.location import redact
+from rlrecord.storage.listing import Paths
+
+#: `input_from` leaves its `ReplaySource` under this attribute of the function that it returns. On the new API
+#: stack it is under this key of `input_config`.
+SOURCE_ATTRIBUTE = "rlrecord_source"
+_OPTIONS = ("storage_options", "seed", "memory_budget")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReplaySource:
+    """Immutable and picklable. It prints without credentials.
+
+    Attributes:
+        origin: Absolute paths and URLs, which are listed anew by each `open`, or a `Dataset`.
+        name: The paths, fit to be shown.
+        seed: None leaves it to the config.
+        memory_budget: Bytes for each reading process; None for the sampler's default.
+    """
+
+    origin: tuple[str, ...] | Dataset
+    name: str
+    storage_options: Mapping[str, Any] | None = None
+    seed: int | None = None
+    memory_budget: int | None = None
+
+    @classmethod
+    def of(
+        cls,
+        path: "Paths | Dataset",
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        memory_budget: int | None = None,
+    ) -> "ReplaySource":
+        """Call it on the driver: workers and Tune trials have another working folder. Nothing is read."""
+        seed = None if seed is None else whole_number("seed", seed, 0)
+        memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1)
+        origin: tuple[str, ...] | Dataset
+        if isinstance(path, Dataset):
+            if storage_options is not None:
+                raise ConfigError("A Dataset is open already. Give storage_options to rlrecord.open instead.")
+            origin, name = path, scan_of(path).name
+        else:
+            origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
+            name = ", ".join(map(redact, origin))
+        return cls(origin, name, None if storage_options is None else dict(storage_options), seed, memory_budget)
+
+    def with_options(self, **options: Any) -> "ReplaySource":
+        """The same steps, with those of the options of `of` that are not None replaced."""
+        chosen = {key: getattr(self, key) if options.get(key) is None else options[key] for key in _OPTIONS}
+        return self.of(self.origin, **chosen)
+
+    def open(self) -> Scan:
+        return scan_of(self.origin, self.storage_options)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"<rlrecord replay of {self}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ReplaySource":
+        # RLlib copies a config many times over, and a scan holds every footer.
+        return self
+
+
+def source_to_plain(source: ReplaySource) -> dict[str, Any]:
+    """For a pickle that outlives this release: keys may be added, but none may change."""
+    origin = source.origin.__getstate__()["plain"] if isinstance(source.origin, Dataset) else source.origin
+    return {"origin": origin} | {key: getattr(source, key) for key in _OPTIONS}
+
+
+def source_from_plain(plain: Mapping[str, Any]) -> ReplaySource:
+    origin, options = plain["origin"], {key: plain[key] for key in _OPTIONS}
+    if not isinstance(origin, dict):
+        return ReplaySource.of(origin, **options)
+    data = Dataset.__new__(Dataset)
+    data.__setstate__({"plain": origin})
+    return ReplaySource(data, origin["name"], **options)
+
+
+def _absolute(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise ConfigError(f"Expected a path, a URL, a list of those or a Dataset to replay, found {path!r}.")
+    text: str = os.fspath(path)
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))

@@ -1,0 +1,1 @@
+"""The facts and series that `info` and `plot` show."""

@@ -1,0 +1,1 @@
+"""Paths, URLs and whole files, on any file system."""

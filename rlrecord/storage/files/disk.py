@@ -1,0 +1,97 @@
+"""Local files that outlast a power cut."""
+
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+_MAX_BUFFERS_PER_CALL = 512
+
+
+class WatchedFolder:
+    """Holds a folder open, so that a new one at its path cannot pass for it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._fd = os.open(path, os.O_RDONLY)
+        self.close = weakref.finalize(self, os.close, self._fd)
+        self.close.atexit = False
+
+    def has_vanished(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self._fd), os.stat(self._path))
+        except OSError:
+            return True
+
+
+def write_all(fd: int, buffers: Sequence[Any]) -> None:
+    """Write byte buffers in order, going on after short writes."""
+    views = [memoryview(buffer) for buffer in buffers if len(buffer)]
+    first = 0
+    while first < len(views):
+        written = os.writev(fd, views[first : first + _MAX_BUFFERS_PER_CALL])
+        while first < len(views) and written >= len(views[first]):
+            written -= len(views[first])
+            first += 1
+        if written:
+            views[first] = views[first][written:]
+
+
+def read_into(fd: int, target: memoryview, offset: int) -> None:
+    while len(target):
+        count = os.preadv(fd, [target], offset)
+        if not count:
+            raise EOFError("it ends early")
+        target, offset = target[count:], offset + count
+
+
+def sync_folder(folder: Path) -> None:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def sync_file(path: Path) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+    sync_folder(path.parent)
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder and its parents, each durably."""
+    if not folder.is_dir():
+        if not folder.parent.exists():
+            make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def probe_folder(folder: Path) -> None:
+    make_folder(folder)
+    tempfile.TemporaryFile(dir=folder, prefix=".").close()
+
+
+def publish(path: Path, buffers: Sequence[Any]) -> None:
+    """Make a file appear whole or not at all."""
+    make_folder(path.parent)
+    temporary = temporary_name(path)
+    try:
+        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            write_all(fd, buffers)
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+        os.replace(temporary, path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+    sync_folder(path.parent)
+
+
+def temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.tmp")

@@ -1,0 +1,204 @@
+"""A path or URL with its file system, and the names that rlrecord uses inside a dataset."""
+
+import copy
+import functools
+import hashlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from rlrecord.errors import ConfigError
+from rlrecord.format.batch import Id
+
+PathLike = str | os.PathLike[str]
+
+JOURNAL_FOLDER = "_journal"
+JOURNAL_SUFFIX = ".journal"
+#: On an object store, hides a segment's files until all of them are there.
+UPLOAD_SUFFIX = ".upload"
+#: Makes readers refuse a dataset that `convert` or `compact` has not finished.
+UNFINISHED_SUFFIX = ".unfinished"
+#: What recovery set aside. Readers ignore it.
+DAMAGED_SUFFIX = ".damaged"
+POLICY_PREFIX = "policy="
+
+_DRIVERS = {
+    "s3": "s3fs",
+    "s3a": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+    "abfss": "adlfs",
+}
+_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection_string", re.IGNORECASE)
+# A password may hold "/" and "@". Digits before a "/" are a port.
+_LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")
+_QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
+
+
+@dataclass(frozen=True, repr=False)
+class Location:
+    """A file or folder. It prints without credentials."""
+
+    _fs: Any
+    path: str
+    #: What stands before the path when it is shown, such as `s3://`.
+    scheme: str = ""
+    secrets: tuple[str, ...] = ()
+    _pid: int = field(default_factory=os.getpid, compare=False)
+
+    @classmethod
+    def parse(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "Location":
+        url = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+        if not url or "\0" in url:
+            raise ConfigError(f"Expected a path or a URL, found {redact(repr(path))}.")
+        if not isinstance(storage_options, Mapping | None):
+            raise ConfigError(f"storage_options is a {type(storage_options).__name__}; expected a dict.")
+        if match := re.match(r"(s3a?|gs|gcs|az|abfss?):/(?!/)", url):
+            raise ConfigError(
+                f"The path starts with {match[0]}, which is what pathlib makes of {match[0]}/. Pass a URL as a string."
+            )
+        if "://" not in url:
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
+        protocol = url.split("://")[0]
+        options = dict(storage_options or {})
+        secrets = (*_secrets_in(options), *_secrets_of(url))
+        try:
+            fs, inner = fsspec.core.url_to_fs(url, **options)
+        except ImportError as error:
+            driver = _DRIVERS.get(protocol.rpartition("::")[2])
+            remedy = f"Install it: pip install {driver}" if driver else str(error)
+            raise ConfigError(f"{protocol}:// URLs need a driver that is not installed. {remedy}") from error
+        except Exception as error:  # Each driver has errors of its own, and some connect at once.
+            cause = cls(None, "", "", secrets).scrub(str(error))
+            raise ConfigError(f"Cannot open {redact(url)}: {cause}. Check the URL and storage_options.") from None
+        scheme = "" if isinstance(fs, LocalFileSystem) or "://" in inner else f"{protocol}://"
+        # The driver may have more from fsspec's configuration.
+        return cls(fs, inner.rstrip("/") or "/", scheme, (*secrets, *_secrets_in(fs.storage_options)))
+
+    def to_plain(self) -> tuple[dict[str, Any], str, str, tuple[str, ...]]:
+        """For a pickle that outlives this release. It includes the file system's credentials."""
+        return self._fs.to_dict(), self.path, self.scheme, self.secrets
+
+    @classmethod
+    def from_plain(cls, plain: tuple[dict[str, Any], str, str, tuple[str, ...]]) -> "Location":
+        return cls(fsspec.AbstractFileSystem.from_dict(plain[0]), *plain[1:])
+
+    @property
+    def fs(self) -> Any:
+        """The file system. A forked process, such as a `DataLoader`'s worker, cannot use its parent's connections."""
+        return self._fs if self.is_local or self._pid == os.getpid() else _reopened(self._fs, os.getpid())
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self._fs, LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return self.at(self.path.rpartition("/")[0] or "/")
+
+    def at(self, path: str) -> "Location":
+        """Another path on the same file system."""
+        return Location(self._fs, path, self.scheme, self.secrets, self._pid)
+
+    def __truediv__(self, name: str) -> "Location":
+        return self.at(f"{self.path.rstrip('/')}/{name}")
+
+    def __str__(self) -> str:
+        return redact(self.scheme + self.path.lstrip("/")) if self.scheme or "://" in self.path else self.path
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def scrub(self, text: str) -> str:
+        """A driver's message without this location's credentials."""
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return redact(text)
+
+    def explain(self, error: BaseException) -> str:
+        """Why an operation here failed, in a few words."""
+        return self.scrub(str(getattr(error, "strerror", None) or error) or type(error).__name__).rstrip(".")
+
+    def journal_folder(self) -> Path:
+        """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
+        if self.is_local:
+            return Path(self.path, JOURNAL_FOLDER)
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrecord", "spool")
+        # The same bucket name on two servers is two datasets.
+        options = self.fs.storage_options
+        server = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url")
+        server = server or options.get("host") or options.get("account_name") or ""
+        if not server and self.scheme.startswith("s3"):
+            server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
+        digest = hashlib.sha256(f"{server} {self}".encode()).hexdigest()[:24]
+        return Path(os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
+
+
+def policy_folder(policy_id: Id) -> str:
+    return POLICY_PREFIX + quote(str(policy_id), safe="")
+
+
+def segment_name(microseconds: int, writer_id: str, number: int) -> str:
+    seconds, micros = divmod(microseconds, 10**6)
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z-{writer_id}-{number:06}"
+
+
+def segment_of(file_name: str) -> str:
+    """The segment that a Parquet file, a journal or an upload marker belongs to."""
+    return re.sub(r"(_\d+)?\.\w+$", "", file_name)
+
+
+def writer_of(segment: str) -> str:
+    return segment.partition("-")[2].partition("-")[0]
+
+
+def redact(text: str) -> str:
+    """`text` without the user, password and query of any URL in it."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
+
+
+@functools.lru_cache(64)
+def _reopened(fs: Any, pid: int) -> Any:
+    return copy.copy(fs)  # fsspec makes it anew from its arguments.
+
+
+def _secrets_of(url: str) -> list[str]:
+    passwords = _LOGIN.findall(url)
+    # A driver may take the password's first "/" for the end of the bucket's name, and quote that.
+    pieces = [piece for password in passwords for piece in password.split("/")]
+    values = [value for _, query in _QUERY.findall(url) for value in re.findall("=([^&]{8,})", query)]
+    return [secret for secret in (*passwords, *pieces, *values) if len(secret) > 3]
+
+
+def _secrets_in(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        secret = is_secret or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value, secret)
+        elif secret and isinstance(value, str) and len(value) > 3:
+            yield value
+
+
+def _forget_event_loop() -> None:
+    """The thread that runs fsspec's loop does not survive a fork. Older versions would wait for it for ever."""
+    module = sys.modules.get("fsspec.asyn")
+    if module is not None and not hasattr(module, "reset_after_fork") and hasattr(module, "reset_lock"):
+        module.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)

@@ -1,0 +1,152 @@
+"""Whole files on any file system. Each change is atomic, lasts once made, and can be made twice."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlrecord.errors import RLRecordError, WriteError
+from rlrecord.storage.files import disk
+from rlrecord.storage.files.location import Location
+
+_T = TypeVar("_T")
+
+#: The pauses between the tries of a request to a remote store, on top of its driver's own retries.
+RETRY_PAUSES_S = (0.25, 1.0, 4.0)
+_WILL_NOT_PASS = (PermissionError, FileNotFoundError, NotADirectoryError, TypeError, ValueError, RuntimeError)
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
+
+
+@contextlib.contextmanager
+def writing(location: Location) -> Iterator[None]:
+    """Turn a driver's errors into a `WriteError` without credentials."""
+    try:
+        yield
+    except RLRecordError:
+        raise
+    except Exception as error:  # Each file system's driver has errors of its own.
+        remedy = (
+            "Choose a folder that can be written to"
+            if location.is_local
+            else "Check that the bucket exists, and that storage_options allow writing and deleting there"
+        )
+        cause = "a file is in the way" if isinstance(error, FileExistsError) else location.explain(error)
+        raise WriteError(f"Cannot write to {location}: {cause}. {remedy}.") from (error if location.is_local else None)
+
+
+def probe(folder: Location) -> None:
+    """Raise now if files cannot be written to a folder."""
+    if folder.is_local:
+        disk.probe_folder(Path(folder.path))
+    else:
+        file = folder / f".{os.urandom(6).hex()}.probe"
+        put(file, [b""])
+        _remove_file(file)
+
+
+def put(target: Location, buffers: Sequence[Any]) -> None:
+    if target.is_local:
+        disk.publish(Path(target.path), buffers)
+    elif _is_object_store(target):
+        _retried(target.fs.pipe_file, target.path, b"".join(buffers))
+    else:
+        temporary = target.parent / disk.temporary_name(Path(target.name)).name
+        _retried(target.fs.makedirs, target.parent.path, exist_ok=True)
+        _retried(target.fs.pipe_file, temporary.path, b"".join(buffers))
+        move(temporary, target)
+
+
+def get(file: Location) -> bytes:
+    data: bytes = _retried(file.fs.cat_file, file.path)
+    return data
+
+
+def move(source: Location, target: Location) -> None:
+    """On an object store the file is briefly in both places."""
+    if source.is_local:
+        disk.make_folder(Path(target.parent.path))
+        os.replace(source.path, target.path)
+        disk.sync_folder(Path(target.parent.path))
+    elif _is_object_store(source):
+        _retried(source.fs.cp_file, source.path, target.path)
+        _remove_file(source)
+    else:
+        _retried(target.fs.makedirs, target.parent.path, exist_ok=True)
+        source.fs.mv(source.path, target.path)
+
+
+def remove(file: Location, *, and_empty_folder: bool = True) -> None:
+    _remove_file(file)
+    if file.is_local:
+        with contextlib.suppress(FileNotFoundError):
+            disk.sync_folder(Path(file.parent.path))
+    if and_empty_folder and not _is_object_store(file):
+        with contextlib.suppress(OSError):
+            file.fs.rmdir(file.parent.path)
+
+
+def remove_tree(folder: Location) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if folder.is_local:
+            shutil.rmtree(folder.path)
+        elif _is_object_store(folder):
+            for name in find(folder):
+                _remove_file(folder / name)
+        else:
+            folder.fs.rm(folder.path, recursive=True)
+
+
+def exists(location: Location) -> bool:
+    """Unlike fsspec's, this raises when the store refuses to say."""
+    location.fs.invalidate_cache()
+    try:
+        _retried(location.fs.info, location.path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def names_in(folder: Location) -> list[str]:
+    """The names of a folder's files and folders, in order; none if it is not a folder."""
+    folder.fs.invalidate_cache()
+    try:
+        if folder.is_local:
+            return sorted(os.listdir(folder.path))
+        paths = [path.rstrip("/") for path in _retried(folder.fs.ls, folder.path, detail=False)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(path.rpartition("/")[2] for path in paths if path != folder.path)
+
+
+def find(folder: Location) -> list[str]:
+    """The path from a folder to each file under it."""
+    folder.fs.invalidate_cache()
+    return [path.removeprefix(f"{folder.path}/") for path in _retried(folder.fs.find, folder.path)]
+
+
+def _remove_file(file: Location) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if file.is_local:
+            os.unlink(file.path)
+        else:
+            _retried(file.fs.rm_file, file.path)
+
+
+def _is_object_store(location: Location) -> bool:
+    """Whether a file appears whole by being put, and folders are only prefixes."""
+    protocols = location.fs.protocol
+    return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+
+
+def _retried(request: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    for pause in RETRY_PAUSES_S:
+        try:
+            return request(*args, **kwargs)
+        except _WILL_NOT_PASS:
+            raise
+        except Exception:  # The last try raises it.
+            time.sleep(pause)
+    return request(*args, **kwargs)

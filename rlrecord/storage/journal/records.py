@@ -1,0 +1,162 @@
+"""The bytes of a journal: checksummed records, each a whole batch or the run's description.
+
+record = frame, head, body
+frame  = magic, head size, body size, head CRC, body CRC, then the CRC of those
+head   = a line of JSON, then one line for each part's layout
+body   = the parts' buffers
+"""
+
+import functools
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from rlrecord.errors import DamageError, damaged
+from rlrecord.format.batch import Batch
+from rlrecord.format.dtypes import raw_bytes
+from rlrecord.format.encode import Buffer, EncodedPart
+from rlrecord.format.footer import PartEntry
+from rlrecord.format.layout import Layout, parse_layout
+
+#: Gives `size` bytes from `offset`.
+ReadBytes = Callable[[int, int], Any]
+
+MAGIC = b"RLRJ"
+_FRAME = struct.Struct("<4sIQII")
+FRAME_SIZE = _FRAME.size + 4
+# Below this size, one copy is cheaper than handling each buffer by itself.
+_JOIN_BYTES = 2**18
+_LZ4 = pa.Codec("lz4")
+
+
+@dataclass
+class JournalRecord:
+    head: dict[str, Any]
+    layouts: list[Layout]
+    body_offset: int
+    body_size: int
+    body_crc: int
+
+    @property
+    def end(self) -> int:
+        return self.body_offset + self.body_size
+
+    @functools.cached_property
+    def entries(self) -> list[tuple[PartEntry, Layout, int]]:
+        """Each part's footer entry (with 0 for its layout's index), layout and uncompressed bytes."""
+        if "batch" not in self.head:
+            return []
+        batch_id, *context = self.head["batch"]
+        parts, described = self.head["parts"], []
+        for position, ((rows, agents, extras, size, *_), layout) in enumerate(zip(parts, self.layouts, strict=True)):
+            fields = (batch_id, position, len(parts), 0, rows, *context, agents, None if rows else extras)
+            described.append((PartEntry._make(fields), layout, size))
+        return described
+
+
+def pack_description(description: dict[str, Any]) -> list[Buffer]:
+    return _frame(orjson.dumps(description), [])
+
+
+def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[EncodedPart]) -> tuple[list[Buffer], int]:
+    """A batch's record, and the uncompressed size of its values."""
+    body: list[Buffer] = []
+    described = []
+    total = offset = 0
+    for part in parts:
+        buffers = [buffer for leaf in part.buffers for buffer in leaf]
+        sizes = [buffer.nbytes if type(buffer) is np.ndarray else len(buffer) for buffer in buffers]
+        size = sum(sizes) + len(part.extras or "")
+        counts = list(map(len, part.buffers))
+        compressed = []
+        for leaf in part.layout.images:
+            index = sum(counts[: leaf + 1]) - 1
+            if counts[leaf] and sizes[index]:
+                compressed.append((index, sizes[index]))
+                buffers[index] = _LZ4.compress(raw_bytes(buffers[index]), asbytes=True)
+                sizes[index] = len(buffers[index])
+        described.append((part.rows, part.agents, part.extras, size, offset, counts, sizes, compressed))
+        offset += sum(sizes)
+        body += buffers
+        total += size
+    context = (batch_id, batch.kind, batch.env_steps, batch.phase, batch.iteration, written_at)
+    head = orjson.dumps({"batch": context, "parts": described}, option=orjson.OPT_SERIALIZE_NUMPY)
+    head = b"\n".join([head, *(part.layout.text for part in parts)])
+    if total < _JOIN_BYTES and all(part.layout.has_plain_dtypes for part in parts):
+        body = [b"".join(body)]
+    else:
+        body = [raw_bytes(buffer) if type(buffer) is np.ndarray else buffer for buffer in body]
+    return _frame(head, body), total + len(head)
+
+
+def unpack_part(record: JournalRecord, position: int, body: memoryview) -> EncodedPart:
+    rows, agents, extras, _, start, counts, sizes, compressed = record.head["parts"][position]
+    buffers: list[Any] = [body[start : (start := start + size)] for size in sizes]
+    for index, size in compressed:
+        buffers[index] = _LZ4.decompress(buffers[index], size)
+    first = 0
+    by_leaf: list[Sequence[Buffer]] = [buffers[first : (first := first + count)] for count in counts]
+    return EncodedPart(record.layouts[position], rows, agents, by_leaf, extras)
+
+
+def read_body(read: ReadBytes, record: JournalRecord, file: str) -> memoryview:
+    body = read(record.body_offset, record.body_size)
+    if zlib.crc32(body) != record.body_crc:
+        raise damaged(file, f"the batch at byte {record.body_offset} fails its checksum")
+    return memoryview(body)
+
+
+def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iterator[JournalRecord | DamageError]:
+    """Each record, or what is wrong with it. Bodies are not read.
+
+    A last record that stops short was never acknowledged, so it is passed over in silence.
+    """
+    while offset + FRAME_SIZE <= size:
+        fields = _parse_frame(read(offset, FRAME_SIZE))
+        if fields is None:
+            rest = bytes(read(offset, size - offset))
+            if not rest.strip(b"\0"):  # After a power cut, a file may have grown without its data.
+                return
+            yield damaged(file, f"the record at byte {offset} fails its checksum")
+            offset += _next_frame(rest)
+            continue
+        _, head_size, body_size, head_crc, body_crc = fields
+        body_offset = offset + FRAME_SIZE + head_size
+        if body_offset + body_size > size:
+            return
+        head = bytes(read(offset + FRAME_SIZE, head_size))
+        if zlib.crc32(head) == head_crc:
+            first, *layouts = head.split(b"\n")
+            yield JournalRecord(orjson.loads(first), list(map(parse_layout, layouts)), body_offset, body_size, body_crc)
+        else:
+            yield damaged(file, f"the record at byte {offset} fails its checksum")
+        offset = body_offset + body_size
+
+
+def _frame(head: bytes, body: list[Buffer]) -> list[Buffer]:
+    crc = 0
+    for buffer in body:
+        crc = zlib.crc32(buffer, crc)
+    frame = _FRAME.pack(MAGIC, len(head), sum(map(len, body)), zlib.crc32(head), crc)
+    return [frame + zlib.crc32(frame).to_bytes(4, "little") + head, *body]
+
+
+def _parse_frame(frame: Any) -> tuple[Any, ...] | None:
+    if len(frame) < FRAME_SIZE or zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:], "little"):
+        return None
+    fields = _FRAME.unpack(frame[:-4])
+    return fields if fields[0] == MAGIC else None
+
+
+def _next_frame(data: bytes) -> int:
+    offset = 0
+    while (offset := data.find(MAGIC, offset + 1)) > 0:
+        if _parse_frame(data[offset : offset + FRAME_SIZE]):
+            return offset
+    return len(data)

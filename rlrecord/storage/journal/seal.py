@@ -1,0 +1,51 @@
+"""Turning a journal into Parquet files.
+
+Readers ignore a segment's files for as long as its journal exists, so removing the journal is the
+one step that moves all of its batches, of all policies, from one to the other. A seal that stops at
+any point before that can be started again.
+"""
+
+import os
+from collections.abc import Callable
+
+import orjson
+
+from rlrecord.errors import DamageError
+from rlrecord.storage.file_plan import KnownColumns
+from rlrecord.storage.files import store
+from rlrecord.storage.files.location import JOURNAL_FOLDER, UPLOAD_SUFFIX, Location
+from rlrecord.storage.journal.appending import Journal
+from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.parquet.writing import encode_file
+
+
+def read_back(journal: Journal, on_damage: Callable[[DamageError], None] | None = None) -> Segment:
+    """A journal's batches, even if its folder has been deleted."""
+    try:
+        fd = os.open(journal.path, os.O_RDONLY)  # A duplicate would share the lock, and could outlive the journal.
+    except (FileNotFoundError, NotADirectoryError):
+        fd = os.dup(journal.fd)
+    return Segment(Location.parse(journal.path), fd, on_damage)
+
+
+def marker_of(root: Location, segment: str) -> Location:
+    """Stands in for a spooled journal, which readers on other machines cannot see. It lists the files to come."""
+    return root / JOURNAL_FOLDER / f"{segment}{UPLOAD_SUFFIX}"
+
+
+def publish_segment(
+    root: Location, segment: Segment, known: KnownColumns | None = None, *, is_retry: bool = False
+) -> list[SegmentFile]:
+    """Write a segment's files. The caller removes the journal afterwards."""
+    files = segment.files(known)
+    marker = marker_of(root, segment.name) if len(files) > 1 and not root.is_local else None
+    # If only the last reply was lost, a new marker would hide rows that readers have seen.
+    if marker and is_retry and not store.exists(marker) and all(store.exists(root / file.target) for file in files):
+        return files
+    if marker:
+        store.put(marker, [orjson.dumps([file.target for file in files])])
+    for file in files:
+        store.put(root / file.target, encode_file(file))
+    if marker:
+        store.remove(marker)
+    return files

@@ -1,0 +1,219 @@
+"""The thread that seals a writer's journals, and the bounded queue in front of it."""
+
+import atexit
+import concurrent.futures.thread  # noqa: F401 - Its exit hook must be registered first, to run after ours.
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Mapping
+from typing import NoReturn
+
+from rlrecord.errors import WriteError
+from rlrecord.format.columns import Column, arrow_schema
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.journal.appending import Journal
+from rlrecord.storage.journal.seal import publish_segment, read_back
+from rlrecord.storage.journal.segment import SegmentFile
+
+# A sealer with journals is kept alive by its thread, even after its writer was dropped.
+_sealers: "weakref.WeakSet[Sealer]" = weakref.WeakSet()
+
+
+class Sealer:
+    """Holds the journal that is being written, and seals full or old ones in order.
+
+    Callers hold `lock` for every method and attribute. A journal whose seal fails stays first in the
+    queue, and is tried again once the failure has been raised to the caller.
+
+    Attributes:
+        current: The journal that takes the next batch, if one is open.
+        notices: Warnings for the caller's thread to give.
+    """
+
+    def __init__(self, root: Location, max_age_s: float) -> None:
+        self.lock = threading.RLock()
+        self.current: Journal | None = None
+        self.notices: list[str] = []
+        self._root = root
+        self._max_age_s = max_age_s
+        self._changed = threading.Condition(self.lock)
+        self._queue: deque[Journal] = deque()
+        self._failure: BaseException | None = None
+        #: The journal whose failed seal has been raised to the caller.
+        self._reported: Journal | None = None
+        #: Set when the caller asks for a new try, so that a failure of the one under way does not count.
+        self._is_try_stale = False
+        self._has_failed = False
+        self._thread: threading.Thread | None = None
+        self._known: dict[str, Mapping[str, Column]] = {}
+        self._drifted: set[str] = set()
+        _sealers.add(self)
+
+    @property
+    def journals(self) -> list[Journal]:
+        return [*self._queue, *filter(None, [self.current])]
+
+    def begin(self, journal: Journal) -> None:
+        self.current = journal
+        self._wake()
+
+    def rotate(self) -> None:
+        """Queue the current journal to be sealed."""
+        if self.current is not None:
+            if self.current not in self._queue:
+                self._queue.append(self.current)
+            self.current = None
+            self._changed.notify_all()
+
+    def wait(self, max_bytes: int) -> None:
+        """Block while more than `max_bytes` are queued. Raises a failed seal."""
+        while self._failure is None and self._queue and sum(j.value_bytes for j in self._queue) > max_bytes:
+            self._wait()
+        if self._failure is not None:
+            self._raise(self._failure)
+
+    def flush(self) -> None:
+        """Block until what is queued now is sealed, however much other threads add. Raises a failed seal."""
+        if not self._queue:
+            return
+        if self._queue[0] is self._reported:  # The caller may have removed the cause since the last try.
+            self._is_try_stale = True
+            self._retry()
+        last = self._queue[-1]
+        while self._failure is None and last in self._queue:
+            self._wait()
+        if self._failure is not None:
+            self._raise(self._failure)
+
+    def drain(self) -> None:
+        """Seal everything. After a failure the journals are left, unlocked, for recovery."""
+        self.rotate()
+        unreported = self._failure if self._queue and self._queue[0] is not self._reported else None
+        self._is_try_stale = self._has_failed
+        self._retry()  # A seal that failed before gets one more try, which loses nothing if it works.
+        while self._failure is None and self._queue:
+            self._wait()
+        if self._failure is not None:
+            for journal in self.journals:
+                with contextlib.suppress(OSError):  # The seal's failure is raised.
+                    journal.sync()
+                journal.close()
+            self._queue.clear()
+            self.current = None
+            self._raise(self._failure)
+        if unreported is not None:
+            cause = self._root.explain(unreported)
+            self.notices.append(f"Sealing in {self._root} failed ({cause}), then worked. Nothing is lost.")
+
+    def _wait(self) -> None:
+        self._start_thread()
+        self._changed.wait()
+
+    def _wake(self) -> None:
+        self._start_thread()
+        self._changed.notify_all()
+
+    def _start_thread(self) -> None:
+        # Ctrl-C can come between making a thread and starting it.
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.Thread(target=self._run, name="rlrecord-sealer", daemon=True)
+            self._thread.start()
+
+    def _retry(self) -> None:
+        self._failure = None
+        self._changed.notify_all()
+
+    def _raise(self, failure: BaseException) -> NoReturn:
+        self._reported = self._queue[0] if self._queue else None
+        self._retry()
+        raise self._describe(failure)
+
+    def _describe(self, failure: BaseException) -> WriteError:
+        error = WriteError(
+            f"Cannot seal a file in {self._root}: {self._root.explain(failure)}. Earlier batches are safe in the "
+            f"journal. Remove the cause, then call flush(), or after closing run: rlrecord recover {self._root}"
+        )
+        # A driver's traceback may show credentials.
+        error.__cause__ = failure if self._root.is_local else None
+        return error
+
+    def _run(self) -> None:
+        while (journal := self._next()) is not None:
+            try:
+                files = publish_segment(self._root, read_back(journal), self._known, is_retry=self._has_failed)
+                journal.remove()
+                self._remember(files)
+                del files  # They hold the journal open.
+                with self.lock:
+                    self._has_failed = False
+                    self._queue.popleft()
+                    self._changed.notify_all()
+            except BaseException as error:
+                with self.lock:
+                    self._failure, self._has_failed = None if self._is_try_stale else error, True
+                    self._changed.notify_all()
+
+    def _next(self) -> Journal | None:
+        """The next journal to seal, or None when the writer is idle and the thread should end."""
+        with self.lock:
+            if self._thread is not threading.current_thread():
+                return None
+            while self._queue or self.current is not None:
+                left = None if self.current is None else self.current.started + self._max_age_s - time.monotonic()
+                if left is not None and left <= 0:
+                    self.rotate()
+                elif self._queue and self._failure is None:
+                    self._is_try_stale = False
+                    return self._queue[0]
+                else:
+                    self._changed.wait(left and min(left, threading.TIMEOUT_MAX))
+            self._thread = None
+            return None
+
+    def _remember(self, files: list[SegmentFile]) -> None:
+        for file in files:
+            folder = file.target.partition("/")[0]
+            before = self._known.get(folder)
+            self._known[folder] = file.footer.columns
+            if before is None or folder in self._drifted:
+                continue
+            changed = set(arrow_schema(before.values())) ^ set(file.footer.schema)
+            if changed:
+                self._drifted.add(folder)
+                names = sorted({field.name for field in changed if not field.name.startswith("_")})
+                self.notices.append(
+                    f"The columns {names} of policy {file.footer.policy_id!r} differ from those of its earlier files. "
+                    "Nothing is lost, but pandas and polars expect one schema in a folder: read it with "
+                    "rlrecord.open, or merge it with `rlrecord compact`."
+                )
+
+
+def _seal_at_exit() -> None:
+    failures = []
+    for sealer in list(_sealers):
+        try:
+            with sealer.lock:
+                sealer.drain()
+        except WriteError as error:
+            failures.append(str(error))
+    if failures:
+        raise WriteError("\n".join(failures))
+
+
+atexit.register(_seal_at_exit)
+os.register_at_fork(after_in_child=_sealers.clear)
+
+
+def _seal_before_threads_end() -> None:
+    """Remote drivers need thread pools, which refuse work by the time that `atexit` runs."""
+    for sealer in list(_sealers):
+        with contextlib.suppress(WriteError), sealer.lock:  # `_seal_at_exit` tries again, and reports it.
+            sealer.rotate()
+            sealer.flush()
+
+
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_seal_before_threads_end)  # type: ignore[attr-defined]

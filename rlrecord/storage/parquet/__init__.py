@@ -1,0 +1,1 @@
+"""Sealed files: writing and reading Parquet, with checksums and limits."""

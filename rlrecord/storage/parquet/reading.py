@@ -1,0 +1,204 @@
+"""Reading a Parquet file: only the bytes that are asked for, and only after checking them."""
+
+import contextlib
+import mmap
+import os
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
+from rlrecord.format.footer import FOOTER_KEY, Footer, check_version
+from rlrecord.storage.files import disk
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.parquet import checksums, limits
+from rlrecord.storage.parquet.thrift import parse_metadata
+
+_MAGIC = b"PAR1"
+_VERSION = b'{"version":%d,'
+# One request gets most footers.
+_TAIL_GUESS = 2**16
+# What pyarrow and a malformed document raise.
+_MALFORMED = (
+    pa.ArrowException,
+    OSError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    RuntimeError,
+    OverflowError,
+)
+
+
+@dataclass
+class ParquetFile:
+    """A `Source` for a sealed file. Columns after those of its footer are for other programs, and only checked."""
+
+    location: Location
+    size: int
+    footer: Footer
+    metadata: Any
+    chunk_crcs: str
+    is_journal = False
+
+    @classmethod
+    def open(cls, location: Location, size: int) -> "ParquetFile":
+        name = str(location)
+        raw = _read_footer(location, size)
+        if not checksums.is_intact(raw):
+            raise _why_not_ours(raw, name)
+        try:
+            metadata = parse_metadata(raw)
+            document = orjson.loads(metadata.metadata[FOOTER_KEY])
+            check_version(document, name)
+            file = cls(location, size, Footer.from_json(document), metadata, document["crc32"]["chunks"])
+            file._check_footer()
+        except RLRecordError:
+            raise
+        except _MALFORMED as error:
+            raise damaged(name, f"its footer is malformed ({type(error).__name__}: {error!s:.200})") from error
+        return file
+
+    def group_bytes(self, group: int) -> int:
+        size: int = self.metadata.row_group(group).total_byte_size
+        return size
+
+    def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
+        schema = self.footer.schema
+        indices = sorted(map(schema.get_field_index, names))
+        image = self._fetch(group, indices)
+        try:
+            self._check_decoded_sizes(group, names)
+            reader = pq.ParquetFile(pa.BufferReader(image), metadata=self.metadata, pre_buffer=False).reader
+            # By index, because pyarrow takes a dot in a name for nesting.
+            table = reader.read_row_group(group, column_indices=indices)
+        except _MALFORMED as error:
+            raise damaged(str(self.location), f"row group {group} cannot be decoded ({error})") from error
+        if indices and len(table) != self.footer.group_rows[group]:
+            raise damaged(str(self.location), f"row group {group} does not have the rows that the footer states")
+        columns = (column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns)
+        if [(field.name, field.type) for field in table.schema] != [(schema[i].name, schema[i].type) for i in indices]:
+            raise damaged(str(self.location), "its columns do not have the types that the footer states")
+        return dict(zip(table.column_names, columns, strict=True))
+
+    def check(self, group: int) -> None:
+        self._fetch(group, range(self.metadata.num_columns))
+        if not group:
+            start = bytearray(len(_MAGIC))
+            with _reading(self.location):
+                _read_ranges(self.location, [(0, len(start))], memoryview(start))
+            if start != _MAGIC:
+                raise damaged(str(self.location), "it does not start as a Parquet file")
+
+    def _check_decoded_sizes(self, group: int, names: Collection[str]) -> None:
+        for column in filter(None, map(self.footer.columns.get, names)):
+            if column.encoding in ("bytes", "fixed_list"):
+                limits.check_decoded_size(self.footer.group_rows[group] * column.row_bytes, self.size)
+
+    def _check_footer(self) -> None:
+        limits.check_footer(self.footer, self.size)
+        if type(self.chunk_crcs) is not str:
+            raise ValueError("its checksums are not text")
+        groups = [self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups)]
+        if groups != self.footer.group_rows or self.metadata.num_columns < len(self.footer.schema):
+            raise damaged(str(self.location), "its footer disagrees with its Parquet metadata")
+
+    def _fetch(self, group: int, indices: Sequence[int]) -> memoryview:
+        """An image of the file that holds only these column chunks. Untouched pages of it cost nothing."""
+        chunks = self.metadata.row_group(group)
+        ranges = [checksums.chunk_range(chunks.column(index)) for index in indices]
+        if not all(0 <= start <= end <= self.size for start, end in ranges):
+            raise damaged(str(self.location), "its footer points outside the file")
+        image = memoryview(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE))
+        with _reading(self.location):
+            _read_ranges(self.location, _adjoined(ranges), image)
+        for index, (start, end) in zip(indices, ranges, strict=True):
+            at = 8 * (group * self.metadata.num_columns + index)
+            if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[at : at + 8]:
+                column = chunks.column(index).path_in_schema.removesuffix(".list.element")
+                raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")
+        return image
+
+
+@contextlib.contextmanager
+def _reading(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except EOFError:
+        raise damaged(str(location), "it is shorter than when it was opened") from None
+    except Exception as error:  # Each file system's driver has errors of its own.
+        cause = error if location.is_local else None
+        raise ReadError(f"Cannot read {location}: {location.explain(error)}.") from cause
+
+
+def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
+    if location.is_local:
+        fd = os.open(location.path, os.O_RDONLY)
+        try:
+            for start, end in ranges:
+                disk.read_into(fd, image[start - base : end - base], start)
+        finally:
+            os.close(fd)
+    elif ranges:
+        starts, ends = map(list, zip(*ranges, strict=True))
+        pieces = location.fs.cat_ranges([location.path] * len(ranges), starts, ends)
+        for (start, end), piece in zip(ranges, pieces, strict=True):
+            if isinstance(piece, BaseException):
+                raise piece
+            if len(piece) != end - start:
+                raise EOFError
+            image[start - base : end - base] = piece
+
+
+def _adjoined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    joined: list[tuple[int, int]] = []
+    for start, end in ranges:
+        if joined and joined[-1][1] == start:
+            joined[-1] = (joined[-1][0], end)
+        elif start < end:
+            joined.append((start, end))
+    return joined
+
+
+def _read_footer(location: Location, size: int) -> bytes:
+    def read_last(count: int) -> bytes:
+        tail = bytearray(count)
+        with _reading(location):
+            _read_ranges(location, [(size - count, size)] if count else [], memoryview(tail), size - count)
+        return bytes(tail)
+
+    tail = read_last(min(size, _TAIL_GUESS))
+    length = len(tail) - checksums.footer_start(tail)
+    if not tail.endswith(_MAGIC) or length + len(_MAGIC) > size:
+        raise damaged(str(location), "it does not end in a Parquet footer")
+    if length > limits.MAX_FOOTER_BYTES:
+        raise damaged(
+            str(location), f"it claims a footer of {length:,} bytes, and the limit is {limits.MAX_FOOTER_BYTES:,}"
+        )
+    return tail[-length:] if length <= len(tail) else read_last(length)
+
+
+def _why_not_ours(raw: bytes, name: str) -> FormatError:
+    # A later version may have other checksums. But one flipped bit also makes a 3, 5 or 9 of the version.
+    if checksums.has_checksum(raw) and (
+        _VERSION % 1 in raw or any(checksums.is_intact(raw.replace(_VERSION % n, _VERSION % 1)) for n in (3, 5, 9))
+    ):
+        return damaged(name, "its footer fails its checksum")
+    try:
+        text = (parse_metadata(raw).metadata or {}).get(FOOTER_KEY)
+        document = text and orjson.loads(text)
+    except _MALFORMED:
+        return damaged(name, "its footer cannot be parsed")
+    if text is None:
+        return FormatError(
+            f"{name} is a Parquet file that rlrecord did not write: its footer has no 'rlrecord' key. "
+            "Move it out of the dataset. If RLlib recorded it, run: rlrecord convert SOURCE DEST"
+        )
+    check_version(document, name)
+    return damaged(name, "its footer has no checksum, as happens when another program rewrites a file")

@@ -1,0 +1,100 @@
+"""Encoding one of a segment's files as Parquet."""
+
+import base64
+import inspect
+import zlib
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import orjson
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlrecord.common import threads
+from rlrecord.format.footer import FOOTER_KEY, Footer
+from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
+from rlrecord.storage.parquet.checksums import BLANK, chunk_range, fill_in, footer_start
+
+_PAGE_BYTES = 3 * 2**20
+_CONTEXT_NUMBERS = ("iteration", "batch_id", "written_at")
+_WITH_STATISTICS = ("eps_id", "iteration")
+# Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
+_PAGE_ROWS = (
+    {"max_rows_per_page": 2**20} if "max_rows_per_page" in inspect.signature(pq.ParquetWriter).parameters else {}
+)
+
+
+class FileContent(Protocol):
+    @property
+    def footer(self) -> Footer: ...
+
+    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]: ...
+
+
+def encode_file(file: FileContent) -> list[Any]:
+    """The file's bytes, in pieces."""
+    footer = file.footer
+    names = footer.schema.names
+    document = footer.to_json()
+    sink = pa.BufferOutputStream()
+    tables = (pa.table(file.assemble(group, names)) for group in range(len(footer.row_groups)))
+    table = next(tables)
+    writer = pq.ParquetWriter(sink, table.schema, **_options(footer))
+    # Each row group is compressed while the next is assembled.
+    with ThreadPoolExecutor(1, "rlrecord-compress") as pool:
+        for _ in footer.row_groups[1:]:
+            wait = threads.begin(pool, _write_group, writer, table)
+            table = next(tables)
+            wait()
+    _write_group(writer, table)
+    # The tables' repeated text is dictionary-encoded, which is faster to write, but readers should
+    # see plain strings. So the Arrow schema that they restore is given here and not taken from the tables.
+    # Every reader decodes it anew, so its copy of the footer is without what grows with the file.
+    description = {key: value for key, value in document.items() if key not in ("layouts", "row_groups")}
+    schema = footer.schema.with_metadata({FOOTER_KEY: orjson.dumps(description)})
+    checksums = {"footer": BLANK, "chunks": BLANK * len(names) * len(footer.row_groups)}
+    writer.add_key_value_metadata(
+        {
+            b"ARROW:schema": base64.b64encode(schema.serialize()),
+            FOOTER_KEY: orjson.dumps(document | {"crc32": checksums}),
+        }
+    )
+    writer.close()
+    data = memoryview(sink.getvalue()).cast("B")
+    start = footer_start(data)
+    metadata = pq.read_metadata(pa.BufferReader(data))
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    ranges = (chunk_range(group.column(index)) for group in groups for index in range(len(names)))
+    return [data[:start], fill_in(bytes(data[start:]), [zlib.crc32(data[first:end]) for first, end in ranges])]
+
+
+def _write_group(writer: pq.ParquetWriter, table: pa.Table) -> None:
+    writer.write_table(table, row_group_size=max(len(table), 1))
+
+
+def _options(footer: Footer) -> dict[str, Any]:
+    encodings = {}
+    for column in footer.columns.values():
+        if column.encoding in ("scalar", "fixed_list", "list") and column.stored.startswith("float"):
+            encodings[column.name if column.encoding == "scalar" else f"{column.name}.list.element"] = (
+                "BYTE_STREAM_SPLIT"
+            )
+    encodings |= dict.fromkeys(_CONTEXT_NUMBERS, "DELTA_BINARY_PACKED")
+    repeated = [name for name in footer.schema.names if name in CONTEXT_COLUMNS or is_side_column(name)]
+    widest = max((column.row_bytes for column in footer.columns.values() if column.encoding == "bytes"), default=1)
+    return {
+        "compression": "zstd",
+        "compression_level": 1,
+        "use_dictionary": [name for name in repeated if name not in _CONTEXT_NUMBERS],
+        "column_encoding": encodings,
+        "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
+        "data_page_size": _PAGE_BYTES,
+        # Parquet looks at a page's size only between batches, so this makes each batch of images one page.
+        "write_batch_size": max(8, min(2**16, _PAGE_BYTES // widest + 1)),
+        # Version 2 compresses a page's values where they lie, which saves a copy of every image.
+        "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",
+        "write_page_checksum": True,
+        "store_schema": False,
+        **_PAGE_ROWS,
+    }

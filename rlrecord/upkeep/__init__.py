@@ -1,1 +1,0 @@
-"""Checking, recovering and merging datasets: the work behind `verify`, `recover` and `compact`."""
