@@ -175,3 +175,10 @@ def test_windows_cover_each_stretch(tmp_path, length, stride, expected):
     write(tmp_path, steps(1, 0, 5), steps(1, 7, 9))
     windows = cut_windows(index_trajectories(scan_of(tmp_path)), length, stride)
     assert list(zip(windows.position.tolist(), windows.rows.tolist(), strict=True)) == expected
+
+
+@pytest.mark.parametrize("shape", [(3,), (3, 1)])
+@pytest.mark.parametrize("dtype", ["f2", "f4", "i1", ">f4", "g"])
+def test_rewards_of_any_dtype_add_up(tmp_path, dtype, shape):
+    write(tmp_path, steps(1, 0, 3) | {"rewards": np.array([1, 2, 4], dtype).reshape(shape)})
+    assert trajectory_returns(index_trajectories(scan_of(tmp_path))).tolist() == [7]

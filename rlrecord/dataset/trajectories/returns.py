@@ -12,6 +12,7 @@ from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.errors import QueryError, RLRecordWarning
+from rlrecord.format.dtypes import is_number, parse_dtype
 
 
 class RowReturns(NamedTuple):
@@ -99,7 +100,8 @@ def rewards_of(chunk: Chunk) -> Array:
     """As doubles, and NaN where a row has none. It may be read-only."""
     if not has_rewards(chunk):
         return np.full(chunk.rows, np.nan)
-    if chunk.footer.columns["rewards"].encoding == "scalar":
+    column = chunk.footer.columns["rewards"]
+    if not column.shape and is_number(parse_dtype(column.dtype)):
         stored: Array = chunk.arrow(["rewards"])["rewards"].cast("float64", safe=False).to_numpy(zero_copy_only=False)
         return stored
     rewards: Array = np.ma.filled(chunk.numpy(["rewards"])["rewards"].astype(np.float64), np.nan)
