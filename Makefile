@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 
 .PHONY: demo test test-all test-oldest lint bench
 
-# Records with PPO, looks at the data, and trains BC from it.
+# Records PPO on the default API stack, looks at the data, and trains BC from it.
 demo: $(VENV)/.installed
 	$(BIN)/python -m tools.local_ray examples/quickstart.py
 

@@ -1,6 +1,6 @@
-"""Record a PPO run to Parquet, look at it with pandas, and clone its behaviour from the files.
+"""Record a PPO run to Parquet, look at it, and clone its behaviour from the files.
 
-    python examples/quickstart.py [FOLDER]
+    python -m tools.local_ray examples/quickstart.py [FOLDER]
 
 The recording is kept in FOLDER if one is given, which should be new. `make demo` runs this too.
 """
@@ -14,10 +14,8 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Despite its name, this 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # These networks are too small to gain from threads.
 
 import logging
-import warnings
 
 import gymnasium as gym
-import numpy as np
 import pandas as pd
 import ray
 from ray.rllib.algorithms.bc import BCConfig
@@ -25,77 +23,73 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 import rlrecord
 
-# Output writers and input readers belong to RLlib's old API stack. On its default stack, and on this one too,
-# call rlrecord.record(config, folder) and rlrecord.replay(config, folder) instead of offline_data().
-OLD_STACK = {"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False}
+ENV = "CartPole-v1"
 MODEL = {"fcnet_hiddens": [64]}
 
 
 def record(folder):
+    """Train PPO, and store every step that it takes."""
     config = (
         PPOConfig()
-        .api_stack(**OLD_STACK)
-        .environment("CartPole-v1")
-        .env_runners(num_env_runners=1, num_envs_per_env_runner=8)
-        .training(train_batch_size=2000, minibatch_size=250, num_epochs=8, lr=0.005, model=MODEL)
+        .environment(ENV)
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=8)
+        .rl_module(model_config=MODEL)
+        .training(train_batch_size_per_learner=2000, minibatch_size=250, num_epochs=8, lr=0.005)
         .debugging(seed=0, log_level="ERROR")
-        .offline_data(output=rlrecord.output_to(folder), output_write_episodes=False)
     )
-    ppo = config.build_algo()
+    ppo = rlrecord.record(config, folder).build_algo()
     for _ in range(8):
         result = ppo.train()
-        steps, mean_return = result["num_env_steps_sampled"], result["env_runners"]["episode_return_mean"]
-        print(f"  PPO has sampled {steps} steps, with a mean return of {mean_return:.0f}")
+        steps, mean_return = result["num_env_steps_sampled_lifetime"], result["env_runners"]["episode_return_mean"]
+        print(f"  PPO has sampled {steps:.0f} steps, with a mean return of {mean_return:.0f}")
     ppo.stop()
 
 
 def look(folder):
+    """Show the best episodes with rlrecord, and the first steps with pandas alone."""
+    episodes = rlrecord.open(folder).summary()
+    print(f"  The best of {len(episodes)} episodes:")
+    print(episodes.nlargest(3, "return")[["eps_id", "iteration", "length", "return"]].to_string(index=False))
+
     steps = pd.read_parquet(folder)
-    print(steps[["eps_id", "t", "obs", "actions", "rewards", "terminateds"]].head().to_string(max_colwidth=36))
-    returns = steps.groupby("eps_id").rewards.sum()
-    print(f"  pandas reads {len(steps)} steps of {len(returns)} episodes; the best returned {returns.max():.0f}")
+    print(f"\n  pandas reads {len(steps)} steps from the bare folder:")
+    print(steps[["t", "obs", "actions", "rewards"]].head(3).to_string(index=False))
 
 
-def clone(folder):
+def clone(folder, iterations=200):
+    """Train BC from the recording. It touches the env only to be evaluated, after its last iteration."""
     config = (
         BCConfig()
-        .api_stack(**OLD_STACK)
-        .environment("CartPole-v1")
-        .training(train_batch_size=1000, lr=0.005, model=MODEL)
+        .environment(ENV)
+        .rl_module(model_config=MODEL)
+        .training(train_batch_size_per_learner=1000, lr=0.005)
+        .evaluation(evaluation_interval=iterations, evaluation_duration=10, evaluation_config={"explore": False})
         .debugging(seed=0, log_level="ERROR")
-        .offline_data(input_=rlrecord.input_from(folder))
     )
-    bc = config.build_algo()
-    for _ in range(200):
-        bc.train()
-    cloned = play(lambda obs: bc.get_policy().compute_single_action(obs, explore=False)[0])
+    bc = rlrecord.replay(config, folder).build_algo()
+    for _ in range(iterations):
+        result = bc.train()
     bc.stop()
-    rng = np.random.default_rng(0)
-    print(f"  Random play returns {play(lambda obs: rng.integers(2)):.0f}; BC returns {cloned:.0f}")
+    cloned_return = result["evaluation"]["env_runners"]["episode_return_mean"]
+    print(f"  Random play returns {random_return():.0f}; BC returns {cloned_return:.0f}")
 
 
-def play(act, episodes=10):
-    """The mean return of a way to choose actions."""
-    env, total = gym.make("CartPole-v1"), 0.0
+def random_return(episodes=100):
+    """The mean return of random actions, which is the score to beat."""
+    env, total = gym.make(ENV), 0.0
+    env.action_space.seed(0)
     for seed in range(episodes):
-        (obs, _), is_over = env.reset(seed=seed), False
-        while not is_over:
-            obs, reward, terminated, truncated, _ = env.step(act(obs))
-            total, is_over = total + reward, terminated or truncated
+        env.reset(seed=seed)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+            total += reward
     return total / episodes
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", DeprecationWarning)  # RLlib's, about its old stack.
-    # More logical CPUs than a small machine has cores, so that the env runner is always scheduled.
-    ray.init(
-        address="local",
-        num_cpus=4,
-        include_dashboard=False,
-        _node_ip_address="127.0.0.1",
-        logging_level=logging.ERROR,
-        log_to_driver=False,
-    )
+    logging.getLogger("ray.rllib").setLevel(logging.ERROR)  # RLlib gives notices before it applies `log_level`.
+    ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR)
     with tempfile.TemporaryDirectory() as scratch:
         folder = sys.argv[1] if len(sys.argv) > 1 else scratch
         for title, job in (("Record", record), ("Look", look), ("Train from the recording", clone)):

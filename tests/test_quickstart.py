@@ -1,4 +1,4 @@
-"""The main job, as `make demo` runs it: record PPO, read it with pandas, and train BC from it."""
+"""The main job, as the examples do it on each API stack: record PPO, read it with pandas, and train BC from it."""
 
 import re
 import subprocess
@@ -6,14 +6,16 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from tests.support.footers import validate_footers
 from tools.local_ray import REPOSITORY
 
 
-def test_record_look_and_train(tmp_path):
+@pytest.mark.parametrize("name", ["quickstart.py", pytest.param("old_api_stack.py", marks=pytest.mark.slow)])
+def test_record_look_and_train(name, tmp_path):
     folder = tmp_path / "run"
-    script = REPOSITORY / "examples/quickstart.py"
+    script = REPOSITORY / "examples" / name
     result = subprocess.run([sys.executable, script, folder], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
