@@ -52,9 +52,10 @@ if TYPE_CHECKING:
     from rlrecord.dataset.trajectories.episodes import Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode
     from rlrecord.jobs.convert import Conversion, convert
-    from rlrecord.rllib.recording.record import record
-    from rlrecord.rllib.recording.writer import ParquetWriter, output_to
-    from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, input_from
+    from rlrecord.rllib.recording.record import output_to, record
+    from rlrecord.rllib.recording.writer import ParquetWriter
+    from rlrecord.rllib.replaying.old_stack.configure import input_from
+    from rlrecord.rllib.replaying.old_stack.reader import ParquetReader
     from rlrecord.rllib.replaying.replay import replay
     from rlrecord.storage.writer import Writer
 
@@ -70,9 +71,9 @@ _MODULES = {
     "Trajectory": "dataset.trajectories.episodes",
     "Writer": "storage.writer",
     "convert": "jobs.convert",
-    "input_from": "rllib.replaying.old_stack.reader",
+    "input_from": "rllib.replaying.old_stack.configure",
     "open": "dataset.dataset",
-    "output_to": "rllib.recording.writer",
+    "output_to": "rllib.recording.record",
     "record": "rllib.recording.record",
     "replay": "rllib.replaying.replay",
 }

@@ -11,20 +11,45 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _REMNANT = "old_names:Remnant"
 #: By old module, then by old name: `"module:name"` of today. Both are without the leading `rlrecord.`.
+#: One that ends in `()` is only called by a checkpoint's own code, and gets a `Forwarder`.
 _OLD_NAMES = {
     # Public names, which a user's own function in a config may refer to.
     "conversion.convert": {"Conversion": ":Conversion", "convert": ":convert"},
     "dataset.episodes": {"Trajectory": ":Trajectory"},
     "dataset.joint": {"JointEpisode": ":JointEpisode"},
-    "rllib.replaying.old_stack.reader": {"ParquetReader": ":ParquetReader", "input_from": ":input_from"},
+    "rllib.recording.writer": {"ParquetWriter": ":ParquetWriter", "output_to": "rllib.recording.record:output_to"},
+    "rllib.replaying.old_stack.reader": {
+        "ParquetReader": ":ParquetReader",
+        "input_from": "rllib.replaying.old_stack.configure:input_from",
+    },
     # What `record` and `output_to` left in a config.
-    "rllib.hooks": {"around": "common.hooks:around"},
-    "rllib.recording.options": {"RecordOptions": "recording.options:RecordOptions"},
+    "rllib.hooks": {"around": "common.hooks:around()"},
+    "rllib.recording.driver": {"Driver": "rllib.recording.driver:RunnerDriver()"},
+    "rllib.recording.learner": {
+        "LearnerDriver": "rllib.recording.callbacks:start_learner_driver()",
+        "LearnerRecorder": "rllib.recording.learner:LearnerRecorder()",
+    },
+    "rllib.recording.options": {"RecordOptions": "rllib.checkpointed:RecordOptions"},
+    "rllib.recording.record": {
+        "_check_hooked": "rllib.recording.callbacks:check_hooked()",
+        "_recorder": "rllib.recording.callbacks:new_stack_recorder()",
+    },
+    "rllib.recording.recorder": {"warn_if_scattered": "rllib.recording.driver:warn_if_scattered()"},
     # What `replay` and `input_from` left in a config.
+    "rllib.replaying.new_stack.configure": {
+        "_encodable_connector": "rllib.checkpointed:encodable_connector",
+        "_recorded_policy": "rllib.checkpointed:recorded_policy",
+    },
+    "rllib.replaying.new_stack.connector": {"EncodableObservations": "rllib.checkpointed:EncodableObservations"},
+    "rllib.replaying.new_stack.offline_data": {"ReplayData": "rllib.checkpointed:ReplayData"},
+    "rllib.replaying.old_stack.marwil_faults": {
+        "_training_step": "rllib.replaying.old_stack.marwil_faults:_training_step()"
+    },
+    "rllib.replaying.new_stack.restore": {"_wrap_restore": "rllib.checkpointed:allow_restoring"},
     "rllib.replaying.source": {"ReplaySource": "old_names:OldReplaySource"},
     # The insides of a pickled `Dataset`.
     "dataset.chunk": {"Chunk": _REMNANT, "Selection": _REMNANT},
@@ -66,8 +91,22 @@ def _resolve(module: str, name: str) -> Any:
     target = _OLD_NAMES.get(module.removeprefix("rlrecord."), {}).get(name)
     if target is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    today, _, name = target.partition(":")
-    return getattr(importlib.import_module(f"rlrecord.{today}".rstrip(".")), name)
+    return Forwarder(module.removeprefix("rlrecord."), name) if target.endswith("()") else _load(target)
+
+
+def _load(target: str) -> Any:
+    module, _, name = target.removesuffix("()").partition(":")
+    return getattr(importlib.import_module(f"rlrecord.{module}".rstrip(".")), name)
+
+
+class Forwarder(NamedTuple):
+    """Calls today's function. A config that is saved again keeps the old name, so today's is free to move."""
+
+    module: str
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _load(_OLD_NAMES[self.module][self.name])(*args, **kwargs)
 
 
 def install() -> None:
@@ -85,13 +124,15 @@ class OldReplaySource:
     """Turns into a `ReplaySource` as it is unpickled."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        from rlrecord.replaying.source import ReplaySource, source_from_plain
+        from rlrecord.rllib.checkpointed import ReplaySource
 
         origin = state["origin"]
-        is_scan = hasattr(origin, "groups")
-        plain = state | {"origin": plain_of_old_scan(origin) if is_scan else origin}
-        vars(self).update(vars(source_from_plain(plain)))
+        if hasattr(origin, "groups"):
+            state |= {"origin": {"plain": plain_of_old_scan(origin)}, "name": origin.name}
+        else:
+            state["name"] = ReplaySource.of(origin).name
         self.__class__ = ReplaySource  # type: ignore[assignment]
+        self.__setstate__(state)
 
 
 def plain_of_old_scan(scan: Any) -> dict[str, Any]:

@@ -66,6 +66,29 @@ def test_only_adapters_import_ray():
     assert [file for file in others if any(name[0] == "ray" for name, _ in imports(file))] == []
 
 
+def test_only_adapters_use_the_module_of_rays_private_names():
+    users = [file for file in FILES if any(name[:2] == ["rlrecord", "ray_compat"] for name, _ in imports(file))]
+    assert users and all(file.startswith(ADAPTERS) for file in users)
+
+
+def private_names(file):
+    """Those that a file reads from other objects, or spells as a string or a keyword. Its own are left out."""
+    nodes = list(ast.walk(ast.parse((PACKAGE / file).read_text())))
+    defined = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace", "_asdict"}
+    for node in nodes:
+        match node:
+            case ast.Attribute(value=ast.Name(id="self")):
+                continue
+            case ast.Attribute(attr=name) | ast.Constant(value=str(name)) | ast.keyword(arg=str(name)):
+                if re.fullmatch(r"_(?!rlrecord)[a-z]\w*", name) and name not in defined:
+                    yield name
+
+
+def test_rays_private_names_stand_in_one_module():
+    assert len(set(private_names("ray_compat.py"))) > 25
+    assert {file: names for file in FILES if file.startswith(ADAPTERS) and (names := [*private_names(file)])} == {}
+
+
 def test_no_two_types_have_one_name():
     names = Counter(
         name.lstrip("_")

@@ -20,7 +20,7 @@ def keep_ray_local() -> None:
     """Set up the environment, which child processes inherit. Call it before Ray is imported."""
     home = Path(tempfile.mkdtemp(prefix="rlrecord-home-"))
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(home, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(home, ignore_errors=True) if os.getpid() == owner else None)
     # Without this file Ray asks the clouds' metadata services where it is, even with usage statistics off.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ.pop("RAY_ADDRESS", None)

@@ -1,6 +1,5 @@
 """A scan as a Ray Data dataset, split by row group."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import ray.data
-from ray.data.block import BlockMetadata
 from ray.data.extensions import ArrowTensorArray
 
+from rlrecord import ray_compat
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
@@ -51,13 +50,11 @@ class RowGroupDatasource(ray.data.Datasource):
     def _metadata(self, chunks: list[Chunk]) -> Any:
         # Counting the rows that a filter keeps would read them on the driver.
         is_counted = self._keeps_rows and not any(c.selection.row_filters or c.selection.agents for c in chunks)
-        known = {
-            "num_rows": sum(chunk.rows for chunk in chunks) if is_counted else None,
-            "size_bytes": _bytes(chunks),
-            "input_files": list(dict.fromkeys(str(chunk.source.location) for chunk in chunks)),
-        }
-        unknown = {field.name for field in dataclasses.fields(BlockMetadata)} & {"exec_stats", "schema"}
-        return BlockMetadata(**known, **dict.fromkeys(unknown))
+        return ray_compat.block_metadata(
+            num_rows=sum(chunk.rows for chunk in chunks) if is_counted else None,
+            size_bytes=_bytes(chunks),
+            input_files=list(dict.fromkeys(str(chunk.source.location) for chunk in chunks)),
+        )
 
 
 def to_ray(scan: Scan, names: Sequence[str]) -> Any:

@@ -15,15 +15,15 @@ from rlrecord.storage.writer import Writer
 
 #: As a path, the folder that RLlib or Tune gives the run.
 LOGDIR = "logdir"
-#: Under this attribute, our `on_algorithm_init` callbacks hold the source and the path that they record.
-TARGET = "_rlrecord_target"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
 
 
 @dataclass(frozen=True, repr=False)
 class RecordOptions:
-    """Picklable, and prints without credentials. Build it with `checked`.
+    """What to record and where. Build it with `checked`. It prints without credentials.
+
+    Checkpoints keep these fields, so none may change, and a new one needs a default.
 
     Attributes:
         path: An absolute path, a URL or `LOGDIR`.
@@ -49,8 +49,8 @@ class RecordOptions:
         one_in: int = 1,
     ) -> "RecordOptions":
         """A relative path is resolved here, because runners and Tune's trials have other working folders."""
-        own_phases = _names(phases, "phases")
-        if not set(own_phases) <= set(PHASES):
+        phase_names = _names(phases, "phases")
+        if not set(phase_names) <= set(PHASES):
             raise ConfigError(f"phases is {phases!r}; expected 'train', 'eval' or both.")
         one_in = whole_number("one_in", one_in, 1)
         known = list(inspect.signature(Writer).parameters)[1:]
@@ -59,25 +59,24 @@ class RecordOptions:
         if path != LOGDIR:
             location = Location.parse(path, writer_options.get("storage_options"))
             path = location.path if location.is_local else path
-        own_columns = None if columns is None else _names(columns, "columns")
-        return cls(os.fspath(path), own_phases, own_columns, one_in, dict(writer_options))
+        column_names = None if columns is None else _names(columns, "columns")
+        return cls(os.fspath(path), phase_names, column_names, one_in, dict(writer_options))
 
     @property
     def is_url(self) -> bool:
         return "://" in self.path
 
-    def open_writer(self, config: Any = None, log_dir: str | None = None) -> Writer:
-        """A new writer. Unless `max_file_bytes` was given, the config's `output_max_file_size` stands for it."""
+    def open_writer(self, log_dir: str | None, max_file_bytes: int | None = None) -> Writer:
+        """A new writer. `log_dir` stands for the path `LOGDIR`, and `max_file_bytes` holds unless the user gave one."""
         if self.path == LOGDIR and log_dir is None:
             raise ConfigError('The path "logdir" needs an algorithm, whose folder it names. Give a real path.')
-        limit = config.get("output_max_file_size") if config is not None else None
-        options = {"max_file_bytes": limit, **self.writer_options} if limit else self.writer_options
+        options = {"max_file_bytes": max_file_bytes, **self.writer_options} if max_file_bytes else self.writer_options
         return Writer(str(log_dir) if self.path == LOGDIR else self.path, **options)
 
     def try_writer(self) -> None:
         """Raise now, on the driver, what opening a writer would raise later on a runner."""
         with tempfile.TemporaryDirectory() as log_dir:
-            self.open_writer(log_dir=log_dir).close()
+            self.open_writer(log_dir).close()
 
     def select(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
         """Those of a part's columns that are to be stored."""
@@ -89,8 +88,8 @@ class RecordOptions:
         return f"RecordOptions({redact(self.path)!r})"
 
 
-def _names(given: str | Collection[str], argument: str) -> tuple[str, ...]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+def _names(value: str | Collection[str], argument: str) -> tuple[str, ...]:
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not names or not all(isinstance(name, str) for name in names):
-        raise ConfigError(f"{argument} is {given!r}; expected a name or a list of at least one.")
+        raise ConfigError(f"{argument} is {value!r}; expected a name or a list of at least one.")
     return names

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array
+from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import Id, Part
+from rlrecord.format.dtypes import is_number
 
 #: The columns that come first in a live recording, on both API stacks. The model's outputs follow by name.
 STEP_COLUMNS = (
@@ -42,23 +44,39 @@ def part_of_fragments(policy_id: Id, fragments: Sequence[Fragment]) -> Part:
     return Part(columns, policy_id, agent_id)
 
 
-def join_rows(values: list[Any]) -> Any:
-    first = values[0]
-    if type(first) is np.ndarray:
-        return np.concatenate(values)
-    if isinstance(first, Mapping):
-        return {key: join_rows([value[key] for value in values]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(join_rows(list(column)) for column in zip(*values, strict=True))
-    return [row for value in values for row in value]
+def join_rows(columns: list[Any]) -> Any:
+    """Columns that are nested alike, end to end."""
+    if type(columns[0]) is np.ndarray:
+        return np.concatenate(columns)
+    if isinstance(columns[0], Mapping | tuple):
+        return map_tree(lambda *leaves: join_rows(list(leaves)), *columns)
+    return [row for column in columns for row in column]
 
 
-def rows_of(value: Any, rows: slice | Array) -> Any:
+def rows_of(column: Any, rows: slice | Array) -> Any:
     """Some rows of a column, which may be nested: a slice, or an array of their numbers."""
-    if type(value) is np.ndarray:
-        return value[rows]
-    if isinstance(value, Mapping):
-        return {key: rows_of(inner, rows) for key, inner in value.items()}
-    if isinstance(value, list) and not isinstance(rows, slice):
-        return [value[row] for row in rows]
-    return tuple(rows_of(inner, rows) for inner in value) if isinstance(value, tuple) else value[rows]
+    if type(column) is np.ndarray:
+        return column[rows]
+    if isinstance(column, Mapping | tuple):
+        return map_tree(lambda leaf: rows_of(leaf, rows), column)
+    return [column[row] for row in rows] if isinstance(column, list) and not isinstance(rows, slice) else column[rows]
+
+
+def column_of_output(output: str) -> str:
+    """The column of a model's output, which must not take the name of a step's own."""
+    return f"model_{output}" if output in STEP_COLUMNS else output
+
+
+def stack_rows(items: list[Any]) -> Any:
+    """Items as a column: an array, or dicts and tuples of those, where they are alike, and else the list."""
+    first = items[0] if items else None
+    if isinstance(first, dict):
+        if first and all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
+            return {key: stack_rows([item[key] for item in items]) for key in first}
+    elif isinstance(first, tuple):
+        if first and all(isinstance(item, tuple) and len(item) == len(first) for item in items):
+            return tuple(stack_rows(list(column)) for column in zip(*items, strict=True))
+    elif isinstance(first, np.ndarray | np.number | np.bool_ | int | float) and len(set(map(np.shape, items))) == 1:
+        stacked = np.array(items)
+        return stacked if is_number(stacked.dtype) else items
+    return items

@@ -71,24 +71,20 @@ class ReplaySource:
     def __repr__(self) -> str:
         return f"<rlrecord replay of {self}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data for checkpoints. Keys may be added, but none may change."""
+        return vars(self) | {"origin": self.origin.__getstate__() if isinstance(self.origin, Dataset) else self.origin}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        origin = state["origin"]
+        if isinstance(origin, dict):
+            origin = Dataset.__new__(Dataset)
+            origin.__setstate__(state["origin"])
+        vars(self).update(state, origin=origin)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "ReplaySource":
         # RLlib copies a config many times over, and a scan holds every footer.
         return self
-
-
-def source_to_plain(source: ReplaySource) -> dict[str, Any]:
-    """For a pickle that outlives this release: keys may be added, but none may change."""
-    origin = source.origin.__getstate__()["plain"] if isinstance(source.origin, Dataset) else source.origin
-    return {"origin": origin} | {key: getattr(source, key) for key in _OPTIONS}
-
-
-def source_from_plain(plain: Mapping[str, Any]) -> ReplaySource:
-    origin, options = plain["origin"], {key: plain[key] for key in _OPTIONS}
-    if not isinstance(origin, dict):
-        return ReplaySource.of(origin, **options)
-    data = Dataset.__new__(Dataset)
-    data.__setstate__({"plain": origin})
-    return ReplaySource(data, origin["name"], **options)
 
 
 def _absolute(path: Any) -> str:

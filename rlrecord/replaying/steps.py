@@ -1,7 +1,7 @@
 """One module's steps as batches of NumPy arrays, in the form that its learner takes."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tree
@@ -16,7 +16,6 @@ from rlrecord.dataset.trajectories.returns import Returns, rewards_of
 from rlrecord.dataset.trajectories.windows import cut_windows
 from rlrecord.format.decode import nest
 from rlrecord.replaying.checks import steps_without
-from rlrecord.replaying.needs import ModuleNeeds
 from rlrecord.spaces.forms import Converter, is_scaled, map_leaves
 
 BatchColumns = dict[str, Any]
@@ -24,6 +23,26 @@ BatchColumns = dict[str, Any]
 #: A step's value target is `RETURNS + DISCOUNT * V(observation number END of ValueTargets.observations)`.
 RETURNS, DISCOUNT, END = "value_targets", "_discount", "_end"
 _DTYPES = {"rewards": np.float32, "terminateds": np.bool_, "truncateds": np.bool_}
+
+
+class ModuleNeeds(NamedTuple):
+    """For one module.
+
+    Attributes:
+        required: The columns without which it cannot train.
+        read, optional: The columns that go into its batches; the optional ones if every step has them.
+        returns: Whether it learns from discounted returns.
+        values_actions: Whether it learns what actions are worth, so that they must be those that the env got.
+        episodes: Whether whole trajectories must go through RLlib's learner connectors.
+    """
+
+    algorithm: str
+    required: tuple[str, ...]
+    read: tuple[str, ...]
+    optional: tuple[str, ...]
+    returns: bool
+    values_actions: bool
+    episodes: bool
 
 
 class ValueTargets:

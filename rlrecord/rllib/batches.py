@@ -6,25 +6,17 @@ from typing import Any
 import numpy as np
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
+from rlrecord import ray_compat
+from rlrecord.common.trees import tree_leaves
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
 from rlrecord.format.leaves import is_sequence_state
-
-#: A `SampleBatch`'s attributes, with the values that a new one has.
-_ATTRIBUTES = {
-    "time_major": None,
-    "max_seq_len": None,
-    "zero_padded": False,
-    "_is_training": False,
-    "num_grad_updates": None,
-    "_slice_seq_lens_in_B": False,
-}
 
 
 def from_rllib(batch: Any, *, phase: str = "train", iteration: int | None = None) -> Batch:
     """A view of a `SampleBatch`, a `MultiAgentBatch` or a plain mapping. Nothing is copied."""
     if isinstance(batch, MultiAgentBatch):
-        parts = [part_of(own, policy_id) for policy_id, own in batch.policy_batches.items()]
+        parts = [part_of(rows, policy_id) for policy_id, rows in batch.policy_batches.items()]
         extras = {} if parts else {"no_policies": True}
         return Batch(parts or [Part({})], "MultiAgentBatch", int(batch.env_steps()), phase, iteration, extras)
     if isinstance(batch, SampleBatch):
@@ -45,18 +37,24 @@ def to_rllib(batch: Batch) -> Any:
     if batch.kind != "MultiAgentBatch" and [part.policy_id for part in parts] == [DEFAULT_POLICY]:
         return sample_batch_of(parts[0])
     policy_batches = {part.policy_id: sample_batch_of(part) for part in parts}
-    most_rows = max((own.count for own in policy_batches.values()), default=0)
+    most_rows = max((rows.count for rows in policy_batches.values()), default=0)
     return MultiAgentBatch(policy_batches, most_rows if batch.env_steps is None else batch.env_steps)
 
 
 def part_of(batch: SampleBatch, policy_id: Id) -> Part:
+    """A view of one policy's `SampleBatch`, with its padding, and its attributes as extras."""
     # Through `dict`, because a SampleBatch notes each key that is read, and may convert its value.
     columns = dict(dict.items(batch))
-    extras = {name: value for name, new in _ATTRIBUTES.items() if (value := getattr(batch, name, new)) is not new}
+    extras = {
+        name: value
+        for name, new in ray_compat.SAMPLE_BATCH_ATTRIBUTES.items()
+        if (value := getattr(batch, name, new)) is not new
+    }
     return Part(columns, policy_id, padding=_padding_of(batch, columns), extras=extras)
 
 
 def sample_batch_of(part: Part) -> SampleBatch:
+    """The reverse of `part_of`."""
     columns = part.columns
     first = next(iter(columns.values()), None)
     # The constructor is slow, turns lists into arrays and takes some keys for arguments, so it is
@@ -69,7 +67,7 @@ def sample_batch_of(part: Part) -> SampleBatch:
         dict.clear(batch)
     dict.update(batch, columns)
     for name, value in part.extras.items():
-        if name in _ATTRIBUTES:
+        if name in ray_compat.SAMPLE_BATCH_ATTRIBUTES:
             setattr(batch, name, value)
     return batch
 
@@ -79,17 +77,9 @@ def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
     if not batch.zero_padded or seq_lens is None or not len(seq_lens):
         return None
     sequences = len(seq_lens)
-    shapes = [shape for key, value in columns.items() if not is_sequence_state(key) for shape in _shapes(value)]
+    by_step = {key: value for key, value in columns.items() if not is_sequence_state(key)}
     # The new API stack pads to [sequences, length, ...], and leaves max_seq_len at the longest sequence.
-    leading = {shape[:2] for shape in shapes}
+    leading = {tuple(np.shape(rows)[:2]) for _, rows in tree_leaves(by_step) if not isinstance(rows, list)}
     if len(leading) == 1 and len(first := leading.pop()) == 2 and first[0] == sequences:
         return Padding(first[1], stacked=True)
     return Padding(int(batch.max_seq_len))
-
-
-def _shapes(value: Any) -> list[tuple[int, ...]]:
-    if isinstance(value, Mapping | tuple):
-        return [
-            shape for inner in (value.values() if isinstance(value, Mapping) else value) for shape in _shapes(inner)
-        ]
-    return [] if isinstance(value, list) else [tuple(np.shape(value) if not hasattr(value, "shape") else value.shape)]

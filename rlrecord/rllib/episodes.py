@@ -13,10 +13,11 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
+from rlrecord import ray_compat
+from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError, QueryError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
-from rlrecord.format.dtypes import is_number
-from rlrecord.recording.rows import STEP_COLUMNS, join_rows, rows_of
+from rlrecord.recording.rows import column_of_output, join_rows, rows_of, stack_rows
 from rlrecord.spaces.documents import space_from_json, space_to_json
 
 EPISODE_CLASSES = (SingleAgentEpisode, MultiAgentEpisode)
@@ -26,11 +27,6 @@ DEFAULT_AGENT = "default_agent"
 _ATTRIBUTES = (
     *("id_", "agent_id", "module_id", "multi_agent_episode_id"),
     *("t_started", "t", "is_terminated", "is_truncated"),
-)
-_JOINT_ATTRIBUTES = (
-    *("id_", "env_t_started", "env_t", "is_terminated", "is_truncated", "_len_lookback_buffers"),
-    *("agent_t_started", "_agent_to_module_mapping"),
-    *("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end", "_hanging_rewards_begin"),
 )
 
 
@@ -64,19 +60,21 @@ def from_episode(episode: Any, *, phase: str = "train") -> Batch:
     if isinstance(episode, SingleAgentEpisode):
         return Batch([_part_of(episode, episode.id_)], "SingleAgentEpisode", phase=phase)
     # Each part tells of the whole episode, because a filter may leave any of them out.
-    joint = {name: getattr(episode, name) for name in _JOINT_ATTRIBUTES if hasattr(episode, name)}
+    joint = {
+        name: getattr(episode, name) for name in ray_compat.MULTI_AGENT_EPISODE_ATTRIBUTES if hasattr(episode, name)
+    }
     parts = []
-    for agent_id, own in episode.agent_episodes.items():
-        part = _part_of(own, episode.id_)
+    for agent_id, agent_episode in episode.agent_episodes.items():
+        part = _part_of(agent_episode, episode.id_)
         clock = episode.env_t_to_agent_t.get(agent_id, InfiniteLookbackBuffer())
         part.agent_id = agent_id
         part.extras |= {"joint": joint, "key": agent_id, "clock": [list(clock.data), clock.lookback]}
-        if len(own):
-            part.columns = {**part.columns, "env_t": _env_steps(episode, clock, len(own))}
+        if len(agent_episode):
+            part.columns = {**part.columns, "env_t": _env_steps(episode, clock, len(agent_episode))}
         parts.append(part)
     extras = {
         "spaces": [_spaces_to_json(episode.observation_space), _spaces_to_json(episode.action_space)],
-        "custom_data": getattr(episode, "custom_data", {}),
+        "custom_data": ray_compat.custom_data(episode),
     }
     parts = parts or [Part({}, extras={"joint": joint})]
     return Batch(parts, "MultiAgentEpisode", max(episode.env_steps(), 0), phase, extras=extras)
@@ -107,7 +105,7 @@ def to_episodes(batch: Batch) -> Any:
         if "key" in part.extras:
             episode.agent_episodes[part.extras["key"]] = _episode_of(part)
             episode.env_t_to_agent_t[part.extras["key"]] = InfiniteLookbackBuffer(*part.extras["clock"])
-    getattr(episode, "custom_data", {}).update(batch.extras.get("custom_data", {}))
+    ray_compat.custom_data(episode).update(batch.extras.get("custom_data", {}))
     return episode
 
 
@@ -115,7 +113,7 @@ def _part_of(episode: Any, eps_id: Any) -> Part:
     has_steps = len(episode) > 0
     buffers = {"obs": episode.observations, "actions": episode.actions, "rewards": episode.rewards}
     buffers |= {"infos": episode.infos} | {
-        column_of_output(name): own for name, own in episode.extra_model_outputs.items()
+        column_of_output(name): buffer for name, buffer in episode.extra_model_outputs.items()
     }
     given_spaces = {"observation_space": episode.observation_space, "action_space": episode.action_space}
     extras = {
@@ -123,7 +121,7 @@ def _part_of(episode: Any, eps_id: Any) -> Part:
         "buffers": {name: _beside_rows(buffer, has_steps) for name, buffer in buffers.items()},
         "outputs": list(episode.extra_model_outputs),
         "spaces": {name: space_to_json(space) for name, space in given_spaces.items() if space is not None},
-        "custom_data": getattr(episode, "custom_data", {}),
+        "custom_data": ray_compat.custom_data(episode),
     }
     return Part(
         episode_columns(episode, eps_id) if has_steps else {},
@@ -137,7 +135,7 @@ def _episode_of(part: Part) -> Any:
     columns, extras = dict(part.columns), part.extras
     if columns:
         for name in ("obs", "infos"):
-            columns[name] = _with_last(columns[name], columns[f"new_{name}"])
+            columns[name] = map_tree(_with_last, columns[name], columns[f"new_{name}"])
     buffers = {name: _buffer_of(columns.get(name), **beside) for name, beside in extras["buffers"].items()}
     episode = SingleAgentEpisode()
     for name, value in extras["attributes"].items():
@@ -148,57 +146,34 @@ def _episode_of(part: Part) -> Any:
     episode.extra_model_outputs.update({name: buffers[column_of_output(name)] for name in extras["outputs"]})
     for name, document in extras["spaces"].items():
         setattr(episode, name, space_from_json(document))
-    getattr(episode, "custom_data", {}).update(extras["custom_data"])
+    ray_compat.custom_data(episode).update(extras["custom_data"])
     if len(episode.observations):
-        # What a multi-agent episode repeats for an agent that ends without an observation.
-        episode._last_added_observation, episode._last_added_infos = episode.observations[-1], episode.infos[-1]
+        ray_compat.remember_last_observation(episode)
     return episode
 
 
 def _with_last(column: Any, following: Any) -> Any:
-    """A column's rows, and then the last of the column that follows it by a step."""
-    if isinstance(column, Mapping):
-        return {key: _with_last(value, following[key]) for key, value in column.items()}
-    if isinstance(column, tuple):
-        return tuple(map(_with_last, column, following))
+    """A leaf's rows, and then the last of the leaf that follows it by a step."""
     is_alike = isinstance(column, np.ndarray) and column.shape == getattr(following, "shape", None)
     return np.concatenate([column, following[-1:]]) if is_alike else [*column, following[-1]]
 
 
 def _needed(part: Part) -> set[str]:
+    """The columns without which a part's episode cannot be rebuilt."""
     attributes = part.extras.get("attributes")
     has_steps = attributes and attributes["t"] > attributes["t_started"]
     return {*part.extras["buffers"], "new_obs", "new_infos"} if has_steps else set()
-
-
-def column_of_output(output: str) -> str:
-    return f"model_{output}" if output in STEP_COLUMNS else output
 
 
 def _steps(buffer: Any) -> Any:
     """A buffer's values after its lookback, as a column."""
     if buffer.finalized:
         return rows_of(buffer.data, slice(buffer.lookback, None)) if buffer.lookback else buffer.data
-    return _stack(buffer.data[buffer.lookback :])
-
-
-def _stack(items: list[Any]) -> Any:
-    """Items as a column: an array, or dicts and tuples of those, where they are alike, and else the list."""
-    first = items[0] if items else None
-    if isinstance(first, dict):
-        if first and all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
-            return {key: _stack([item[key] for item in items]) for key in first}
-    elif isinstance(first, tuple):
-        if first and all(isinstance(item, tuple) and len(item) == len(first) for item in items):
-            return tuple(_stack(list(column)) for column in zip(*items, strict=True))
-    elif isinstance(first, np.ndarray | np.number | np.bool_ | int | float) and len(set(map(np.shape, items))) == 1:
-        stacked = np.array(items)
-        return stacked if is_number(stacked.dtype) else items
-    return items
+    return stack_rows(buffer.data[buffer.lookback :])
 
 
 def _unstack(column: Any, like: Any) -> list[Any]:
-    """The reverse of `_stack`. `like` is from `_python_leaves`."""
+    """The reverse of `stack_rows`. `like` is from `_python_leaves`."""
     if isinstance(column, Mapping):
         inner = [_unstack(value, like[key]) for key, value in column.items()]
         return [dict(zip(column, row, strict=True)) for row in zip(*inner, strict=True)]
@@ -209,9 +184,7 @@ def _unstack(column: Any, like: Any) -> list[Any]:
 
 def _python_leaves(item: Any) -> Any:
     """For each leaf of an item, whether it is Python's own rather than NumPy's."""
-    if isinstance(item, dict):
-        return {key: _python_leaves(value) for key, value in item.items()}
-    return tuple(map(_python_leaves, item)) if isinstance(item, tuple) else type(item) in (bool, int, float, list)
+    return map_tree(lambda leaf: type(leaf) in (bool, int, float, list), item)
 
 
 def _beside_rows(buffer: Any, has_steps: bool) -> dict[str, Any]:
@@ -226,6 +199,7 @@ def _beside_rows(buffer: Any, has_steps: bool) -> dict[str, Any]:
 
 
 def _buffer_of(column: Any, head: Any, lookback: int, finalized: bool, like: Any) -> Any:
+    """A buffer from its column, if it has rows, and from what `_beside_rows` gave."""
     buffer = InfiniteLookbackBuffer()
     buffer.data, buffer.lookback, buffer.finalized = head, lookback, finalized
     if column is not None:

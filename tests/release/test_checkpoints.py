@@ -1,7 +1,9 @@
 """RLlib pickles a config into each checkpoint. Those of a release restore in every later one, and go on working."""
 
+import importlib
 import io
 import os
+import pickle
 import subprocess
 import sys
 import tarfile
@@ -13,11 +15,13 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import rlrecord
 from tests.release import make_checkpoints
 from tests.release.make_checkpoints import RECORDING, REPLAYING, SELECTED, STEPS
+from tests.support.algorithms import built
 from tests.support.students import next_batch
 from tools.local_ray import REPOSITORY
 
 #: The commit of each release.
 RELEASES = ["9411051"]
+CHECKPOINTED = "rlrecord.rllib.checkpointed"
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -45,6 +49,23 @@ def saved(release, ray_cluster):
     return release / "saved"
 
 
+class _NameCollector(pickle.Unpickler):
+    def find_class(self, module, name):
+        if module.partition(".")[0] == "rlrecord":
+            self.names.add((module, name))
+        return super().find_class(module, name)
+
+
+def names_in(checkpoint):
+    """The module and name of each object of ours that a checkpoint's pickles refer to."""
+    names = set()
+    for file in checkpoint.rglob("*.pkl"):
+        collector = _NameCollector(io.BytesIO(file.read_bytes()))
+        collector.names = names
+        collector.load()
+    return names
+
+
 def restored_twice(folder):
     """The release's checkpoint, and then one that this version saved of it."""
     for checkpoint in ("checkpoint", "again"):
@@ -55,6 +76,9 @@ def restored_twice(folder):
                 algorithm.save(str(folder / "again"))
         finally:
             algorithm.stop()
+    # Or saving it again would tie more of today's names to their modules.
+    for module, _ in names_in(folder / "again") - names_in(folder / "checkpoint"):
+        assert module in (CHECKPOINTED, "rlrecord.old_names")
 
 
 @pytest.mark.parametrize("name", RECORDING)
@@ -84,3 +108,33 @@ def test_a_restored_algorithm_trains_on_the_same_steps(saved, name):
         assert set(np.concatenate([batch["obs"] for batch in batches]).flat) == SELECTED
         if name == "replay-agents-new":
             assert result["evaluation"]["env_runners"]["module_episode_returns_mean"] == {"left": 1, "right": 1}
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDING | REPLAYING if name != "own-reader"])
+def test_a_new_checkpoint_names_one_module(name, tmp_path, ray_cluster):
+    """A filtered dataset among them, which is therefore there as plain data."""
+    with built((RECORDING | REPLAYING)[name](tmp_path / "data")) as algorithm:
+        algorithm.train()
+        algorithm.save(str(tmp_path / "checkpoint"))
+    assert {module for module, _ in names_in(tmp_path / "checkpoint")} == {CHECKPOINTED}
+
+
+def test_each_public_name_is_importable_from_where_the_release_had_it(release):
+    """A user's own function in a config may refer to any of them."""
+    script = "import rlrecord as r; [print(n, getattr(r, n).__module__) for n in r.__all__ if n[0] != '_']"
+    places = dict(map(str.split, run_in(release, "-c", script).splitlines()))
+    assert len(places) == 26
+    for name, module in places.items():
+        assert getattr(importlib.import_module(module), name) is getattr(rlrecord, name)
+
+
+@pytest.mark.parametrize("name", ["record-new", "record-old", "record-learner"])
+def test_recording_a_restored_config_elsewhere_replaces_the_releases_hooks(saved, name, tmp_path):
+    restored = Algorithm.from_checkpoint(str(saved / name / "checkpoint"))
+    restored.stop()
+    before = len(rlrecord.open(saved / name / "data"))
+    config = restored.config.copy(copy_frozen=False)
+    with built(rlrecord.record(config, tmp_path, source="learner" if "learner" in name else "env_runner")) as algorithm:
+        algorithm.train()
+    assert len(rlrecord.open(tmp_path)) >= STEPS
+    assert len(rlrecord.open(saved / name / "data")) == before

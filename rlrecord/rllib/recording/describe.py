@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrecord import ray_compat
+from rlrecord.format.batch import Id
 from rlrecord.spaces.documents import space_to_json
 
 #: Connectors that rewrite the observations in an episode, by the name of a class that they derive from.
@@ -49,12 +51,12 @@ def describe_policy(policy: Any) -> dict[str, Any]:
             getattr(policy.observation_space, "original_space", policy.observation_space)
         ),
         "action_space": space_to_json(policy.action_space),
-        "action_distribution": distribution_name(getattr(policy, "dist_class", None)),
+        "action_distribution": _distribution_name(getattr(policy, "dist_class", None)),
         "transforms": {
             "normalized_actions": "NormalizeActionsConnector" in connectors,
             "clipped_actions": "ClipActionsConnector" in connectors,
             "flattened_actions": isinstance(policy.action_space, spaces.Dict | spaces.Tuple)
-            and not config.get("_disable_action_flattening"),
+            and ray_compat.flattens_actions(config),
             "flattened_observations": is_flat,
             "observation_filter": None if observation_filter == "NoFilter" else _name(observation_filter),
             "clipped_rewards": False if clipper is None else clipper.sign or clipper.limit,
@@ -76,7 +78,7 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
     else:
         module, env = runner.module[module_id] if runner.module else None, runner.env.envs[0].unwrapped
         env_space, action_space = env.get_observation_space(agent_id), env.get_action_space(agent_id)
-    inbound = runner._env_to_module.connectors
+    inbound = ray_compat.env_to_module_connectors(runner)
     filters = [
         type(connector).__name__
         for connector in inbound
@@ -90,14 +92,15 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
     )
     described = {"observation_space": space_to_json(env_space), "action_space": space_to_json(action_space)}
     if not is_raw and not is_flat:
-        outputs = [(type(own).__name__, _of_agent(own.observation_space, agent_id)) for own in inbound]
+        outputs = [(type(step).__name__, _of_agent(step.observation_space, agent_id)) for step in inbound]
         name, space = next((output for output in outputs if _fits(obs, output[1])), ("unknown", None))
         described |= {"observation_space": space_to_json(space), "env_observation_space": space_to_json(env_space)}
         filters = filters or [name]
-    scaler = next((own for own in runner._module_to_env.connectors if hasattr(own, "normalize_actions")), None)
+    outbound = ray_compat.module_to_env_connectors(runner)
+    scaler = next((connector for connector in outbound if hasattr(connector, "normalize_actions")), None)
     return {
         **described,
-        "action_distribution": distribution_name(module_distribution(module)),
+        "action_distribution": _distribution_name(_module_distribution(module)),
         "transforms": {
             "normalized_actions": bool(scaler and scaler.normalize_actions),
             "clipped_actions": bool(scaler and scaler.clip_actions),
@@ -106,6 +109,21 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
             "observation_filter": ", ".join(filters) or None,
             "clipped_rewards": False,
             "n_step": 1,
+        },
+    }
+
+
+def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
+    """A module as its learner sees it, after all connectors."""
+    module, config = learner.module[module_id].unwrapped(), learner.config
+    n_step = getattr(config, "n_step", None) or 1
+    return {
+        "observation_space": space_to_json(module.observation_space),
+        "action_space": space_to_json(module.action_space),
+        "action_distribution": _distribution_name(_module_distribution(module)),
+        "transforms": {
+            "normalized_actions": bool(config.normalize_actions),
+            "n_step": int(max(n_step) if isinstance(n_step, tuple | list) else n_step),
         },
     }
 
@@ -127,14 +145,14 @@ def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
 
-def module_distribution(module: Any) -> Any:
+def _module_distribution(module: Any) -> Any:
     try:
         return module and module.get_exploration_action_dist_cls()
     except NotImplementedError:
         return None
 
 
-def distribution_name(distribution: Any) -> str | None:
+def _distribution_name(distribution: Any) -> str | None:
     if distribution is None:
         return None
     # RLlib binds a distribution's arguments by `functools.partial` on the old stack, by a subclass on the new.

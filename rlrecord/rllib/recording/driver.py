@@ -1,22 +1,28 @@
-"""The part of recording that runs beside the algorithm: it tells runners the iteration, and collects their errors."""
+"""The part of recording beside the algorithm: it tells the recorders the iteration, and raises their errors."""
 
 import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import orjson
 import ray
 from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
 
+from rlrecord import ray_compat
 from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.recording.options import RecordOptions
-from rlrecord.rllib.recording.recorder import Notice, Recorder, count_nodes
+from rlrecord.recording.recorder import Notice, Settlement
+from rlrecord.rllib.recording.recorder import recorder_of
+
+#: One of IMPALA's learners may be waiting for a peer that has no batch left.
+_ASYNC_CLOSE_TIMEOUT_S = 60
 
 
-class Driver:
-    """Wraps one algorithm's `step`, `evaluate` and `cleanup`.
+class BaseDriver:
+    """Wraps one algorithm's `step` and `cleanup`. A subclass says whose recorders it drives, and when it waits.
 
     The iteration is read from the algorithm as each step begins, so it is right however that was restored.
     """
@@ -24,15 +30,31 @@ class Driver:
     def __init__(self, algorithm: Any, options: RecordOptions) -> None:
         self._algorithm = algorithm
         self._options = options
+        # IMPALA's and APPO's runners and learners are always busy, and waiting for them would stall training.
+        self._is_async = isinstance(algorithm, IMPALA)
         self._is_stepping = False
-        self._posted: set[str] = set()
-        #: Answers to `_settle` that runners still owe.
+        #: References to the answers to `_settle` that Ray actors still owe.
         self._owed: list[Any] = []
-        self._check_runners()
         self._announce(algorithm.iteration)
         around(algorithm, "step", self._step)
-        around(algorithm, "evaluate", self._evaluate)
         around(algorithm, "cleanup", self._cleanup)
+
+    def _locals(self) -> list[Any]:
+        """The runners or learners in this process."""
+        raise NotImplementedError
+
+    def _remotes(self, *, healthy_only: bool) -> list[Any]:
+        """Those that are Ray actors."""
+        raise NotImplementedError
+
+    def _after_step(self) -> None:
+        raise NotImplementedError
+
+    def _close(self) -> None:
+        raise NotImplementedError
+
+    def _on_death(self) -> None:
+        """A Ray actor died before it answered. RLlib deals with that, and what it had written is in its journal."""
 
     def _step(self, step: Callable[[], Any]) -> Any:
         self._announce(self._algorithm.iteration + 1)
@@ -41,121 +63,179 @@ class Driver:
             result = step()
         finally:
             self._is_stepping = False
-        self._finish_sampling()
-        return result
-
-    def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        algorithm = self._algorithm
-        if not self._is_stepping:
-            self._announce(algorithm.iteration)
-        # Without runners of its own, evaluation borrows the local one.
-        borrowed = None if algorithm.eval_env_runner_group else Recorder.of(algorithm.env_runner)
-        notice = borrowed.notice if borrowed else None
-        if borrowed and notice:
-            borrowed.notice = notice._replace(is_evaluating=True)
-        try:
-            result = evaluate(*args, **kwargs)
-        finally:
-            if borrowed:
-                borrowed.notice = notice
-        if not self._is_stepping:
-            self._finish_sampling()
+        self._after_step()
         return result
 
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
-        # RLlib would close the writers too, by stopping the runners, but it only logs what that raises.
+        # RLlib only logs what stopping a runner raises, and it ends remote learners without a word to them.
         try:
-            self._settle("close", timeout_s=None)
+            self._close()
         finally:
             cleanup()
-            while self._posted and ray.is_initialized():
-                Notice.withdraw(self._posted.pop())
-
-    def _finish_sampling(self) -> None:
-        # Elsewhere than on this node, a journal cannot be read until it is flushed.
-        must_flush = self._options.is_url or count_nodes() > 1
-        # IMPALA's and APPO's runners are busy with the next samples, and waiting for them would stall training.
-        is_async = isinstance(self._algorithm, IMPALA)
-        if must_flush:
-            self._settle("flush", timeout_s=None)
-        else:
-            self._settle(None, timeout_s=0 if is_async else self._algorithm.config.sample_timeout_s)
 
     def _announce(self, iteration: int) -> None:
-        algorithm = self._algorithm
-        # An algorithm's `trial_id` is "default" even under Tune.
-        trial = getattr(algorithm._storage, "trial_dir_name", None)
-        notice = Notice(iteration, str(algorithm.logdir), trial)
-        for runner in self._local_runners():
-            _tell(notice, runner)
-        for actor in self._actors(healthy_only=False):
-            self._posted.add(actor._actor_id.hex())
-            notice.post(actor._actor_id.hex())
-            # An actor runs its calls in order, so there is no need to wait.
-            actor.apply.remote(functools.partial(_tell, notice))
+        notice = Notice(iteration, str(self._algorithm.logdir), ray_compat.trial_name(self._algorithm))
+        for local in self._locals():
+            _tell(notice, local)
+        for remote in self._remotes(healthy_only=False) if ray.is_initialized() else ():
+            self._send(notice, remote)
 
-    def _settle(self, action: str | None, timeout_s: float | None) -> None:
-        settle = functools.partial(_settle, action)
-        self._owed += [actor.apply.remote(settle) for actor in self._actors(healthy_only=True)]
-        failures = [settle(runner) for runner in self._local_runners()]
-        if self._owed and ray.is_initialized():
+    def _send(self, notice: Notice, remote: Any) -> None:
+        # A Ray actor runs its calls in order, so there is no need to wait.
+        remote.apply.remote(functools.partial(_tell, notice))
+
+    def _settle(self, action: Settlement, timeout_s: float | None) -> None:
+        """Have each recorder settle, and raise the first error. An answer that is late is heard by the next call."""
+        settle, is_connected = functools.partial(_settle, action), ray.is_initialized()
+        if is_connected:
+            self._owed += [remote.apply.remote(settle) for remote in self._remotes(healthy_only=True)]
+        failures = list(map(settle, self._locals()))
+        if self._owed and is_connected:
             answers, self._owed = ray.wait(self._owed, num_returns=len(self._owed), timeout=timeout_s)
-            failures += map(self._failure_in, answers)
+            for answer in answers:
+                try:
+                    failures.append(ray.get(answer))
+                except RayError:
+                    self._on_death()
         for failure in filter(None, failures):
             raise failure
 
-    def _failure_in(self, answer: Any) -> RLRecordError | None:
-        try:
-            failure: RLRecordError | None = ray.get(answer)
-        except RayError:
-            # RLlib deals with a runner that died. What it had written is in its journal.
-            if self._options.is_url:
-                warnings.warn(
-                    "A runner died before it uploaded its latest steps. They are in its node's spool: "
-                    "run `rlrecord recover` with the dataset's URL there.",
-                    RLRecordWarning,
-                    stacklevel=2,
-                )
-            return None
-        return failure
 
-    def _check_runners(self) -> None:
-        for group in self._groups():
+class RunnerDriver(BaseDriver):
+    """Drives the recorders of an algorithm's env runners, those for evaluation included."""
+
+    def __init__(self, algorithm: Any, options: RecordOptions) -> None:
+        #: The ids of the Ray actors for which a notice is posted in the cluster.
+        self._posted: set[str] = set()
+        for group in _runner_groups(algorithm):
             if not all(group.foreach_env_runner(_can_record)):
                 raise ConfigError(
                     f"The runners ({group.env_runner_cls.__name__}) cannot be recorded: they ignore RLlib's "
                     "callbacks, or the config was changed after rlrecord.record(config). Call that last, and derive "
                     "a custom runner from RLlib's own."
                 )
+        super().__init__(algorithm, options)
+        around(algorithm, "evaluate", self._evaluate)
 
-    def _groups(self) -> list[Any]:
-        groups = (self._algorithm.env_runner_group, self._algorithm.eval_env_runner_group)
-        return [group for group in groups if group is not None]
+    def _locals(self) -> list[Any]:
+        runners = (group.local_env_runner for group in _runner_groups(self._algorithm))
+        return [runner for runner in runners if runner is not None]
 
-    def _local_runners(self) -> list[Any]:
-        return [group.local_env_runner for group in self._groups() if group.local_env_runner is not None]
+    def _remotes(self, *, healthy_only: bool) -> list[Any]:
+        groups = _runner_groups(self._algorithm)
+        return [remote for group in groups for remote in ray_compat.runner_actors(group, healthy_only=healthy_only)]
 
-    def _actors(self, *, healthy_only: bool) -> list[Any]:
-        if not ray.is_initialized():
-            return []
-        return [
-            actor
-            for group in self._groups()
-            for index, actor in group._worker_manager.actors().items()
-            if not healthy_only or group._worker_manager.is_actor_healthy(index)
-        ]
+    def _send(self, notice: Notice, remote: Any) -> None:
+        # It is also left where the runner finds it after a restart, which the algorithm may never notice.
+        self._posted.add(actor_id := ray_compat.actor_id(remote))
+        ray_compat.post(actor_id, orjson.dumps(tuple(notice)))
+        super()._send(notice, remote)
+
+    def _after_step(self) -> None:
+        # Elsewhere than on its own node, a journal cannot be read until it is flushed.
+        if self._options.is_url or count_nodes() > 1:
+            self._settle("flush", timeout_s=None)
+        else:
+            self._settle(None, timeout_s=0 if self._is_async else self._algorithm.config.sample_timeout_s)
+
+    def _close(self) -> None:
+        try:
+            self._settle("close", timeout_s=None)
+        finally:
+            while self._posted and ray.is_initialized():
+                ray_compat.post(self._posted.pop(), None)
+
+    def _on_death(self) -> None:
+        if self._options.is_url:
+            _warn(
+                "A runner died before it uploaded its latest steps. They are in its node's spool: "
+                "run `rlrecord recover` with the dataset's URL there."
+            )
+
+    def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        algorithm = self._algorithm
+        if not self._is_stepping:
+            self._announce(algorithm.iteration)
+        # Without runners of its own, evaluation borrows the local one.
+        borrowed = None if algorithm.eval_env_runner_group else recorder_of(algorithm.env_runner)
+        if borrowed:
+            borrowed.notice = borrowed.notice._replace(is_evaluating=True)
+        try:
+            result = evaluate(*args, **kwargs)
+        finally:
+            if borrowed:
+                borrowed.notice = borrowed.notice._replace(is_evaluating=False)
+        if not self._is_stepping:
+            self._after_step()
+        return result
+
+
+class LearnerDriver(BaseDriver):
+    """Drives the recorders of an algorithm's learners."""
+
+    _is_closed = _has_lost_a_learner = False
+
+    def _locals(self) -> list[Any]:
+        return [ray_compat.local_learner(self._algorithm)] if self._algorithm.learner_group.is_local else []
+
+    def _remotes(self, *, healthy_only: bool) -> list[Any]:
+        return [] if self._algorithm.learner_group.is_local else list(ray_compat.learner_actors(self._algorithm))
+
+    def _after_step(self) -> None:
+        self._settle("flush", timeout_s=0 if self._is_async else None)
+
+    def _close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed, self._has_lost_a_learner = True, not (self._locals() or ray.is_initialized())
+        self._settle("close", timeout_s=_ASYNC_CLOSE_TIMEOUT_S if self._is_async else None)
+        if self._has_lost_a_learner or self._owed:
+            _warn(
+                "A learner ended without closing its writer. Its batches are in its journal, which "
+                "rlrecord.open reads; `rlrecord recover` turns it into Parquet."
+            )
+
+    def _on_death(self) -> None:
+        self._has_lost_a_learner = True
+
+
+def warn_if_scattered(options: RecordOptions, config: Any, *, of_learners: bool = False) -> None:
+    """Warn, on the driver, if runners or learners on other nodes would write to their own disks."""
+    remotes = config.num_learners if of_learners else config.num_env_runners or config.evaluation_num_env_runners
+    if remotes and not options.is_url and (nodes := count_nodes()) > 1:
+        kept = "learners' batches" if of_learners else "runners' steps"
+        _warn(
+            f"{options.path} is a local path, but this Ray cluster has {nodes} nodes. Unless that folder is shared "
+            f"between them, each node keeps its own {kept}. Record to a shared folder or to a URL such as "
+            "s3://bucket/run."
+        )
+
+
+def count_nodes() -> int:
+    return sum(bool(node["Alive"]) for node in ray.nodes()) if ray.is_initialized() else 1
+
+
+def _runner_groups(algorithm: Any) -> list[Any]:
+    return [group for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group) if group is not None]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RLRecordWarning, stacklevel=3)
+
+
+# These three are sent to each runner or learner, and run in its process.
 
 
 def _can_record(runner: Any) -> bool:
     # An `output` in `evaluation_config` sends the evaluation elsewhere on purpose.
-    return Recorder.of(runner) is not None or runner.env is None or runner.config.in_evaluation
+    return recorder_of(runner) is not None or runner.env is None or runner.config.in_evaluation
 
 
-def _tell(notice: Notice, runner: Any) -> None:
-    if recorder := Recorder.of(runner):
+def _tell(notice: Notice, runner_or_learner: Any) -> None:
+    if recorder := recorder_of(runner_or_learner):
         recorder.notice = notice
 
 
-def _settle(action: str | None, runner: Any) -> RLRecordError | None:
-    recorder = Recorder.of(runner)
+def _settle(action: Settlement, runner_or_learner: Any) -> RLRecordError | None:
+    recorder = recorder_of(runner_or_learner)
     return recorder.settle(action) if recorder else None

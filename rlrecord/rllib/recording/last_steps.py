@@ -10,6 +10,8 @@ from typing import Any
 
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
+from rlrecord import ray_compat
+
 
 def rescue_last_steps(
     episodes: list[Any], index: int, obs: Mapping[Any, Any], terminateds: Mapping[Any, Any], into: Mapping[str, Any]
@@ -20,8 +22,8 @@ def rescue_last_steps(
     """
     at_risk = [
         agent_id
-        for agent_id, own in episodes[index].agent_episodes.items()
-        if (terminateds.get(agent_id) or terminateds.get("__all__")) and agent_id not in obs and not len(own)
+        for agent_id, steps in episodes[index].agent_episodes.items()
+        if (terminateds.get(agent_id) or terminateds.get("__all__")) and agent_id not in obs and not len(steps)
     ]
     if at_risk:
         episodes[index] = _StandIn(episodes, index, at_risk, into)
@@ -47,17 +49,21 @@ class _StandIn:
 
 
 def _last_step(episode: Any, agent_id: Any, step: dict[str, Any]) -> Any:
-    action = step["actions"].get(agent_id, episode._hanging_actions_end.get(agent_id))
+    """An episode of the one step that `step` ends for this agent, or None if the agent has not acted."""
+    earlier_action, earlier_outputs, earlier_reward = (
+        by_agent.get(agent_id) for by_agent in ray_compat.hanging_step(episode)
+    )
+    action = step["actions"].get(agent_id, earlier_action)
     if action is None:
         return None
-    own = episode.agent_episodes[agent_id]
-    outputs = step["extra_model_outputs"].get(agent_id) or episode._hanging_extra_model_outputs_end.get(agent_id)
+    agent_episode = episode.agent_episodes[agent_id]
+    outputs = step["extra_model_outputs"].get(agent_id) or earlier_outputs
     return SingleAgentEpisode(
-        observations=[own.get_observations(-1)] * 2,
+        observations=[agent_episode.get_observations(-1)] * 2,
         actions=[action],
-        rewards=[episode._hanging_rewards_end.get(agent_id, 0.0) + step["rewards"].get(agent_id, 0.0)],
+        rewards=[(0.0 if earlier_reward is None else earlier_reward) + step["rewards"].get(agent_id, 0.0)],
         extra_model_outputs={name: [value] for name, value in (outputs or {}).items()},
         terminated=True,
         len_lookback_buffer=0,
-        module_id=own.module_id,
+        module_id=agent_episode.module_id,
     )

@@ -16,7 +16,8 @@ import torch
 import tree
 from ray.rllib.core.rl_module.rl_module import RLModule
 
-from rlrecord.rllib.episodes import column_of_output
+from rlrecord import ray_compat
+from rlrecord.recording.rows import column_of_output
 
 logger = logging.getLogger(__name__)
 
@@ -40,8 +41,7 @@ def reserved_columns(module: Any, module_input: Any, obs: Any) -> dict[str, Any]
 
 
 def _has_modes(module: Any) -> bool:
-    names = ("_forward_exploration", "_forward_inference")
-    return any(getattr(type(module), name) is not getattr(RLModule, name) for name in names)
+    return any(getattr(type(module), name) is not getattr(RLModule, name) for name in ray_compat.FORWARD_MODES)
 
 
 def _one_sided_outputs(module: Any, module_input: Any, obs: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord import ray_compat
 from rlrecord.common.hooks import around
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
@@ -17,7 +18,7 @@ from rlrecord.rllib.episodes import DEFAULT_AGENT, episode_columns
 from rlrecord.rllib.recording.describe import describe_module
 from rlrecord.rllib.recording.last_steps import rescue_last_steps
 from rlrecord.rllib.recording.model_outputs import reserved_columns
-from rlrecord.rllib.recording.recorder import Recorder
+from rlrecord.rllib.recording.recorder import RunnerRecorder
 
 _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
@@ -30,7 +31,9 @@ _ENDED_EARLY = (
 )
 
 
-class RunnerRecorder(Recorder):
+class NewStackRecorder(RunnerRecorder):
+    """The callbacks call `listen`, `begin` and `record`, as do those in the first release's checkpoints."""
+
     def __init__(self, runner: Any, options: RecordOptions) -> None:
         super().__init__(runner, options)
         self._new_log: Callable[[], Any] = EnvLog if self.is_multi_agent else InfoLog
@@ -43,7 +46,7 @@ class RunnerRecorder(Recorder):
         self._reserved: dict[Id, dict[str, Any]] = {}
         self._is_in_info = False
 
-    def describe(self, part: Part) -> dict[str, Any]:
+    def describe_policy(self, part: Part) -> dict[str, Any]:
         agent_id = part.agent_id[0] if isinstance(part.agent_id, list) else part.agent_id
         return describe_module(
             self.runner, part.policy_id, agent_id if self.is_multi_agent else None, part.columns["obs"]
@@ -55,13 +58,14 @@ class RunnerRecorder(Recorder):
         if self.is_multi_agent:
             around(env, "reset", self._reset)
             around(env, "step", self._step)
-        elif hasattr(env.unwrapped, "_add_info"):
-            around(env.unwrapped, "_add_info", self._add_info)
+        elif hasattr(env.unwrapped, ray_compat.ADD_INFO):
+            around(env.unwrapped, ray_compat.ADD_INFO, self._add_info)
         for episode, log in self._open.values():
             if not episode.is_reset:
                 log.clear()  # A reset failed half way, and is tried again.
 
     def begin(self, episode: Any, env_index: int) -> None:
+        """Give a sub-env's new episode a log of its own."""
         earlier, log = self._logs[env_index], self._new_log()
         if isinstance(earlier, EnvLog) and not earlier.is_over:
             log.env_t = earlier.env_t  # Unless a reset follows, the env's own episode goes on.
@@ -79,14 +83,14 @@ class RunnerRecorder(Recorder):
             if episode.id_ not in self._open:
                 self._open[episode.id_] = episode, self._new_log()
             log = self._open[episode.id_][1]
-            found = self._of_only_agent(episode, log) if isinstance(log, InfoLog) else self._of_agents(episode, log)
-            if found and self.keeps(log):
+            by_module = self._of_only_agent(episode, log) if isinstance(log, InfoLog) else self._of_agents(episode, log)
+            if by_module and self.keeps(log, self.phase):
                 env_steps += episode.env_steps()
-                for module_id, fragment in found:
+                for module_id, fragment in by_module:
                     groups[module_id, tuple(fragment.columns)].append(fragment)
         self._open = {
             episode.id_: (episode, self._open[episode.id_][1])
-            for episode in self._ongoing()
+            for episode in ray_compat.ongoing_episodes(self.runner)
             if episode is not None and episode.id_ in self._open
         }
         parts = [part_of_fragments(module_id, fragments) for (module_id, _), fragments in groups.items()]
@@ -96,61 +100,60 @@ class RunnerRecorder(Recorder):
 
     def _reserved_for(self, part: Part) -> dict[str, Any]:
         if part.policy_id not in self._reserved:
-            module, ready = self.runner.module, self.runner._cached_to_module or None
+            module, ready = self.runner.module, ray_compat.next_module_input(self.runner) or None
             if self.is_multi_agent and module is not None:
                 module, ready = module[part.policy_id], (ready or {}).get(part.policy_id)
             self._reserved[part.policy_id] = reserved_columns(module, ready, part.columns["obs"])
         return self._reserved[part.policy_id]
 
-    def _ongoing(self) -> list[Any]:
-        runner = self.runner
-        episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes  # As older Rays call it.
-        return episodes
-
     def _of_only_agent(self, episode: Any, log: InfoLog) -> list[tuple[Id, Fragment]]:
+        """A single-agent episode's new steps, with the env's own infos."""
         rows = len(episode)
         if not rows:
             return []
         columns, first_t = self._columns(episode, episode.id_, rows), log.taken
         # A vector env with no sub-envs of its own has no other infos than those in the episode.
         if infos := log.take(rows):
-            given = [*columns["infos"], columns["new_infos"][-1]]
-            if any(given):
-                for info, own in zip(infos, given, strict=True):
-                    _add_missing(info, own)
+            in_episode = [*columns["infos"], columns["new_infos"][-1]]
+            if any(in_episode):
+                # Keep what a callback, or a wrapper of the vector env, added to the env's infos.
+                for info, edited in zip(infos, in_episode, strict=True):
+                    for key in edited.keys() - info.keys():
+                        info[key] = edited[key]
             columns["infos"], columns["new_infos"] = infos[:-1], infos[1:]
             if first_t != episode.t_started:
                 columns["t"] = columns["env_t"] = np.arange(first_t, first_t + rows)
         return [(DEFAULT_POLICY, Fragment(DEFAULT_AGENT, rows, columns))]
 
     def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Fragment]]:
-        found = []
-        for agent_id, own in (episode.agent_episodes | self._rescued.pop(episode.id_, {})).items():
-            rows = len(own)
+        """Each agent's new steps with its module's id. The infos, `t` and `env_t` are the log's."""
+        by_module = []
+        for agent_id, agent_episode in (episode.agent_episodes | self._rescued.pop(episode.id_, {})).items():
+            rows = len(agent_episode)
             if log.skip(agent_id, keep=rows):
                 warnings.warn(_LOST_STEPS, RLRecordWarning, stacklevel=2)
             if not rows:
                 continue
-            columns = self._columns(own, episode.id_, rows)
+            columns = self._columns(agent_episode, episode.id_, rows)
             if steps := log.take(agent_id, rows):
                 columns |= steps.columns()
                 if steps.is_truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
-            found.append((own.module_id, Fragment(agent_id, rows, columns)))
-        return found
+            by_module.append((agent_episode.module_id, Fragment(agent_id, rows, columns)))
+        return by_module
 
     def _columns(self, episode: Any, eps_id: str, rows: int) -> dict[str, Any]:
         columns = episode_columns(episode, eps_id)
         # The multi-agent runner leaves this out for a module that has no other outputs.
         if "weights_seq_no" not in columns:
-            columns["weights_seq_no"] = np.full(rows, self.runner._weights_seq_no)
+            columns["weights_seq_no"] = np.full(rows, ray_compat.weights_seq_no(self.runner))
         if "action_logp" in columns:
             columns["action_logp"] = _one_logp_a_step(columns["action_logp"])
         return columns
 
     def _add_info(self, add_info: Callable[..., Any], vector_infos: Any, info: Any, env_index: int) -> Any:
-        """Gymnasium's vector envs pass each sub-env's own info through here, and then each dict inside it."""
+        """Log a sub-env's own info before the vector env casts it. The calls for the dicts inside it pass through."""
         if self._is_in_info:
             return add_info(vector_infos, info, env_index)
         if not info:
@@ -178,7 +181,7 @@ class RunnerRecorder(Recorder):
                 warnings.warn(_ENDED_EARLY, RLRecordWarning, stacklevel=2)
             log.add_joint(obs, infos, terminateds, truncateds)
             if any(terminateds.values()):
-                rescue_last_steps(self._ongoing(), index, obs, terminateds, self._rescued)
+                rescue_last_steps(ray_compat.ongoing_episodes(self.runner), index, obs, terminateds, self._rescued)
         return result
 
 
@@ -187,9 +190,3 @@ def _one_logp_a_step(logp: Any) -> Any:
     if isinstance(logp, np.ndarray) and (logp.ndim > 1 or logp.dtype.kind != "f") and not logp.any():
         return np.zeros(len(logp), np.float32)
     return logp
-
-
-def _add_missing(info: Any, given: Any) -> None:
-    """Keep what a callback, or a wrapper of the vector env, added to an env's info."""
-    for key in given.keys() - info.keys():
-        info[key] = given[key]

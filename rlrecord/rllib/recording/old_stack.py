@@ -1,6 +1,6 @@
 """Recording a `RolloutWorker`: its batches, corrected by what the env reported.
 
-A batch is joined from pieces, one for each agent and episode. Each piece is noted when RLlib postprocesses
+A batch is joined from fragments, one for each agent and episode. Each fragment is noted when RLlib postprocesses
 it, the last moment at which its agent is known, and stored when the batch that holds it is written.
 """
 
@@ -24,7 +24,7 @@ from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.recording.describe import describe_policy
-from rlrecord.rllib.recording.recorder import Recorder
+from rlrecord.rllib.recording.recorder import RunnerRecorder
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
@@ -43,22 +43,26 @@ _new_log = functools.partial(EnvLog, awaits_observations=True)
 class _SampledFragment:
     agent_id: Any
     rows: int
-    #: RLlib's columns, of which the batch may lack some. None if the piece is not to be stored.
+    #: RLlib's columns, of which the batch may lack some. None if the fragment is not to be stored.
     columns: dict[str, Any] | None = None
     #: The columns that the env's log knows better.
     corrections: dict[str, Any] | None = None
 
 
-#: A piece with its first row in its policy's batch.
+#: A fragment with its first row in its policy's batch.
 _Placed = tuple[_SampledFragment, int]
 
 
-class WorkerRecorder(Recorder):
+class OldStackRecorder(RunnerRecorder):
+    """Listens to a worker's env and callbacks. Its `ParquetWriter` calls `record` with each sample."""
+
     def __init__(self, worker: Any, options: RecordOptions, writer: Writer) -> None:
         super().__init__(worker, options, writer)
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
         self._logs: defaultdict[Any, EnvLog] = defaultdict(_new_log)
-        self._pieces: dict[tuple[Any, ...], deque[_SampledFragment]] = {}
+        #: By the `_KEY_COLUMNS` of their first rows, those that are postprocessed and not yet in a sample.
+        self._fragments: dict[tuple[Any, ...], deque[_SampledFragment]] = {}
+        #: The latest sample, and by policy its fragments and its number of rows.
         self._sampled: Any = None
         self._placed: dict[Any, list[_Placed]] = {}
         self._rows: dict[Any, int] = {}
@@ -70,26 +74,27 @@ class WorkerRecorder(Recorder):
         around(worker.callbacks, "on_postprocess_trajectory", self._on_postprocess_trajectory)
         around(worker.callbacks, "on_sample_end", self._on_sample_end)
 
-    def describe(self, part: Part) -> dict[str, Any]:
+    def describe_policy(self, part: Part) -> dict[str, Any]:
         return describe_policy(self.runner.policy_map[part.policy_id])
 
     def is_from_env(self, batch: Any) -> bool:
         """Whether this is the batch just sampled, and none of it came from an offline input."""
         return batch is self._sampled and all(
-            sum(piece.rows for piece, _ in self._placed[policy_id]) == rows for policy_id, rows in self._rows.items()
+            sum(fragment.rows for fragment, _ in self._placed[policy_id]) == rows
+            for policy_id, rows in self._rows.items()
         )
 
     def record(self, batch: Any) -> None:
         """Store the steps of the batch just sampled that came from the env."""
         placed, self._placed, self._sampled = self._placed, {}, None
         parts = []
-        for policy_id, pieces in placed.items():
-            own = _policy_batches(batch).get(policy_id)
-            given = part_of(own, policy_id) if own is not None else Part({})
-            if kept := [(piece, row) for piece, row in pieces if piece.columns is not None]:
-                by_step = {name: value for name, value in given.columns.items() if not is_sequence_state(name)}
+        for policy_id, fragments in placed.items():
+            sample_batch = _policy_batches(batch).get(policy_id)
+            edited = part_of(sample_batch, policy_id) if sample_batch is not None else Part({})
+            if kept := [(fragment, row) for fragment, row in fragments if fragment.columns is not None]:
+                by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
                 parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
-                parts[-1].extras = {key: value for key, value in given.extras.items() if key == "max_seq_len"}
+                parts[-1].extras = {key: value for key, value in edited.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
     def _poll(self, poll: Callable[[], Any]) -> Any:
@@ -109,62 +114,62 @@ class WorkerRecorder(Recorder):
         self._logs.pop(env_id, None)
         # A remote env resets in the background, and its first observation comes with a later poll.
         if isinstance(observations, Mapping):
-            for own_id, obs in observations.items():
+            for reset_id, obs in observations.items():
                 if isinstance(obs, Mapping):
-                    self._logs[own_id] = _new_log()
-                    self._logs[own_id].add_joint(obs, infos.get(own_id), {}, {})
+                    self._logs[reset_id] = _new_log()
+                    self._logs[reset_id].add_joint(obs, infos.get(reset_id), {}, {})
         return result
 
     def _on_postprocess_trajectory(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         callback(**kwargs)
         agent_id, episode = kwargs["agent_id"], kwargs["episode"]
         columns = dict(dict.items(kwargs["postprocessed_batch"]))
-        piece = _SampledFragment(agent_id, len(columns["t"]))
+        fragment = _SampledFragment(agent_id, len(columns["t"]))
         log = self._logs[episode.env_id]
         if log.env_t != episode.length:
             return  # The episode began before the writer did.
-        self._pieces.setdefault(_key(columns, 0), deque()).append(piece)
+        self._fragments.setdefault(_key(columns, 0), deque()).append(fragment)
         if not log.waiting(agent_id):
-            return  # RLlib emits a finished agent's last piece again in each later fragment.
-        log.skip(agent_id, keep=piece.rows)  # RLlib leaves out pieces that an info marks as not for training.
-        steps = log.take(agent_id, piece.rows)
-        if not self.keeps(log):
+            return  # RLlib emits a finished agent's last fragment again in each later sample.
+        log.skip(agent_id, keep=fragment.rows)  # RLlib leaves out fragments that an info marks as not for training.
+        steps = log.take(agent_id, fragment.rows)
+        if not self.keeps(log, self.phase):
             return
-        if steps is None or not _are_these(steps, columns["t"]):
+        if steps is None or not _matches_log(steps, columns["t"]):
             self.fail(BatchError(_REARRANGED.format(policy_id=kwargs["policy_id"])))
             return
-        piece.columns, piece.corrections = columns, steps.columns()
+        fragment.columns, fragment.corrections = columns, steps.columns()
         n_step = self.runner.policy_map[kwargs["policy_id"]].config.get("n_step") or 1
         if n_step > 1:
-            new_infos = piece.corrections["new_infos"]
-            piece.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: piece.rows]
+            new_infos = fragment.corrections["new_infos"]
+            fragment.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: fragment.rows]
         elif not steps.is_observed:
-            piece.corrections |= _true_ending(columns, steps.is_truncated)
+            fragment.corrections |= _true_ending(columns, steps.is_truncated)
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]
         batches = _policy_batches(self._sampled)
-        self._rows = {policy_id: own.count for policy_id, own in batches.items()}
-        columns = {policy_id: dict(dict.items(own)) for policy_id, own in batches.items()}
-        self._placed = {policy_id: self._place(own) for policy_id, own in columns.items()}
-        self._keys = {policy_id: _keys(own) for policy_id, own in columns.items()}
+        self._rows = {policy_id: rows.count for policy_id, rows in batches.items()}
+        by_policy = {policy_id: dict(dict.items(rows)) for policy_id, rows in batches.items()}
+        self._placed = {policy_id: self._place(columns) for policy_id, columns in by_policy.items()}
+        self._keys = {policy_id: _keys(columns) for policy_id, columns in by_policy.items()}
         callback(**kwargs)
 
     def _place(self, columns: dict[str, Any]) -> list[_Placed]:
-        """The pieces that a policy's batch was joined from."""
-        if not self._pieces or not all(name in columns for name in _KEY_COLUMNS):
+        """The fragments that a policy's batch was joined from."""
+        if not self._fragments or not all(name in columns for name in _KEY_COLUMNS):
             return []
         placed, row = [], 0
         while row < len(columns["t"]):
             key = _key(columns, row)
-            if key not in self._pieces:
+            if key not in self._fragments:
                 row += 1
                 continue
-            piece = self._pieces[key].popleft()
-            if not self._pieces[key]:
-                del self._pieces[key]
-            placed.append((piece, row))
-            row += piece.rows
+            fragment = self._fragments[key].popleft()
+            if not self._fragments[key]:
+                del self._fragments[key]
+            placed.append((fragment, row))
+            row += fragment.rows
         return placed
 
 
@@ -178,13 +183,13 @@ def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
 
 def _keys(columns: Mapping[str, Any]) -> Any:
     """A copy of the key columns, as one array. None if some are missing."""
-    found = [columns.get(name, ()) for name in _KEY_COLUMNS]
-    is_whole = all(type(own) is np.ndarray and own.shape == found[0].shape for own in found)
-    return np.array(found) if is_whole else None
+    keys = [columns.get(name, ()) for name in _KEY_COLUMNS]
+    is_whole = all(type(key) is np.ndarray and key.shape == keys[0].shape for key in keys)
+    return np.array(keys) if is_whole else None
 
 
-def _are_these(steps: LoggedSteps, t: Any) -> bool:
-    """RLlib's `t` counts the env's steps before the one that ended a row."""
+def _matches_log(steps: LoggedSteps, t: Any) -> bool:
+    """Whether rows with this `t` are these steps. RLlib's `t` counts the env's steps before the one that ends a row."""
     return bool(np.asarray(t).tolist() == [end - 1 for end in steps.times[1:]])
 
 
@@ -204,21 +209,21 @@ def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, 
     return {}
 
 
-def _part(policy_id: Any, pieces: list[_Placed], edited: Mapping[str, Any]) -> Part:
-    """The pieces' rows, with the batch's values where it has them and the env's log does not know better."""
+def _part(policy_id: Any, fragments: list[_Placed], edited: Mapping[str, Any]) -> Part:
+    """The fragments' rows, with the batch's values where it has them and the env's log does not know better."""
     whole = {}
-    if sum(piece.rows for piece, _ in pieces) == len(edited.get("eps_id", ())):
+    if sum(fragment.rows for fragment, _ in fragments) == len(edited.get("eps_id", ())):
         # Cutting these up would only be undone.
-        corrected = {name for piece, _ in pieces for name in piece.corrections or ()}
+        corrected = {name for fragment, _ in fragments for name in fragment.corrections or ()}
         whole = {name: value for name, value in edited.items() if type(value) is np.ndarray and name not in corrected}
-    fragments = []
-    for piece, row in pieces:
-        columns = {name: value for name, value in (piece.columns or {}).items() if name not in whole}
-        corrections = piece.corrections or {}
+    corrected_fragments = []
+    for fragment, row in fragments:
+        columns = {name: value for name, value in (fragment.columns or {}).items() if name not in whole}
+        corrections = fragment.corrections or {}
         for name in edited.keys() - whole.keys() - corrections.keys():
-            columns[name] = rows_of(edited[name], slice(row, row + piece.rows))
-        fragments.append(Fragment(piece.agent_id, piece.rows, columns | corrections))
-    part = part_of_fragments(policy_id, fragments)
+            columns[name] = rows_of(edited[name], slice(row, row + fragment.rows))
+        corrected_fragments.append(Fragment(fragment.agent_id, fragment.rows, columns | corrections))
+    part = part_of_fragments(policy_id, corrected_fragments)
     columns = {**part.columns, **whole}
     # Training and evaluation policies order their columns differently, and files must agree.
     names = [*(name for name in STEP_COLUMNS if name in columns), *sorted(columns.keys() - STEP_COLUMNS)]

@@ -1,25 +1,22 @@
-"""`ParquetWriter`, RLlib's `OutputWriter` for the format, and `output_to`, which puts it in a config."""
+"""`ParquetWriter`, RLlib's `OutputWriter` for the format."""
 
 import logging
 import re
 import warnings
-from collections.abc import Callable, Collection
-from types import TracebackType
 from typing import Any, Self
 
 from ray.rllib.offline import offline_env_runner
 from ray.rllib.offline.output_writer import OutputWriter
 
 from rlrecord.errors import RLRecordWarning
-from rlrecord.format.batch import PHASES, Batch
+from rlrecord.format.batch import Batch
 from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib import episodes
 from rlrecord.rllib.batches import from_rllib
-from rlrecord.rllib.recording.old_stack import WorkerRecorder
-from rlrecord.rllib.recording.recorder import warn_if_scattered
+from rlrecord.rllib.recording.callbacks import check_hooked
+from rlrecord.rllib.recording.driver import warn_if_scattered
+from rlrecord.rllib.recording.old_stack import OldStackRecorder
 from rlrecord.storage.files.location import PathLike
-
-_OPTIONS = "_rlrecord_options"
 
 
 class ParquetWriter(OutputWriter):
@@ -32,12 +29,23 @@ class ParquetWriter(OutputWriter):
         path: A folder, an fsspec URL, or `"logdir"` for the folder of `ioctx`.
         ioctx: What RLlib passes to an `output` function.
         **writer_options: As for `Writer`. `max_file_bytes` defaults to the config's `output_max_file_size`.
+
+    Attributes:
+        ioctx: As it was given.
+
+    Example:
+        >>> from ray.rllib.policy.sample_batch import SampleBatch
+        >>> with rlrecord.ParquetWriter("runs/batches") as writer:
+        ...     writer.write(SampleBatch({"obs": np.zeros((3, 4)), "rewards": np.ones(3)}))
+        >>> next(rlrecord.open("runs/batches").batches())
+        SampleBatch(3: ['obs', 'rewards'])
     """
 
     def __init__(self, path: PathLike, ioctx: Any = None, **writer_options: Any) -> None:
         self._open(RecordOptions.checked(path, writer_options), ioctx, only_env_steps=False)
 
     def _open(self, options: RecordOptions, ioctx: Any, *, only_env_steps: bool) -> None:
+        """The first release's checkpoints call this too. `only_env_steps` leaves out what an offline input gave."""
         self.ioctx = ioctx
         config, worker, log_dir = (getattr(ioctx, name, None) for name in ("config", "worker", "log_dir"))
         self._options = options
@@ -45,20 +53,40 @@ class ParquetWriter(OutputWriter):
         self._phase = "eval" if config is not None and config.get("in_evaluation") else "train"
         self._recorder = None
         self._policies: dict[Any, dict[str, Any]] = {}
-        self._writer = options.open_writer(config, log_dir)
+        self._writer = options.open_writer(log_dir, None if config is None else config.get("output_max_file_size"))
         if hasattr(worker, "async_env"):
-            self._recorder = WorkerRecorder(worker, options, self._writer)
+            self._recorder = OldStackRecorder(worker, options, self._writer)
             if not ioctx.worker_index and self._phase == "train":
                 warn_if_scattered(options, config)
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has sealed everything.
+
+        Returns:
+            A bool. A closed writer takes no more batches.
+
+        Example:
+            >>> with rlrecord.ParquetWriter("runs/batches") as writer:
+            ...     writer.closed
+            False
+            >>> writer.closed
+            True
+        """
         return self._writer.closed
 
     def write(self, sample_batch: Any) -> None:
         """Store a `SampleBatch`, a `MultiAgentBatch`, a `SingleAgentEpisode` or a `MultiAgentEpisode`.
 
         Once this returns the batch survives the death of the process, and the caller may change it.
+
+        Example:
+            >>> from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+            >>> episode = SingleAgentEpisode(observations=[0, 1], actions=[1], rewards=[0.5], len_lookback_buffer=0)
+            >>> with rlrecord.ParquetWriter("runs/episodes") as writer:
+            ...     writer.write(episode)
+            >>> rlrecord.open("runs/episodes").to_numpy("rewards")
+            {'rewards': array([0.5])}
         """
         recorder = self._recorder
         if recorder is None:
@@ -72,28 +100,43 @@ class ParquetWriter(OutputWriter):
             self._writer.write_batch(batch)
 
     def flush(self) -> None:
-        """Make every batch so far survive the machine, as Parquet files that any program can read."""
+        """Make every batch so far survive the machine, as Parquet files that any program can read.
+
+        Example:
+            >>> import pandas as pd
+            >>> with rlrecord.ParquetWriter("runs/batches") as writer:
+            ...     writer.write({"rewards": [1.0, 2.0]})
+            ...     writer.flush()
+            ...     pd.read_parquet("runs/batches").rewards.tolist()
+            [1.0, 2.0]
+        """
         self._writer.flush()
 
     def close(self) -> None:
-        """Seal what is left. Calling it again does nothing."""
+        """Seal what is left. Calling it again does nothing.
+
+        Example:
+            >>> writer = rlrecord.ParquetWriter("runs/batches")
+            >>> writer.write({"rewards": [1.0, 2.0]})
+            >>> writer.close()
+            >>> writer
+            <rlrecord.ParquetWriter '.../runs/batches': 1 batches, closed>
+        """
         self._writer.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
         return repr(self._writer).replace("rlrecord.Writer", "rlrecord.ParquetWriter", 1)
 
-    def _as_batch(self, given: Any) -> Batch:
-        if not isinstance(given, episodes.EPISODE_CLASSES):
-            return from_rllib(given, phase=self._phase)
-        batch = episodes.from_episode(given, phase=self._phase)
+    def _as_batch(self, sample: Any) -> Batch:
+        if not isinstance(sample, episodes.EPISODE_CLASSES):
+            return from_rllib(sample, phase=self._phase)
+        batch = episodes.from_episode(sample, phase=self._phase)
         policies = episodes.describe_policies(batch)
         if any(self._policies.get(policy_id) != described for policy_id, described in policies.items()):
             self._policies |= policies
@@ -101,42 +144,14 @@ class ParquetWriter(OutputWriter):
         return batch
 
 
-def output_to(
-    path: PathLike,
-    *,
-    phases: str | Collection[str] = PHASES,
-    columns: str | Collection[str] | None = None,
-    one_in: int = 1,
-    **writer_options: Any,
-) -> Callable[[Any], ParquetWriter]:
-    """A value for `config.offline_data(output=..., output_write_episodes=False)` on the old API stack.
-
-    The arguments are those of `record`, which works on both stacks and also fills the `iteration` column.
-    """
-    options = RecordOptions.checked(path, writer_options, phases=phases, columns=columns, one_in=one_in)
-    options.try_writer()
-    return make_output(options, only_env_steps=False)
-
-
-def make_output(options: RecordOptions, *, only_env_steps: bool) -> Callable[[Any], ParquetWriter]:
-    """RLlib calls an `output` only if it is a real function, and takes anything else for a path.
-
-    Args:
-        only_env_steps: Leave out what a worker reads from an offline input.
-    """
-
-    def output_to(ioctx: Any) -> ParquetWriter:
-        writer = ParquetWriter.__new__(ParquetWriter)
-        writer._open(options, ioctx, only_env_steps=only_env_steps)
-        return writer
-
-    setattr(output_to, _OPTIONS, options)
-    return output_to
-
-
-def options_of(output: Any) -> RecordOptions | None:
-    """The options of an `output` that was made here."""
-    return getattr(output, _OPTIONS, None)
+def open_output(options: RecordOptions, is_from_record: bool, ioctx: Any) -> ParquetWriter:
+    """A worker's writer, for the `output` that `output_to` gives, or that `record` sets on the old API stack."""
+    worker = getattr(ioctx, "worker", None)
+    if is_from_record and worker is not None and not worker.config.in_evaluation:
+        check_hooked(worker.config, "class")
+    writer = ParquetWriter.__new__(ParquetWriter)
+    writer._open(options, ioctx, only_env_steps=is_from_record)
+    return writer
 
 
 def _explain_ignored_output(log_record: logging.LogRecord) -> bool:

@@ -9,6 +9,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
+from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
 from rlrecord.storage.listing import Paths
 
 Config = TypeVar("Config", bound=AlgorithmConfig)
@@ -40,12 +42,8 @@ def replay(
     options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
     source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
     if config.enable_env_runner_and_connector_v2:
-        from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
-
         replay_new_stack(config, source)
     else:
-        from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
-
         replay_old_stack(config, source)
     return config
 

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 from typing import Any
 
 from gymnasium import spaces
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils import force_list
 
+from rlrecord import ray_compat
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.checks import dataset_spaces, match_policies, require_spaces
-from rlrecord.replaying.needs import check_offline
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
-from rlrecord.rllib.replaying.new_stack.connector import EncodableObservations, encodable_space
-from rlrecord.rllib.replaying.new_stack.feed import LEARNER_BATCHES_ITSELF
-from rlrecord.rllib.replaying.new_stack.offline_data import SPACES_KEY, ReplayData
-from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
+from rlrecord.rllib import checkpointed
+from rlrecord.rllib.replaying.new_stack.connector import encodable_space
+from rlrecord.rllib.replaying.new_stack.needs import check_offline
+from rlrecord.rllib.replaying.new_stack.offline_data import SPACES_KEY
 
 #: An observation space and an action space, of which either may be unknown.
 Spaces = tuple[Any, Any]
@@ -42,17 +42,19 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     _set_module_spaces(config, by_module)
 
     iterations = config.dataset_num_iters_per_learner or 1
-    if config.num_learners and not LEARNER_BATCHES_ITSELF:
+    if config.num_learners and not ray_compat.learner_batches_itself():
         # With one iteration, older versions of Ray send remote learners a batch from the driver, not a stream.
         iterations = max(iterations, 2)
     # RLlib takes a config for an offline one only if its input is text.
-    config.offline_data(input_=str(source), offline_data_class=ReplayData, dataset_num_iters_per_learner=iterations)
+    config.offline_data(
+        input_=str(source), offline_data_class=checkpointed.ReplayData, dataset_num_iters_per_learner=iterations
+    )
     config.input_config = {**config.input_config, SOURCE_ATTRIBUTE: source, SPACES_KEY: by_module}
-    allow_restoring(config)
+    if checkpointed.allow_restoring not in (callbacks := force_list(config.callbacks_on_algorithm_init)):
+        config.callbacks_on_algorithm_init = [*callbacks, checkpointed.allow_restoring]
     if isinstance(config, CQLConfig) and config.lr == CQLConfig().lr:
         config.lr = None  # CQL's default is for the old stack, and fails its own validation on this one.
-    if hasattr(config, "_is_online"):
-        config._is_online = False  # CQL inherits True from SAC, and would start env runners that never sample.
+    ray_compat.mark_offline(config)
 
 
 def _given_spaces(config: Any) -> tuple[Spaces, bool]:
@@ -60,8 +62,7 @@ def _given_spaces(config: Any) -> tuple[Spaces, bool]:
     given = (config.observation_space, config.action_space)
     if config.env is None or all(space is not None for space in given):
         return given, False
-    _, create = Algorithm._get_env_id_and_creator(config.env, config)
-    env = create(EnvContext(config.env_config, worker_index=0, num_workers=0))
+    env = ray_compat.env_creator(config)(EnvContext(config.env_config, worker_index=0, num_workers=0))
     try:
         inner = getattr(env, "unwrapped", env)
         if isinstance(inner, MultiAgentEnv):
@@ -78,17 +79,8 @@ def _adopt_policies(config: Any, scan: Scan) -> None:
     """The dataset's policies, and each agent with the one that it had."""
     policy_of = {agent: policy for policy in scan.policies for agent in scan.narrow(policies=[policy]).agents}
     if scan.policies and scan.policies != [DEFAULT_POLICY]:
-        mapping = functools.partial(_recorded_policy, policy_of, scan.policies)
+        mapping = functools.partial(checkpointed.recorded_policy, policy_of, scan.policies)
         config.multi_agent(policies={policy: PolicySpec() for policy in scan.policies}, policy_mapping_fn=mapping)
-
-
-def _recorded_policy(policy_of: dict[Id, Id], policies: list[Id], agent: Id, *args: Any, **kwargs: Any) -> Id:
-    if agent in policy_of or agent in policies or len(policies) == 1:
-        return policy_of.get(agent, agent if agent in policies else policies[0])
-    raise ConfigError(
-        f"The dataset does not say which policy the agent {agent!r} has; it knows {list(policy_of)}. "
-        "Give config.multi_agent(policies=..., policy_mapping_fn=...) before calling replay."
-    )
 
 
 def _single_agent_spaces(config: Any, scan: Scan, given: Spaces, is_by_agent: bool) -> Spaces:
@@ -141,10 +133,10 @@ def _mapped_to(config: Any, agent: Id) -> Id | None:
 
 def _set_module_spaces(config: Any, by_module: dict[Id, Spaces]) -> None:
     """Without env runners RLlib has no other way to learn them."""
-    has_connector = config._env_to_module_connector is not None
+    has_connector = ray_compat.users_env_to_module_connector(config) is not None
     is_left_to_rllib = has_connector and _has_evaluation_runners(config)
     # A user who changes observations does so in both places.
-    is_left_to_user = has_connector and config._learner_connector is not None
+    is_left_to_user = has_connector and ray_compat.users_learner_connector(config) is not None
     policies, adapted = {}, []
     for module_id, (observations, actions) in by_module.items():
         policies[module_id] = spec = _policy_spec(config, module_id)
@@ -159,12 +151,8 @@ def _set_module_spaces(config: Any, by_module: dict[Id, Spaces]) -> None:
             spec.observation_space, spec.action_space = own
     config.policies = policies
     if adapted and not has_connector:
-        connector = functools.partial(_encodable_connector, adapted, config.is_multi_agent)
+        connector = functools.partial(checkpointed.encodable_connector, adapted, config.is_multi_agent)
         config.env_runners(env_to_module_connector=connector)
-
-
-def _encodable_connector(adapted: list[Any], is_multi_agent: bool, *args: Any) -> Any:
-    return EncodableObservations(adapted=adapted, multi_agent=is_multi_agent)
 
 
 def _is_rllibs_own(spec: Any) -> bool:
@@ -183,7 +171,8 @@ def _policy_spec(config: Any, module_id: Id) -> Any:
 
 
 def _module_spec(config: Any, module_id: Id) -> Any:
-    by_module = getattr(config._rl_module_spec, "rl_module_specs", config._rl_module_spec)
+    spec = ray_compat.users_module_spec(config)
+    by_module = getattr(spec, "rl_module_specs", spec)
     return by_module.get(module_id) if isinstance(by_module, dict) else by_module
 
 

@@ -61,6 +61,10 @@ class EncodableObservations(ConnectorV2):
         return batch
 
 
+def encodable_connector(adapted: list[Any], is_multi_agent: bool, *args: Any) -> Any:
+    return EncodableObservations(adapted=adapted, multi_agent=is_multi_agent)
+
+
 def _encodable(observation: Any, space: Any) -> Any:
     if _keeps_shape(space):
         return np.asarray(observation, np.float32)

@@ -1,6 +1,5 @@
 """Hands batches to a learner, in its own process, and completes them with what only its modules know."""
 
-import inspect
 import itertools
 import uuid
 import weakref
@@ -13,16 +12,12 @@ import torch
 import tree
 from gymnasium.spaces import Box
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
-from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
+from rlrecord import ray_compat
 from rlrecord.format.batch import Id
 from rlrecord.replaying.steps import DISCOUNT, END, RETURNS, BatchColumns
 from rlrecord.spaces.forms import OBSERVATION_KEYS
-
-#: Whether a learner asks its iterator for columns. In older versions of Ray it asks for finished batches.
-LEARNER_BATCHES_ITSELF = "minibatch_size" in inspect.signature(MiniBatchRayDataIterator).parameters
 
 _FEEDS: "weakref.WeakValueDictionary[str, LearnerFeed]" = weakref.WeakValueDictionary()
 
@@ -60,15 +55,9 @@ class LearnerFeed:
             found[module_id] = dict(sorted(batch.items(), key=lambda item: not torch.is_tensor(item[1])))
         return found
 
-    def batch(self) -> Any:
-        batches = {
-            module_id: SampleBatch(own, _zero_padded="seq_lens" in own) for module_id, own in self.columns().items()
-        }
-        return MultiAgentBatch(batches, sum(map(len, batches.values())))
-
     @property
     def _device(self) -> Any:
-        return self._learner._device
+        return ray_compat.learner_device(self._learner)
 
     def _completed(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         module = self._learner.module[module_id].unwrapped()
@@ -110,7 +99,7 @@ class LearnerFeed:
     def _connected(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         learner = self._learner
         episodes = list(_episodes(batch, module_id if learner.config.is_multi_agent else None))
-        by_module = learner._learner_connector(
+        by_module = ray_compat.learner_connector(learner)(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
         )
         tensors: BatchColumns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
@@ -118,7 +107,7 @@ class LearnerFeed:
 
 
 @dataclass(frozen=True)
-class FeedHandle:
+class FeedHandle(ray_compat.LearnerIterator):
     """Stands where RLlib expects a Ray Data iterator. It is sent with every update, so it holds only a name."""
 
     name: str
@@ -131,17 +120,8 @@ class FeedHandle:
         """In the learner's process. The feed lives as long as the learner."""
         _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner, supplies)
 
-    def batch(self) -> Any:
-        return _FEEDS[self.name].batch()
-
-    def iter_torch_batches(self, **options: Any) -> Iterator[dict[Id, BatchColumns]]:
-        while True:
-            yield _FEEDS[self.name].columns()
-
-    def iter_batches(self, *, _finalize_fn: Callable[[Any], Any], **options: Any) -> Iterator[Any]:
-        """What a learner calls unless `LEARNER_BATCHES_ITSELF`."""
-        while True:
-            yield _finalize_fn({"batch": [self.batch()]})
+    def columns(self) -> dict[Id, BatchColumns]:
+        return _FEEDS[self.name].columns()
 
 
 def _episodes(batch: BatchColumns, module_id: Id | None) -> Iterator[Any]:

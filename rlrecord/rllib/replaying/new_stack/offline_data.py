@@ -8,16 +8,17 @@ import ray
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.offline.offline_data import OfflineData
 
+from rlrecord import ray_compat
 from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
-from rlrecord.replaying.needs import ModuleNeeds, check_trainable, module_needs
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
-from rlrecord.replaying.steps import ModuleSteps
+from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps
 from rlrecord.rllib.replaying.new_stack.connector import as_floats
 from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
+from rlrecord.rllib.replaying.new_stack.needs import check_trainable, module_needs
 from rlrecord.rllib.replaying.new_stack.stream import LearnerStream
 from rlrecord.spaces.forms import NEW_STACK_OBSERVATIONS, Converter, ValueForm
 
@@ -105,6 +106,16 @@ class ReplayData(OfflineData):
         return handle
 
 
+def recorded_policy(policy_of: dict[Id, Id], policies: list[Id], agent: Id, *args: Any, **kwargs: Any) -> Id:
+    """The `policy_mapping_fn` of a config that took its policies from the dataset."""
+    if agent in policy_of or agent in policies or len(policies) == 1:
+        return policy_of.get(agent, agent if agent in policies else policies[0])
+    raise ConfigError(
+        f"The dataset does not say which policy the agent {agent!r} has; it knows {list(policy_of)}. "
+        "Give config.multi_agent(policies=..., policy_mapping_fn=...) before calling replay."
+    )
+
+
 def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
     spaces = config.input_config[SPACES_KEY]
     scans = checks.match_policies(checks.unmasked(scan), _trained_modules(config))
@@ -146,8 +157,8 @@ def _converter(module_id: Id, module: _Module, spec: Any) -> Converter:
     forms = (stored.observation_space, as_floats(stored.observation_space))
     fits = any(checks.same_space(spec.observation_space, form, bounds=False) for form in forms)
     is_flat = not fits and checks.is_flattened(spec.observation_space, stored.observation_space)
-    if config._learner_connector is not None:
-        is_flat = is_flat and config._env_to_module_connector is not None
+    if ray_compat.users_learner_connector(config) is not None:
+        is_flat = is_flat and ray_compat.users_env_to_module_connector(config) is not None
     elif not (fits or is_flat):
         raise ConfigError(
             f"Expected observations in the space of the module {module_id!r}, {spec.observation_space}, but "

@@ -6,14 +6,6 @@ It has no env runners for training, and RLlib's `restore_from_path` fails when i
 import functools
 from typing import Any
 
-from ray.rllib.utils import force_list
-
-
-def allow_restoring(config: Any) -> None:
-    callbacks = force_list(config.callbacks_on_algorithm_init)
-    if _wrap_restore not in callbacks:
-        config.callbacks_on_algorithm_init = [*callbacks, _wrap_restore]
-
 
 class _NoRunners:
     """Stands for the group of training runners, only while a checkpoint is read."""
@@ -34,7 +26,8 @@ class _NoRunners:
             self._evaluation_runners.sync_weights(**options)
 
 
-def _wrap_restore(*, algorithm: Any, **ignored: Any) -> None:
+def allow_restoring(*, algorithm: Any, **_: Any) -> None:
+    """An `on_algorithm_init` callback."""
     if algorithm.env_runner_group is None:
         algorithm.restore_from_path = functools.partial(_restore, algorithm, algorithm.restore_from_path)
 

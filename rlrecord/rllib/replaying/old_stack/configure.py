@@ -1,15 +1,21 @@
-"""`replay` on the old API stack: a `ParquetReader` as the input, and the settings that go with it."""
+"""`input_from`, and `replay` on the old API stack: a `ParquetReader` as the input, and the settings that go with it."""
 
 import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ray.rllib.offline import IOContext
 from ray.rllib.policy.policy import PolicySpec
 
+from rlrecord.dataset.dataset import Dataset
 from rlrecord.dataset.scan import Scan
 from rlrecord.replaying.checks import dataset_spaces, match_policies, require_spaces
-from rlrecord.replaying.source import ReplaySource
-from rlrecord.rllib.replaying.old_stack.marwil_faults import allow_several_policies
-from rlrecord.rllib.replaying.old_stack.reader import input_of
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.rllib import checkpointed
+from rlrecord.rllib.replaying.old_stack.feeds import Unit
+from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
+from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
+from rlrecord.storage.listing import Paths
 
 
 def replay_old_stack(config: Any, source: ReplaySource) -> None:
@@ -19,7 +25,30 @@ def replay_old_stack(config: Any, source: ReplaySource) -> None:
         _take_spaces(config, source)
     else:
         _evaluate_in_env(config)
-    allow_several_policies(config)
+    if would_fail(config, len(config.policies)):
+        config.callbacks_class = checkpointed.bound(checkpointed.several_policy_callbacks, config.callbacks_class)
+
+
+def input_from(
+    path: Paths | Dataset,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    memory_budget: int | None = None,
+    unit: Unit | None = None,
+    columns: Sequence[str] | None = None,
+) -> Callable[[IOContext], ParquetReader]:
+    """What `config.offline_data(input_=...)` takes on the old API stack. The arguments are `ParquetReader`'s."""
+    source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
+    return input_of(source, *checked_choices(unit, columns))
+
+
+def input_of(
+    source: ReplaySource, unit: Unit | None = None, columns: Sequence[str] = ()
+) -> Callable[[IOContext], ParquetReader]:
+    # A later `replay` takes these over. Checkpoints keep their names.
+    attributes = {SOURCE_ATTRIBUTE: source, "choices": (unit, columns)}
+    return checkpointed.bound(checkpointed.open_input, source, unit, columns, **attributes)
 
 
 def _take_spaces(config: Any, source: ReplaySource) -> None:

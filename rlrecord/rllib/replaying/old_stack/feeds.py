@@ -11,6 +11,7 @@ import tree
 from gymnasium import spaces
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 
+from rlrecord import ray_compat
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.sampling.sampler import Sampler
@@ -198,7 +199,7 @@ class PolicyFeed(ReaderFeed):
         for key in columns.keys() & replay_values.ACTION_KEYS:
             if self._needs.clips_actions:
                 columns[key] = replay_values.map_leaves(self._clipped, columns[key], space)
-            if replay_values.is_nested(space) and not config["_disable_action_flattening"]:
+            if replay_values.is_nested(space) and ray_compat.flattens_actions(config):
                 columns[key] = replay_values.flatten(columns[key], space, OLD_STACK_ACTIONS)
         return columns
 

@@ -1,7 +1,7 @@
-"""`ParquetReader` and `input_from`: a dataset as the input of RLlib's old API stack."""
+"""`ParquetReader`: a dataset as the input of RLlib's old API stack."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ray.rllib.algorithms.marwil import MARWILConfig
@@ -12,7 +12,7 @@ from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.checks import match_policies
-from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.source import ReplaySource
 from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReaderFeed, Reading, Unit, WrittenBatches
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
 from rlrecord.storage.listing import Paths
@@ -56,7 +56,7 @@ class ParquetReader(InputReader):
         given = dict(zip(_OPTIONS, (path, storage_options, seed, memory_budget, unit, columns), strict=True))
         options = _from_input_config(self.ioctx.input_config) if path is None else {}
         options |= {name: value for name, value in given.items() if value is not None}
-        unit, columns = _checked_choices(options.pop("unit", None), options.pop("columns", None))
+        unit, columns = checked_choices(options.pop("unit", None), options.pop("columns", None))
         self._source = options["path"] if isinstance(path, ReplaySource) else ReplaySource.of(**options)
         self._scan = self._source.open()
 
@@ -109,30 +109,9 @@ class ParquetReader(InputReader):
         return f"<rlrecord.ParquetReader of {self._source}>"
 
 
-def input_from(
-    path: Paths | Dataset,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    seed: int | None = None,
-    memory_budget: int | None = None,
-    unit: Unit | None = None,
-    columns: Sequence[str] | None = None,
-) -> Callable[[IOContext], ParquetReader]:
-    """What `config.offline_data(input_=...)` takes on the old API stack. The arguments are `ParquetReader`'s."""
-    source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
-    return input_of(source, *_checked_choices(unit, columns))
-
-
-def input_of(
-    source: Any, unit: Unit | None = None, columns: Sequence[str] = ()
-) -> Callable[[IOContext], ParquetReader]:
-    """A reader's factory for a `ReplaySource`. RLlib takes any callable but a real function for a path."""
-
-    def rlrecord_input(ioctx: IOContext) -> ParquetReader:
-        return ParquetReader(source, ioctx, unit=unit, columns=columns)
-
-    vars(rlrecord_input).update({SOURCE_ATTRIBUTE: source, "choices": (unit, columns)})
-    return rlrecord_input
+def open_input(source: Any, unit: Unit | None, columns: Sequence[str], ioctx: IOContext) -> ParquetReader:
+    """A worker's reader of a `ReplaySource`, for the `input_` that `input_from` gives or `replay` sets."""
+    return ParquetReader(source, ioctx, unit=unit, columns=columns)
 
 
 def _policies_to_feed(worker: Any) -> list[Id]:
@@ -152,7 +131,7 @@ def _from_input_config(input_config: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ...]]:
+def checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ...]]:
     if unit not in (None, "step", "trajectory"):
         raise ConfigError(f"unit is {unit!r}; expected 'step', 'trajectory' or None.")
     names = [columns] if isinstance(columns, str) else () if columns is None else columns

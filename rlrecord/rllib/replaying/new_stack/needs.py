@@ -1,34 +1,16 @@
 """What each offline algorithm of the new API stack needs from a dataset."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gymnasium import spaces
 
+from rlrecord import ray_compat
 from rlrecord.errors import ConfigError
+from rlrecord.replaying.steps import ModuleNeeds
 
 _STEP = ("obs", "actions")
 _TRANSITION = (*_STEP, "rewards", "terminateds", "new_obs")
 _RLLIB_ALGORITHMS = "ray.rllib.algorithms."
-
-
-class ModuleNeeds(NamedTuple):
-    """For one module.
-
-    Attributes:
-        required: The columns without which it cannot train.
-        read, optional: The columns that go into its batches; the optional ones if every step has them.
-        returns: Whether it learns from discounted returns.
-        values_actions: Whether it learns what actions are worth, so that they must be those that the env got.
-        episodes: Whether whole trajectories must go through RLlib's learner connectors.
-    """
-
-    algorithm: str
-    required: tuple[str, ...]
-    read: tuple[str, ...]
-    optional: tuple[str, ...]
-    returns: bool
-    values_actions: bool
-    episodes: bool
 
 
 def module_needs(config: Any) -> ModuleNeeds:
@@ -37,10 +19,10 @@ def module_needs(config: Any) -> ModuleNeeds:
     values_actions = bool(families & {"cql", "iql"})
     returns = "marwil" in families and not values_actions and config.beta != 0
     # Only returns without TD(lambda) can be computed before training.
-    episodes = config._learner_connector is not None or (returns and config.lambda_ != 1)
+    episodes = ray_compat.users_learner_connector(config) is not None or (returns and config.lambda_ != 1)
     read = _TRANSITION if values_actions else _STEP
     # A learner or an algorithm of the user's may want more than its base class.
-    is_custom = not families or config._learner_class is not None
+    is_custom = not families or ray_compat.users_learner_class(config) is not None
     return ModuleNeeds(
         getattr(config.algo_class, "__name__", "the algorithm"),
         (*_STEP, "rewards", "terminateds") if returns else read,
@@ -63,7 +45,7 @@ def check_offline(config: Any) -> None:
 
 def check_trainable(config: Any, needs: ModuleNeeds, action_space: Any) -> None:
     """What RLlib's own CQL and IQL would pass over in silence, or fail on only in the first update."""
-    if not needs.values_actions or config._learner_class is not None:
+    if not needs.values_actions or ray_compat.users_learner_class(config) is not None:
         return
     if getattr(config, "n_step", 1) != 1:
         raise ConfigError(

@@ -1,0 +1,213 @@
+"""All of Ray's private names that the adapters use, and the ways in which its supported versions differ.
+
+When a new Ray breaks rlrecord, this is the file to mend. `tests/test_layers.py` keeps private names out of the others.
+RLlib is imported only where it is needed, because `ray_data` uses this module too.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+
+_KV_NAMESPACE = b"rlrecord"
+
+# Ray Core and Ray Data
+
+
+def actor_id(ray_actor: Any) -> str:
+    return str(ray_actor._actor_id.hex())
+
+
+def post(key: str, value: bytes | None) -> None:
+    """Put a value into the cluster's key-value store, or with None remove it."""
+    if value is None:
+        internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+    else:
+        internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+
+
+def posted_for_this_actor() -> bytes | None:
+    key = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
+    return internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE) if key else None
+
+
+def block_metadata(**known: Any) -> Any:
+    """Which of its fields must be given, if only as None, depends on the version."""
+    from ray.data.block import BlockMetadata
+
+    required = {field.name for field in dataclasses.fields(BlockMetadata)} & {"exec_stats", "schema"}
+    return BlockMetadata(**known, **dict.fromkeys(required))
+
+
+# Configs. The `users_` getters give what the user has set, or None where RLlib's default applies.
+
+users_learner_class = attrgetter("_learner_class")
+users_learner_connector = attrgetter("_learner_connector")
+users_env_to_module_connector = attrgetter("_env_to_module_connector")
+users_module_spec = attrgetter("_rl_module_spec")
+is_frozen = attrgetter("_is_frozen")
+
+
+def set_learner_class(config: Any, learner_class: type) -> None:
+    config._learner_class = learner_class
+
+
+def mark_offline(config: Any) -> None:
+    """In newer versions CQL inherits from SAC that it is online, and would start env runners that never sample."""
+    if hasattr(config, "_is_online"):
+        config._is_online = False
+
+
+def flattens_actions(policy_config: Mapping[str, Any]) -> bool:
+    return not policy_config.get("_disable_action_flattening")
+
+
+def env_creator(config: Any) -> Any:
+    from ray.rllib.algorithms.algorithm import Algorithm
+
+    return Algorithm._get_env_id_and_creator(config.env, config)[1]
+
+
+# Algorithms
+
+step_counters = attrgetter("_counters")
+local_learner = attrgetter("learner_group._learner")
+learner_actors = attrgetter("learner_group._workers")
+
+
+def trial_name(algorithm: Any) -> str | None:
+    """The name of Tune's folder for this trial. An algorithm's `trial_id` is "default" even under Tune."""
+    return getattr(algorithm._storage, "trial_dir_name", None)
+
+
+def runner_actors(group: Any, *, healthy_only: bool) -> list[Any]:
+    manager = group._worker_manager
+    return [actor for index, actor in manager.actors().items() if not healthy_only or manager.is_actor_healthy(index)]
+
+
+def replace_old_stack_training_step(algorithm: Any, training_step: Callable[[], Any]) -> None:
+    algorithm._training_step_old_api_stack = training_step
+
+
+def marwil_takes_several_policies() -> bool:
+    """Its old training step calls `as_multi_agent(module_id=...)`, which some versions' `MultiAgentBatch` lacks."""
+    from ray.rllib.policy.sample_batch import MultiAgentBatch
+
+    return "module_id" in inspect.signature(MultiAgentBatch.as_multi_agent).parameters
+
+
+# Env runners and modules
+
+env_to_module_connectors = attrgetter("_env_to_module.connectors")
+module_to_env_connectors = attrgetter("_module_to_env.connectors")
+#: The batch that a runner has ready for its module's next call, if any.
+next_module_input = attrgetter("_cached_to_module")
+weights_seq_no = attrgetter("_weights_seq_no")
+#: What a module overrides if it behaves differently when it explores.
+FORWARD_MODES = ("_forward_exploration", "_forward_inference")
+#: Gymnasium's vector envs pass each sub-env's own info through this method, and then each dict inside it.
+ADD_INFO = "_add_info"
+
+
+def ongoing_episodes(runner: Any) -> list[Any]:
+    """The runner's own list, with an episode for each sub-env. Older versions have the second name."""
+    episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes
+    return episodes
+
+
+# Batches and episodes. Files keep attributes under these names, so a renamed one must be translated here.
+
+#: A `SampleBatch`'s attributes, with the values that a new one has.
+SAMPLE_BATCH_ATTRIBUTES = {
+    "time_major": None,
+    "max_seq_len": None,
+    "zero_padded": False,
+    "_is_training": False,
+    "num_grad_updates": None,
+    "_slice_seq_lens_in_B": False,
+}
+#: What a `MultiAgentEpisode` holds beside its agents' episodes. Older versions lack some.
+MULTI_AGENT_EPISODE_ATTRIBUTES = (
+    *("id_", "env_t_started", "env_t", "is_terminated", "is_truncated", "_len_lookback_buffers"),
+    *("agent_t_started", "_agent_to_module_mapping"),
+    *("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end", "_hanging_rewards_begin"),
+)
+#: By agent, the action, model outputs and reward of a step that still waits for its observation.
+hanging_step = attrgetter("_hanging_actions_end", "_hanging_extra_model_outputs_end", "_hanging_rewards_end")
+
+
+def custom_data(episode: Any) -> dict[str, Any]:
+    """Older versions have none, and get an empty dict that nothing keeps."""
+    return getattr(episode, "custom_data", {})
+
+
+def remember_last_observation(episode: Any) -> None:
+    """Set what a multi-agent episode repeats for an agent that ends without an observation."""
+    episode._last_added_observation, episode._last_added_infos = episode.observations[-1], episode.infos[-1]
+
+
+# Learners
+
+learner_device = attrgetter("_device")
+learner_connector = attrgetter("_learner_connector")
+
+
+def learner_batches_itself() -> bool:
+    """Whether a learner asks its data iterator for columns. In older versions it asks for finished batches."""
+    from ray.rllib.utils.minibatch_utils import MiniBatchRayDataIterator
+
+    return "minibatch_size" in inspect.signature(MiniBatchRayDataIterator).parameters
+
+
+class LearnerIterator:
+    """Stands where a learner expects a Ray Data iterator, with the method that each version calls."""
+
+    def columns(self) -> dict[Any, Any]:
+        """The next batch of each module, as tensors."""
+        raise NotImplementedError
+
+    def batch(self) -> Any:
+        """The same, as a `MultiAgentBatch`."""
+        from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+
+        batches = {key: SampleBatch(rows, _zero_padded="seq_lens" in rows) for key, rows in self.columns().items()}
+        return MultiAgentBatch(batches, sum(map(len, batches.values())))
+
+    def iter_torch_batches(self, **options: Any) -> Iterator[dict[Any, Any]]:
+        while True:
+            yield self.columns()
+
+    def iter_batches(self, *, _finalize_fn: Callable[[Any], Any], **options: Any) -> Iterator[Any]:
+        while True:
+            yield _finalize_fn({"batch": [self.batch()]})
+
+
+class ObservedLearner:
+    """Goes before a `Learner` among a class's bases, and tells the learner's `_rlrecord_recorder` of each update."""
+
+    _rlrecord_recorder: Any
+
+    def _set_slicing_by_batch_id(self, batch: Any, *, value: bool) -> Any:
+        # Once for each update, RLlib calls this with the whole batch, on the thread that will learn from it.
+        batch = super()._set_slicing_by_batch_id(batch, value=value)  # type: ignore[misc]
+        if value:
+            self._rlrecord_recorder.expect(batch)
+        return batch
+
+    def _update(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        self._rlrecord_recorder.before_gradient_step(batch)
+        return super()._update(batch, *args, **kwargs)  # type: ignore[misc]
+
+    def after_gradient_based_update(self, **kwargs: Any) -> None:
+        self._rlrecord_recorder.end_update()
+        super().after_gradient_based_update(**kwargs)  # type: ignore[misc]
+
+    def shutdown(self) -> None:
+        try:
+            getattr(super(), "shutdown", lambda: None)()  # Ray 2.44 has none.
+        finally:
+            self._rlrecord_recorder.close()

@@ -1,0 +1,122 @@
+"""What every recorder does with its writer, whether it listens to an env, an env runner or a learner."""
+
+import threading
+import warnings
+from collections import Counter
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from rlrecord.errors import RLRecordError, RLRecordWarning
+from rlrecord.format.batch import Batch, Id, Part
+from rlrecord.recording.env_log import EnvLog, InfoLog
+from rlrecord.recording.options import RecordOptions
+from rlrecord.storage.writer import Writer
+
+#: What a recorder is asked to do with its writer, if anything, before it hands over its error.
+Settlement = Literal["flush", "close"] | None
+
+
+class Notice(NamedTuple):
+    """What the training loop tells a recorder, which may be in another process and cannot know it."""
+
+    iteration: int | None = None
+    log_dir: str | None = None
+    #: The name of Tune's folder for this trial.
+    trial: str | None = None
+    #: Set while the algorithm evaluates on a runner that otherwise samples for training.
+    is_evaluating: bool = False
+
+
+class Recorder:
+    """Opens a writer for the first batch, describes the run and each policy to it, and stores the chosen columns.
+
+    Args:
+        max_file_bytes: For the writer, unless the options have their own.
+        writer: One that is open already.
+    """
+
+    def __init__(self, options: RecordOptions, max_file_bytes: int | None, writer: Writer | None = None) -> None:
+        self.options = options
+        self.notice = Notice()
+        self._max_file_bytes = max_file_bytes
+        self._writer = writer
+        self._lock = threading.RLock()
+        self._described: set[Id] = set()
+        self._episodes_by_phase: Counter[str] = Counter()
+        self._failure: RLRecordError | None = None
+
+    def describe_run(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def describe_policy(self, part: Part) -> dict[str, Any]:
+        """Given the first part of each policy."""
+        raise NotImplementedError
+
+    def keeps(self, log: EnvLog | InfoLog, phase: str) -> bool:
+        """Whether an episode that has steps is stored. The first answer holds for all of it."""
+        if log.is_kept is None:
+            log.is_kept = phase in self.options.phases and not self._episodes_by_phase[phase] % self.options.one_in
+            self._episodes_by_phase[phase] += 1
+        return log.is_kept
+
+    def write(self, batch: Batch, noun: str) -> None:
+        """Store a batch under the current iteration. An error goes to `fail`.
+
+        Args:
+            noun: What the rows are, for a warning: `"eval steps"`, `"train batches"`.
+        """
+        with self._lock:
+            try:
+                self._write(batch, noun)
+            except RLRecordError as error:
+                self.fail(error)
+
+    def fail(self, error: RLRecordError) -> None:
+        """Keep the first error until `settle` hands it over."""
+        self._failure = self._failure or error
+
+    def settle(self, action: Settlement) -> RLRecordError | None:
+        """Flush or close if asked to, and then hand over the first error since the last call."""
+        with self._lock:
+            failure, self._failure = self._failure, None
+            try:
+                if action == "close":
+                    self.close()
+                elif action == "flush" and self._writer is not None:
+                    self._writer.flush(seal=False)
+            except RLRecordError as error:
+                return failure or error
+            return failure
+
+    def close(self) -> None:
+        with self._lock:
+            if self._writer is not None:
+                self._writer.close()
+
+    def _write(self, batch: Batch, noun: str) -> None:
+        options, notice = self.options, self.notice
+        if self._writer is None:
+            self._writer = options.open_writer(notice.log_dir, self._max_file_bytes)
+        for part in batch.parts:
+            if part.policy_id not in self._described:
+                run = self.describe_run() | ({"trial": notice.trial} if notice.trial else {})
+                self._writer.describe(run=run, policies={part.policy_id: self.describe_policy(part)})
+                self._described.add(part.policy_id)
+                self._warn_of_absent_columns(part, noun)
+        if options.columns is not None:
+            batch.parts = [
+                replace(part, columns=options.select(part.columns), reserved=options.select(part.reserved))
+                for part in batch.parts
+            ]
+        batch.iteration = notice.iteration
+        self._writer.write_batch(batch)
+
+    def _warn_of_absent_columns(self, part: Part, noun: str) -> None:
+        present = [*part.columns, *part.reserved]
+        if absent := [name for name in self.options.columns or () if name not in present]:
+            warnings.warn(
+                f"columns names {', '.join(absent)}, which the {noun} of {part.policy_id!r} lack. "
+                f"They have: {', '.join(present)}.",
+                RLRecordWarning,
+                stacklevel=2,
+            )

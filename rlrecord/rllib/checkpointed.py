@@ -1,0 +1,65 @@
+"""All that `record` and `replay` may put into a config. RLlib pickles the config into each checkpoint.
+
+A pickle names a class or a function by its module. Those in `__all__` are named as this module's wherever they are
+defined, so they may move. Each must keep its name here and accept the arguments that it accepts today, and an instance
+must pickle as plain data. `tests/release/test_checkpoints.py` holds configs to that.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlrecord.recording.options import RecordOptions
+from rlrecord.replaying.source import ReplaySource
+from rlrecord.rllib.recording.callbacks import (
+    on_algorithm_init,
+    on_environment_created,
+    on_episode_created,
+    on_learners_built,
+    on_sample_end,
+    recording_callbacks,
+)
+from rlrecord.rllib.recording.learner import RecordingLearner
+from rlrecord.rllib.recording.writer import open_output
+from rlrecord.rllib.replaying.new_stack.connector import EncodableObservations, encodable_connector
+from rlrecord.rllib.replaying.new_stack.offline_data import ReplayData, recorded_policy
+from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
+from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
+from rlrecord.rllib.replaying.old_stack.reader import open_input
+
+__all__ = [
+    "EncodableObservations",
+    "RecordOptions",
+    "RecordingLearner",
+    "ReplayData",
+    "ReplaySource",
+    "allow_restoring",
+    "encodable_connector",
+    "on_algorithm_init",
+    "on_environment_created",
+    "on_episode_created",
+    "on_learners_built",
+    "on_sample_end",
+    "open_input",
+    "open_output",
+    "recorded_policy",
+    "recording_callbacks",
+    "several_policy_callbacks",
+]
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+
+def bound(function: Callable[..., Any], *arguments: Any, **attributes: Any) -> Callable[..., Any]:
+    """As `functools.partial`, but a real function: RLlib takes any other `output` or `input_` for a path.
+
+    Its code is pickled too, and so must do nothing but this call.
+
+    Args:
+        attributes: Set on the result, so that a later `record` or `replay` can recognise it.
+    """
+
+    def rlrecord_hook(*args: Any, **kwargs: Any) -> Any:
+        return function(*arguments, *args, **kwargs)
+
+    vars(rlrecord_hook).update(attributes)
+    return rlrecord_hook
