@@ -13,7 +13,7 @@ def begin(pool: ThreadPoolExecutor, work: Callable[..., T], *arguments: Any) -> 
     """Start `work`, and return what waits for its result.
 
     Pools refuse work while the interpreter exits, which is when many writers are closed. Then the
-    work is done by the one who asks for the result.
+    work is done by the thread that asks for the result.
     """
     try:
         return pool.submit(work, *arguments).result

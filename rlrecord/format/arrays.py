@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.format.dtypes import parse_dtype
+from rlrecord.format.dtypes import SMALL_FLOATS, parse_dtype
 
-
-def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+#: What `to_numpy` raises for a value that cannot become an array. Frameworks differ in which.
+CONVERSION_ERRORS = (TypeError, ValueError, RuntimeError, BufferError)
 
 
 def is_foreign_array(value: Any) -> bool:
+    """Whether this is another library's array, such as a tensor or a pandas column."""
     return not isinstance(value, np.ndarray | np.generic | type) and (
         hasattr(value, "__array__") or hasattr(value, "__dlpack__")
     )
@@ -22,7 +21,8 @@ def is_foreign_array(value: Any) -> bool:
 
 def to_numpy(value: Any) -> Array:
     """A view of `value` where its memory allows, and otherwise a copy on the host."""
-    if is_tensor(value):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(value)
     if hasattr(value, "__array__"):
         try:
@@ -46,7 +46,7 @@ def _from_torch(tensor: Any) -> Array:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     name = str(tensor.dtype).removeprefix("torch.")
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(SMALL_FLOATS):
         same_width = torch.int16 if name == "bfloat16" else torch.uint8
         array = tensor.detach().resolve_neg().view(same_width).numpy(force=True).view(parse_dtype(name))
     elif name == "complex32":

@@ -9,10 +9,15 @@ from rlrecord.common.arrays import Array
 
 DType = np.dtype[Any]
 
+#: How the names of bfloat16 and the 8-bit floats begin, in `ml_dtypes` and in torch.
+SMALL_FLOATS = ("bfloat", "float8")
+#: For the floats whose NaNs have a payload, which a cast has to keep.
+_MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7, "float8_e5m2": 2}
+
 
 def is_small_float(dtype: DType) -> bool:
     """Whether this is bfloat16 or an 8-bit float, which NumPy has from `ml_dtypes`."""
-    return dtype.type.__module__ == "ml_dtypes" and dtype.name.startswith(("bfloat", "float8"))
+    return dtype.type.__module__ == "ml_dtypes" and dtype.name.startswith(SMALL_FLOATS)
 
 
 def is_float(dtype: DType) -> bool:
@@ -36,7 +41,7 @@ def dtype_name(dtype: DType) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def parse_dtype(name: str) -> DType:
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(SMALL_FLOATS):
         import ml_dtypes
 
         small: DType = np.dtype(getattr(ml_dtypes, name))
@@ -58,7 +63,7 @@ def cast(values: Array, dtype: DType) -> Array:
     with np.errstate(invalid="ignore"):
         result = values.astype(dtype)
         nans = np.isnan(result)
-    if nans.any() and _has_nan_payload(values.dtype) and _has_nan_payload(dtype):
+    if nans.any() and values.dtype.name in _MANTISSA_BITS and dtype.name in _MANTISSA_BITS:
         result.view(f"u{dtype.itemsize}")[nans] = _move_nan_bits(values[nans], dtype)
     return result
 
@@ -69,20 +74,15 @@ def raw_bytes(values: Array) -> Array:
     return flat.view(np.uint8) if values.dtype.itemsize else np.empty(0, np.uint8)
 
 
-_MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7, "float8_e5m2": 2}
-
-
-def _has_nan_payload(dtype: DType) -> bool:
-    return dtype.name in _MANTISSA_BITS
-
-
 def _move_nan_bits(nans: Array, dtype: DType) -> Array:
-    old, new = _MANTISSA_BITS[nans.dtype.name], _MANTISSA_BITS[dtype.name]
+    """The bits of these NaNs as `dtype`, with their signs and as much of their payloads as fits."""
+    old_width, new_width = _MANTISSA_BITS[nans.dtype.name], _MANTISSA_BITS[dtype.name]
     bits = nans.view(f"u{nans.dtype.itemsize}").astype(np.uint64)
-    payload = bits & np.uint64((1 << old) - 1)
-    payload = payload << np.uint64(new - old) if new > old else payload >> np.uint64(old - new)
+    payload = bits & np.uint64((1 << old_width) - 1)
+    shift = np.uint64(abs(new_width - old_width))
+    payload = payload << shift if new_width > old_width else payload >> shift
     sign_bit = 8 * dtype.itemsize - 1
     sign = bits >> np.uint64(8 * nans.dtype.itemsize - 1) << np.uint64(sign_bit)
-    exponent = np.uint64((1 << sign_bit) - (1 << new))
+    exponent = np.uint64((1 << sign_bit) - (1 << new_width))
     moved: Array = sign | exponent | np.maximum(payload, np.uint64(1))
     return moved

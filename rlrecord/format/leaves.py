@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrecord.common.arrays import Array
 from rlrecord.errors import BatchError
-from rlrecord.format.arrays import is_foreign_array, to_numpy
+from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Padding, Part
 from rlrecord.format.dtypes import DType, dtype_name, is_number, raw_bytes
 from rlrecord.format.layout import Form, KeyPath, Outline, Tree
@@ -21,6 +21,8 @@ _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 class Leaves(NamedTuple):
+    """A part's columns as a flat list of leaves. `tree` has their nesting, with each leaf's index in its place."""
+
     tree: Tree
     forms: Sequence[Form]
     #: For each leaf, an array or a list without padding.
@@ -36,6 +38,7 @@ def is_sequence_state(key: Any) -> bool:
 
 
 def take_apart(part: Part) -> Leaves:
+    """A part's leaves. Raises `BatchError` for columns that cannot be stored or whose lengths do not agree."""
     if not isinstance(part.columns, Mapping):
         raise BatchError(
             f"Expected a mapping from column names to arrays, found {type(part.columns).__name__}. "
@@ -43,14 +46,14 @@ def take_apart(part: Part) -> Leaves:
         )
     values = list(part.columns.values())
     if part.padding is None and set(map(type, values)) == {np.ndarray}:
-        plain = _plain_outline(tuple(part.columns), tuple(map(_DTYPE_AND_SHAPE, values)))
-        if plain is not None:
-            return Leaves(*plain, values, len(values[0]), {})
+        cached = _flat_outline(tuple(part.columns), tuple(map(_DTYPE_AND_SHAPE, values)))
+        if cached is not None:
+            return Leaves(*cached, values, len(values[0]), {})
     return _take_apart(part.columns, part.padding)
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, ...]], ...]) -> Outline | None:
+def _flat_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, ...]], ...]) -> Outline | None:
     """The outline of a flat batch of arrays, unless their values have a say in it."""
     kinds = {
         dtype.kind for key, (dtype, _) in zip(keys, arrays, strict=True) if key not in INFO_COLUMNS or dtype.kind != "O"
@@ -65,33 +68,30 @@ def _plain_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, 
 
 
 def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:
-    paths: list[KeyPath] = []
-    values: list[Any] = []
-    tree = ("dict", _flatten(columns, (), paths, values))
+    tree, paths, values = _flatten(columns)
     lengths = list(map(len, values))
     if padding is None and ("seq_lens",) not in paths:
         rows = lengths[0] if lengths else 0
         if lengths.count(rows) != len(lengths):
             other = next(index for index, length in enumerate(lengths) if length != rows)
-            raise _unequal(f"{_show(paths[0])} has {rows} rows", paths[other], lengths[other])
+            raise _length_error(f"{_dotted(paths[0])} has {rows} rows", paths[other], lengths[other])
         return Leaves(tree, list(map(_form_of, values, paths)), values, rows, {})
     return _take_apart_sequences(tree, paths, values, padding)
 
 
 def outline(examples: Mapping[str, Any]) -> Outline:
     """The nesting and forms of columns, whatever their lengths."""
-    paths: list[KeyPath] = []
-    values: list[Any] = []
-    tree = ("dict", _flatten(examples, (), paths, values))
+    tree, paths, values = _flatten(examples)
     return tree, tuple(map(_form_of, values, paths))
 
 
 def _form_of(value: Any, path: KeyPath) -> Form:
+    """Whether a leaf's rows are an array, text, arrays of different lengths or other objects, with dtype and shape."""
     if type(value) is not list and value.dtype.kind != "O":
         form = _array_form(value.dtype, value.shape[1:])
         if form is None:
             raise BatchError(
-                f"{_show(path)} has the dtype {value.dtype}, which cannot be stored. "
+                f"{_dotted(path)} has the dtype {value.dtype}, which cannot be stored. "
                 "Pass its fields as a dict of plain arrays."
             )
         if form.kind != "text" or is_text(value.tolist()):
@@ -107,24 +107,32 @@ def _form_of(value: Any, path: KeyPath) -> Form:
     return Form("json", "object", () if is_list else value.shape[1:], is_list=is_list)
 
 
-def _flatten(node: Any, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> tuple[Any, ...]:
+def _flatten(columns: Mapping[str, Any]) -> tuple[Tree, list[KeyPath], list[Any]]:
+    """The nesting of columns, and the path and the rows of each leaf."""
+    paths: list[KeyPath] = []
+    values: list[Any] = []
+    return ("dict", _add_leaves(columns, (), paths, values)), paths, values
+
+
+def _add_leaves(node: Any, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> tuple[Any, ...]:
+    """Append the leaves under a dict or tuple to `paths` and `values`, and return its children in the tree."""
     if len(path) > MAX_DEPTH:
-        raise BatchError(f"{_show(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        raise BatchError(f"{_dotted(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     children: list[Any] = []
     for key, value in enumerate(node) if isinstance(node, tuple) else node.items():
         if type(key) is not str or not key.isascii():
             key = _checked_key(key, path)
-        here = (*path, key)
+        child_path = (*path, key)
         if type(value) is not np.ndarray or not value.ndim or value.dtype.kind == "T":
             if isinstance(value, Mapping | tuple):
                 container = (
                     "tuple" if isinstance(value, tuple) else "ordered_dict" if type(value) is OrderedDict else "dict"
                 )
-                children.append((key, (container, _flatten(value, here, paths, values))))
+                children.append((key, (container, _add_leaves(value, child_path, paths, values))))
                 continue
-            value = _as_rows(value, here)
+            value = _as_rows(value, child_path)
         children.append((key, len(values)))
-        paths.append(here)
+        paths.append(child_path)
         values.append(value)
     return tuple(children)
 
@@ -134,7 +142,7 @@ def _checked_key(key: Any, path: KeyPath) -> str | int:
         return str.__str__(key)
     if path and isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)
-    where = f"a key of {_show(path)}: those are strings or ints" if path else "a column name: those are strings"
+    where = f"a key of {_dotted(path)}: those are strings or ints" if path else "a column name: those are strings"
     raise BatchError(f"{key!r} cannot be {where}. Rename it.")
 
 
@@ -143,14 +151,14 @@ def _as_rows(value: Any, path: KeyPath) -> Any:
     if isinstance(value, list | deque):
         return _from_list(list(value), path)
     if np.ma.is_masked(value):
-        raise BatchError(f"{_show(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
+        raise BatchError(f"{_dotted(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
     if isinstance(value, np.ndarray | range):
         value = np.asarray(value)
     elif is_foreign_array(value):
         value = _from_foreign(value, path)
     if not isinstance(value, np.ndarray) or not value.ndim:
         raise BatchError(
-            f"{_show(path)} is a single {type(value).__name__}, but a column has a value for each row. "
+            f"{_dotted(path)} is a single {type(value).__name__}, but a column has a value for each row. "
             "Pass an array or a list, also for a batch of one step."
         )
     return value.astype(object) if value.dtype.kind == "T" else value
@@ -162,8 +170,8 @@ def _from_foreign(value: Any, path: KeyPath) -> Array:
         return np.asarray(value.to_numpy(dtype=object, na_value=None))
     try:
         return to_numpy(value)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        raise BatchError(f"{_show(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
+    except CONVERSION_ERRORS as error:
+        raise BatchError(f"{_dotted(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
 
 
 def _from_list(rows: list[Any], path: KeyPath) -> Any:
@@ -191,14 +199,16 @@ def _array_form(dtype: DType, shape: tuple[int, ...]) -> Form | None:
 
 
 def _ragged_form(rows: Any) -> Form | None:
+    """The form of arrays of numbers that differ only in length, or None if they differ in more."""
     kinds = {(row.dtype, row.ndim, row.shape[1:]) for row in rows}
-    dtype, ndim, inner = kinds.pop()
-    if kinds or not ndim or 0 in inner or not is_number(dtype):
+    dtype, ndim, item_shape = kinds.pop()
+    if kinds or not ndim or 0 in item_shape or not is_number(dtype):
         return None
-    return Form("ragged", dtype.name, (-1, *inner))
+    return Form("ragged", dtype.name, (-1, *item_shape))
 
 
 def is_text(rows: Any) -> bool:
+    """Whether these strings, None aside, can be written as UTF-8. One with a lone surrogate cannot."""
     try:
         "".join(filter(None, rows)).encode()
     except UnicodeEncodeError:
@@ -207,6 +217,7 @@ def is_text(rows: Any) -> bool:
 
 
 def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], padding: Padding | None) -> Leaves:
+    """The leaves of a part with `seq_lens`. States keep a value for each sequence, and padding is taken out."""
     seq_lens = _checked_seq_lens(paths, values, padding)
     sequences = len(seq_lens)
     # A sequence without steps has no first row to hold its values.
@@ -219,10 +230,10 @@ def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], p
     if not sequences and not all(is_state):
         first = is_state.index(False)
         rows = len(values[first])
-        expected = f"{_show(paths[first])} has {rows} rows"
-    real = None
+        expected = f"{_dotted(paths[first])} has {rows} rows"
+    is_step = None
     if padding is not None:
-        real = (np.arange(padding.length) < seq_lens[:, None]).reshape(-1)
+        is_step = (np.arange(padding.length) < seq_lens[:, None]).reshape(-1)
         expected += f" in {sequences} sequences padded to {padding.length}"
     forms, padding_values = [], {}
     for index, (path, value) in enumerate(zip(paths, values, strict=True)):
@@ -233,12 +244,12 @@ def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], p
             forms.append(form._replace(kind=kind, per=per_sequence))
             continue
         flat = _padded_rows(value, sequences, padding)
-        if flat is not None and real is not None:
-            values[index], rest = _select(flat, real), _select(flat, ~real)
-            if not _is_blank(rest):
-                padding_values[index] = rest
+        if flat is not None and is_step is not None:
+            values[index], filler = _select(flat, is_step), _select(flat, ~is_step)
+            if not _is_blank(filler):
+                padding_values[index] = filler
         elif len(value) != rows:
-            raise _unequal(expected, path, len(value))
+            raise _length_error(expected, path, len(value))
         forms.append(_form_of(values[index], path)._replace(padded=flat is not None))
     return Leaves(tree, forms, values, rows, padding_values)
 
@@ -246,10 +257,10 @@ def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], p
 def _checked_seq_lens(paths: list[KeyPath], values: list[Any], padding: Padding | None) -> Array:
     if ("seq_lens",) not in paths:
         raise BatchError("The batch is padded but has no seq_lens, so padding cannot be told from steps. Add it.")
-    given = values[paths.index(("seq_lens",))]
-    if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind in "iuf" and np.isfinite(given).all():
-        seq_lens = given.astype(np.int64)
-        if (seq_lens == given).all() and (seq_lens >= 0).all():
+    column = values[paths.index(("seq_lens",))]
+    if isinstance(column, np.ndarray) and column.ndim == 1 and column.dtype.kind in "iuf" and np.isfinite(column).all():
+        seq_lens = column.astype(np.int64)
+        if (seq_lens == column).all() and (seq_lens >= 0).all():
             if padding is not None and (seq_lens > padding.length).any():
                 raise BatchError(
                     f"seq_lens has a sequence of {seq_lens.max()} steps, but sequences are padded to "
@@ -260,7 +271,7 @@ def _checked_seq_lens(paths: list[KeyPath], values: list[Any], padding: Padding 
 
 
 def _padded_rows(value: Any, sequences: int, padding: Padding | None) -> Any:
-    """The value with a row for each step and each padding slot, or None if it is not padded."""
+    """The value with a row for each step and each step of padding, or None if it is not padded."""
     if padding is None or not sequences:
         return None
     if not padding.stacked:
@@ -275,17 +286,18 @@ def _select(rows: Any, mask: Array) -> Any:
 
 
 def _is_blank(rows: Any) -> bool:
+    """Whether rows hold only zeros or None, which padding is filled with when it is read back."""
     if type(rows) is list or rows.dtype == object:
         return all(row is None for row in (rows if type(rows) is list else rows.flat))
     return not raw_bytes(rows).any()
 
 
-def _unequal(expected: str, path: KeyPath, found: int) -> BatchError:
+def _length_error(expected: str, path: KeyPath, length: int) -> BatchError:
     return BatchError(
-        f"{expected} but {_show(path)} has {found}. Every column needs one value for each step; "
+        f"{expected} but {_dotted(path)} has {length}. Every column needs one value for each step; "
         "nothing of this batch was written."
     )
 
 
-def _show(path: KeyPath) -> str:
+def _dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))

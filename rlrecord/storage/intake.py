@@ -26,7 +26,9 @@ _MAX_WARNINGS = 1000
 
 
 class Intake:
-    """One writer's. `metadata` and `strict` are as for `Writer`.
+    """Checks and encodes batches for one writer, and keeps its description of the run.
+
+    `metadata` and `strict` are as for `Writer`.
 
     Attributes:
         description: The writer, and what it knows of the run and the policies.
@@ -45,29 +47,34 @@ class Intake:
             "policies": {},
         }
         self._strict = strict
-        self._reported: set[str] = set()
-        self._policies: set[Id] = set()
+        self._warned_keys: set[str] = set()
+        self._checked_policies: set[Id] = set()
         self.describe({"user": _spelled_out(metadata or {})}, None)
 
     def describe(self, run: Mapping[str, Any] | None, policies: Mapping[Any, Mapping[str, Any]] | None) -> None:
-        """The description is replaced and not changed, so whoever holds it may take their time."""
-        given = {"run": run or {}, "policies": {str(key): value for key, value in (policies or {}).items()}}
-        new = orjson.loads(values.to_text(values.split(given, "metadata", self._report)[0]))
+        """Add to the description. It is replaced and not changed, so whoever holds it may take their time."""
+        added: dict[str, Any] = {
+            "run": run or {},
+            "policies": {str(key): value for key, value in (policies or {}).items()},
+        }
+        plain, _ = values.split(added, "metadata", self._report)
+        added = orjson.loads(values.to_text(plain))
         old_run, old_policies = self.description["run"], self.description["policies"]
-        libraries = old_run["libraries"] | new["run"].get("libraries", {})
+        libraries = old_run["libraries"] | added["run"].get("libraries", {})
+        changed_policies = {key: old_policies.get(key, {}) | facts for key, facts in added["policies"].items()}
         self.description = self.description | {
-            "run": old_run | new["run"] | {"libraries": libraries},
-            "policies": old_policies | {key: old_policies.get(key, {}) | own for key, own in new["policies"].items()},
+            "run": old_run | added["run"] | {"libraries": libraries},
+            "policies": old_policies | changed_policies,
         }
 
     def encode(self, batch: Batch) -> list[EncodedPart]:
         parts = encode_batch(batch, self._report)
         for part in parts:
             policy_id = part.layout.policy_id
-            if policy_id not in self._policies:
+            if policy_id not in self._checked_policies:
                 if len(policy_folder(policy_id)) > _MAX_FOLDER_NAME:
                     raise BatchError(f"The policy id {policy_id!r} is too long for the name of a folder. Shorten it.")
-                self._policies.add(policy_id)
+                self._checked_policies.add(policy_id)
         return parts
 
     def tick(self) -> int:
@@ -76,11 +83,12 @@ class Intake:
         return self.clock
 
     def _report(self, key: str, value: Any) -> None:
+        """Warn once for each key, or refuse if strict, that a value can be stored only as its `repr`."""
         problem = f"{key} holds a {type(value).__name__}, which cannot be stored"
         if self._strict:
             raise BatchError(f"{problem}. Convert it to numbers, text, arrays, lists or dicts, or drop strict=True.")
-        if key not in self._reported and len(self._reported) < _MAX_WARNINGS:
-            self._reported.add(key)
+        if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNINGS:
+            self._warned_keys.add(key)
             warnings.warn(
                 f"{problem}; its repr is stored instead. strict=True refuses it.", RLRecordWarning, stacklevel=2
             )

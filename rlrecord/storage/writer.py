@@ -1,4 +1,4 @@
-"""The writer under every live source of batches."""
+"""`Writer`, through which every running program stores its batches."""
 
 import contextlib
 import os
@@ -6,14 +6,14 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.storage.devices.staging import Staging
+from rlrecord.storage.devices.transfer import Cuda, Devices, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
@@ -25,7 +25,7 @@ from rlrecord.storage.journal.sealer import Sealer
 from rlrecord.storage.parquet.limits import MAX_PARTS
 
 
-class Writer:
+class Writer(contextlib.AbstractContextManager["Writer"]):
     """Appends batches to a dataset. Any number of writers may share one.
 
     Once `write` of host data returns, the batch survives the death of the process; once `flush` returns,
@@ -40,6 +40,18 @@ class Writer:
         max_file_bytes: Seal before the journal's batches exceed this, counted before compression.
         max_age_s: Seal when the journal's first batch is this many seconds old.
         max_pending_bytes: `write` waits while more than this is queued to be sealed.
+
+    Attributes:
+        location: The dataset's folder or URL. Its `str` shows no credentials.
+        writer_id: 12 hex digits that tell this writer's files and rows from those of other writers.
+
+    Example:
+        Leaving the `with` block closes the writer.
+
+        >>> with rlrecord.Writer("runs/new", metadata={"seed": 7}) as writer:
+        ...     writer.write({"obs": np.zeros((3, 4)), "rewards": [0.0, 0.5, 1.0]})
+        >>> rlrecord.open("runs/new").to_numpy()["obs"].shape
+        (3, 4)
     """
 
     def __init__(
@@ -65,7 +77,9 @@ class Writer:
         self._max_pending_bytes = max_pending_bytes
         self._journal_folder = self.location.journal_folder()
         self._sealer = Sealer(self.location, max_age_s)
-        self._staging = Staging(self._store, max_pending_bytes)
+        self._devices: Devices = Cuda()
+        #: Made for the first batch with device tensors, so most writers never have one.
+        self._staging: Staging | None = None
         self._pid = os.getpid()
         self._closed = self._is_closing = False
         #: Held by the thread `_appender` while a batch goes into the journal.
@@ -74,6 +88,7 @@ class Writer:
         #: What signal handlers asked for meanwhile, which has to wait for the end of that batch.
         self._deferred: list[Callable[[], None]] = []
         self._batches = self._segments = 0
+        #: Whether the current journal holds the latest description of the run.
         self._is_described = False
         self._check_writable()
         self._folder = self._watch_folder()
@@ -81,6 +96,18 @@ class Writer:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has done its work.
+
+        Returns:
+            A bool. It stays False after a `close` that was interrupted or left batches in memory.
+
+        Example:
+            >>> with rlrecord.Writer("runs/new") as writer:
+            ...     writer.closed
+            False
+            >>> writer.closed
+            True
+        """
         return self._closed
 
     def write(
@@ -97,18 +124,49 @@ class Writer:
         Args:
             columns: A value for each row under each name: an array, a tensor or a list, or dicts and
                 tuples of those.
+            policy_id: A string or an int. Each policy's files go to a folder of their own.
             agent_id: A string or an int for all rows, or a list or array with one for each.
             phase: `"train"` or `"eval"`.
+            iteration: The training iteration, by which readers can filter.
+
+        Raises:
+            BatchError: The batch cannot be stored, such as for columns of different lengths.
+            WriteError: The file system refused this batch or an earlier seal, or the writer is closed.
+
+        Example:
+            >>> with rlrecord.Writer("runs/new") as writer:
+            ...     writer.write({"obs": {"speed": [0.5, 0.7]}, "actions": [1, 0]}, agent_id="car", iteration=3)
+            >>> rlrecord.open("runs/new").to_pandas()[["agent_id", "iteration", "actions"]]
+              agent_id  iteration  actions
+            0      car          3        1
+            1      car          3        0
         """
         self.write_batch(Batch([Part(columns, policy_id, agent_id)], phase=phase, iteration=iteration))
 
     def write_batch(self, batch: Batch) -> None:
-        """Store a batch of any number of policies, as the adapters build it."""
+        """Store a batch of any number of policies, so that readers see all of its parts or none.
+
+        It promises and raises the same as `write`.
+
+        Args:
+            batch: A `Part` for each policy's rows, with the phase and the iteration.
+
+        Example:
+            >>> from rlrecord.format.batch import Batch, Part
+            >>> with rlrecord.Writer("runs/new") as writer:
+            ...     writer.write_batch(Batch([Part({"rewards": [1.0]}, "cat"), Part({"rewards": [-1.0]}, "mouse")]))
+            >>> rlrecord.open("runs/new").filter(policy_id="mouse").to_numpy()["rewards"].tolist()
+            [-1.0]
+        """
         self._check_usable()
         if self._is_interrupted:
             raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
         try:
-            self._staging.submit(batch)
+            if has_device_columns(batch, self._devices) and self._stage(batch):
+                return
+            if self._staging is not None:
+                self._staging.wait_for_earlier()
+            self._store(batch)
         finally:
             if self._deferred and threading.current_thread() is threading.main_thread():
                 self._run_deferred()
@@ -116,7 +174,19 @@ class Writer:
     def describe(
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
     ) -> None:
-        """Add to what the footers of the current and later files say of the run and of each policy."""
+        """Add to what the footers of the current and later files say of the run and of each policy.
+
+        Args:
+            run: Values that JSON can hold, by name. Each replaces an earlier one of its name.
+            policies: The same for each policy, by its id.
+
+        Example:
+            >>> with rlrecord.Writer("runs/new") as writer:
+            ...     writer.describe(run={"env": "CartPole-v1"})
+            ...     writer.write({"rewards": [1.0]})
+            >>> rlrecord.open("runs/new").metadata["env"]
+            'CartPole-v1'
+        """
         self._check_process()
         with self._sealer.lock:
             self._intake.describe(run, policies)
@@ -128,6 +198,17 @@ class Writer:
         Args:
             seal: Also turn the journal into Parquet files, which other programs can read. Without it
                 the journal is only synced, so frequent flushes make no small files. A URL is always sealed.
+
+        Raises:
+            WriteError: A sync or a seal failed. Earlier batches are kept, and `flush` can be called again.
+
+        Example:
+            >>> from pathlib import Path
+            >>> with rlrecord.Writer("runs/new") as writer:
+            ...     writer.write({"rewards": [1.0]})
+            ...     writer.flush()
+            ...     len(list(Path("runs/new").rglob("*.parquet")))
+            1
         """
         if self._closed:
             return
@@ -135,32 +216,47 @@ class Writer:
         if self._is_interrupted:
             self._defer(lambda: self.flush(seal=seal))
             return
-        self._staging.drain()
+        if self._staging is not None:
+            self._staging.drain()
         with self._sealer.lock:
             if seal or not self.location.is_local:
                 self._sealer.rotate()
             try:
-                if self._sealer.current is not None:
-                    self._sync(self._sealer.current)
+                if (journal := self._sealer.current) is not None and journal.path.exists():
+                    journal.sync()
+                else:  # Only sealing gives the batches of a deleted journal a name again.
+                    self._sealer.rotate()
             except OSError as error:
-                raise self._refused(error) from error
+                raise self._write_error(error) from error
             self._sealer.flush()
             self._check_folder()
         self._give_notices()
 
     def close(self) -> None:
-        """Seal what is left. Calling it again does nothing."""
+        """Seal what is left. Calling it again does nothing.
+
+        Raises:
+            WriteError: A seal failed. Its batches stay in the journal, which `rlrecord recover` seals.
+
+        Example:
+            >>> writer = rlrecord.Writer("runs/new")
+            >>> writer.write({"rewards": [1.0, 0.0]})
+            >>> writer.close()
+            >>> writer.closed, len(rlrecord.open("runs/new"))
+            (True, 2)
+        """
         if self._closed or self._pid != os.getpid():
             return
         if self._is_interrupted:
             self._defer(self.close)
             return
         try:
-            self._staging.close()
+            if self._staging is not None:
+                self._staging.close()
         finally:
             with self._sealer.lock:
                 # Batches that could not be brought from their device yet are stored by a second close.
-                self._is_closing = not self._staging.pending
+                self._is_closing = self._staging is None or not self._staging.pending
                 try:
                     self._sealer.drain()
                     self._check_folder()
@@ -174,23 +270,26 @@ class Writer:
             self._recovery.join()
         self._give_notices()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<rlrecord.Writer {str(self.location)!r}: {self._batches} batches, {'closed' if self._closed else 'open'}>"
-        )
+        state = "closed" if self._closed else "open"
+        return f"<rlrecord.Writer {str(self.location)!r}: {self._batches} batches, {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("A Writer cannot be copied or pickled. Open one in each process; they may share the path.")
 
+    def _stage(self, batch: Batch) -> bool:
+        """Hand a batch with device tensors to the staging thread. False if the caller has to store it after all."""
+        if self._staging is None:
+            staging = Staging(self._store, self._max_pending_bytes, self._devices)
+            with self._sealer.lock:  # Another thread, or a signal handler, may have made one meanwhile.
+                self._staging = self._staging or staging
+        return self._staging.stage(batch)
+
     def _store(self, batch: Batch) -> None:
+        """Encode a batch whose values can be read on the host, and append it to the journal."""
         parts = self._intake.encode(batch)
         self._give_notices()
         with self._sealer.lock:
@@ -204,7 +303,7 @@ class Writer:
             except WriteError:
                 raise
             except OSError as error:
-                raise self._refused(error) from error
+                raise self._write_error(error) from error
 
     @property
     def _is_interrupted(self) -> bool:
@@ -212,14 +311,17 @@ class Writer:
         return self._appending.locked() and self._appender == threading.get_ident()
 
     def _defer(self, call: Callable[[], None]) -> None:
-        """A journal cannot be sealed under an append. It is synced now, as the handler may end the process."""
+        """Put off a signal handler's flush or close, since a journal cannot be sealed during an append.
+
+        The journals are synced at once, because the handler may end the process.
+        """
         self._deferred.append(call)
         try:
             for journal in self._sealer.journals:
                 with contextlib.suppress(FileNotFoundError):  # It has just been sealed.
                     disk.sync_file(journal.path)
         except OSError as error:
-            raise self._refused(error) from error
+            raise self._write_error(error) from error
 
     def _run_deferred(self) -> None:
         while self._deferred:
@@ -228,38 +330,33 @@ class Writer:
             except WriteError as error:  # Raised from `write`, it would say that the batch was not stored.
                 warnings.warn(f"A signal handler's flush or close failed. {error}", RLRecordWarning, stacklevel=4)
 
-    def _append(self, record: list[Any], value_bytes: int, parts: int) -> None:
+    def _append(self, record: list[Any], value_bytes: int, part_count: int) -> None:
+        """Add a batch's record to the current journal or a new one, and queue that to be sealed if it is full."""
         sealer = self._sealer
         if sealer.current and (
             sealer.current.is_torn or sealer.current.value_bytes + value_bytes > self._max_file_bytes
         ):
             sealer.rotate()
         journal = sealer.current or self._begin_journal()
-        batch_id, size = self._batches, journal.size
+        batch_id, size_before = self._batches, journal.size
         try:
             if not self._is_described:
                 journal.append(records.pack_description(self._intake.description))
-                self._is_described, size = True, journal.size
-            # Counted first, so that an interrupt can never make a number be used twice.
+                self._is_described, size_before = True, journal.size
+            # The batch is counted first, so that an interrupt can never make its id be used twice.
             self._batches += 1
             journal.append(record)
         except BaseException as error:
-            if journal.size == size and not journal.is_torn:
+            if journal.size == size_before and not journal.is_torn:
                 self._batches = batch_id
             if isinstance(error, FileNotFoundError):
                 sealer.rotate()  # Its batches can still be read through the open file.
                 self._check_folder()
             raise
         journal.value_bytes += value_bytes
-        journal.parts += parts
+        journal.parts += part_count
         if journal.value_bytes >= self._max_file_bytes or journal.parts >= MAX_PARTS:
             sealer.rotate()
-
-    def _sync(self, journal: Journal) -> None:
-        if journal.path.exists():
-            journal.sync()
-        else:  # Only sealing gives the batches of a deleted journal a name again.
-            self._sealer.rotate()
 
     def _begin_journal(self) -> Journal:
         if not self._batches and self._folder:  # Nothing was lost if the folder went before the first batch.
@@ -286,6 +383,7 @@ class Writer:
                 ) from error
 
     def _watch_folder(self) -> disk.WatchedFolder | None:
+        """Create a local dataset's folder and hold it open, to notice if it is deleted or moved."""
         if not self.location.is_local:
             return None
         with store.writing(self.location):
@@ -315,13 +413,14 @@ class Writer:
         if self._is_closing:
             raise WriteError(f"The writer of {self.location} is closed. Open a new Writer to add to the dataset.")
 
-    def _refused(self, error: OSError) -> WriteError:
+    def _write_error(self, error: OSError) -> WriteError:
         return WriteError(
             f"Cannot write to {self._journal_folder}: {self.location.explain(error)}. Earlier batches are whole, "
             "and the writer can be used again once the cause is removed."
         )
 
     def _give_notices(self) -> None:
+        """Give the sealer's warnings, which its own thread leaves for the writer's caller."""
         while self._sealer.notices:
             with contextlib.suppress(IndexError):  # Another thread was first.
                 warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.storage import listing
+from rlrecord.storage import folder_view
 from tests.storage.steps import restore, states_during
 from tests.support.footers import footer_of
 from tests.support.numbered import numbered, numbers_by_source, numbers_in, start_python, write_numbered
@@ -89,7 +89,7 @@ def test_a_glob_never_shows_half_a_seal(tmp_path, pattern):
 
 @pytest.mark.parametrize("step", range(8))
 def test_seals_during_a_listing_leave_no_hole(tmp_path, monkeypatch, step):
-    real, calls = listing._entries, []
+    real, calls = folder_view.visible_entries, []
 
     def entries(folder):
         found = real(folder)
@@ -104,7 +104,7 @@ def test_seals_during_a_listing_leave_no_hole(tmp_path, monkeypatch, step):
         writer.write_batch(numbered(0))
         writer.flush()
         writer.write_batch(numbered(1))
-        monkeypatch.setattr(listing, "_entries", entries)
+        monkeypatch.setattr(folder_view, "visible_entries", entries)
         assert numbers_in(tmp_path) in ([0, 1], [0, 1, 2], [0, 1, 2, 3])
         assert len(calls) > step
 

@@ -191,8 +191,8 @@ def test_one_column_fetches_about_its_own_bytes(s3, run):
     rng = np.random.default_rng(0)
     rewards = rng.random(50_000)
     with run.writer() as writer:
-        for own in np.split(rewards, 10):
-            writer.write({"obs": rng.random((5000, 40)), "rewards": own})
+        for batch_rewards in np.split(rewards, 10):
+            writer.write({"obs": rng.random((5000, 40)), "rewards": batch_rewards})
     with s3.fs.open(f"{s3.name}/{s3.files()[0]}") as file:
         metadata = pq.read_metadata(file)
     stored = sum(metadata.row_group(g).column(1).total_compressed_size for g in range(metadata.num_row_groups))

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,8 +16,10 @@ import torch
 import rlrecord
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Batch, Padding, Part
+from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.journal.appending import Journal
 from tests.support.late_device import LateDevice, OnDevice, on_device
+from tests.support.numbered import run_python
 from tests.support.same import assert_same
 from tests.support.tensors import DTYPES, awkward_columns, random_bits, stored
 
@@ -72,6 +75,41 @@ def test_write_waits_for_no_copy_and_starts_one_for_all_columns(tmp_path, writer
     with blocked(writer.flush):
         device.let_through()
     assert_same(stored(tmp_path), [arrays])
+
+
+def test_host_batches_need_no_staging_even_while_a_device_is_in_use(tmp_path, writer, device):
+    writer.write(numbered(0, np.asarray))
+    writer.write(numbered(1, torch.tensor))
+    writer.flush()
+    assert writer._staging is None
+    writer.write(numbered(2))
+    assert (writer._staging.pending, numbers(tmp_path)) == (1, [0, 1])
+
+
+def test_a_program_without_device_tensors_builds_no_staging_and_imports_no_snapshot(tmp_path):
+    code = """
+        from rlrecord.storage.devices.staging import Staging
+        Staging.__init__ = None
+        with rlrecord.Writer(path) as writer:
+            writer.write({"x": [0]})
+            writer.flush()
+        print("rlrecord.storage.devices.snapshot" in sys.modules)
+    """
+    assert run_python(code, tmp_path).strip() == "False"
+    assert numbers(tmp_path) == [0]
+
+
+def test_threads_whose_first_device_batches_coincide_share_one_staging(tmp_path, writer, device, monkeypatch):
+    both_are_building = threading.Barrier(2, timeout=60)
+
+    def build(*arguments):
+        both_are_building.wait()
+        return Staging(*arguments)
+
+    monkeypatch.setattr("rlrecord.storage.writer.Staging", build)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(writer.write, [numbered(0), numbered(1)]))
+    assert writer._staging.pending == 2
 
 
 def test_the_caller_may_overwrite_or_free_everything_at_once(tmp_path, writer, device):
@@ -141,7 +179,7 @@ def test_host_columns_count_towards_the_bound_and_a_larger_batch_goes_alone(tmp_
     writer.flush()
     assert numbers(tmp_path) == [0, 1, 2]
     assert device.allocated == [BUFFER, 4 * BUFFER]
-    assert not writer._staging._idle
+    assert not writer._staging._idle_buffers
 
 
 def test_several_threads_keep_their_own_order(tmp_path, writer, device):

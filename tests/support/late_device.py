@@ -4,8 +4,6 @@ import threading
 
 import torch
 
-from rlrecord.storage.devices.staging import Staging
-
 
 class OnDevice(torch.Tensor):
     """Marks a CPU tensor as lying on the late device. Reading it directly counts as a plain copy."""
@@ -33,7 +31,7 @@ class LateDevice:
         self._permits = threading.Semaphore(0)
 
     def attach(self, writer, max_bytes=2**28):
-        writer._staging = Staging(writer._store, max_bytes, self)
+        writer._devices, writer._max_pending_bytes = self, max_bytes
         return writer
 
     def let_through(self, copies=1000):

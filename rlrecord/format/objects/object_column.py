@@ -24,7 +24,7 @@ _FLAT = orjson.OPT_SERIALIZE_NUMPY
 _NESTED = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _UNKNOWN = b"?"
 
-# By signature. An empty note stands for none.
+# The notes learned so far, by signature. An empty note stands for none.
 _flat_notes: dict[Any, bytes] = {}
 _nested_notes: dict[Any, bytes] = {}
 
@@ -41,7 +41,7 @@ class EncodedObjects(NamedTuple):
 
 
 def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) -> EncodedObjects | None:
-    """None if every row is `{}`, as the infos of many envs are."""
+    """The rows' texts and notes, or None if every row is `{}`, as the infos of many envs are."""
     if list(map(type, rows)).count(dict) == len(rows):
         filled = bytes(map(bool, rows))
     else:
@@ -53,7 +53,7 @@ def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) 
     if _UNKNOWN in notes:
         for index, note in enumerate(notes):
             if note is _UNKNOWN:
-                texts[index], notes[index] = _encode_one(rows[index], name, report)
+                texts[index], notes[index] = _encode_row(rows[index], name, report)
     code_of = dict(zip(dict.fromkeys(notes), itertools.count()))
     codes = bytes(4 * len(notes)) if len(code_of) == 1 else array.array("i", map(code_of.__getitem__, notes)).tobytes()
     return EncodedObjects(filled, b"\n".join([*texts, b""]), b"\n".join([*code_of, b""]), codes)
@@ -78,8 +78,8 @@ def decode_objects(texts: Any, notes: Iterable[tuple[Any, list[int]]]) -> list[A
 
 def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
     """The text and note of each row that is a dict of scalars with a known signature."""
-    known, dumps = _flat_notes.get, orjson.dumps
-    notes = [known((*row, *map(type, row.values())), _UNKNOWN) if type(row) is dict else _UNKNOWN for row in rows]
+    note_of, dumps = _flat_notes.get, orjson.dumps
+    notes = [note_of((*row, *map(type, row.values())), _UNKNOWN) if type(row) is dict else _UNKNOWN for row in rows]
     try:
         texts = [b"" if note is _UNKNOWN else dumps(row, None, _FLAT) for row, note in zip(rows, notes, strict=True)]
     except orjson.JSONEncodeError:  # A huge int, a key that only equals a string, or a lone surrogate.
@@ -89,21 +89,22 @@ def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
     return texts, notes
 
 
-def _encode_one(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes, bytes]:
+def _encode_row(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes, bytes]:
+    """A row's text and note. The note is learned for its signature if orjson alone writes the same text."""
     if row is None:
         return b"null", b""
     signature = _signature(row, _MAX_SIGNATURE_DEPTH)
     try:
-        direct = None if signature is None else orjson.dumps(row, None, _NESTED)
+        fast_text = None if signature is None else orjson.dumps(row, None, _NESTED)
     except orjson.JSONEncodeError:
-        direct = None
-    if direct is not None and _may_be_inexact(direct):
-        direct = None
-    if direct is not None and (known := _nested_notes.get(signature)) is not None:
-        return direct, known
+        fast_text = None
+    if fast_text is not None and _may_be_inexact(fast_text):
+        fast_text = None
+    if fast_text is not None and (learned_note := _nested_notes.get(signature)) is not None:
+        return fast_text, learned_note
     plain, parsed = values.split(row, name, report)
     text, note = values.to_text(plain), b"" if parsed is None else values.to_text(parsed)
-    if text == direct:
+    if text == fast_text:
         if len(_nested_notes) >= _MAX_SIGNATURES:
             _nested_notes.clear()
             _flat_notes.clear()
@@ -148,15 +149,15 @@ def _may_be_inexact(text: bytes) -> bool:
 
 def _join_dicts(rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
     """`values.join` for many dicts with one note, a key at a time."""
-    for key, inner in note.items():
+    for key, item_note in note.items():
         column = [row[key] for row in rows]
         joined: Any
-        if type(inner) is dict:
-            _join_dicts(column, inner)
+        if type(item_note) is dict:
+            _join_dicts(column, item_note)
             continue
-        if type(inner) is str:
-            joined = np.array(column, parse_dtype(inner))
+        if type(item_note) is str:
+            joined = np.array(column, parse_dtype(item_note))
         else:
-            joined = [values.join(item, inner) for item in column]
+            joined = [values.join(item, item_note) for item in column]
         for row, item in zip(rows, joined, strict=True):
             row[key] = item

@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from rlrecord.common.arrays import Array, object_array
-from rlrecord.format.arrays import is_foreign_array, to_numpy
+from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.dtypes import dtype_name, is_number, parse_dtype
 
 #: Told the key and the value of each object that is stored as its `repr`. It may raise.
@@ -48,7 +48,7 @@ def split(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...] =
     if value is None or kind is bool:
         return value, None
     if kind is float:
-        return (value, None) if math.isfinite(value) else (None, ["python", _raw(np.float64(value))])
+        return (value, None) if math.isfinite(value) else (None, ["python", _raw_note(np.float64(value))])
     if kind is int:
         return (value, None) if -(2**63) <= value < 2**64 else (None, ["int", hex(value)])
     if kind is str:
@@ -64,20 +64,24 @@ def split(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...] =
 
 
 def join(plain: Any, note: Any) -> Any:
-    """The value that `split` was given. It may reuse the containers in `plain`."""
+    """The value that `split` was given. It may reuse the containers in `plain`.
+
+    A note is None, a dtype's name, a dict of notes, or a list that begins with a tag, such as
+    `["array", dtype, shape]`, `["objects", shape, notes]` or `["raw", dtype, shape, base64]`.
+    """
     if note is None:
         return plain
     if type(note) is str:
         return parse_dtype(note).type(plain)
     if type(note) is dict:
-        for key, inner in note.items():
-            plain[key] = join(plain[key], inner)
+        for key, item_note in note.items():
+            plain[key] = join(plain[key], item_note)
         return plain
     tag = note[0]
     if tag in _COLLECTIONS:
         return _COLLECTIONS[tag](_join_items(plain, note[1]))
     if tag in ("dict", "ordered_dict"):
-        pairs = [(join(*key), join(plain[text], inner)) for text, key, inner in note[1]]
+        pairs = [(join(*key), join(plain[text], item_note)) for text, key, item_note in note[1]]
         return dict(pairs) if tag == "dict" else OrderedDict(pairs)
     if tag == "array":
         return np.array(plain, parse_dtype(note[1])).reshape(note[2])
@@ -114,13 +118,14 @@ def _split_scalar(value: Any) -> tuple[Any, Any]:
     if isinstance(value, np.bytes_):
         return None, ["np_bytes", _base64(bytes(value))]
     if not is_number(value.dtype) or not math.isfinite(value):
-        return None, _raw(value)
+        return None, _raw_note(value)
     if type(value) is np.float32 and TWICE_ROUNDED not in to_text(value):
         return value, "float32"
     return value.item(), dtype_name(value.dtype)
 
 
 def _split_other(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...]) -> tuple[Any, Any] | None:
+    """`split` for containers, arrays and subclasses. None if the value cannot be stored."""
     if isinstance(value, Mapping):
         return _split_mapping(value, key, report, parents)
     if isinstance(value, np.ndarray):
@@ -132,7 +137,7 @@ def _split_other(value: Any, key: str, report: OnUnstorable, parents: tuple[int,
     if isinstance(value, bytes | bytearray):
         return None, ["bytes" if isinstance(value, bytes) else "bytearray", _base64(value)]
     if isinstance(value, complex):
-        return None, ["python", _raw(np.complex128(value))]
+        return None, ["python", _raw_note(np.complex128(value))]
     # A subclass, such as an IntEnum, comes back as the equal value of its base class.
     for base, convert in _BASES.items():
         if isinstance(value, base):
@@ -140,7 +145,7 @@ def _split_other(value: Any, key: str, report: OnUnstorable, parents: tuple[int,
     if is_foreign_array(value):
         try:
             array = to_numpy(value)
-        except (TypeError, ValueError, RuntimeError, BufferError):
+        except CONVERSION_ERRORS:
             return None
         return _split_array(array, key, report, parents)
     return None
@@ -177,19 +182,15 @@ def _split_array(value: Array, key: str, report: OnUnstorable, parents: tuple[in
         return None
     if not is_number(value.dtype) or not 0 < value.size <= MAX_ARRAY_ITEMS_IN_TEXT:
         is_short_text = value.dtype.kind == "U" and value.size <= MAX_ARRAY_ITEMS_IN_TEXT
-        return (split(value.tolist(), key, report)[0] if is_short_text else None), _raw(value)
+        return (split(value.tolist(), key, report)[0] if is_short_text else None), _raw_note(value)
     with np.errstate(invalid="ignore"):
         if np.isfinite(value).all():
             # orjson writes a float32 with its own shortest digits, and a Python float with a double's.
-            is_short = (
-                value.dtype == np.float32 and value.ndim and TWICE_ROUNDED not in to_text(np.ascontiguousarray(value))
-            )
-            return np.ascontiguousarray(value) if is_short else value.tolist(), [
-                "array",
-                dtype_name(value.dtype),
-                value.shape,
-            ]
-    return value.tolist(), _raw(value)
+            is_float32 = value.dtype == np.float32 and value.ndim
+            is_short = is_float32 and TWICE_ROUNDED not in to_text(np.ascontiguousarray(value))
+            numbers = np.ascontiguousarray(value) if is_short else value.tolist()
+            return numbers, ["array", dtype_name(value.dtype), value.shape]
+    return value.tolist(), _raw_note(value)
 
 
 def _split_items(items: Iterable[Any], key: str, report: OnUnstorable, parents: tuple[int, ...]) -> tuple[Any, Any]:
@@ -202,7 +203,8 @@ def _join_items(plain: list[Any], notes: list[Any] | None) -> list[Any]:
     return plain if notes is None else [join(*halves) for halves in zip(plain, notes, strict=True)]
 
 
-def _raw(value: Any) -> list[Any]:
+def _raw_note(value: Any) -> list[Any]:
+    """The note that holds all bytes of an array or a NumPy scalar, for values that JSON would change."""
     shape = value.shape if isinstance(value, np.ndarray) else None
     return ["raw", dtype_name(value.dtype), shape, _base64(np.asarray(value).tobytes())]
 

@@ -1,4 +1,4 @@
-"""A batch's values as they are now, for storing it after its device tensors have arrived."""
+"""A copy of a batch as `write` was given it, to be stored after its device tensors have arrived on the host."""
 
 import functools
 import sys
@@ -11,40 +11,28 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.errors import BatchError
-from rlrecord.format.arrays import is_foreign_array, to_numpy
+from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Part
 from rlrecord.format.dtypes import DType, dtype_name
 from rlrecord.format.encode import encode_batch
 from rlrecord.format.leaves import is_sequence_state
-from rlrecord.format.objects.values import MAX_DEPTH
-from rlrecord.storage.devices.transfer import Devices, Wait, send_packed
+from rlrecord.storage.devices.transfer import MAX_STAGED_DEPTH, Devices, Wait, send_packed
 from rlrecord.storage.files.location import policy_folder
 
 _ALIGNMENT = 64
-_MAX_DEPTH = MAX_DEPTH - 4
-#: Well below what file systems allow for a folder's name, which the writer checks.
-_SAFE_NAME = 128
+#: This is well below what file systems allow for a folder's name, which the writer checks.
+_SAFE_NAME_LENGTH = 128
 _SCALARS = frozenset(
     {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.uint8, np.float32, np.float64}
 )
 
 
-class DoubtError(Exception):
+class NotStageableError(Exception):
     """The batch may be refused or warned about, so it has to be stored while its caller waits."""
 
 
-def has_device_tensors(node: Any, devices: Devices, depth: int = 0) -> bool:
-    """Looks at columns, and at the first row of those that are lists."""
-    if isinstance(node, Mapping | tuple):
-        children = node if isinstance(node, tuple) else node.values()
-        return depth < _MAX_DEPTH and any(
-            has_device_tensors(child, devices, depth + 1) for child in children if type(child) is not np.ndarray
-        )
-    return devices.holds(node[0] if type(node) is list and node else node)
-
-
-class _Arriving:
-    """Stands for a device tensor. To the encoder it is one more foreign array."""
+class _ArrivingTensor:
+    """Stands for a device tensor until its bytes are on the host. The encoder takes it for a foreign array."""
 
     def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
         self.shape = shape
@@ -53,7 +41,7 @@ class _Arriving:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.array is None:
-            raise DoubtError
+            raise NotStageableError
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
 
@@ -65,41 +53,43 @@ class Snapshot:
         device_bytes, host_bytes: The size of the buffer that `send` needs, and about that of the copies.
 
     Raises:
-        DoubtError: Unless the batch passes.
+        NotStageableError: The batch does not pass those checks, or has a value that cannot be copied.
     """
 
     def __init__(self, batch: Batch, devices: Devices) -> None:
         self._devices = devices
-        self._tensors: dict[Any, list[tuple[Any, _Arriving]]] = {}
+        #: By device, each of the caller's tensors with what stands for it in the copy.
+        self._tensors: dict[Any, list[tuple[Any, _ArrivingTensor]]] = {}
         self.device_bytes = self.host_bytes = 0
         self.batch = replace(batch, parts=list(map(self._copy_part, batch.parts)), extras=self._copy(batch.extras, 1))
         try:
-            outlines = encode_batch(replace(self.batch, parts=list(map(_outline, self.batch.parts))), _doubt)
+            encoded = encode_batch(replace(self.batch, parts=list(map(_stand_in, self.batch.parts))), _refuse_staging)
         except BatchError:
-            raise DoubtError from None
-        if any(len(policy_folder(part.layout.policy_id)) > _SAFE_NAME for part in outlines):
-            raise DoubtError
+            raise NotStageableError from None
+        if any(len(policy_folder(part.layout.policy_id)) > _SAFE_NAME_LENGTH for part in encoded):
+            raise NotStageableError
 
     @property
     def device(self) -> Any:
+        """The device of the batch's first tensor."""
         return next(iter(self._tensors))
 
     def send(self, buffer: Any) -> list[Wait]:
         """Start one copy from each device into this host buffer, and let go of the caller's tensors."""
         memory, waits, end = buffer.numpy(), [], 0
-        for own in self._tensors.values():
+        for pairs in self._tensors.values():
             start, offsets = end, []
-            for tensor, arriving in own:
+            for tensor, arriving in pairs:
                 arriving.array = np.ndarray(arriving.shape, arriving.dtype, memory, end)
                 offsets.append(end - start)
-                end += _aligned(tensor)
-            waits.append(send_packed(self._devices, [tensor for tensor, _ in own], offsets, buffer[start:end]))
+                end += _aligned_size(tensor)
+            waits.append(send_packed(self._devices, [tensor for tensor, _ in pairs], offsets, buffer[start:end]))
         self._tensors = {}
         return waits
 
     def _copy_part(self, part: Part) -> Part:
         if not isinstance(part.columns, Mapping):
-            raise DoubtError
+            raise NotStageableError
         columns = {key: np.asarray(value) if type(value) is range else value for key, value in part.columns.items()}
         return replace(
             part,
@@ -110,11 +100,12 @@ class Snapshot:
         )
 
     def _copy(self, value: Any, depth: int) -> Any:
+        """A deep copy in which device tensors are replaced by stand-ins. It adds to the two counts of bytes."""
         kind = type(value)
         if kind in _SCALARS:
             return value
-        if depth > _MAX_DEPTH:
-            raise DoubtError
+        if depth > MAX_STAGED_DEPTH:
+            raise NotStageableError
         if isinstance(value, Mapping):
             self.host_bytes += 64 * (len(value) + 1)
             if kind is dict and _SCALARS.issuperset(map(type, (*value, *value.values()))):
@@ -123,10 +114,10 @@ class Snapshot:
             return OrderedDict(items) if kind is OrderedDict else dict(items)
         if isinstance(value, np.ndarray):
             return self._copy_array(value, depth)
-        if self._devices.holds(value) and (dtype := _same_bytes_as(value.dtype)) is not None:
-            arriving = _Arriving(tuple(value.shape), dtype)
+        if self._devices.holds(value) and (dtype := _numpy_dtype(value.dtype)) is not None:
+            arriving = _ArrivingTensor(tuple(value.shape), dtype)
             self._tensors.setdefault(value.device, []).append((value, arriving))
-            self.device_bytes += _aligned(value)
+            self.device_bytes += _aligned_size(value)
             return arriving
         for collection in (list, tuple, set, frozenset):
             if isinstance(value, collection):
@@ -135,30 +126,31 @@ class Snapshot:
         if isinstance(value, int | float | complex | str | bytes | np.number | np.bool_):
             return value
         if not is_foreign_array(value):
-            raise DoubtError
+            raise NotStageableError
         try:
             return self._copy_array(to_numpy(value), depth)
-        except (TypeError, ValueError, RuntimeError, BufferError):
-            raise DoubtError from None
+        except CONVERSION_ERRORS:
+            raise NotStageableError from None
 
     def _copy_array(self, array: Array, depth: int) -> Array:
         if np.ma.isMaskedArray(array):
-            raise DoubtError
+            raise NotStageableError
         self.host_bytes += array.nbytes
         if array.dtype == object:
             return object_array([self._copy(item, depth + 1) for item in array.flat]).reshape(array.shape)
         if dtype_name(array.dtype) is None or not array.dtype.itemsize:
-            raise DoubtError
+            raise NotStageableError
         return np.array(array, order="C")
 
 
-def _aligned(tensor: Any) -> int:
-    size: int = -(-tensor.numel() * tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
-    return size
+def _aligned_size(tensor: Any) -> int:
+    size: int = tensor.numel() * tensor.element_size()
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 @functools.cache
-def _same_bytes_as(torch_dtype: Any) -> DType | None:
+def _numpy_dtype(torch_dtype: Any) -> DType | None:
+    """The NumPy dtype that a torch dtype is stored as, or None unless its bytes can be taken as they are."""
     try:
         dtype = to_numpy(sys.modules["torch"].empty(0, dtype=torch_dtype, device="cpu")).dtype
     except (TypeError, ValueError, RuntimeError):
@@ -166,36 +158,37 @@ def _same_bytes_as(torch_dtype: Any) -> DType | None:
     return dtype if dtype.itemsize == torch_dtype.itemsize else None
 
 
-def _doubt(key: str, value: Any) -> NoReturn:
-    raise DoubtError
+def _refuse_staging(key: str, value: Any) -> NoReturn:
+    raise NotStageableError
 
 
-def _outline(part: Part) -> Part:
+def _stand_in(part: Part) -> Part:
     """A part with the same names and lengths but next to no bytes, which is quick to check."""
     lengths: list[int] = []
     columns = {}
     for key, value in part.columns.items():
         is_state = is_sequence_state(key)
-        is_needed = key in ("seq_lens", "agent_id") and not isinstance(value, _Arriving)
-        columns[key] = value if is_needed else _hollow(value, [] if is_state else lengths)
+        is_needed = key in ("seq_lens", "agent_id") and not isinstance(value, _ArrivingTensor)
+        columns[key] = value if is_needed else _without_values(value, [] if is_state else lengths)
     seq_lens = part.columns.get("seq_lens")
-    if isinstance(seq_lens, _Arriving) and len(seq_lens.shape) == 1 and seq_lens.shape[0]:
+    if isinstance(seq_lens, _ArrivingTensor) and len(seq_lens.shape) == 1 and seq_lens.shape[0]:
         # Its values are not here yet, so take any that fit the other columns.
-        (count,) = seq_lens.shape
-        steps = lengths[0] if lengths and part.padding is None else count
+        (sequences,) = seq_lens.shape
+        steps = lengths[0] if lengths and part.padding is None else sequences
         if isinstance(part.agent_id, list | np.ndarray):
             steps = len(part.agent_id)
-        columns["seq_lens"] = ((steps + np.arange(count)) // count).astype(seq_lens.dtype)
+        columns["seq_lens"] = ((steps + np.arange(sequences)) // sequences).astype(seq_lens.dtype)
     return replace(part, columns=columns)
 
 
-def _hollow(value: Any, lengths: list[int]) -> Any:
+def _without_values(value: Any, lengths: list[int]) -> Any:
+    """The same nesting, with an empty array of the same length for each leaf. It adds those to `lengths`."""
     if isinstance(value, Mapping):
-        return {key: _hollow(item, lengths) for key, item in value.items()}
+        return {key: _without_values(item, lengths) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(_hollow(item, lengths) for item in value)
+        return tuple(_without_values(item, lengths) for item in value)
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     if not shape:
-        raise DoubtError
+        raise NotStageableError
     lengths.append(shape[0])
     return np.empty((*shape[:2], 0), np.uint8)

@@ -1,7 +1,5 @@
 """Holds batches while their device tensors come to the host, and then stores them in order."""
 
-import atexit
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -9,20 +7,19 @@ from typing import Any, NamedTuple
 
 from rlrecord.errors import WriteError
 from rlrecord.format.batch import Batch
-from rlrecord.storage.devices.snapshot import DoubtError, Snapshot, has_device_tensors
-from rlrecord.storage.devices.transfer import Cuda, Devices, Wait
-from rlrecord.storage.journal import sealer  # noqa: F401  Its exit hook is registered first, so that it runs last.
+from rlrecord.storage.devices.transfer import Devices, Wait
+from rlrecord.storage.journal.sealer import finish_at_exit
 
 _MAX_BATCHES = 64
 _SMALLEST_BUFFER = 2**16
 #: A seal that failed refuses one store to report itself, so a batch may need more than one try.
 _TRIES = 3
 
-#: Those with batches to store or failures to raise, which the exit hook sees to.
+#: The stagings with batches to store or failures to raise, which the exit hook sees to.
 _unsettled: "set[Staging]" = set()
 
 
-class _Staged(NamedTuple):
+class _StagedBatch(NamedTuple):
     batch: Batch
     buffer: Any
     waits: list[Wait]
@@ -31,56 +28,84 @@ class _Staged(NamedTuple):
 
 
 class Staging:
-    """A batch without device tensors is stored before `submit` returns, after all earlier ones.
+    """One writer's queue of batches with device tensors, and the thread that stores each when it has arrived.
 
-    The others are stored by a thread. One that the file system refuses stays first in the queue, and
-    is tried again after the failure was raised. One that can never be stored is dropped, and reported.
+    A batch that the file system refuses stays first in the queue, and is tried again after the failure
+    was raised. A batch that can never be stored is dropped, and reported.
 
     Args:
         store: Called for one staged batch at a time. It keeps no reference to the batch's arrays.
         max_bytes: For the staged batches and the idle buffers together. A larger batch is staged alone.
     """
 
-    def __init__(self, store: Callable[[Batch], None], max_bytes: int, devices: Devices | None = None) -> None:
+    def __init__(self, store: Callable[[Batch], None], max_bytes: int, devices: Devices) -> None:
         self._store = store
         self._max_bytes = max_bytes
-        self._devices = devices or Cuda()
+        self._devices = devices
         self._changed = threading.Condition()
-        self._queue: deque[_Staged] = deque()
-        self._idle: list[Any] = []
+        self._queue: deque[_StagedBatch] = deque()
+        self._idle_buffers: list[Any] = []
         self._thread: threading.Thread | None = None
         #: How many batches have left the queue. Waits count on it, since other threads may go on adding.
         self._settled = 0
-        #: Not yet raised: why the first batch could not be stored, and why others were dropped.
+        #: These are yet to be raised: why the first batch could not be stored, and why others were dropped.
         self._refusal: BaseException | None = None
         self._losses: list[BaseException] = []
 
     @property
     def pending(self) -> int:
-        """The batches that were submitted and are not stored yet."""
+        """How many batches are staged and not stored yet."""
         return len(self._queue)
 
-    def submit(self, batch: Batch) -> None:
-        """If this raises, the batch was neither stored nor staged."""
-        devices = self._devices
-        is_staged = devices.in_use() and any(has_device_tensors(part.columns, devices) for part in batch.parts)
-        if is_staged and self._stage(batch):
-            return
+    def stage(self, batch: Batch) -> bool:
+        """Start a batch's copy to the host, and queue it. If this returns False or raises, it was not staged."""
+        # Once the interpreter is ending, nothing would wait for a new thread.
+        if not threading.main_thread().is_alive():
+            return False
+        from rlrecord.storage.devices.snapshot import NotStageableError, Snapshot  # Host data never needs it.
+
+        try:
+            snapshot = Snapshot(batch, self._devices)
+        except NotStageableError:
+            return False
+        if not snapshot.device_bytes:
+            return False
+        # Torch rounds pinned memory up to a power of two anyway, and few sizes make reuse likely.
+        capacity = max(_SMALLEST_BUFFER, 1 << (snapshot.device_bytes - 1).bit_length())
+        size = capacity + snapshot.host_bytes
+        with self._changed:
+            self._wait_until(lambda: not self._queue or (self._free_bytes >= size and len(self._queue) < _MAX_BATCHES))
+            buffer = self._reuse_buffer(capacity, size)
+            try:
+                buffer = self._devices.allocate(capacity, snapshot.device) if buffer is None else buffer
+                waits = snapshot.send(buffer)
+            except RuntimeError:  # Such as no memory to spare. A plain copy needs none, or else says what is wrong.
+                return False
+            _unsettled.add(self)
+            self._queue.append(_StagedBatch(snapshot.batch, buffer, waits, size))
+            try:
+                self._start_thread()
+            except RuntimeError:  # No thread can be started.
+                self._queue.pop()
+                return False
+        return True
+
+    def wait_for_earlier(self) -> None:
+        """Wait until every staged batch is stored, so that the caller can store one behind them. Raises failures."""
         if self._queue or self._losses:
             with self._changed:
                 earlier = self._settled + len(self._queue)
                 self._wait_until(lambda: self._settled >= earlier)
-        self._store(batch)
 
     def drain(self) -> None:
-        """Wait until every submitted batch is stored."""
+        """Wait until every staged batch is stored, trying refused ones again. Raises what still fails."""
         with self._changed:
             earlier, tries = self._settled + len(self._queue), 0
             while self._settled < earlier and tries < _TRIES:
-                self._refusal, before = None, self._settled
-                self._start()
+                self._refusal, settled_before = None, self._settled
+                self._start_thread()
                 self._changed.wait_for(lambda: self._thread is None or self._settled >= earlier)
-                tries = tries + 1 if self._settled == before else 1
+                tries = tries + 1 if self._settled == settled_before else 1
             self._raise_failure()
 
     def close(self) -> None:
@@ -89,60 +114,30 @@ class Staging:
             self.drain()
         finally:
             with self._changed:
-                self._idle.clear()
-
-    def _stage(self, batch: Batch) -> bool:
-        # Once the interpreter is ending, nothing would wait for a new thread.
-        if not threading.main_thread().is_alive():
-            return False
-        try:
-            snapshot = Snapshot(batch, self._devices)
-        except DoubtError:
-            return False
-        if not snapshot.device_bytes:
-            return False
-        # Torch rounds pinned memory up to a power of two anyway, and few sizes make reuse likely.
-        capacity = max(_SMALLEST_BUFFER, 1 << (snapshot.device_bytes - 1).bit_length())
-        size = capacity + snapshot.host_bytes
-        with self._changed:
-            self._wait_until(lambda: not self._queue or (self._room >= size and len(self._queue) < _MAX_BATCHES))
-            buffer = self._reuse(capacity, size)
-            try:
-                buffer = self._devices.allocate(capacity, snapshot.device) if buffer is None else buffer
-                waits = snapshot.send(buffer)
-            except RuntimeError:  # Such as no memory to spare. A plain copy needs none, or else says what is wrong.
-                return False
-            _unsettled.add(self)
-            self._queue.append(_Staged(snapshot.batch, buffer, waits, size))
-            try:
-                self._start()
-            except RuntimeError:  # No thread can be started.
-                self._queue.pop()
-                return False
-        return True
+                self._idle_buffers.clear()
 
     @property
-    def _room(self) -> int:
+    def _free_bytes(self) -> int:
         return self._max_bytes - sum(staged.size for staged in self._queue)
 
-    def _reuse(self, capacity: int, size: int) -> Any:
+    def _reuse_buffer(self, capacity: int, size: int) -> Any:
         """An idle buffer of this capacity, if any. Others are freed until a batch of this size fits."""
-        index = next((index for index, buffer in enumerate(self._idle) if len(buffer) == capacity), None)
-        buffer = None if index is None else self._idle.pop(index)
-        while self._idle and sum(map(len, self._idle)) + size > self._room:
-            del self._idle[0]
+        index = next((index for index, buffer in enumerate(self._idle_buffers) if len(buffer) == capacity), None)
+        buffer = None if index is None else self._idle_buffers.pop(index)
+        while self._idle_buffers and sum(map(len, self._idle_buffers)) + size > self._free_bytes:
+            del self._idle_buffers[0]
         return buffer
 
     def _wait_until(self, is_ready: Callable[[], bool]) -> None:
         self._raise_failure()
         if self._queue and self._thread is None:
-            # It was refused before. While it still is, no further batch is taken on trust.
-            before = self._settled
-            self._start()
-            self._changed.wait_for(lambda: self._thread is None or self._settled > before)
+            # The first batch was refused before. While it still is, no further batch is taken on trust.
+            settled_before = self._settled
+            self._start_thread()
+            self._changed.wait_for(lambda: self._thread is None or self._settled > settled_before)
             self._raise_failure()
         while not is_ready():
-            self._start()
+            self._start_thread()
             self._changed.wait()
             self._raise_failure()
 
@@ -166,7 +161,7 @@ class Staging:
                 "the next write(), flush() or close() tries them again."
             ) from refusal
 
-    def _start(self) -> None:
+    def _start_thread(self) -> None:
         if self._thread is None and self._queue:
             # Not a daemon: the interpreter waits for it before it runs exit hooks and shuts CUDA down.
             thread = threading.Thread(target=self._run, name="rlrecord-staging", daemon=False)
@@ -190,7 +185,8 @@ class Staging:
                 self._settle(staged, has_arrived, error)
                 staged = self._next()
 
-    def _next(self) -> _Staged | None:
+    def _next(self) -> _StagedBatch | None:
+        """The batch for the thread to store next, or None when the thread should end."""
         self._changed.notify_all()
         if self._queue and self._refusal is None:
             return self._queue[0]
@@ -199,7 +195,8 @@ class Staging:
             _unsettled.discard(self)
         return None
 
-    def _settle(self, staged: _Staged, has_arrived: bool, error: BaseException | None) -> None:
+    def _settle(self, staged: _StagedBatch, has_arrived: bool, error: BaseException | None) -> None:
+        """Take a batch off the queue as stored or lost, unless it was refused and can be tried again."""
         # A warning arrives here if the caller's filters turn it into an error.
         if has_arrived and isinstance(error, WriteError | Warning):
             self._refusal = error
@@ -210,19 +207,8 @@ class Staging:
             self._losses.append(error)
         # A copy that failed may still be writing to its buffer.
         if has_arrived and len(staged.buffer) <= self._max_bytes:
-            self._idle.append(staged.buffer)
+            self._idle_buffers.append(staged.buffer)
 
 
-@atexit.register
-def _store_at_exit() -> None:
-    failures = []
-    for staging in list(_unsettled):
-        try:
-            staging.drain()
-        except WriteError as error:
-            failures.append(str(error))
-    if failures:
-        raise WriteError("\n".join(failures))
-
-
-os.register_at_fork(after_in_child=_unsettled.clear)
+# The sealer's hook was registered as its module was imported above, so it runs after this one and seals these batches.
+finish_at_exit(_unsettled, Staging.drain)

@@ -1,20 +1,26 @@
 """Copying tensors from a device to the host without waiting. Torch is used only if the caller has imported it."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from rlrecord.errors import BatchError
+import numpy as np
 
+from rlrecord.errors import BatchError
+from rlrecord.format.batch import Batch
+from rlrecord.format.objects.values import MAX_DEPTH
+
+#: A batch that nests deeper is not staged. This is a little under the encoder's limit, so it never passes that.
+MAX_STAGED_DEPTH = MAX_DEPTH - 4
 #: Blocks until a copy has arrived, and raises if it failed. Any thread may call it.
 Wait = Callable[[], None]
 
 
 class Devices(Protocol):
-    """One kind of device. Buffers are one-dimensional `uint8` tensors."""
+    """What staging needs of one kind of device. Buffers are one-dimensional `uint8` tensors."""
 
     def in_use(self) -> bool:
-        """Whether there can be any such tensor in this process. It is asked for every batch."""
+        """Whether this process can have any tensor on such a device. It is asked for every batch."""
 
     def holds(self, value: Any) -> bool:
         """Whether this is a dense tensor on such a device."""
@@ -57,20 +63,34 @@ class Cuda:
         with cuda.device(device):
             if device not in self._streams:
                 self._streams[device] = cuda.Stream(device)
-            side = self._streams[device]
-            side.wait_stream(cuda.current_stream(device))
+            side_stream = self._streams[device]
+            side_stream.wait_stream(cuda.current_stream(device))
             # The source is freed once this returns. Its memory must not be handed out before it is read.
-            source.record_stream(side)
-            with cuda.stream(side):
+            source.record_stream(side_stream)
+            with cuda.stream(side_stream):
                 target.copy_(source, non_blocking=True)
             arrived = cuda.Event(blocking=True)  # Waiting for it sleeps rather than spins.
-            arrived.record(side)
+            arrived.record(side_stream)
 
         def wait() -> None:
             with cuda.device(device):
                 arrived.synchronize()
 
         return wait
+
+
+def has_device_columns(batch: Batch, devices: Devices) -> bool:
+    """Whether any column is a device tensor, or a list that begins with one. The insides of infos are not searched."""
+    return devices.in_use() and any(_has_device_leaf(part.columns, devices) for part in batch.parts)
+
+
+def _has_device_leaf(node: Any, devices: Devices, depth: int = 0) -> bool:
+    if isinstance(node, Mapping | tuple):
+        children = node if isinstance(node, tuple) else node.values()
+        return depth < MAX_STAGED_DEPTH and any(
+            _has_device_leaf(child, devices, depth + 1) for child in children if type(child) is not np.ndarray
+        )
+    return devices.holds(node[0] if type(node) is list and node else node)
 
 
 def send_packed(devices: Devices, tensors: Sequence[Any], offsets: Sequence[int], target: Any) -> Wait:

@@ -40,6 +40,7 @@ def write_all(fd: int, buffers: Sequence[Any]) -> None:
 
 
 def read_into(fd: int, target: memoryview, offset: int) -> None:
+    """Fill `target` from this offset of a file, going on after short reads."""
     while len(target):
         count = os.preadv(fd, [target], offset)
         if not count:
@@ -71,6 +72,7 @@ def make_folder(folder: Path) -> None:
 
 
 def probe_folder(folder: Path) -> None:
+    """Create a folder, and raise if no file can be written to it."""
     make_folder(folder)
     tempfile.TemporaryFile(dir=folder, prefix=".").close()
 
@@ -94,4 +96,5 @@ def publish(path: Path, buffers: Sequence[Any]) -> None:
 
 
 def temporary_name(path: Path) -> Path:
+    """Where a file is written before it gets its name. Readers skip names that begin with a dot."""
     return path.with_name(f".{path.name}.tmp")

@@ -1,5 +1,6 @@
 """A path or URL with its file system, and the names that rlrecord uses inside a dataset."""
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -16,7 +17,7 @@ from urllib.parse import quote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from rlrecord.errors import ConfigError
+from rlrecord.errors import ConfigError, RLRecordError, WriteError
 from rlrecord.format.batch import Id
 
 PathLike = str | os.PathLike[str]
@@ -59,6 +60,7 @@ class Location:
 
     @classmethod
     def parse(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "Location":
+        """The location of a path or URL that a user gave. Raises `ConfigError` if no driver can open it."""
         url = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
         if not url or "\0" in url:
             raise ConfigError(f"Expected a path or a URL, found {redact(repr(path))}.")
@@ -72,9 +74,9 @@ class Location:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
         protocol = url.split("://")[0]
         options = dict(storage_options or {})
-        secrets = (*_secrets_in(options), *_secrets_of(url))
+        secrets = (*_option_secrets(options), *_url_secrets(url))
         try:
-            fs, inner = fsspec.core.url_to_fs(url, **options)
+            fs, fs_path = fsspec.core.url_to_fs(url, **options)
         except ImportError as error:
             driver = _DRIVERS.get(protocol.rpartition("::")[2])
             remedy = f"Install it: pip install {driver}" if driver else str(error)
@@ -82,17 +84,18 @@ class Location:
         except Exception as error:  # Each driver has errors of its own, and some connect at once.
             cause = cls(None, "", "", secrets).scrub(str(error))
             raise ConfigError(f"Cannot open {redact(url)}: {cause}. Check the URL and storage_options.") from None
-        scheme = "" if isinstance(fs, LocalFileSystem) or "://" in inner else f"{protocol}://"
-        # The driver may have more from fsspec's configuration.
-        return cls(fs, inner.rstrip("/") or "/", scheme, (*secrets, *_secrets_in(fs.storage_options)))
+        scheme = "" if isinstance(fs, LocalFileSystem) or "://" in fs_path else f"{protocol}://"
+        # The driver may have more secrets from fsspec's configuration.
+        return cls(fs, fs_path.rstrip("/") or "/", scheme, (*secrets, *_option_secrets(fs.storage_options)))
 
     def to_plain(self) -> tuple[dict[str, Any], str, str, tuple[str, ...]]:
-        """For a pickle that outlives this release. It includes the file system's credentials."""
+        """Built-in values, for a pickle that outlives this release. They include the file system's credentials."""
         return self._fs.to_dict(), self.path, self.scheme, self.secrets
 
     @classmethod
     def from_plain(cls, plain: tuple[dict[str, Any], str, str, tuple[str, ...]]) -> "Location":
-        return cls(fsspec.AbstractFileSystem.from_dict(plain[0]), *plain[1:])
+        fs, path, scheme, secrets = plain
+        return cls(fsspec.AbstractFileSystem.from_dict(fs), path, scheme, secrets)
 
     @property
     def fs(self) -> Any:
@@ -149,11 +152,29 @@ class Location:
         return Path(os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
 
 
+@contextlib.contextmanager
+def driver_errors(location: Location, error_type: type[RLRecordError], action: str, remedy: str = "") -> Iterator[None]:
+    """Raise a file system's errors as `error_type("Cannot ACTION LOCATION: why. REMEDY")`, without credentials.
+
+    rlrecord's own errors pass. Only a local error is kept as the cause, since a driver's may show credentials.
+    """
+    try:
+        yield
+    except RLRecordError:
+        raise
+    except Exception as error:  # Each file system's driver has errors of its own.
+        is_blocked = error_type is WriteError and isinstance(error, FileExistsError)
+        reason = "a file is in the way" if is_blocked else location.explain(error)
+        message = f"Cannot {action} {location}: {reason}. {remedy}".rstrip()
+        raise error_type(message) from (error if location.is_local else None)
+
+
 def policy_folder(policy_id: Id) -> str:
     return POLICY_PREFIX + quote(str(policy_id), safe="")
 
 
 def segment_name(microseconds: int, writer_id: str, number: int) -> str:
+    """`TIME-WRITER-NUMBER`, so that one writer's segments sort in the order in which they were written."""
     seconds, micros = divmod(microseconds, 10**6)
     return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z-{writer_id}-{number:06}"
 
@@ -177,20 +198,21 @@ def _reopened(fs: Any, pid: int) -> Any:
     return copy.copy(fs)  # fsspec makes it anew from its arguments.
 
 
-def _secrets_of(url: str) -> list[str]:
+def _url_secrets(url: str) -> list[str]:
     passwords = _LOGIN.findall(url)
     # A driver may take the password's first "/" for the end of the bucket's name, and quote that.
-    pieces = [piece for password in passwords for piece in password.split("/")]
+    password_parts = [part for password in passwords for part in password.split("/")]
     values = [value for _, query in _QUERY.findall(url) for value in re.findall("=([^&]{8,})", query)]
-    return [secret for secret in (*passwords, *pieces, *values) if len(secret) > 3]
+    return [secret for secret in (*passwords, *password_parts, *values) if len(secret) > 3]
 
 
-def _secrets_in(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:
+def _option_secrets(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:
+    """The values of storage options, at any depth, whose names suggest a credential."""
     for name, value in options.items():
-        secret = is_secret or bool(_SECRET_OPTION.search(str(name)))
+        hides_value = is_secret or bool(_SECRET_OPTION.search(str(name)))
         if isinstance(value, Mapping):
-            yield from _secrets_in(value, secret)
-        elif secret and isinstance(value, str) and len(value) > 3:
+            yield from _option_secrets(value, hides_value)
+        elif hides_value and isinstance(value, str) and len(value) > 3:
             yield value
 
 

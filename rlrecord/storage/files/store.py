@@ -4,37 +4,30 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlrecord.errors import RLRecordError, WriteError
+from rlrecord.errors import WriteError
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location
+from rlrecord.storage.files.location import Location, driver_errors
 
 _T = TypeVar("_T")
 
 #: The pauses between the tries of a request to a remote store, on top of its driver's own retries.
 RETRY_PAUSES_S = (0.25, 1.0, 4.0)
-_WILL_NOT_PASS = (PermissionError, FileNotFoundError, NotADirectoryError, TypeError, ValueError, RuntimeError)
+_PERMANENT_ERRORS = (PermissionError, FileNotFoundError, NotADirectoryError, TypeError, ValueError, RuntimeError)
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 
 
-@contextlib.contextmanager
-def writing(location: Location) -> Iterator[None]:
+def writing(location: Location) -> contextlib.AbstractContextManager[None]:
     """Turn a driver's errors into a `WriteError` without credentials."""
-    try:
-        yield
-    except RLRecordError:
-        raise
-    except Exception as error:  # Each file system's driver has errors of its own.
-        remedy = (
-            "Choose a folder that can be written to"
-            if location.is_local
-            else "Check that the bucket exists, and that storage_options allow writing and deleting there"
-        )
-        cause = "a file is in the way" if isinstance(error, FileExistsError) else location.explain(error)
-        raise WriteError(f"Cannot write to {location}: {cause}. {remedy}.") from (error if location.is_local else None)
+    remedy = (
+        "Choose a folder that can be written to."
+        if location.is_local
+        else "Check that the bucket exists, and that storage_options allow writing and deleting there."
+    )
+    return driver_errors(location, WriteError, "write to", remedy)
 
 
 def probe(folder: Location) -> None:
@@ -48,6 +41,7 @@ def probe(folder: Location) -> None:
 
 
 def put(target: Location, buffers: Sequence[Any]) -> None:
+    """Make a file of these bytes appear whole or not at all."""
     if target.is_local:
         disk.publish(Path(target.path), buffers)
     elif _is_object_store(target):
@@ -65,7 +59,7 @@ def get(file: Location) -> bytes:
 
 
 def move(source: Location, target: Location) -> None:
-    """On an object store the file is briefly in both places."""
+    """Move a file within one file system. On an object store it is briefly in both places."""
     if source.is_local:
         disk.make_folder(Path(target.parent.path))
         os.replace(source.path, target.path)
@@ -100,7 +94,7 @@ def remove_tree(folder: Location) -> None:
 
 
 def exists(location: Location) -> bool:
-    """Unlike fsspec's, this raises when the store refuses to say."""
+    """Whether a file or folder is there. Unlike fsspec's `exists`, this raises when the store refuses to say."""
     location.fs.invalidate_cache()
     try:
         _retried(location.fs.info, location.path)
@@ -142,10 +136,11 @@ def _is_object_store(location: Location) -> bool:
 
 
 def _retried(request: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    """The result of a request to a driver, which is made again after each error that may pass."""
     for pause in RETRY_PAUSES_S:
         try:
             return request(*args, **kwargs)
-        except _WILL_NOT_PASS:
+        except _PERMANENT_ERRORS:
             raise
         except Exception:  # The last try raises it.
             time.sleep(pause)

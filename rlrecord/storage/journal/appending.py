@@ -41,6 +41,7 @@ class Journal:
 
     @classmethod
     def create(cls, path: Path, first_record: Sequence[Any]) -> "Journal":
+        """A new, locked journal that holds `first_record`."""
         # Other writers remove the folder when they find it empty, and recovery removes journals without a name.
         for _ in range(_CREATE_ATTEMPTS):
             with contextlib.suppress(FileNotFoundError, FileExistsError):
@@ -49,7 +50,7 @@ class Journal:
 
     @classmethod
     def _create(cls, path: Path, first_record: Sequence[Any]) -> "Journal":
-        """A journal gets its name only once it is locked, so recovery never takes it for a dead one."""
+        """Try once. A journal gets its name only when it is locked, so recovery never takes it for a dead one."""
         temporary = disk.temporary_name(path)
         disk.make_folder(path.parent)
         journal = cls(path, os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666))
@@ -83,8 +84,8 @@ class Journal:
 
     def first_record(self) -> dict[str, Any] | None:
         """What its writer said of itself, unless that is damaged."""
-        found = records.read_records(lambda offset, size: os.pread(self.fd, size, offset), self.size, str(self.path))
-        record = next(found, None)
+        heads = records.read_records(lambda offset, size: os.pread(self.fd, size, offset), self.size, str(self.path))
+        record = next(heads, None)
         return record.head if isinstance(record, records.JournalRecord) else None
 
     def append(self, record: Sequence[Any]) -> None:
@@ -96,7 +97,7 @@ class Journal:
             disk.write_all(self.fd, record)
             self.size = end
         except BaseException:
-            self._settle(end)
+            self._undo_partial_append(end)
             raise
 
     def sync(self) -> None:
@@ -104,6 +105,7 @@ class Journal:
         disk.sync_folder(self.path.parent)
 
     def remove(self) -> None:
+        """Delete a sealed journal for good, which moves its batches to its Parquet files."""
         # Were it to come back after a power cut, without its unsynced end, it would hide its own whole files.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self.path.unlink()
@@ -126,7 +128,8 @@ class Journal:
         except OSError:
             self.is_locked = False
 
-    def _settle(self, end: int) -> None:
+    def _undo_partial_append(self, end: int) -> None:
+        """Cut off a record that did not reach `end`. If even that fails, the journal stays marked as torn."""
         self.is_torn = True
         with contextlib.suppress(OSError):  # The caller raises the error that came first.
             if os.fstat(self.fd).st_size == end:  # Interrupted after the last byte: readers may have seen it.

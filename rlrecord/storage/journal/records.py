@@ -37,6 +37,8 @@ _LZ4 = pa.Codec("lz4")
 
 @dataclass
 class JournalRecord:
+    """A record's parsed head, and where its body is. A batch's head has "batch"; any other is a description."""
+
     head: dict[str, Any]
     layouts: list[Layout]
     body_offset: int
@@ -53,11 +55,11 @@ class JournalRecord:
         if "batch" not in self.head:
             return []
         batch_id, *context = self.head["batch"]
-        parts, described = self.head["parts"], []
+        parts, entries = self.head["parts"], []
         for position, ((rows, agents, extras, size, *_), layout) in enumerate(zip(parts, self.layouts, strict=True)):
             fields = (batch_id, position, len(parts), 0, rows, *context, agents, None if rows else extras)
-            described.append((PartEntry._make(fields), layout, size))
-        return described
+            entries.append((PartEntry._make(fields), layout, size))
+        return entries
 
 
 def pack_description(description: dict[str, Any]) -> list[Buffer]:
@@ -67,41 +69,42 @@ def pack_description(description: dict[str, Any]) -> list[Buffer]:
 def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[EncodedPart]) -> tuple[list[Buffer], int]:
     """A batch's record, and the uncompressed size of its values."""
     body: list[Buffer] = []
-    described = []
-    total = offset = 0
+    part_heads = []
+    value_bytes = offset = 0
     for part in parts:
         buffers = [buffer for leaf in part.buffers for buffer in leaf]
         sizes = [buffer.nbytes if type(buffer) is np.ndarray else len(buffer) for buffer in buffers]
         size = sum(sizes) + len(part.extras or "")
-        counts = list(map(len, part.buffers))
-        compressed = []
+        buffer_counts = list(map(len, part.buffers))
+        lz4_sizes = []  # The index and the uncompressed size of each image's buffer, which is its leaf's last.
         for leaf in part.layout.images:
-            index = sum(counts[: leaf + 1]) - 1
-            if counts[leaf] and sizes[index]:
-                compressed.append((index, sizes[index]))
+            index = sum(buffer_counts[: leaf + 1]) - 1
+            if buffer_counts[leaf] and sizes[index]:
+                lz4_sizes.append((index, sizes[index]))
                 buffers[index] = _LZ4.compress(raw_bytes(buffers[index]), asbytes=True)
                 sizes[index] = len(buffers[index])
-        described.append((part.rows, part.agents, part.extras, size, offset, counts, sizes, compressed))
+        part_heads.append((part.rows, part.agents, part.extras, size, offset, buffer_counts, sizes, lz4_sizes))
         offset += sum(sizes)
         body += buffers
-        total += size
+        value_bytes += size
     context = (batch_id, batch.kind, batch.env_steps, batch.phase, batch.iteration, written_at)
-    head = orjson.dumps({"batch": context, "parts": described}, option=orjson.OPT_SERIALIZE_NUMPY)
+    head = orjson.dumps({"batch": context, "parts": part_heads}, option=orjson.OPT_SERIALIZE_NUMPY)
     head = b"\n".join([head, *(part.layout.text for part in parts)])
-    if total < _JOIN_BYTES and all(part.layout.has_plain_dtypes for part in parts):
+    if value_bytes < _JOIN_BYTES and all(part.layout.has_plain_dtypes for part in parts):
         body = [b"".join(body)]
     else:
         body = [raw_bytes(buffer) if type(buffer) is np.ndarray else buffer for buffer in body]
-    return _frame(head, body), total + len(head)
+    return _frame(head, body), value_bytes + len(head)
 
 
 def unpack_part(record: JournalRecord, position: int, body: memoryview) -> EncodedPart:
-    rows, agents, extras, _, start, counts, sizes, compressed = record.head["parts"][position]
+    """One part of a batch, from the record's checked body. Only compressed buffers are copied."""
+    rows, agents, extras, _, start, buffer_counts, sizes, lz4_sizes = record.head["parts"][position]
     buffers: list[Any] = [body[start : (start := start + size)] for size in sizes]
-    for index, size in compressed:
+    for index, size in lz4_sizes:
         buffers[index] = _LZ4.decompress(buffers[index], size)
     first = 0
-    by_leaf: list[Sequence[Buffer]] = [buffers[first : (first := first + count)] for count in counts]
+    by_leaf: list[Sequence[Buffer]] = [buffers[first : (first := first + count)] for count in buffer_counts]
     return EncodedPart(record.layouts[position], rows, agents, by_leaf, extras)
 
 
@@ -126,14 +129,15 @@ def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iter
             yield damaged(file, f"the record at byte {offset} fails its checksum")
             offset += _next_frame(rest)
             continue
-        _, head_size, body_size, head_crc, body_crc = fields
+        head_size, body_size, head_crc, body_crc = fields
         body_offset = offset + FRAME_SIZE + head_size
         if body_offset + body_size > size:
             return
         head = bytes(read(offset + FRAME_SIZE, head_size))
         if zlib.crc32(head) == head_crc:
-            first, *layouts = head.split(b"\n")
-            yield JournalRecord(orjson.loads(first), list(map(parse_layout, layouts)), body_offset, body_size, body_crc)
+            head_json, *layouts = head.split(b"\n")
+            parsed = list(map(parse_layout, layouts))
+            yield JournalRecord(orjson.loads(head_json), parsed, body_offset, body_size, body_crc)
         else:
             yield damaged(file, f"the record at byte {offset} fails its checksum")
         offset = body_offset + body_size
@@ -147,14 +151,16 @@ def _frame(head: bytes, body: list[Buffer]) -> list[Buffer]:
     return [frame + zlib.crc32(frame).to_bytes(4, "little") + head, *body]
 
 
-def _parse_frame(frame: Any) -> tuple[Any, ...] | None:
+def _parse_frame(frame: Any) -> list[int] | None:
+    """The sizes and the CRCs of a record's head and body, or None if these bytes are not a valid frame."""
     if len(frame) < FRAME_SIZE or zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:], "little"):
         return None
-    fields = _FRAME.unpack(frame[:-4])
-    return fields if fields[0] == MAGIC else None
+    magic, *fields = _FRAME.unpack(frame[:-4])
+    return fields if magic == MAGIC else None
 
 
 def _next_frame(data: bytes) -> int:
+    """The offset of the first valid frame after the start of `data`, or its length if there is none."""
     offset = 0
     while (offset := data.find(MAGIC, offset + 1)) > 0:
         if _parse_frame(data[offset : offset + FRAME_SIZE]):

@@ -9,13 +9,14 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from rlrecord.errors import DamageError, FormatError, RLRecordError
+from rlrecord.format.footer import PartEntry
 from rlrecord.storage.file_plan import KnownColumns
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import (
@@ -32,11 +33,12 @@ from rlrecord.storage.journal.appending import Journal, remove_if_empty
 from rlrecord.storage.journal.seal import marker_of, publish_segment, read_back
 from rlrecord.storage.journal.segment import Segment
 from rlrecord.storage.parquet.reading import ParquetFile
+from rlrecord.storage.source import Source
 
 Status = Literal["sealed", "salvaged", "cleared", "live", "unsure", "failed"]
 
 _log = logging.getLogger("rlrecord")
-_NOT_SURE = "If you know that it is dead, run rlrecord recover with --force."
+_FORCE_HINT = "If you know that it is dead, run rlrecord recover with --force."
 
 
 class Recovered(NamedTuple):
@@ -64,7 +66,7 @@ def recover_dataset(root: Location, *, force: bool = False) -> Iterator[Recovere
         force: Take for dead the writers that cannot be checked from here. A held lock is still respected.
     """
     for path in _journals(root):
-        if outcome := _attempt(root, path, is_asked=True, force=force):
+        if outcome := _try_recover(root, path, is_explicit=True, force=force):
             yield outcome
     with store.writing(root):
         yield from _settle_markers(root, force)
@@ -74,13 +76,13 @@ def recover_dataset(root: Location, *, force: bool = False) -> Iterator[Recovere
 
 
 def recover_in_background(root: Location) -> threading.Thread | None:
-    """For a new writer: seal the undamaged journals whose writers are certainly dead. It never raises."""
+    """Start a thread that seals the undamaged journals whose writers are certainly dead. It never raises."""
 
     def run() -> None:
         for path in paths:
             if not threading.main_thread().is_alive():
                 return
-            outcome = _attempt(root, path, is_asked=False, force=False)
+            outcome = _try_recover(root, path, is_explicit=False, force=False)
             if outcome and outcome.status == "failed":
                 _log.warning("Left %s as it is: %s Run: rlrecord recover %s", outcome.file, outcome.detail, root)
         with contextlib.suppress(OSError):
@@ -103,27 +105,36 @@ def _journals(root: Location) -> list[Path]:
     return [folder / name for name in names if name.endswith(JOURNAL_SUFFIX) and not name.startswith(".")]
 
 
-def _attempt(root: Location, path: Path, *, is_asked: bool, force: bool) -> Recovered | None:
+def _has_journal(root: Location, segment: str) -> bool:
+    return (root.journal_folder() / (segment + JOURNAL_SUFFIX)).exists()
+
+
+def _try_recover(root: Location, path: Path, *, is_explicit: bool, force: bool) -> Recovered | None:
+    """What became of one journal, or None if it is gone. A failure is returned, and not raised.
+
+    Args:
+        is_explicit: Whether a user asked for this. A new writer's recovery leaves damaged journals alone.
+    """
     try:
         journal = Journal.claim(path)
         if journal is None:
             return Recovered(str(path), "live", detail="Its writer is running.") if path.exists() else None
         with contextlib.closing(journal):
-            return _recover(root, journal, is_asked=is_asked, force=force)
+            return _recover(root, journal, is_explicit=is_explicit, force=force)
     except Exception as error:  # One journal's trouble must not keep the others from being sealed.
         problem = root.scrub(error.problem) if isinstance(error, RLRecordError) else root.explain(error)
         return Recovered(str(path), "failed", detail=f"{problem}.")
 
 
-def _recover(root: Location, journal: Journal, *, is_asked: bool, force: bool) -> Recovered:
+def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool) -> Recovered:
     file = str(journal.path)
     damage: list[DamageError] = []
     # Checking every batch is slow, so it waits until the writer is known to be dead.
-    doubt = None if force else _doubt(journal, is_asked)
-    if doubt:
-        return Recovered(file, "unsure", detail=f"{doubt} {_NOT_SURE}")
+    reason = None if force else _why_unsure(journal, is_explicit)
+    if reason:
+        return Recovered(file, "unsure", detail=f"{reason} {_FORCE_HINT}")
     segment = read_back(journal, damage.append)
-    if damage and not is_asked:
+    if damage and not is_explicit:
         raise damage[0]
     rows = _seal(root, segment, keep_old=bool(damage))
     if not damage:
@@ -136,30 +147,31 @@ def _recover(root: Location, journal: Journal, *, is_asked: bool, force: bool) -
     )
 
 
-def _doubt(journal: Journal, is_asked: bool) -> str | None:
+def _why_unsure(journal: Journal, is_explicit: bool) -> str | None:
     """Why getting its lock does not show that a journal's writer is dead."""
     if not journal.is_locked:
         return "This file system has no locks, so its writer cannot be checked."
-    there, here = journal.first_record(), this_machine()
-    if there is None:  # A writer's first record is whole before the journal gets its name.
+    writer, here = journal.first_record(), this_machine()
+    if writer is None:  # A writer's first record is whole before the journal gets its name.
         return None
-    if here["boot"] and there.get("boot") == here["boot"]:
+    if here["boot"] and writer.get("boot") == here["boot"]:
         return None
     # Under the same name but another boot, it is this machine restarted, or a namesake.
-    if there.get("host") == here["host"] and (is_asked or not here["boot"]):
+    if writer.get("host") == here["host"] and (is_explicit or not here["boot"]):
         return None
-    return f"It was written on {there.get('host')!r}, whose locks may not be seen from here."
+    return f"It was written on {writer.get('host')!r}, whose locks may not be seen from here."
 
 
 def _seal(root: Location, segment: Segment, *, keep_old: bool) -> int:
-    files = _files(root)
-    old = [file for file in files if segment_of(file.name) == segment.name]
-    rows = _rows_if_complete(old, segment)
+    """Publish a segment's files and count their rows. With `keep_old`, an earlier seal's are set aside, not removed."""
+    files = _policy_files(root)
+    old_files = [file for file in files if segment_of(file.name) == segment.name]
+    rows = _rows_if_complete(old_files, segment)
     if rows is None:
         # An earlier seal may have laid the batches out in other files than this one will.
-        for file in old:
-            if keep_old and not store.exists(_aside(root, file)):
-                store.move(file, _aside(root, file))
+        for file in old_files:
+            if keep_old and not store.exists(_set_aside_path(root, file)):
+                store.move(file, _set_aside_path(root, file))
             else:
                 store.remove(file, and_empty_folder=False)
         published = publish_segment(root, segment, _known_columns(files, segment.name))
@@ -172,7 +184,7 @@ def _seal(root: Location, segment: Segment, *, keep_old: bool) -> int:
     return rows
 
 
-def _files(root: Location) -> list[Location]:
+def _policy_files(root: Location) -> list[Location]:
     folders = [root / name for name in store.names_in(root) if name.startswith(POLICY_PREFIX)]
     return [folder / name for folder in folders for name in store.names_in(folder)]
 
@@ -181,23 +193,27 @@ def _open(file: Location) -> ParquetFile:
     return ParquetFile.open(file, file.fs.size(file.path))
 
 
-def _rows_if_complete(old: list[Location], segment: Segment) -> int | None:
-    """The rows of an earlier seal that was done but for removing the journal.
+def _rows_if_complete(old_files: list[Location], segment: Segment) -> int | None:
+    """The rows of an earlier seal that was done but for removing the journal, or None if there was none.
 
     Its files are kept. Readers may have them open, and after a power cut they can hold more than the journal.
     """
     try:
-        files = list(map(_open, old))
+        files = list(map(_open, old_files))
         for file in files:
             for group in range(len(file.footer.row_groups)):
                 file.check(group)
     except FormatError:
         return None
-    entries = [entry for file in files for group in file.footer.row_groups for entry in group]
-    expected = [*entries, *(e for file in segment.files() for group in file.footer.row_groups for e in group)]
-    parts = {entry.batch_id: entry.parts for entry in expected}
-    is_complete = len(entries) == len({entry[:2] for entry in entries}) == sum(parts.values())
+    entries = _entries(files)
+    parts_by_batch = {entry.batch_id: entry.parts for entry in [*entries, *_entries(segment.files())]}
+    distinct_parts = {(entry.batch_id, entry.position) for entry in entries}
+    is_complete = len(entries) == len(distinct_parts) == sum(parts_by_batch.values())
     return sum(entry.rows for entry in entries) if is_complete else None
+
+
+def _entries(files: Sequence[Source]) -> list[PartEntry]:
+    return [entry for file in files for group in file.footer.row_groups for entry in group]
 
 
 def _known_columns(files: list[Location], segment: str) -> KnownColumns:
@@ -209,14 +225,14 @@ def _known_columns(files: list[Location], segment: str) -> KnownColumns:
         and writer_of(file.name) == writer_of(segment)
         and segment_of(file.name) < segment
     }
-    known = {}
+    columns = {}
     for folder, file in latest.items():
         with contextlib.suppress(FormatError):
-            known[folder] = _open(file).footer.columns
-    return known
+            columns[folder] = _open(file).footer.columns
+    return columns
 
 
-def _aside(root: Location, file: Location) -> Location:
+def _set_aside_path(root: Location, file: Location) -> Location:
     return root / JOURNAL_FOLDER / file.parent.name / f"{file.name}{DAMAGED_SUFFIX}"
 
 
@@ -226,24 +242,24 @@ def _segment_of_temporary(file: Location) -> str | None:
 
 
 def _settle_markers(root: Location, force: bool) -> Iterator[Recovered]:
-    """Uploads whose journal is not in this machine's spool."""
+    """Clear or report the markers of uploads whose journal is not in this machine's spool."""
     for name in store.names_in(root / JOURNAL_FOLDER):
         marker = root / JOURNAL_FOLDER / name
-        if not name.endswith(UPLOAD_SUFFIX) or (root.journal_folder() / (segment_of(name) + JOURNAL_SUFFIX)).exists():
+        if not name.endswith(UPLOAD_SUFFIX) or _has_journal(root, segment_of(name)):
             continue
         try:
-            files = [root / target for target in orjson.loads(store.get(marker))]
+            expected = [root / target for target in orjson.loads(store.get(marker))]
         except FileNotFoundError:
             continue
-        there = [file for file in _files(root) if segment_of(file.name) == segment_of(name)]
-        if set(files) <= set(there):
+        arrived = [file for file in _policy_files(root) if segment_of(file.name) == segment_of(name)]
+        if set(expected) <= set(arrived):
             store.remove(marker)
             yield Recovered(str(marker), "cleared", detail="All files of this upload had arrived.")
         elif force:
-            for file in there:
-                store.move(file, _aside(root, file))
+            for file in arrived:
+                store.move(file, _set_aside_path(root, file))
             store.remove(marker)
-            detail = f"Only {len(there)} of {len(files)} files had arrived. They are kept in {marker.parent}."
+            detail = f"Only {len(arrived)} of {len(expected)} files had arrived. They are kept in {marker.parent}."
             yield Recovered(str(marker), "salvaged", detail=detail)
         else:
             detail = "Its journal is on another machine: run rlrecord recover there, or with --force if that is lost."
@@ -251,7 +267,7 @@ def _settle_markers(root: Location, force: bool) -> Iterator[Recovered]:
 
 
 def _remove_unnamed_journals(root: Location) -> None:
-    """They hold no batch, and a live writer that loses one makes another."""
+    """Remove journals that never got their name. They hold no batch, and a live writer that loses one makes another."""
     folder = root.journal_folder()
     for name in store.names_in(Location.parse(folder)):
         if name.startswith(".") and name.endswith(f"{JOURNAL_SUFFIX}.tmp"):
@@ -260,10 +276,10 @@ def _remove_unnamed_journals(root: Location) -> None:
 
 
 def _remove_orphans(root: Location) -> Iterator[Recovered]:
-    """Half-written files whose journal has been deleted."""
-    for file in _files(root):
+    """Remove half-written files whose journal has been deleted."""
+    for file in _policy_files(root):
         segment = _segment_of_temporary(file)
-        if segment and not (root.journal_folder() / (segment + JOURNAL_SUFFIX)).exists():
+        if segment and not _has_journal(root, segment):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)
                 disk.sync_folder(Path(file.parent.path))

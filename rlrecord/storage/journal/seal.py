@@ -6,11 +6,10 @@ any point before that can be started again.
 """
 
 import os
-from collections.abc import Callable
 
 import orjson
 
-from rlrecord.errors import DamageError
+from rlrecord.errors import OnDamage
 from rlrecord.storage.file_plan import KnownColumns
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, UPLOAD_SUFFIX, Location
@@ -19,7 +18,7 @@ from rlrecord.storage.journal.segment import Segment, SegmentFile
 from rlrecord.storage.parquet.writing import encode_file
 
 
-def read_back(journal: Journal, on_damage: Callable[[DamageError], None] | None = None) -> Segment:
+def read_back(journal: Journal, on_damage: OnDamage | None = None) -> Segment:
     """A journal's batches, even if its folder has been deleted."""
     try:
         fd = os.open(journal.path, os.O_RDONLY)  # A duplicate would share the lock, and could outlive the journal.
@@ -29,15 +28,18 @@ def read_back(journal: Journal, on_damage: Callable[[DamageError], None] | None 
 
 
 def marker_of(root: Location, segment: str) -> Location:
-    """Stands in for a spooled journal, which readers on other machines cannot see. It lists the files to come."""
+    """The place of a segment's upload marker, which lists the files to come.
+
+    It stands in for a spooled journal, which readers on other machines cannot see.
+    """
     return root / JOURNAL_FOLDER / f"{segment}{UPLOAD_SUFFIX}"
 
 
 def publish_segment(
-    root: Location, segment: Segment, known: KnownColumns | None = None, *, is_retry: bool = False
+    root: Location, segment: Segment, known_columns: KnownColumns | None = None, *, is_retry: bool = False
 ) -> list[SegmentFile]:
     """Write a segment's files. The caller removes the journal afterwards."""
-    files = segment.files(known)
+    files = segment.files(known_columns)
     marker = marker_of(root, segment.name) if len(files) > 1 and not root.is_local else None
     # If only the last reply was lost, a new marker would hide rows that readers have seen.
     if marker and is_retry and not store.exists(marker) and all(store.exists(root / file.target) for file in files):

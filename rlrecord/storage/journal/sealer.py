@@ -8,8 +8,8 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Callable, Mapping, MutableSet
+from typing import NoReturn, TypeVar
 
 from rlrecord.errors import WriteError
 from rlrecord.format.columns import Column, arrow_schema
@@ -17,6 +17,8 @@ from rlrecord.storage.files.location import Location
 from rlrecord.storage.journal.appending import Journal
 from rlrecord.storage.journal.seal import publish_segment, read_back
 from rlrecord.storage.journal.segment import SegmentFile
+
+_T = TypeVar("_T")
 
 # A sealer with journals is kept alive by its thread, even after its writer was dropped.
 _sealers: "weakref.WeakSet[Sealer]" = weakref.WeakSet()
@@ -46,10 +48,11 @@ class Sealer:
         self._reported: Journal | None = None
         #: Set when the caller asks for a new try, so that a failure of the one under way does not count.
         self._is_try_stale = False
+        #: Whether the latest seal failed, so that the next one may find some of its files in place.
         self._has_failed = False
         self._thread: threading.Thread | None = None
-        self._known: dict[str, Mapping[str, Column]] = {}
-        self._drifted: set[str] = set()
+        self._known_columns: dict[str, Mapping[str, Column]] = {}
+        self._warned_folders: set[str] = set()
         _sealers.add(self)
 
     @property
@@ -57,8 +60,10 @@ class Sealer:
         return [*self._queue, *filter(None, [self.current])]
 
     def begin(self, journal: Journal) -> None:
+        """Make a new journal the current one. The thread runs from here on, to seal it when it is old."""
         self.current = journal
-        self._wake()
+        self._start_thread()
+        self._changed.notify_all()
 
     def rotate(self) -> None:
         """Queue the current journal to be sealed."""
@@ -112,10 +117,6 @@ class Sealer:
         self._start_thread()
         self._changed.wait()
 
-    def _wake(self) -> None:
-        self._start_thread()
-        self._changed.notify_all()
-
     def _start_thread(self) -> None:
         # Ctrl-C can come between making a thread and starting it.
         if self._thread is None or not self._thread.is_alive():
@@ -127,25 +128,20 @@ class Sealer:
         self._changed.notify_all()
 
     def _raise(self, failure: BaseException) -> NoReturn:
+        """Report a failed seal to the caller, which lets the thread try it again."""
         self._reported = self._queue[0] if self._queue else None
         self._retry()
-        raise self._describe(failure)
-
-    def _describe(self, failure: BaseException) -> WriteError:
-        error = WriteError(
+        raise WriteError(
             f"Cannot seal a file in {self._root}: {self._root.explain(failure)}. Earlier batches are safe in the "
             f"journal. Remove the cause, then call flush(), or after closing run: rlrecord recover {self._root}"
-        )
-        # A driver's traceback may show credentials.
-        error.__cause__ = failure if self._root.is_local else None
-        return error
+        ) from (failure if self._root.is_local else None)  # A driver's traceback may show credentials.
 
     def _run(self) -> None:
         while (journal := self._next()) is not None:
             try:
-                files = publish_segment(self._root, read_back(journal), self._known, is_retry=self._has_failed)
+                files = publish_segment(self._root, read_back(journal), self._known_columns, is_retry=self._has_failed)
                 journal.remove()
-                self._remember(files)
+                self._note_columns(files)
                 del files  # They hold the journal open.
                 with self.lock:
                     self._has_failed = False
@@ -162,27 +158,28 @@ class Sealer:
             if self._thread is not threading.current_thread():
                 return None
             while self._queue or self.current is not None:
-                left = None if self.current is None else self.current.started + self._max_age_s - time.monotonic()
-                if left is not None and left <= 0:
+                due_in = None if self.current is None else self.current.started + self._max_age_s - time.monotonic()
+                if due_in is not None and due_in <= 0:
                     self.rotate()
                 elif self._queue and self._failure is None:
                     self._is_try_stale = False
                     return self._queue[0]
                 else:
-                    self._changed.wait(left and min(left, threading.TIMEOUT_MAX))
+                    self._changed.wait(due_in and min(due_in, threading.TIMEOUT_MAX))
             self._thread = None
             return None
 
-    def _remember(self, files: list[SegmentFile]) -> None:
+    def _note_columns(self, files: list[SegmentFile]) -> None:
+        """Keep each policy's columns for its next files, and warn once for a policy whose columns change."""
         for file in files:
             folder = file.target.partition("/")[0]
-            before = self._known.get(folder)
-            self._known[folder] = file.footer.columns
-            if before is None or folder in self._drifted:
+            earlier_columns = self._known_columns.get(folder)
+            self._known_columns[folder] = file.footer.columns
+            if earlier_columns is None or folder in self._warned_folders:
                 continue
-            changed = set(arrow_schema(before.values())) ^ set(file.footer.schema)
+            changed = set(arrow_schema(earlier_columns.values())) ^ set(file.footer.schema)
             if changed:
-                self._drifted.add(folder)
+                self._warned_folders.add(folder)
                 names = sorted({field.name for field in changed if not field.name.startswith("_")})
                 self.notices.append(
                     f"The columns {names} of policy {file.footer.policy_id!r} differ from those of its earlier files. "
@@ -191,20 +188,29 @@ class Sealer:
                 )
 
 
-def _seal_at_exit() -> None:
-    failures = []
-    for sealer in list(_sealers):
-        try:
-            with sealer.lock:
-                sealer.drain()
-        except WriteError as error:
-            failures.append(str(error))
-    if failures:
-        raise WriteError("\n".join(failures))
+def finish_at_exit(unfinished: MutableSet[_T], finish: Callable[[_T], None]) -> None:
+    """At exit, call `finish` for each item then in the set, and raise their `WriteError`s as one.
+
+    Hooks run in the reverse order of these calls. A forked child empties the set, which is its parent's work.
+    """
+
+    @atexit.register
+    def finish_writers() -> None:
+        failures = []
+        for item in list(unfinished):
+            try:
+                finish(item)
+            except WriteError as error:
+                failures.append(str(error))
+        if failures:
+            raise WriteError("\n".join(failures))
+
+    os.register_at_fork(after_in_child=unfinished.clear)
 
 
-atexit.register(_seal_at_exit)
-os.register_at_fork(after_in_child=_sealers.clear)
+def _seal_at_exit(sealer: Sealer) -> None:
+    with sealer.lock:
+        sealer.drain()
 
 
 def _seal_before_threads_end() -> None:
@@ -215,5 +221,6 @@ def _seal_before_threads_end() -> None:
             sealer.flush()
 
 
+finish_at_exit(_sealers, _seal_at_exit)
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_seal_before_threads_end)  # type: ignore[attr-defined]

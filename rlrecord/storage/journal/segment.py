@@ -5,23 +5,27 @@ Sealing writes these files out. Until then a scan reads the same tables straight
 
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from rlrecord.errors import DamageError, ReadError
+from rlrecord.errors import DamageError, OnDamage, ReadError
 from rlrecord.format.assemble import assemble
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, check_version
+from rlrecord.storage.cache import BoundedCache
 from rlrecord.storage.file_plan import KnownColumns, Slot, plan_files
 from rlrecord.storage.files import disk
 from rlrecord.storage.files.location import Location, segment_of
-from rlrecord.storage.journal import record_cache
 from rlrecord.storage.journal.records import JournalRecord, read_body, read_records, unpack_part
 
+#: How many of the newest iterations get their own row group in a scan, so that reading one of them skips the rest.
 _NEWEST_ITERATIONS = 3
+#: By path, the status and records of journals that were opened before, so that following a run reads only what it
+#: has added. The limit counts records, which take about 2 KiB each when parsed.
+_opened_journals = BoundedCache[tuple[os.stat_result, list[JournalRecord]]](20_000)
 
 
 class _JournalBytes:
@@ -34,6 +38,7 @@ class _JournalBytes:
         self.size = os.fstat(content).st_size if isinstance(content, int) else len(content)
 
     def read(self, offset: int, size: int) -> Any:
+        """A buffer of `size` bytes, or a shorter one if the journal ends before that."""
         if isinstance(self._content, bytes):
             return memoryview(self._content)[offset : offset + size]
         if size < 2**20:
@@ -56,18 +61,20 @@ class Segment:
         content: A file descriptor, which the segment then owns, or the journal's bytes.
         on_damage: Told of each damaged record, which is then left out. Without it, damage is raised.
         earlier: The journal's first records, from an earlier reading.
+        newest_apart: How many of the newest iterations get their own row group.
     """
 
     def __init__(
         self,
         location: Location,
         content: int | bytes,
-        on_damage: Callable[[DamageError], None] | None = None,
+        on_damage: OnDamage | None = None,
         earlier: Sequence[JournalRecord] = (),
+        newest_apart: int = 0,
     ) -> None:
         self.location = location
         self.name = segment_of(location.name)
-        self._newest_apart = 0
+        self._newest_apart = newest_apart
         self._content = _JournalBytes(content)
         self._records = list(earlier)
         start = earlier[-1].end if earlier else 0
@@ -88,17 +95,16 @@ class Segment:
         self.description = next((record.head for record in reversed(self._records) if "batch" not in record.head), {})
 
     @classmethod
-    def open(cls, location: Location, on_damage: Callable[[DamageError], None] | None = None) -> "Segment":
-        """For a scan. Its files have small row groups for the newest iterations, which are asked for most."""
+    def open(cls, location: Location, on_damage: OnDamage | None = None) -> "Segment":
+        """Open a journal for a scan. The newest iterations, which are asked for most, get small row groups."""
         if not location.is_local:
-            segment = cls(location, location.fs.cat_file(location.path), on_damage)
-        else:
-            fd = os.open(location.path, os.O_RDONLY)
-            stat = os.fstat(fd)
-            segment = cls(location, fd, on_damage, () if on_damage else record_cache.cache.recall(location.path, stat))
-            if on_damage is None:
-                record_cache.cache.keep(location.path, stat, segment._records)
-        segment._newest_apart = _NEWEST_ITERATIONS
+            return cls(location, location.fs.cat_file(location.path), on_damage, (), _NEWEST_ITERATIONS)
+        fd = os.open(location.path, os.O_RDONLY)
+        stat = os.fstat(fd)
+        earlier = () if on_damage else _cached_records(location.path, stat)
+        segment = cls(location, fd, on_damage, earlier, _NEWEST_ITERATIONS)
+        if on_damage is None:
+            _opened_journals.put(location.path, (stat, segment._records), len(segment._records))
         return segment
 
     def to_plain(self) -> tuple[bytes, list[int]]:
@@ -107,30 +113,43 @@ class Segment:
 
     @classmethod
     def from_plain(cls, location: Location, content: bytes, offsets: Collection[int]) -> "Segment":
-        """As `open` gave it, whatever has become of the journal since."""
-        found, offsets = read_records(_JournalBytes(content).read, len(content), str(location)), set(offsets)
-        records = [record for record in found if isinstance(record, JournalRecord) and record.body_offset in offsets]
-        segment = cls(location, content[: records[-1].end], earlier=records)
-        segment._newest_apart = _NEWEST_ITERATIONS
-        return segment
+        """The segment that `to_plain` was called on, as `open` gave it, whatever has become of the journal since."""
+        offsets = set(offsets)
+        records = [
+            record
+            for record in read_records(_JournalBytes(content).read, len(content), str(location))
+            if isinstance(record, JournalRecord) and record.body_offset in offsets
+        ]
+        return cls(location, content[: records[-1].end], earlier=records, newest_apart=_NEWEST_ITERATIONS)
 
-    def files(self, known: KnownColumns | None = None) -> list["SegmentFile"]:
-        slots = [Slot(*described, record) for record in self._records for described in record.entries]
-        planned = plan_files(self.name, self.description, slots, self.load, known or {}, self._newest_apart)
+    def files(self, known_columns: KnownColumns | None = None) -> list["SegmentFile"]:
+        """The files that these batches become. They keep to `known_columns` where their values allow it."""
+        parts = [Slot(*described, record) for record in self._records for described in record.entries]
+        planned = plan_files(self.name, self.description, parts, self.load, known_columns or {}, self._newest_apart)
         return [SegmentFile(self, *file) for file in planned]
 
-    def load(self, slots: list[Slot]) -> Iterator[EncodedPart]:
+    def load(self, parts: list[Slot]) -> Iterator[EncodedPart]:
+        """Each part's values. A record is read and checked once for all of its parts that follow each other."""
         record, body = None, memoryview(b"")
-        for slot in slots:
-            if slot.holder is not record:
-                record, body = slot.holder, self._body(slot.holder)
-            yield unpack_part(slot.holder, slot.entry.position, body)
+        for part in parts:
+            if part.holder is not record:
+                record, body = part.holder, self._body(part.holder)
+            yield unpack_part(part.holder, part.entry.position, body)
 
     def _body(self, record: JournalRecord) -> memoryview:
         try:
             return read_body(self._content.read, record, str(self.location))
         except OSError as error:
             raise ReadError(f"Cannot read {self.location}: {self.location.explain(error)}.") from error
+
+
+def _cached_records(path: str, stat: os.stat_result) -> list[JournalRecord]:
+    """A journal's first records, if it has only grown since they were read."""
+    if (cached := _opened_journals.get(path)) is None:
+        return []
+    old_stat, records = cached
+    is_unchanged = (old_stat.st_size, old_stat.st_ctime_ns) == (stat.st_size, stat.st_ctime_ns)
+    return records if old_stat.st_ino == stat.st_ino and (is_unchanged or old_stat.st_size < stat.st_size) else []
 
 
 @dataclass
@@ -150,20 +169,20 @@ class SegmentFile:
 
     @property
     def size(self) -> int:
-        return sum(slot.holder.body_size // slot.entry.parts for group in self.groups for slot in group)
+        return sum(part.holder.body_size // part.entry.parts for group in self.groups for part in group)
 
     def group_bytes(self, group: int) -> int:
-        return sum(slot.size for slot in self.groups[group])
+        return sum(part.size for part in self.groups[group])
 
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         return assemble(self.footer, group, list(self.segment.load(self.groups[group])), names)
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        arrays = self.assemble(group, names)
-        whole = {
-            name: own.combine_chunks() if isinstance(own, pa.ChunkedArray) else own for name, own in arrays.items()
-        }
-        return {name: array.cast(self.footer.schema.field(name).type) for name, array in whole.items()}
+        columns = {}
+        for name, array in self.assemble(group, names).items():
+            whole = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+            columns[name] = whole.cast(self.footer.schema.field(name).type)
+        return columns
 
     def check(self, group: int) -> None:
         for _ in self.segment.load(self.groups[group]):

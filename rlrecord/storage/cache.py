@@ -1,0 +1,43 @@
+"""What a process keeps of the files and journals that it has opened."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+_T = TypeVar("_T")
+
+
+class BoundedCache(Generic[_T]):
+    """Keeps the most recently used values whose sizes add up to `max_size` at most. Threads may share it.
+
+    Make one only at a module's top level, since it registers a fork hook, which is never removed.
+    """
+
+    def __init__(self, max_size: int) -> None:
+        self._max_size = max_size
+        self.clear()
+        os.register_at_fork(after_in_child=self.clear)  # Another thread may have held the lock at the fork.
+
+    def clear(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[_T, int]] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> _T | None:
+        with self._lock:
+            if key not in self._entries:
+                return None
+            self._entries.move_to_end(key)
+            value, _ = self._entries[key]
+            return value
+
+    def put(self, key: Hashable, value: _T, size: int) -> None:
+        with self._lock:
+            _, replaced_size = self._entries.pop(key, (None, 0))
+            self._entries[key] = value, size
+            self._size += size - replaced_size
+            while self._entries and self._size > self._max_size:
+                _, (_, evicted_size) = self._entries.popitem(last=False)
+                self._size -= evicted_size
