@@ -56,9 +56,9 @@ def assert_one_schema(folder, rows):
 def test_a_late_value_widens_the_whole_dataset(tmp_path, any_batching, early, late, dtype):
     values = [early, early, early, late]
     source = write_lines(tmp_path / "a.json", *(steps(n, x=[value] * 3) for n, value in enumerate(values)))
-    found = converted(source).to_numpy()["x"]
-    assert found.dtype == dtype
-    assert [row.tolist() if hasattr(row, "tolist") else row for row in found[::3]] == values
+    column = converted(source).to_numpy()["x"]
+    assert column.dtype == dtype
+    assert [row.tolist() if hasattr(row, "tolist") else row for row in column[::3]] == values
     assert_one_schema(tmp_path / "a.json.out", 12)
 
 
@@ -112,5 +112,5 @@ SCALARS = st.one_of(st.booleans(), st.integers(-(2**63), 2**64 - 1), st.floats(a
 @settings(max_examples=60)
 @given(st.lists(st.lists(SCALARS | st.lists(SCALARS, max_size=2), min_size=1, max_size=9), min_size=1, max_size=3))
 def test_no_value_changes(tmp_path_factory, lines):
-    found = convert_lines(tmp_path_factory.mktemp("x"), *(steps(1, 0, len(x), x=x) for x in lines))["x"]
-    assert [row.tolist() if hasattr(row, "tolist") else row for row in found] == [row for x in lines for row in x]
+    column = convert_lines(tmp_path_factory.mktemp("x"), *(steps(1, 0, len(x), x=x) for x in lines))["x"]
+    assert [row.tolist() if hasattr(row, "tolist") else row for row in column] == [row for x in lines for row in x]

@@ -112,7 +112,7 @@ def test_workers_files_are_followed_apart_although_their_names_interleave(tmp_pa
     write_lines(tmp_path / "json/output-12_worker-1_1.json", steps(1, 3, 5, **bare))
     write_lines(tmp_path / "json/output-13_worker-2_1.json", steps(2, 2, 6, **bare))
     episodes = converted(tmp_path / "json").episodes()
-    assert [(own["obs"][:, 1].tolist(), own.complete) for own in episodes] == [([*range(n)], True) for n in (5, 6)]
+    assert [(each["obs"][:, 1].tolist(), each.complete) for each in episodes] == [([*range(n)], True) for n in (5, 6)]
 
 
 def test_observations_link_an_episode_across_folders(tmp_path):

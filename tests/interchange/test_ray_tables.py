@@ -60,13 +60,13 @@ def test_the_new_stacks_recorder(tmp_path, ray_cluster, options):
     columns = converted(tmp_path / "in").to_numpy()
     assert len(columns["t"]) == sum(map(len, episodes))
     for episode in episodes:
-        own = {name: rows[columns["eps_id"] == episode.id_] for name, rows in columns.items()}
-        assert_same(own["obs"], np.array(episode.get_observations()[:-1]))
-        assert_same(own["new_obs"], np.array(episode.get_observations()[1:]))
-        assert own["actions"].tolist() == list(episode.get_actions())
-        assert own["t"].tolist() == list(range(len(episode)))
-        assert own["terminateds"].nonzero()[0].tolist() == [len(episode) - 1]
-        np.testing.assert_allclose(own["action_logp"], episode.get_extra_model_outputs("action_logp"), atol=1e-7)
+        stored = {name: rows[columns["eps_id"] == episode.id_] for name, rows in columns.items()}
+        assert_same(stored["obs"], np.array(episode.get_observations()[:-1]))
+        assert_same(stored["new_obs"], np.array(episode.get_observations()[1:]))
+        assert stored["actions"].tolist() == list(episode.get_actions())
+        assert stored["t"].tolist() == list(range(len(episode)))
+        assert stored["terminateds"].nonzero()[0].tolist() == [len(episode) - 1]
+        np.testing.assert_allclose(stored["action_logp"], episode.get_extra_model_outputs("action_logp"), atol=1e-7)
 
 
 def write_table(path, table):

@@ -26,9 +26,9 @@ def test_every_column_comes_out_as_it_went_in(tmp_path, compress):
         sample_batch(2**62 + n, 0, n, name=np.array(["a"] * n), infos=np.array([{"n": [n]}] * n)) for n in (1, 20, 2)
     ]
     data = converted(write_with_rllib(tmp_path / "json", batches, compress))
-    found = concat_samples(list(data.batches()))
+    stored = concat_samples(list(data.batches()))
     for name, expected in concat_samples(batches).items():
-        assert_same(found[name], expected.astype(object) if name == "name" else expected, name)
+        assert_same(stored[name], expected.astype(object) if name == "name" else expected, name)
 
 
 @pytest.mark.parametrize("compress", [(), ("obs", "new_obs")])
@@ -77,9 +77,9 @@ def test_sequences_keep_their_state_and_lose_their_padding(tmp_path, padded):
         return sample_batch(eps_id, 0, 5, seq_lens=np.array([3, 2], np.int32), **state)
 
     batches = [batch(n).right_zero_pad(4) if padded else batch(n) for n in (1, 2)]
-    (found,) = converted(write_with_rllib(tmp_path / "json", batches)).batches()
+    (stored,) = converted(write_with_rllib(tmp_path / "json", batches)).batches()
     for name, expected in concat_samples([batch(1), batch(2)]).items():
-        assert_same(found[name], expected, name)
+        assert_same(stored[name], expected, name)
 
 
 def test_dones_become_terminateds_as_in_rllib(tmp_path):
@@ -110,9 +110,9 @@ def test_dones_beside_terminateds_are_kept_only_if_they_say_more(tmp_path):
     ],
 )
 def test_other_layouts_give_the_same_dataset(tmp_path, records):
-    found, expected = convert_lines(tmp_path / "a", *records), convert_lines(tmp_path / "b", steps())
+    stored, expected = convert_lines(tmp_path / "a", *records), convert_lines(tmp_path / "b", steps())
     for name in steps(without=["type"]):
-        assert_same(found[name], expected[name], name)
+        assert_same(stored[name], expected[name], name)
 
 
 def test_steps_name_their_agents_and_modules(tmp_path):

@@ -55,14 +55,14 @@ def lines(draw):
     name = draw(st.sampled_from(["obs", "actions", "rewards", "terminateds", "eps_id", "infos", "other"]))
     usual, odd = draw(st.sampled_from(COLUMNS)), draw(st.sampled_from(COLUMNS))
     is_multi_agent = draw(st.booleans())
-    found, start = [], 0
+    records, start = [], 0
     for rows, is_odd in draw(st.lists(st.tuples(st.integers(1, 3), st.integers(0, 4)), min_size=2, max_size=5)):
         line = steps(1, start, start := start + rows, ends=False) | {name: (odd if is_odd == 4 else usual)(rows)}
         if is_multi_agent:
-            batches = {draw(st.sampled_from("ab")): {key: own for key, own in line.items() if key != "type"}}
+            batches = {draw(st.sampled_from("ab")): {key: column for key, column in line.items() if key != "type"}}
             line = {"type": "MultiAgentBatch", "count": rows, "policy_batches": batches}
-        found.append(line)
-    return found
+        records.append(line)
+    return records
 
 
 def outcome(file, destination):
@@ -72,8 +72,9 @@ def outcome(file, destination):
     except rlrecord.ConversionError as error:
         return str(error)
     data = rlrecord.open(destination)
-    columns = [data.filter(policy_id=policy).to_numpy() for policy in data.policies]
-    return [{key: own[key] for key in sorted(own.keys() - {"writer_id", "written_at", "batch_id"})} for own in columns]
+    policies = [data.filter(policy_id=policy).to_numpy() for policy in data.policies]
+    varying = {"writer_id", "written_at", "batch_id"}
+    return [{key: columns[key] for key in sorted(columns.keys() - varying)} for columns in policies]
 
 
 @given(lines())
@@ -87,7 +88,7 @@ def test_together_or_one_by_one_gives_the_same_steps_or_the_same_error(records):
 
 @pytest.mark.parametrize("compress", [(), ("obs", "new_obs")])
 def test_what_rllib_writes_a_step_at_a_time_is_read_together(tmp_path, monkeypatch, compress):
-    monkeypatch.delattr(reading, "RecordReader")
+    monkeypatch.delattr(reading, "read_record")
     batches = [
         MultiAgentBatch({policy: sample_batch(7, t, t + 1, infos=np.array([{"t": t}])) for policy in "ab"[t % 2 :]}, 1)
         for t in range(50)

@@ -14,7 +14,10 @@ from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.layout import WIDE_BYTES
 from rlrecord.interchange.rllib_files.parsing import limits
 
+#: Up to here, a float64 holds every int exactly.
 MAX_EXACT_INT = 2**53
+#: NumPy's kinds of dtype for bools and numbers.
+NUMBER_KINDS = "biufc"
 
 _MAX_DIMENSIONS = 16
 # pandas writes NaN as null, and `JsonWriter` writes NumPy's NaN scalars as "null".
@@ -34,7 +37,8 @@ def to_array(rows: list[Any]) -> Array:
     return object_array(rows)
 
 
-def joined(lists: Iterable[Any]) -> list[Any]:
+def chained(lists: Iterable[Any]) -> list[Any]:
+    """The lists end to end, faster than `itertools.chain` gives them."""
     return functools.reduce(operator.iconcat, lists, [])
 
 
@@ -47,6 +51,7 @@ def narrowed(floats: Array) -> Array:
 
 
 def _numbers(rows: list[Any]) -> Array | None:
+    """Rows of numbers, or of evenly nested lists of them, as one array; other rows as None."""
     if not rows:
         return np.empty(0, np.float32)
     if isinstance(rows[0], np.ndarray | np.generic):
@@ -59,7 +64,7 @@ def _numbers(rows: list[Any]) -> Array | None:
         except TypeError:  # Not all are lists.
             return None
         shape.append(len(flat[0]))
-        flat = joined(flat)
+        flat = chained(flat)
     array = _flat_numbers(flat) if flat else np.empty(0, np.float32)
     if array is None:
         return None
@@ -84,6 +89,7 @@ def whole_numbers(flat: list[Any]) -> Array | None:
 
 
 def _flat_numbers(flat: list[Any]) -> Array | None:
+    """Try the fast ways that suit most lists, before the one that looks at every item's type."""
     if (whole := whole_numbers(flat)) is not None:
         return whole
     if type(flat[0]) in (int, float):
@@ -95,12 +101,14 @@ def _flat_numbers(flat: list[Any]) -> Array | None:
 
 
 def _mixed_numbers(flat: list[Any]) -> Array | None:
+    """Numbers of any mix of types as an array, or None if no dtype holds them all exactly."""
     flat = [item.item() if isinstance(item, np.generic) else item for item in flat]
     types = set(map(type, flat))
     if types <= {bool, int}:
         low, high = min(flat), max(flat)
-        dtype = bool if types == {bool} else np.int64 if -(2**63) <= low <= high < 2**63 else np.uint64
-        return None if dtype is np.uint64 and (low < 0 or high >= 2**64) else np.array(flat, dtype)
+        if -(2**63) <= low <= high < 2**63:
+            return np.array(flat, bool if types == {bool} else np.int64)
+        return np.array(flat, np.uint64) if 0 <= low <= high < 2**64 else None
     if float not in types or not types <= {bool, int, float, str, type(None)}:
         return None
     if any(
@@ -111,8 +119,9 @@ def _mixed_numbers(flat: list[Any]) -> Array | None:
 
 
 def _stacked(rows: list[Any]) -> Array | None:
+    """`_numbers` for rows that were unpacked, the first of which has a dtype already."""
     first = rows[0]
-    if first.dtype.kind not in "biufc":
+    if first.dtype.kind not in NUMBER_KINDS:
         return None
     if not all(isinstance(row, np.ndarray | np.generic) and row.dtype == first.dtype for row in rows):
         return _numbers([row.tolist() if isinstance(row, np.ndarray | np.generic) else row for row in rows])

@@ -9,9 +9,9 @@ import numpy as np
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT
-from rlrecord.interchange.rllib_files.columns.nesting import SourcePath
+from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, NUMBER_KINDS
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.parsing.records import SourcePath
 
 
 class ColumnType(NamedTuple):
@@ -20,6 +20,7 @@ class ColumnType(NamedTuple):
     Attributes:
         kind: `array`, `ragged` (arrays whose first dimension varies), `text` or `json`.
         shape: Of one row; for a ragged one, without its first dimension.
+        has_negatives, has_huge_ints: Whether its ints rule out an unsigned dtype, and a float one.
     """
 
     kind: str
@@ -31,7 +32,12 @@ class ColumnType(NamedTuple):
     @property
     def stored(self) -> tuple[Any, ...]:
         """The fields that decide how values are written."""
-        return self[:3]
+        return self.kind, self.dtype, self.shape
+
+    @property
+    def ragged_shape(self) -> tuple[int, ...] | None:
+        """A row's shape without its first dimension, or None for a row that has none."""
+        return self.shape if self.kind == "ragged" else self.shape[1:] if self.shape else None
 
 
 class _JsonText(str):
@@ -42,6 +48,7 @@ _JSON, _TEXT = ColumnType("json"), ColumnType("text")
 
 
 def type_of(array: Array, path: SourcePath) -> ColumnType:
+    """The narrowest type for the rows of this leaf."""
     if array.dtype != object:
         return _array_type(array, "array")
     if path[0] in INFO_COLUMNS:
@@ -55,21 +62,20 @@ def type_of(array: Array, path: SourcePath) -> ColumnType:
 
 
 def widen(a: ColumnType, b: ColumnType) -> ColumnType:
+    """The narrowest type that holds the values of both. JSON holds any."""
     if a == b:
         return a
     if not {a.kind, b.kind} <= {"array", "ragged"}:
         return _JSON
     kind, shape = a.kind, a.shape
     if (kind, shape) != (b.kind, b.shape):
-        tails = {own.shape if own.kind == "ragged" else own.shape[1:] if own.shape else None for own in (a, b)}
-        tail = tails.pop()
-        if tails or tail is None:
+        if a.ragged_shape is None or a.ragged_shape != b.ragged_shape:
             return _JSON
-        kind, shape = "ragged", tail
+        kind, shape = "ragged", a.ragged_shape
     has_negatives, has_huge_ints = a.has_negatives or b.has_negatives, a.has_huge_ints or b.has_huge_ints
     dtype = np.promote_types(a.dtype, b.dtype)
     if dtype.kind in "fc":
-        if {np.dtype(own.dtype).kind for own in (a, b)} == {"i", "u"} and not has_negatives:
+        if {np.dtype(a.dtype).kind, np.dtype(b.dtype).kind} == {"i", "u"} and not has_negatives:
             dtype = np.dtype(np.uint64)
         elif has_huge_ints:
             return _JSON
@@ -77,20 +83,19 @@ def widen(a: ColumnType, b: ColumnType) -> ColumnType:
 
 
 def widen_for(path: SourcePath, a: ColumnType, b: ColumnType) -> ColumnType:
-    joined = widen(a, b)
+    wider = widen(a, b)
     # The old API stack numbers its episodes, and the new one names them.
-    return _TEXT if path == ("eps_id",) and joined == _JSON and _TEXT in (a, b) else joined
+    return _TEXT if path == ("eps_id",) and wider == _JSON and _TEXT in (a, b) else wider
 
 
 def cast_to_type(array: Array, target: ColumnType) -> Array:
+    """The rows in a form that the writer stores as `target`, which must be at least as wide as their type."""
     if target.kind == "array":
         return array.astype(target.dtype, copy=False)
     if target.kind == "ragged":
         return object_array([row.astype(target.dtype, copy=False).reshape(len(row), *target.shape) for row in array])
-    if target.kind == "text" and array.dtype != object:
-        return object_array(list(map(str, array.tolist())))
     if array.dtype != object:
-        return object_array(array.tolist())
+        return object_array(list(map(str, array.tolist())) if target.kind == "text" else array.tolist())
     if target.kind != "json" or dict in map(type, array):
         return array
     if (types := set(map(type, array))) <= {str, type(None), np.ndarray}:
@@ -102,6 +107,7 @@ def cast_to_type(array: Array, target: ColumnType) -> Array:
 
 
 def concatenate_typed(arrays: list[Array], path: SourcePath) -> Array:
+    """The arrays end to end, in a type that changes no value, which NumPy's own promotion may."""
     first = arrays[0]
     if len(arrays) == 1:
         return first
@@ -136,17 +142,18 @@ class TypePlan:
         self.tuples = tuples or Tuples()
         self.takes_turns, self.kept_t = takes_turns, False
 
-    def add(self, policy_id: Id, found: dict[SourcePath, ColumnType], optional: Iterable[SourcePath] = ()) -> None:
-        known = self.types.setdefault(policy_id, dict(found))
-        self.optional.setdefault(policy_id, set()).update(optional, known.keys() ^ found.keys())
-        for path, own in found.items():
-            known[path] = widen_for(path, known.get(path, own), own)
-        for path in found:
+    def add(self, policy_id: Id, seen: dict[SourcePath, ColumnType], optional: Iterable[SourcePath] = ()) -> None:
+        """Widen the plan by the types of some steps. A leaf that they or the earlier ones lack becomes optional."""
+        types = self.types.setdefault(policy_id, dict(seen))
+        self.optional.setdefault(policy_id, set()).update(optional, types.keys() ^ seen.keys())
+        for path, column in seen.items():
+            types[path] = widen_for(path, types.get(path, column), column)
+        for path in seen:
             # The writer stores a frame once only if both columns have one dtype.
-            if path[0] == "obs" and (twin := ("new_obs", *path[1:])) in known:
-                joined = widen(known[path], known[twin])
-                if joined.kind == known[path].kind == known[twin].kind:
-                    known[path] = known[twin] = joined
+            if path[0] == "obs" and (twin := ("new_obs", *path[1:])) in types:
+                wider = widen(types[path], types[twin])
+                if wider.kind == types[path].kind == types[twin].kind:
+                    types[path] = types[twin] = wider
 
     def merge(self, other: "TypePlan") -> None:
         for policy_id, types in other.types.items():
@@ -157,14 +164,14 @@ class TypePlan:
 
     def schema(self, policy_id: Id) -> tuple[Any, ...]:
         """Equal for two plans if they give the same files."""
-        types = self.types[policy_id]
+        types, optional = self.types[policy_id], self.optional[policy_id]
         # Optional columns come last, so a derived `t` that turns out to be one is stored as before.
-        is_t_last = next(reversed(types)) == ("t",) and self.optional[policy_id] == {("t",)}
-        return [(path, own.stored) for path, own in types.items()], set() if is_t_last else {*self.optional[policy_id]}
+        is_t_last = next(reversed(types)) == ("t",) and optional == {("t",)}
+        return [(path, column.stored) for path, column in types.items()], set() if is_t_last else set(optional)
 
 
 def _array_type(array: Array, kind: str) -> ColumnType:
-    if array.dtype.kind not in "biufc":
+    if array.dtype.kind not in NUMBER_KINDS:
         return _JSON
     if array.dtype.kind == "i" or array.dtype == np.uint64:
         low, high = int(array.min(initial=0)), int(array.max(initial=0))

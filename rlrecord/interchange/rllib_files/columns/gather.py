@@ -10,12 +10,11 @@ from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.files import FileSeries
-from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, joined, narrowed, to_array
+from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, chained, narrowed, to_array
 from rlrecord.interchange.rllib_files.columns.column_types import concatenate_typed
-from rlrecord.interchange.rllib_files.columns.nesting import SourcePath
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourceRecord
+from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord
 
-#: Counted as read and as unpacked.
+#: How many bytes of records make a batch, counted as read and as unpacked.
 GATHER_BYTES = 2**21
 #: pandas turns ints into floats. An action that is one whole number is a discrete one.
 _WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actions", "prev_actions")}
@@ -23,18 +22,23 @@ _WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actio
 
 @dataclass
 class Gathered:
-    """Consecutive records of one series of files, in which each policy has the same leaves."""
+    """Consecutive records of one series of files, in which each policy has the same leaves.
 
-    #: The first record, for messages.
+    Attributes:
+        origin: Where the first record is, for messages.
+        env_steps: Their sum, or None for records that are not of a `MultiAgentBatch`.
+        skipped: How many bad lines and damaged files were skipped before the first record.
+    """
+
     origin: str
     series: FileSeries
     env_steps: int | None
-    #: How many bad lines and damaged files were skipped before it.
     skipped: int
     size: int = 0
     _steps: dict[Id, list[PolicyRows]] = field(default_factory=dict)
 
     def accepts(self, record: SourceRecord, size: int) -> bool:
+        """Whether the record fits, and is of the same kind. Only a `MultiAgentBatch` holds several policies."""
         if self.size + size > GATHER_BYTES or (record.env_steps is None) != (self.env_steps is None):
             return False
         for policy_id, steps in record.policies.items():
@@ -56,43 +60,45 @@ class Gathered:
 
     def take(self) -> dict[Id, PolicyRows]:
         """The steps of each policy, with an array for each leaf."""
-        steps, self._steps = self._steps, {}
-        return {policy_id: _joined(pieces) for policy_id, pieces in steps.items()}
+        by_policy, self._steps = self._steps, {}
+        return {policy_id: _joined(records) for policy_id, records in by_policy.items()}
 
 
-def _joined(pieces: list[PolicyRows]) -> PolicyRows:
-    paths = list(pieces[0].leaves)
-    columns = zip(*(piece.leaves.values() for piece in pieces), strict=True)
-    leaves = {path: _joined_leaf(path, values) for path, values in zip(paths, columns, strict=True)}
-    for path in paths:
-        array = leaves[path]
-        if (
-            path[0] not in INFO_COLUMNS
-            and array.dtype == object
-            and len(leaves) > 1
-            and all(row is None for row in array)
-        ):
+def _joined(records: list[PolicyRows]) -> PolicyRows:
+    first = records[0]
+    columns = zip(*(steps.leaves.values() for steps in records), strict=True)
+    leaves = {path: _joined_leaf(path, values) for path, values in zip(first.leaves, columns, strict=True)}
+    for path, array in list(leaves.items()):
+        is_null = path[0] not in INFO_COLUMNS and array.dtype == object and all(row is None for row in array)
+        if is_null and len(leaves) > 1:
             del leaves[path]  # As null as a column that is absent, and no evidence of a type.
-    for path, array in leaves.items():
-        if path[0] in ("terminateds", "truncateds", "dones"):
-            if array.dtype.kind in "iuf" and ((array == 0) | (array == 1)).all():
-                leaves[path] = array != 0
-        elif path[0] in ("rewards", "prev_rewards") and array.dtype.kind in "biu":
-            if int(array.min(initial=0)) >= -MAX_EXACT_INT and int(array.max(initial=0)) <= MAX_EXACT_INT:
-                leaves[path] = narrowed(array.astype(np.float64))
-        elif path in _WHOLE and array.dtype.kind == "f" and array.ndim == 1:
-            if ((np.abs(array) <= MAX_EXACT_INT) & (array == np.rint(array))).all():
-                leaves[path] = array.astype(np.int64)
-        elif path == ("eps_id",) and array.dtype == object:
-            leaves[path] = object_array([None if row is None else str(row) for row in array])
-    return PolicyRows(sum(piece.rows for piece in pieces), leaves, pieces[0].per_sequence)
+        else:
+            leaves[path] = _with_usual_dtype(path, array)
+    return PolicyRows(sum(steps.rows for steps in records), leaves, first.per_sequence)
 
 
 def _joined_leaf(path: SourcePath, values: tuple[Any, ...]) -> Array:
+    """One array from a leaf's value in each record, which is an array or a list of rows."""
     if path[0] in INFO_COLUMNS:
-        return object_array(joined([own if type(own) is list else own.tolist() for own in values]))
+        return object_array(chained([rows if type(rows) is list else rows.tolist() for rows in values]))
     arrays: list[Array] = []
-    for kind, run in itertools.groupby(values, type):
-        own = list(run)
-        arrays += [to_array(joined(own))] if kind is list else own
+    for kind, group in itertools.groupby(values, type):
+        run = list(group)
+        arrays += [to_array(chained(run))] if kind is list else run
     return concatenate_typed(arrays, path)
+
+
+def _with_usual_dtype(path: SourcePath, array: Array) -> Array:
+    """RLlib's columns as a live recording has them, whatever JSON made of them, unless that changes a value."""
+    if path[0] in ("terminateds", "truncateds", "dones"):
+        if array.dtype.kind in "iuf" and ((array == 0) | (array == 1)).all():
+            return array.astype(bool)
+    elif path[0] in ("rewards", "prev_rewards") and array.dtype.kind in "biu":
+        if int(array.min(initial=0)) >= -MAX_EXACT_INT and int(array.max(initial=0)) <= MAX_EXACT_INT:
+            return narrowed(array.astype(np.float64))
+    elif path in _WHOLE and array.dtype.kind == "f" and array.ndim == 1:
+        if ((np.abs(array) <= MAX_EXACT_INT) & (array == np.rint(array))).all():
+            return array.astype(np.int64)
+    elif path == ("eps_id",) and array.dtype == object:
+        return object_array([None if row is None else str(row) for row in array])
+    return array

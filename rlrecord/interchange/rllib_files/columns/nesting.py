@@ -7,30 +7,32 @@ from typing import Any
 from rlrecord.format.batch import Id
 from rlrecord.format.leaves import is_text
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
-
-#: The keys that lead to a leaf. An index into a tuple is a tuple of that one int.
-SourcePath = tuple[Any, ...]
+from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath
 
 
 class _Tuple(dict[Any, Any]):
-    pass
+    """A tuple while its items are being collected."""
 
 
 class OtherNesting(BadRecord):
-    pass
+    """A record nests a value unlike an earlier record does."""
 
 
 class Nestings:
     """How the first record that had each value nested it. Later ones must agree, or they could not share columns."""
 
     def __init__(self) -> None:
+        #: For each value of each policy, its kind in words and where that was first seen.
         self._first: dict[tuple[Id, SourcePath], tuple[str, object]] = {}
+        #: Each policy followed by all of its paths, for the records that need no second look.
         self._accepted: set[tuple[Any, ...]] = set()
 
-    def check(self, policies: Mapping[Id, Mapping[SourcePath, Any]], where: object) -> None:
-        """Given the leaves of each policy of one record."""
+    def check(self, policies: Mapping[Id, PolicyRows], where: object) -> None:
+        """Raise `BadRecord` if one record's policies do not agree, and else remember how they nest."""
         unseen = {
-            policy_id: leaves for policy_id, leaves in policies.items() if (policy_id, *leaves) not in self._accepted
+            policy_id: steps.leaves
+            for policy_id, steps in policies.items()
+            if steps.rows and (policy_id, *steps.leaves) not in self._accepted
         }
         new = {}
         for policy_id, leaves in unseen.items():
@@ -39,13 +41,14 @@ class Nestings:
             for path, kind in _kinds(paths).items():
                 first, origin = new[policy_id, path] = self._first.get((policy_id, path), (kind, where))
                 if kind != first:
-                    counts = ", or one of the two has the wrong number of rows" if "tuple" in kind + first else ""
-                    raise OtherNesting(f"{show_path(path)} is {kind} here but {first} in {origin}{counts}")
+                    hint = ", or one of the two has the wrong number of rows" if "tuple" in kind + first else ""
+                    raise OtherNesting(f"{show_path(path)} is {kind} here but {first} in {origin}{hint}")
         self._first |= new
         self._accepted.update((policy_id, *leaves) for policy_id, leaves in unseen.items())
 
 
 def _kinds(paths: Iterable[SourcePath]) -> dict[SourcePath, str]:
+    """What each leaf, and each dict or tuple on the way to it, is in a message's words."""
     kinds = {}
     for path in paths:
         for key in path:
@@ -59,6 +62,7 @@ def _kinds(paths: Iterable[SourcePath]) -> dict[SourcePath, str]:
 
 
 def show_path(path: SourcePath) -> str:
+    """The path as users write it, such as `obs.pair.0`."""
     return ".".join(str(key[0] if type(key) is tuple else key) for key in path)
 
 
@@ -74,6 +78,7 @@ def find_clash(paths: Iterable[SourcePath]) -> SourcePath | None:
 
 
 def nest_paths(leaves: Mapping[SourcePath, Any]) -> dict[str, Any]:
+    """The leaves in the dicts and tuples that their paths describe."""
     root: dict[Any, Any] = {}
     for path, value in leaves.items():
         node = root

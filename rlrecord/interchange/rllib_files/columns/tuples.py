@@ -5,15 +5,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlrecord.format.batch import Id
-from rlrecord.interchange.rllib_files.columns.nesting import SourcePath, show_path
+from rlrecord.interchange.rllib_files.columns.nesting import show_path
 from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.parsing.records import SourcePath
 
 #: The columns whose rows are samples of a space, and so may nest. Each maps to the one that names that space.
 SPACES = {"obs": "obs", "new_obs": "obs", "actions": "actions", "prev_actions": "actions"}
 
 
 class Tuples:
-    """What the lines so far have shown. A list of n lists of n, in a line of n steps, shows nothing.
+    """Which lists the lines so far have shown to be tuples.
+
+    A list of n lists of n, in a line of n steps, shows nothing.
 
     Args:
         named: The values that the user says are tuples, as `name_of` gives them.
@@ -22,13 +25,17 @@ class Tuples:
     def __init__(self, named: Iterable[str] = ()) -> None:
         self._named = frozenset(named)
         #: With their lengths, the lists that were tuples, and those that could be either and were read as rows.
-        self._known: set[tuple[Id, SourcePath, int]] = set()
+        self._proven: set[tuple[Id, SourcePath, int]] = set()
         self._guessed: set[tuple[Id, SourcePath, int]] = set()
         #: The lists that could only be rows.
         self._rows: set[tuple[Id, SourcePath]] = set()
 
-    def is_one(self, policy_id: Id, path: SourcePath, value: Any, rows: int | None) -> bool:
-        """`rows` is the number of the line's steps, given where a list may be a tuple."""
+    def is_tuple(self, policy_id: Id, path: SourcePath, value: Any, rows: int | None) -> bool:
+        """Whether a value is a tuple of columns. What it shows is remembered, and so is a guess.
+
+        Args:
+            rows: The number of the line's steps, given where a list may be a tuple.
+        """
         if type(value) is not list or not rows or not value or path[0] not in SPACES:
             return False
         if not all(_has_rows(item, rows) for item in value):
@@ -38,10 +45,10 @@ class Tuples:
             return True
         key = (policy_id, path, len(value))
         if len(value) != rows:
-            self._known.add(key)
-        elif key not in self._known:
+            self._proven.add(key)
+        elif key not in self._proven:
             self._guessed.add(key)
-        return key in self._known
+        return key in self._proven
 
     def note_order(self, policy_id: Id, batch: Mapping[str, Any]) -> None:
         """Observations are rows if the second is the `new_obs` of the first."""
@@ -54,7 +61,8 @@ class Tuples:
 
     @property
     def guessed_wrong(self) -> bool:
-        return not self._guessed.isdisjoint(self._known)
+        """Whether a list that was read as rows turned out to be a tuple, so that the files must be read again."""
+        return not self._guessed.isdisjoint(self._proven)
 
     def in_doubt(self) -> list[str]:
         """The values that no line decided, and whose steps would get other numbers as tuples."""
@@ -65,21 +73,24 @@ class Tuples:
 
     def merge(self, other: "Tuples") -> None:
         self._named |= other._named
-        self._known |= other._known
+        self._proven |= other._proven
         self._guessed |= other._guessed
         self._rows |= other._rows
 
     def without_guesses(self) -> "Tuples":
+        """What a second reading of the files starts from."""
         certain = Tuples(self._named)
-        certain._known = set(self._known)
+        certain._proven = set(self._proven)
         return certain
 
 
 def name_of(path: SourcePath) -> str:
+    """The name by which a user calls this value a tuple: `obs.pair` for `new_obs.pair` too."""
     return show_path((SPACES[path[0]], *path[1:]))
 
 
 def has_unlike_items(items: list[Any]) -> bool:
+    """Whether the items differ in shape or kind, as those of a tuple may and the rows of an array cannot."""
     return len(set(map(_outline, items))) > 1
 
 

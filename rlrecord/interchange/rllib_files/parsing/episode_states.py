@@ -3,7 +3,7 @@
 import base64
 import io
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -17,14 +17,8 @@ from rlrecord.spaces.bounds import bounds_to_json
 _MAX_BOUNDS_BYTES = 2**27
 
 
-class Episode(NamedTuple):
-    #: A list with a value for each step under each name.
-    columns: dict[str, Any]
-    #: The spaces, as a footer holds them.
-    spaces: dict[str, Any]
-
-
-def read_episode(data: bytes, budget: Budget) -> Episode:
+def read_episode(data: bytes, budget: Budget) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The columns, each with a value for each step, and the spaces as a footer holds them."""
     budget.spend(len(data))
     try:
         state = msgpack.unpackb(data, object_hook=lambda item: _numpy(item, budget), strict_map_key=False)
@@ -46,15 +40,16 @@ def _numpy(item: dict[Any, Any], budget: Budget) -> Any:
     return array_from_bytes(item[b"data"], dtype, item[b"shape"] if item[b"nd"] else ())[()]
 
 
-def _episode(state: dict[str, Any]) -> Episode:
+def _episode(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An episode, or a chunk of one from `t_started` on, has one more observation and info than it has steps."""
     if "agent_episodes" in state:
         raise BadRecord("it is a multi-agent episode, which RLlib's recorder does not write")
-    given = {
+    spaces = {
         "observation_space": state.get("_observation_space") or state["observations"].get("space"),
         "action_space": state.get("_action_space") or state["actions"].get("space"),
     }
-    observations = _rows(state["observations"], given["observation_space"])
-    actions, infos = _rows(state["actions"], given["action_space"]), _rows(state["infos"])
+    observations = _rows(state["observations"], spaces["observation_space"])
+    actions, infos = _rows(state["actions"], spaces["action_space"]), _rows(state["infos"])
     steps = len(actions)
     is_last = np.arange(steps) == steps - 1
     columns = {
@@ -76,7 +71,7 @@ def _episode(state: dict[str, Any]) -> Episode:
             columns[name] = _rows(buffer)
     if state.get("custom_data") and steps:
         columns["custom_data"] = [None] * (steps - 1) + [state["custom_data"]]
-    return Episode(columns, {name: _space(space) for name, space in given.items() if space})
+    return columns, {name: _space(space) for name, space in spaces.items() if space}
 
 
 def _rows(buffer: dict[str, Any], space: dict[str, Any] | None = None) -> list[Any]:
@@ -89,6 +84,7 @@ def _rows(buffer: dict[str, Any], space: dict[str, Any] | None = None) -> list[A
 
 
 def _unbatched(data: Any) -> list[Any]:
+    """A finalized buffer holds a Dict or Tuple space as a dict or list of arrays. This gives its rows."""
     if isinstance(data, dict):
         return [dict(zip(data, row, strict=True)) for row in zip(*map(_unbatched, data.values()), strict=True)]
     return list(zip(*map(_unbatched, data), strict=True)) if isinstance(data, list) else list(data)
@@ -104,6 +100,7 @@ def _with_tuples(value: Any, space: dict[str, Any]) -> Any:
 
 
 def _space(space: dict[str, Any]) -> dict[str, Any]:
+    """A space as RLlib's `gym_space_to_dict` wrote it, in the form that a footer holds."""
     match space["space"]:
         case "box":
             bounds = {end: bounds_to_json(_saved_array(space[end])) for end in ("low", "high")}

@@ -14,7 +14,7 @@ from rlrecord.interchange.rllib_files.parsing import limits
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
 
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_PIECE_BYTES = 2**24
+_READ_BYTES = 2**24
 #: The fewest characters, the sign included, of an int that does not fit in 64 bits.
 _LONG_INT = 20
 _SEARCHED_BYTES = 2**16
@@ -30,27 +30,28 @@ def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]
             return text.readline(size).encode()
     else:
         read = stream.readline
-    while line := read(min(max_bytes + 1, _PIECE_BYTES)):
+    while line := read(min(max_bytes + 1, _READ_BYTES)):
         if line.endswith(b"\n") and len(line) <= max_bytes:
             yield line.removeprefix(codecs.BOM_UTF8)
             continue
-        pieces, size = [line], len(line)
-        while not line.endswith(b"\n") and size <= max_bytes and (line := read(_PIECE_BYTES)):
-            pieces.append(line)
+        reads, size = [line], len(line)
+        while not line.endswith(b"\n") and size <= max_bytes and (line := read(_READ_BYTES)):
+            reads.append(line)
             size += len(line)
         if size <= max_bytes:
-            line = b"".join(pieces)
-            pieces.clear()
+            line = b"".join(reads)
+            reads.clear()
             # Files that were joined end to end have a mark wherever one began.
             yield line.removeprefix(codecs.BOM_UTF8)
             continue
-        pieces.clear()
+        reads.clear()
         yield BadRecord(f"it is longer than the limit of {max_bytes:,} bytes, which --max-line-bytes raises")
         while line and not line.endswith(b"\n"):
-            line = read(_PIECE_BYTES)
+            line = read(_READ_BYTES)
 
 
 def parse_json(text: bytes | str) -> Any:
+    """The value of one line, by orjson where that is exact. Raises `BadRecord`."""
     try:
         if not has_long_ints(text if isinstance(text, bytes) else text.encode(errors="replace")):
             return orjson.loads(text)
@@ -88,9 +89,9 @@ def has_long_ints(text: bytes) -> bool:
     """
     codes = np.frombuffer(text, np.uint8)
     for start in range(0, len(codes) - _LONG_INT, _SEARCHED_BYTES):
-        piece = codes[start : start + _SEARCHED_BYTES + _LONG_INT]
-        in_number = piece - np.uint8(ord("-")) <= ord("9") - ord("-")
-        runs = in_number & ((piece | 1) != ord("/"))  # Neither "." nor "/", which lie between "-" and the digits.
+        block = codes[start : start + _SEARCHED_BYTES + _LONG_INT]
+        in_number = block - np.uint8(ord("-")) <= ord("9") - ord("-")
+        runs = in_number & ((block | 1) != ord("/"))  # Neither "." nor "/", which lie between "-" and the digits.
         for shift in (1, 2, 4, 8, 4):  # Each lengthens the runs that are marked, to 20 in the end.
             runs = runs[:-shift] & runs[shift:]
         if (runs[1:] > in_number[:-_LONG_INT]).any():

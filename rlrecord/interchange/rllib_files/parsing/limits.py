@@ -10,7 +10,7 @@ MAX_LINE_BYTES = 2**30
 UNPACKED_PER_LINE = 2
 MAX_NESTING = 50
 MAX_ENV_STEPS = 2**40
-#: Of Python objects in one packed value. The numbers in an array do not count.
+#: How many Python objects one packed value may hold. The numbers in an array do not count.
 MAX_PACKED_OBJECTS = 2**22
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, np.ndarray)
@@ -47,7 +47,7 @@ def too_deep() -> BadRecord:
 
 
 def check_nesting(value: Any) -> None:
-    """For a value in which no container is referred to twice, as in parsed JSON."""
+    """Refuse a value that is nested too deep. No container in it may be referred to twice, as in parsed JSON."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         types = set(map(type, level))
@@ -68,7 +68,7 @@ def check_infos(rows: list[Any]) -> None:
 
 
 def check_expansion(value: Any, budget: Budget) -> None:
-    """For an unpickled value, whose shared parts count as often as they are referred to."""
+    """Refuse an unpickled value that is too large or deep. Shared parts count as often as they are referred to."""
     level, objects, size = [value], 0, 0
     for _ in range(MAX_NESTING + 1):
         size += sum(item.nbytes for item in level if isinstance(item, np.ndarray))

@@ -28,6 +28,7 @@ def is_packed(value: Any) -> bool:
 
 
 def unpack(text: Any, budget: Budget) -> Any:
+    """What RLlib's `unpack` gives, without running the pickle. Raises `BadRecord`."""
     try:
         data = _decompress(binascii.a2b_base64(text), budget)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -46,6 +47,7 @@ def pack(value: Any) -> str:
 
 
 def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
+    """By the fastest of three ways that cannot go beyond the budget, whatever size the frame states."""
     stated = lz4.frame.get_frame_info(frame)["content_size"]
     budget.check(stated)
     if LARGE_BYTES <= stated <= len(frame) * _LZ4_MAX_RATIO:
@@ -58,7 +60,7 @@ def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
         data: bytes = lz4.frame.decompress(frame)
         budget.spent += len(data)
         return data
-    # A frame that states its size comes out in one piece. One that understates it is caught like any other.
+    # A frame that states its size comes out in one chunk. One that understates it is caught like any other.
     context, rest = lz4.frame.create_decompression_context(), memoryview(frame)
     chunks: list[bytes] = []
     while True:

@@ -80,11 +80,10 @@ def unpickle(data: bytes | memoryview, budget: Budget) -> Any:
     data = bytes(data)
     machine = _Machine(data)
     value = machine.run()
-    if _is_plain_array(value):
-        for payload, end in machine.payloads[-1:]:
-            _remember(data, value, payload, end)
-    else:
+    if not _is_plain_array(value):
         limits.check_expansion(value, budget)
+    elif machine.last_bytes:
+        _remember(data, value, *machine.last_bytes)
     return value
 
 
@@ -110,12 +109,14 @@ def _is_plain_array(value: Any) -> bool:
 
 
 def parse_plain_dtype(code: Any) -> DType:
+    """The dtype for a code such as `<f4` from a file. Structured dtypes, which could hold pointers, are refused."""
     if not isinstance(code, str) or not _PLAIN_DTYPE.fullmatch(code):
         raise BadRecord(f"it holds an array of the dtype {code!r:.60}, but only numbers, text and objects are read")
     return np.dtype("O" if "O" in code else code)
 
 
 def array_from_bytes(data: Any, dtype: Any, shape: Any, order: str = "C", axes: Any = None) -> Array:
+    """NumPy's `_frombuffer` for arguments from a file. The result is in the native byte order."""
     if not isinstance(dtype, np.dtype) or dtype.hasobject:
         raise ValueError("bytes cannot be read as objects")
     flat: Array = np.frombuffer(data.encode("latin-1") if type(data) is str else data, dtype)
@@ -127,35 +128,38 @@ def array_from_bytes(data: Any, dtype: Any, shape: Any, order: str = "C", axes: 
 
 
 class _Machine:
+    """Follows the opcodes of one pickle that describe data, and refuses all others.
+
+    Args:
+        buffer: The bytes that stand for the one `NEXT_BUFFER` in `data`.
+    """
+
     def __init__(self, data: bytes, buffer: memoryview | None = None) -> None:
         self._data, self._buffer = data, buffer
         self._size = len(data) + len(buffer or b"")
         self._stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
-        #: Each run of bytes in the pickle, with where it ends.
-        self.payloads: list[tuple[Any, int]] = []
+        #: The last run of bytes in the pickle, with where it ends. In that of one array, those are its numbers.
+        self.last_bytes: tuple[Any, int] | None = None
         #: What calls have copied. A call on a memoized argument takes a few bytes to ask for.
         self._copied = 0
 
     def run(self) -> Any:
+        stream = io.BytesIO(self._data)
         try:
-            return self._run()
+            for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+                if count > _MAX_OPCODES:
+                    raise limits.too_many_objects()
+                if opcode.name in _LITERALS:
+                    self._stack.append(argument)
+                    if type(argument) in (bytes, bytearray):
+                        self.last_bytes = (argument, stream.tell())
+                else:
+                    self._step(opcode.name, argument)
+            return self._stack.pop()
         except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError) as error:
             raise BadRecord(f"a packed value is not a valid pickle ({str(error)[:100]})") from None
-
-    def _run(self) -> Any:
-        stream = io.BytesIO(self._data)
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if count > _MAX_OPCODES:
-                raise limits.too_many_objects()
-            if opcode.name in _LITERALS:
-                self._stack.append(argument)
-                if type(argument) in (bytes, bytearray):
-                    self.payloads.append((argument, stream.tell()))
-            else:
-                self._step(opcode.name, argument)
-        return self._stack.pop()
 
     def _step(self, opcode: str, argument: Any) -> None:
         stack = self._stack
@@ -185,13 +189,13 @@ class _Machine:
                 arguments, function = stack.pop(), stack.pop()
                 if type(function) is not _Name or function.name not in _FUNCTIONS:
                     raise ValueError("it calls what is not a function")
-                self._count(arguments)
+                self._count_copies(arguments)
                 stack.append(_FUNCTIONS[function.name](*arguments))
             case "BUILD":
                 state, target = stack.pop(), stack.pop()
                 if type(target) is not _Unbuilt:
                     raise ValueError("it sets the state of what has none")
-                self._count(state)
+                self._count_copies(state)
                 target.built = target.build(state)
                 stack.append(target.built)
             case "NEXT_BUFFER" if self._buffer is not None:
@@ -207,6 +211,7 @@ class _Machine:
                 raise BadRecord(f"a packed value uses the pickle instruction {opcode}, which plain data does not need")
 
     def _add(self, opcode: str, items: list[Any]) -> None:
+        """Make a container of the items, or add them to the one on top of the stack."""
         stack = self._stack
         if opcode in ("TUPLE", "LIST"):
             stack.append(tuple(items) if opcode == "TUPLE" else items)
@@ -223,7 +228,7 @@ class _Machine:
                 raise ValueError("it sets items of what is not a dict")
             stack[-1].update(zip(_keys(items[::2]), items[1::2], strict=True))
 
-    def _count(self, arguments: Any) -> None:
+    def _count_copies(self, arguments: Any) -> None:
         if type(arguments) is not tuple or len(arguments) > 9:
             raise ValueError("it has malformed arguments")
         self._copied += sum(len(item) for item in arguments if isinstance(item, _SIZED))
@@ -232,7 +237,7 @@ class _Machine:
 
 
 def _keys(items: Any) -> Any:
-    """Hashing nested tuples can take for ever, or overflow the stack."""
+    """The items, if they are safe as keys. Hashing nested tuples can take for ever, or overflow the stack."""
     for item in items:
         parts = item if type(item) is tuple and len(item) <= limits.MAX_NESTING else (item,)
         if not all(part is None or isinstance(part, str | bytes | int | float | np.generic) for part in parts):
@@ -241,16 +246,17 @@ def _keys(items: Any) -> Any:
 
 
 def _look_up(module: Any, name: Any) -> _Name:
+    """The name as NumPy 2 and Python 3 spell it, if it is one of the few that are allowed."""
     if type(module) is not str or type(name) is not str:
         raise ValueError("a name is not text")
     full = f"{module}.{name}"
-    known = _ALIASES.get(full) or full.replace("numpy.core.", "numpy._core.").replace("__builtin__.", "builtins.")
-    if known not in _FUNCTIONS and known != "numpy.ndarray":
+    name = _ALIASES.get(full) or full.replace("numpy.core.", "numpy._core.").replace("__builtin__.", "builtins.")
+    if name not in _FUNCTIONS and name != "numpy.ndarray":
         raise BadRecord(
             f"a packed value names {full[:200]}, which was refused and not run: "
             "only arrays and plain containers are unpacked"
         )
-    return _Name(known)
+    return _Name(name)
 
 
 def _new_dtype(code: Any, *_: Any) -> _Unbuilt:
@@ -295,6 +301,7 @@ _ALIASES = {
 
 
 def _remember(data: bytes | memoryview, array: Array, payload: Any, end: int) -> None:
+    """Keep the pickle as a template, if the array is just a view of `payload`, which ends at `end` in it."""
     is_view = len(payload) == array.nbytes and np.may_share_memory(array, np.frombuffer(payload, np.uint8))
     if is_view and array.flags.c_contiguous and len(data) - len(payload) < _AROUND_NUMBERS:
         if len(_templates) >= 4096:

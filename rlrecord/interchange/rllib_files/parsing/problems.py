@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rlrecord.errors import ConversionError
-from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
 from rlrecord.interchange.rllib_files.columns.nesting import Nestings, OtherNesting
+from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
 from rlrecord.interchange.rllib_files.parsing.records import SourceRecord
 
@@ -13,6 +13,8 @@ _EXAMPLES = 3
 
 
 class Where(NamedTuple):
+    """A file, or a line or row of it, for messages."""
+
     name: str
     unit: str = ""
     number: int = 0
@@ -23,7 +25,7 @@ class Where(NamedTuple):
 
 @dataclass
 class Problems:
-    """Raises the first problem, or counts them all.
+    """Raises the first problem in a source or, with `skip_bad`, counts them all.
 
     Attributes:
         lines, files: How many bad lines or rows were skipped, and how many files were from some point on.
@@ -41,32 +43,27 @@ class Problems:
     first_unlike: str = ""
     _nestings: Nestings = field(default_factory=Nestings)
 
-    def _check_nesting(self, record: SourceRecord, where: Where, plan: TypePlan) -> None:
-        # After a wrong guess the files are read again, and it is that guess which would not agree.
-        if not plan.tuples.guessed_wrong:
-            self._nestings.check({key: own.leaves for key, own in record.policies.items() if own.rows}, where)
+    def accepts(self, record: SourceRecord, where: Where, tuples: Tuples, *, quietly: bool = False) -> bool:
+        """Whether the record is nested as the earlier ones are. If not, that is reported.
 
-    def agrees(self, record: SourceRecord, where: Where, plan: TypePlan) -> bool:
-        """For several lines or rows that were read as one record."""
+        Args:
+            quietly: Report nothing, because the record is of several lines or rows that will be read one by one.
+        """
         try:
-            self._check_nesting(record, where, plan)
-        except BadRecord:
-            return False
-        return True
-
-    def accepts(self, record: SourceRecord, where: Where, plan: TypePlan) -> bool:
-        """For one line or row, which is reported if it does not agree."""
-        try:
-            self._check_nesting(record, where, plan)
+            # After a wrong guess the files are read again, and it is that guess which would not agree.
+            if not tuples.guessed_wrong:
+                self._nestings.check(record.policies, where)
         except BadRecord as error:
-            self.report(where, error)
-            if isinstance(error, OtherNesting):
-                self.unlike_steps += sum(steps.rows for steps in record.policies.values())
-                self.first_unlike = self.first_unlike or f"{where}: {error}"
+            if not quietly:
+                self.report(where, error)
+                if isinstance(error, OtherNesting):
+                    self.unlike_steps += sum(steps.rows for steps in record.policies.values())
+                    self.first_unlike = self.first_unlike or f"{where}: {error}"
             return False
         return True
 
     def report(self, where: Where, cause: object, *, ends_file: bool = False) -> None:
+        """Raise `ConversionError`, or count a skipped line or, with `ends_file`, the skipped rest of a file."""
         problem = f"{where}: {cause}"
         if not self.skip_bad:
             raise ConversionError(
@@ -79,6 +76,7 @@ class Problems:
             self.examples.append(problem)
 
     def add(self, other: "Problems") -> None:
+        """Take in the problems of a task that read later files."""
         self.lines += other.lines
         self.files += other.files
         self.examples = (self.examples + other.examples)[:_EXAMPLES]

@@ -16,7 +16,7 @@ from rlrecord.format.footer import FOOTER_KEY
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.pickles import unpickle
 
-MAGIC = b"PAR1"
+PARQUET_MAGIC = b"PAR1"
 
 _BATCH_BYTES = 2**22
 _MAX_BATCH_ROWS = 4096
@@ -36,14 +36,13 @@ class TableRows(NamedTuple):
     @property
     def are_alike_steps(self) -> bool:
         """Whether each row is one step, and all have the same columns and policy."""
-        batch = self.batch
-        arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
+        arrays = dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
         scalar = next((arrays[name] for name in ("terminateds", "dones", "rewards") if name in arrays), None)
         if scalar is None or not pa.types.is_primitive(scalar.type):
             return False
         if "module_id" in arrays and len(set(arrays["module_id"].cast(pa.string()).to_pylist())) > 1:
             return False
-        return all(array.null_count in (0, len(array)) for array in batch.columns)
+        return all(array.null_count in (0, len(array)) for array in self.batch.columns)
 
     def columns(self, budget: Budget) -> dict[str, Any]:
         """An array or a list of rows for each column."""
@@ -57,6 +56,7 @@ class TableRows(NamedTuple):
 
 
 def read_table(stream: IO[bytes], max_line_bytes: int) -> Iterator[TableRows]:
+    """A table's rows, a few MiB at a time. Raises `BadRecord` where the rest of it cannot be read."""
     try:
         if not stream.seekable():  # Inside an archive.
             stream = io.BytesIO(stream.read(max_line_bytes))
@@ -84,15 +84,16 @@ def read_table(stream: IO[bytes], max_line_bytes: int) -> Iterator[TableRows]:
 
 
 def _read_footer(stream: IO[bytes]) -> pq.FileMetaData:
+    """The Parquet metadata, with the writer's Arrow schema hidden from pyarrow."""
     size = stream.seek(0, io.SEEK_END)
     stream.seek(max(0, size - 8))
     end = stream.read(8)
     length = int.from_bytes(end[:4], "little")
-    if end[4:] != MAGIC or length > size - 12:
+    if end[4:] != PARQUET_MAGIC or length > size - 12:
         raise ValueError("it has no footer, as when its writer died")
     stream.seek(size - 8 - length)
     footer = stream.read(length).replace(_SCHEMA_KEY, _HIDDEN_SCHEMA_KEY)
-    return pq.read_metadata(pa.BufferReader(MAGIC + footer + end))
+    return pq.read_metadata(pa.BufferReader(PARQUET_MAGIC + footer + end))
 
 
 def _extension(field: pa.Field) -> bytes:
@@ -100,6 +101,7 @@ def _extension(field: pa.Field) -> bytes:
 
 
 def _column(array: pa.Array, field: pa.Field, budget: Budget) -> Any:
+    """An array if the rows are numbers of one shape, None if all are null, and else a list of them."""
     if array.null_count == len(array):
         return None
     numbers = _numbers(array)
@@ -130,8 +132,8 @@ def _objects(array: pa.Array, field: pa.Field, budget: Budget) -> list[Any]:
     extension = _extension(field)
     if array.null_count or not len(array):
         present = array.drop_null()
-        found = iter(_objects(present, field, budget) if len(present) else ())
-        return [next(found) if is_valid else None for is_valid in array.is_valid().to_pylist()]
+        decoded = iter(_objects(present, field, budget) if len(present) else ())
+        return [next(decoded) if is_valid else None for is_valid in array.is_valid().to_pylist()]
     if extension == b"ray.data.arrow_pickled_object":
         return [unpickle(data, budget) for data in array.to_pylist()]
     if extension == b"ray.data.arrow_variable_shaped_tensor":
@@ -142,7 +144,8 @@ def _objects(array: pa.Array, field: pa.Field, budget: Budget) -> list[Any]:
     if extension in _TENSORS and _numbers(array) is not None:
         return list(_column(array, field, budget))
     if pa.types.is_struct(array.type):
-        inner = {own.name: _objects(rows, own, budget) for own, rows in zip(field.type, array.flatten(), strict=True)}
+        children = zip(field.type, array.flatten(), strict=True)
+        inner = {child.name: _objects(rows, child, budget) for child, rows in children}
         return [{name: rows[row] for name, rows in inner.items()} for row in range(len(array))]
     if pa.types.is_list(array.type):
         items = _objects(array.flatten(), field.type.value_field, budget)

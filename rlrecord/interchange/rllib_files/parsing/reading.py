@@ -1,19 +1,23 @@
-"""The records of one source file."""
+"""The records of one source file, whether it holds lines of JSON or a Parquet table, bare or in an archive."""
 
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from rlrecord.errors import ReadError, RLRecordError
 from rlrecord.interchange import files
-from rlrecord.interchange.files import ARCHIVE_ERRORS, SourceContent, SourceFile
+from rlrecord.interchange.files import ARCHIVE_ERRORS, SourceFile
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.parsing import ray_tables
+from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.parsing.json_lines import is_cut_short, parse_json, read_lines
+from rlrecord.interchange.rllib_files.parsing.leaves import LeafReader
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.problems import Problems, Where
-from rlrecord.interchange.rllib_files.parsing.records import RecordReader, SourceRecord
+from rlrecord.interchange.rllib_files.parsing.ray_tables import PARQUET_MAGIC, TableRows, read_table
+from rlrecord.interchange.rllib_files.parsing.record_kinds import read_record, read_steps
+from rlrecord.interchange.rllib_files.parsing.records import SourceRecord
 from rlrecord.interchange.rllib_files.parsing.short_lines import read_together
 
 #: Short lines are read so many bytes at a time.
@@ -26,8 +30,9 @@ _TABLE_ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, Attribut
 
 
 class FoundRecord(NamedTuple):
+    """A record, its size in bytes as read and as unpacked, and where it begins."""
+
     record: SourceRecord
-    #: Its bytes, as read and as unpacked.
     size: int
     where: Where
 
@@ -35,15 +40,17 @@ class FoundRecord(NamedTuple):
 def read_source_records(
     file: SourceFile, plan: TypePlan, problems: Problems, max_line_bytes: int, advance: Callable[[int], None]
 ) -> Generator[FoundRecord, None, None]:
+    """The good records, in order. `problems` is told of the others, and `advance` of each further count of bytes."""
     done = unreported = 0
     try:
         with files.open_file(file) as stream:
             for content in files.contents(file, stream):
-                read = _table_records if files.peek(content.stream) == ray_tables.MAGIC else _line_records
-                for found in read(content, plan, problems, max_line_bytes):
-                    unreported += found.size
-                    yield found
-                    del found
+                reader = _ContentReader(content.name, plan.tuples, problems, max_line_bytes)
+                read = reader.table_records if files.peek(content.stream) == PARQUET_MAGIC else reader.line_records
+                for record in read(content.stream):
+                    unreported += record.size
+                    yield record
+                    del record  # It may be large, and would stay in memory while the next is read.
                     if unreported > _PROGRESS_BYTES and stream.seekable():
                         position = min(max(done, stream.tell()), file.size)
                         advance(position - done)
@@ -57,22 +64,89 @@ def read_source_records(
     advance(file.size - done)
 
 
-def _line_records(
-    content: SourceContent, plan: TypePlan, problems: Problems, max_line_bytes: int
-) -> Iterator[FoundRecord]:
-    number = 0
-    try:
-        for run in _runs(read_lines(content.stream, max_line_bytes)):
-            budget, where = Budget(max_line_bytes), Where(content.name, "line", number + 1)
-            if len(run) > 1 and (record := read_together(run, plan, budget)) and problems.agrees(record, where, plan):
-                yield FoundRecord(record, sum(map(len, run)) + budget.spent, where)
-                number += len(run)
-                continue
-            for line in run:
-                number += 1
-                yield from _line_record(line, Where(content.name, "line", number), plan, problems, max_line_bytes)
-    except (*ARCHIVE_ERRORS, UnicodeDecodeError) as error:
-        problems.report(Where(content.name, "line", number + 1), f"the file is damaged here ({error})", ends_file=True)
+@dataclass
+class _ContentReader:
+    """Reads a file, or one member of an archive.
+
+    Alike lines or rows are first tried together, for speed. If that fails they are read one by one, which finds the
+    one that is bad.
+    """
+
+    name: str
+    tuples: Tuples
+    problems: Problems
+    max_line_bytes: int
+
+    def line_records(self, stream: IO[bytes]) -> Iterator[FoundRecord]:
+        lines_read = 0
+        try:
+            for run in _runs(read_lines(stream, self.max_line_bytes)):
+                budget, where = Budget(self.max_line_bytes), Where(self.name, "line", lines_read + 1)
+                record = read_together(run, self.tuples, budget) if len(run) > 1 else None
+                if record and self.problems.accepts(record, where, self.tuples, quietly=True):
+                    yield FoundRecord(record, sum(map(len, run)) + budget.spent, where)
+                    lines_read += len(run)
+                    continue
+                for line in run:
+                    lines_read += 1
+                    yield from self._line_record(line, Where(self.name, "line", lines_read))
+        except (*ARCHIVE_ERRORS, UnicodeDecodeError) as error:
+            cause = f"the file is damaged here ({error})"
+            self.problems.report(Where(self.name, "line", lines_read + 1), cause, ends_file=True)
+
+    def _line_record(self, line: bytes | BadRecord, where: Where) -> Iterator[FoundRecord]:
+        if isinstance(line, BadRecord):
+            self.problems.report(where, line)
+            return
+        if not line or line.isspace():
+            return
+        try:
+            parsed = parse_json(line)
+        except BadRecord as error:
+            if is_cut_short(line):
+                self.problems.cut_short.append(str(where))
+            else:
+                self.problems.report(where, error)
+            return
+        budget = Budget(self.max_line_bytes)
+        try:
+            record = read_record(parsed, LeafReader(self.tuples, budget))
+        except BadRecord as error:
+            self.problems.report(where, error)
+            return
+        del parsed
+        if self.problems.accepts(record, where, self.tuples):
+            yield FoundRecord(record, len(line) + budget.spent, where)
+
+    def table_records(self, stream: IO[bytes]) -> Iterator[FoundRecord]:
+        number = 1
+        try:
+            for rows in read_table(stream, self.max_line_bytes):
+                if rows.are_alike_steps and (together := self._table_record(rows, None, number)):
+                    yield together
+                else:
+                    records = (self._table_record(rows, row, number + row) for row in range(rows.batch.num_rows))
+                    yield from filter(None, records)
+                number += rows.batch.num_rows
+        except BadRecord as error:
+            self.problems.report(Where(self.name), error, ends_file=True)
+
+    def _table_record(self, rows: TableRows, row: int | None, number: int) -> FoundRecord | None:
+        """One of the rows, or with `row=None` all of them. None if that is bad, which is reported only for one row."""
+        budget, where = Budget(self.max_line_bytes), Where(self.name, "row", number)
+        reader = LeafReader(self.tuples, budget)
+        try:
+            if row is None:
+                record, size = read_steps(rows.columns(budget), reader), rows.batch.nbytes
+            else:
+                record, size = read_record(rows.record(row, budget), reader), rows.batch.nbytes // rows.batch.num_rows
+        except (BadRecord, *_TABLE_ERRORS) as error:
+            if row is not None:
+                misfit = f"its values do not fit its schema ({str(error)[:200]})"
+                self.problems.report(where, error if isinstance(error, BadRecord) else misfit)
+            return None
+        is_accepted = self.problems.accepts(record, where, self.tuples, quietly=row is None)
+        return FoundRecord(record, size + budget.spent, where) if is_accepted else None
 
 
 def _runs(lines: Iterator[bytes | BadRecord]) -> Iterator[list[Any]]:
@@ -81,79 +155,17 @@ def _runs(lines: Iterator[bytes | BadRecord]) -> Iterator[list[Any]]:
     size = 0
     try:
         for line in lines:
-            is_short = isinstance(line, bytes) and len(line) < _SHORT_LINE_BYTES
-            if is_short:
+            if isinstance(line, bytes) and len(line) < _SHORT_LINE_BYTES:
                 run.append(line)
-                size += len(run[-1])
-            if not is_short or size >= RUN_BYTES:
+                size += len(line)
+                if size >= RUN_BYTES:
+                    yield run
+                    run, size = [], 0
+            else:
                 yield run
                 run, size = [], 0
-            if not is_short:
                 yield [line]
     except Exception:
         yield run  # What precedes the damage is whole.
         raise
     yield run
-
-
-def _line_record(
-    line: bytes | BadRecord, where: Where, plan: TypePlan, problems: Problems, max_line_bytes: int
-) -> Iterator[FoundRecord]:
-    if isinstance(line, BadRecord):
-        problems.report(where, line)
-        return
-    if not line or line.isspace():
-        return
-    try:
-        parsed = parse_json(line)
-    except BadRecord as error:
-        if is_cut_short(line):
-            problems.cut_short.append(str(where))
-        else:
-            problems.report(where, error)
-        return
-    budget = Budget(max_line_bytes)
-    try:
-        record = RecordReader(plan, budget).read(parsed)
-    except BadRecord as error:
-        problems.report(where, error)
-        return
-    del parsed
-    if problems.accepts(record, where, plan):
-        yield FoundRecord(record, len(line) + budget.spent, where)
-
-
-def _table_records(
-    content: SourceContent, plan: TypePlan, problems: Problems, max_line_bytes: int
-) -> Iterator[FoundRecord]:
-    def read(rows: ray_tables.TableRows, row: int | None) -> FoundRecord:
-        budget = Budget(max_line_bytes)
-        reader = RecordReader(plan, budget)
-        try:
-            record = reader.read_rows(rows.columns(budget)) if row is None else reader.read(rows.record(row, budget))
-        except _TABLE_ERRORS as error:
-            raise BadRecord(f"its values do not fit its schema ({str(error)[:200]})") from None
-        size = rows.batch.nbytes // (1 if row is None else rows.batch.num_rows)
-        return FoundRecord(record, size + budget.spent, Where(content.name, "row", before + (row or 0) + 1))
-
-    before = 0
-    try:
-        for rows in ray_tables.read_table(content.stream, max_line_bytes):
-            try:
-                together = read(rows, None) if rows.are_alike_steps else None
-            except BadRecord:
-                together = None  # One by one, the bad row is found.
-            if together and not problems.agrees(together.record, together.where, plan):
-                together = None
-            if together:
-                yield together
-            for row in range(0 if together else rows.batch.num_rows):
-                try:
-                    found = read(rows, row)
-                    if problems.accepts(found.record, found.where, plan):
-                        yield found
-                except BadRecord as error:
-                    problems.report(Where(content.name, "row", before + row + 1), error)
-            before += rows.batch.num_rows
-    except BadRecord as error:
-        problems.report(Where(content.name), error, ends_file=True)

@@ -1,7 +1,7 @@
 """A run of short lines as one record.
 
 RLlib writes as little as a step a line. Checking each such line by itself costs more than parsing it, so
-alike lines are checked a column at a time. Only the plainest are: any doubt leaves the run to `RecordReader`,
+alike lines are checked a column at a time. Only the plainest are: any doubt leaves the run to `read_record`,
 a line at a time, which alone decides what is an error. Either way gives the same steps.
 """
 
@@ -15,40 +15,42 @@ import orjson
 from rlrecord.common.arrays import Array
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.interchange.rllib_files.columns.arrays import joined, to_array
-from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.columns.nesting import SourcePath
+from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, chained, to_array
+from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.parsing import limits
 from rlrecord.interchange.rllib_files.parsing.json_lines import has_long_ints
+from rlrecord.interchange.rllib_files.parsing.leaves import COUNTED_COLUMNS, MAIN_COLUMNS, first_present
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.parsing.records import NUMERIC, PolicyRows, SourceRecord, first_scalar
+from rlrecord.interchange.rllib_files.parsing.records import NUMERIC, PolicyRows, SourcePath, SourceRecord
 
 _MULTI_AGENT = operator.itemgetter("type", "count", "policy_batches")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 class _NotPlain(Exception):
-    pass
+    """The lines have to be read one by one."""
 
 
-def read_together(lines: list[bytes], plan: TypePlan, budget: Budget) -> SourceRecord | None:
+def read_together(lines: list[bytes], tuples: Tuples, budget: Budget) -> SourceRecord | None:
     """The steps of all the lines, or None if they have to be read one by one."""
     try:
         _require(not has_long_ints(b"".join(lines)))
         records = list(map(orjson.loads, lines))
         _require(_types(records) == {dict})
         if records[0].get("type") == "MultiAgentBatch":
-            batches, env_steps = _by_policy(records)
+            by_policy, env_steps = _by_policy(records)
         else:
-            _require(all(own.pop("type", None) == "SampleBatch" and "policy_batches" not in own for own in records))
-            batches, env_steps = {DEFAULT_POLICY: records}, None
-        return SourceRecord({key: _Joiner(key, plan, budget).steps(own) for key, own in batches.items()}, env_steps)
+            _require(all(line.pop("type", None) == "SampleBatch" and "policy_batches" not in line for line in records))
+            by_policy, env_steps = {DEFAULT_POLICY: records}, None
+        policies = {name: _Joiner(name, tuples, budget).join(batches) for name, batches in by_policy.items()}
+        return SourceRecord(policies, env_steps)
     except (_NotPlain, BadRecord, orjson.JSONDecodeError):
         return None
 
 
 def _by_policy(records: list[dict[str, Any]]) -> tuple[dict[Id, list[Any]], int]:
+    """The batches of each policy in `MultiAgentBatch` lines, and the sum of the lines' env steps."""
     try:
         kinds, counts, policies = zip(*map(_MULTI_AGENT, records), strict=True)
     except KeyError:
@@ -56,51 +58,52 @@ def _by_policy(records: list[dict[str, Any]]) -> tuple[dict[Id, list[Any]], int]
     _require(kinds.count(kinds[0]) == len(kinds) and _types(policies) == {dict})
     _require(_types(counts) == {int} and min(counts) >= 0 and max(counts) < limits.MAX_ENV_STEPS)
     batches: dict[Id, list[Any]] = {}
-    for own in policies:
-        for policy_id, batch in own.items():
+    for policy_batches in policies:
+        for policy_id, batch in policy_batches.items():
             batches.setdefault(policy_id, []).append(batch)
     return batches, sum(counts)
 
 
 class _Joiner:
-    """Joins the batches of one policy."""
+    """Joins the batches of one policy into the leaves that `LeafReader` would make of them."""
 
-    def __init__(self, policy_id: Id, plan: TypePlan, budget: Budget) -> None:
-        self._policy_id, self._plan, self._budget = policy_id, plan, budget
+    def __init__(self, policy_id: Id, tuples: Tuples, budget: Budget) -> None:
+        self._policy_id, self._tuples, self._budget = policy_id, tuples, budget
         self._leaves: dict[SourcePath, Any] = {}
         #: The number of steps in each batch.
-        self._rows: list[int] = []
+        self._lengths: list[int] = []
 
-    def steps(self, batches: list[Any]) -> PolicyRows:
-        columns = _transposed(batches)
-        counted = first_scalar(columns)
-        if counted is None or "seq_lens" in columns or columns.keys().isdisjoint(("obs", "actions", "rewards")):
+    def join(self, batches: list[Any]) -> PolicyRows:
+        columns = _by_key(batches)
+        counted = first_present(columns, COUNTED_COLUMNS)
+        if counted is None or "seq_lens" in columns or first_present(columns, MAIN_COLUMNS) is None:
             raise _NotPlain
         _require(_types(columns[counted]) == {list})
-        self._rows = list(map(len, columns[counted]))
-        _require(0 not in self._rows)
+        self._lengths = list(map(len, columns[counted]))
+        _require(0 not in self._lengths)
         for name, values in columns.items():
             self._add((name,), values)
-        self._plan.tuples.note_order(self._policy_id, batches[0])
-        return PolicyRows(sum(self._rows), self._leaves)
+        self._tuples.note_order(self._policy_id, batches[0])
+        return PolicyRows(sum(self._lengths), self._leaves)
 
     def _add(self, path: SourcePath, values: Sequence[Any]) -> None:
-        """`values` has one for each batch."""
+        """Add a column, or a dict of columns. `values` holds it as each of the batches does."""
         kinds = _types(values)
         if kinds == {list}:
-            _require(list(map(len, values)) == self._rows)
-            rows = joined(values)
+            _require(list(map(len, values)) == self._lengths)
+            rows = chained(values)
             self._leaves[path] = _infos(rows) if path[0] in INFO_COLUMNS else self._of_lists(path, values, rows)
         elif kinds == {str} and path[0] not in INFO_COLUMNS:
             arrays = self._unpacked(values)
-            _require(list(map(len, arrays)) == self._rows)
+            _require(list(map(len, arrays)) == self._lengths)
             self._leaves[path] = np.concatenate(arrays)
         else:
             _require(path[0] not in INFO_COLUMNS and len(path) < limits.MAX_NESTING)
-            for key, inner in _transposed(values).items():
+            for key, inner in _by_key(values).items():
                 self._add((*path, key), inner)
 
     def _of_lists(self, path: SourcePath, values: Sequence[Any], rows: list[Any]) -> Any:
+        """The leaf for a column that is a list in each batch. `rows` are those lists end to end."""
         if is_packed(rows[0]):
             arrays = self._unpacked(rows)
             _require(len(set(map(len, arrays))) == 1)
@@ -114,8 +117,8 @@ class _Joiner:
         _require(array.dtype.kind != "f" or not np.isnan(array).any())
         if array.ndim > 1:
             # The rows are all alike, so batches of one length are too.
-            for count, value in dict(zip(self._rows, values, strict=True)).items():
-                _require(not self._plan.tuples.is_one(self._policy_id, path, value, count))
+            for count, value in dict(zip(self._lengths, values, strict=True)).items():
+                _require(not self._tuples.is_tuple(self._policy_id, path, value, count))
         return array
 
     def _unpacked(self, texts: Sequence[Any]) -> list[Array]:
@@ -124,7 +127,7 @@ class _Joiner:
         arrays = [unpack(text, self._budget) for text in texts]
         _require(_types(arrays) == {np.ndarray})
         forms = set(map(_DTYPE_AND_SHAPE, arrays))
-        _require(all(shape and dtype.kind in "biufc" for dtype, shape in forms))
+        _require(all(shape and dtype.kind in NUMBER_KINDS for dtype, shape in forms))
         _require(len({(dtype, shape[1:]) for dtype, shape in forms}) == 1)
         return arrays
 
@@ -135,7 +138,7 @@ def _infos(rows: list[Any]) -> list[Any]:
     return rows
 
 
-def _transposed(objects: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
+def _by_key(objects: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
     """The values under each key, of objects that have the same keys in the same order."""
     _require(_types(objects) == {dict} and len(set(map(tuple, objects))) == 1)
     return dict(zip(objects[0], zip(*map(dict.values, objects), strict=True), strict=True))
