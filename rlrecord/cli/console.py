@@ -28,8 +28,8 @@ class Advance(Protocol):
 
 
 def say(text: str) -> None:
-    """One line of a result."""
-    print(_encodable(safe(text)))
+    """Print one line of a result."""
+    print(_printable(text))
 
 
 def warn(message: Any) -> None:
@@ -48,11 +48,11 @@ def print_json(document: Any) -> None:
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, title: str | None = None) -> None:
     """Numbers are aligned right. Columns that do not fit a terminal go on in another table below; none is cut."""
     rows = [list(row) for row in rows]
-    cells = [[_encodable(safe(show(value))) for value in row] for row in rows]
-    names = [_encodable(safe(name)) for name in header]
+    cells = [[_printable(show(value)) for value in row] for row in rows]
+    names = [_printable(name) for name in header]
     console = _console()
     if title:
-        console.print(Text(_encodable(safe(title)), "bold"), soft_wrap=True)
+        console.print(Text(_printable(title), "bold"), soft_wrap=True)
     widths = [max(map(cell_len, column)) for column in zip(names, *cells, strict=True)]
     for number, columns in enumerate(_fitting(widths, console.width)):
         table = Table(box=None, pad_edge=False, header_style="bold cyan", show_header=any(names))
@@ -113,11 +113,14 @@ def progress(description: str, total: float | None = None) -> Iterator[Advance]:
 
 
 class _Console(Console):
+    """Leaves a closed pipe to `main`, where Rich would exit with a status of its own."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError
 
 
 def _console(*, stderr: bool = False) -> Console:
+    """A console that obeys no markup, and that wraps lines only on a terminal."""
     console = _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNBOUNDED
@@ -128,9 +131,10 @@ def _complain(kind: str, style: str, message: Any) -> None:
     _console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)), soft_wrap=True)
 
 
-def _encodable(text: str) -> str:
+def _printable(text: str) -> str:
+    """The text with escapes for control characters, and for what standard output cannot encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    return safe(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _fitting(widths: list[int], available: int) -> Iterator[list[int]]:

@@ -19,7 +19,10 @@ from rlrecord.errors import RLRecordError, RLRecordWarning
 
 
 def build_app(first_argument: str | None = None) -> typer.Typer:
-    """If the argument names a command, the app has only that one, which starts sooner."""
+    """The program, with a command for each module in `commands`.
+
+    If the argument names a command, the app has only that one, which starts sooner.
+    """
     app = typer.Typer(
         help="Look into, convert and maintain recordings.",
         no_args_is_help=True,
@@ -55,11 +58,11 @@ def _program_options(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    """The options that come before a command. Each acts through its callback."""
 
 
 def _guarded(command: Callable[..., None]) -> Callable[..., None]:
-    """Warnings and errors become one line each on standard error."""
+    """The command, with its warnings and errors as one line each on standard error."""
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
@@ -15,6 +15,8 @@ from rlrecord.errors import ConfigError
 if TYPE_CHECKING:
     from rlrecord.dataset.dataset import Dataset
 
+#: The first parameter of a command under `reads_dataset`. The class itself would be slow to import.
+DatasetArgument: TypeAlias = "Dataset"
 PathsArgument = Annotated[
     list[str],
     typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.", show_default=False),
@@ -44,11 +46,11 @@ def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
             # The option itself may be a secret, so it is not repeated.
             raise ConfigError(f"--storage-option number {number} is not of the form KEY=VALUE, such as anon=true.")
         is_credential = re.search("key|secret|token|password|user", key) and not value.startswith("{")
-        parsed[key] = value if is_credential else json_or_text(value)
+        parsed[key] = value if is_credential else _json_or_text(value)
     return parsed or None
 
 
-def json_or_text(text: str) -> Any:
+def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
@@ -65,7 +67,8 @@ def open_dataset(
     ] = None,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
-) -> "Dataset":
+) -> DatasetArgument:
+    """The filtered dataset. These parameters are those that `reads_dataset` gives to a command."""
     from rlrecord.dataset.dataset import open
 
     iterations = [number for text in iteration for number in _iterations(text)] if iteration else None
@@ -80,7 +83,7 @@ def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
     """
     paths, *shared = inspect.signature(open_dataset).parameters.values()
     declared = list(inspect.signature(command).parameters.values())[1:]
-    own = [parameter for parameter in declared if parameter not in shared]
+    particular = [parameter for parameter in declared if parameter not in shared]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -90,13 +93,14 @@ def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
         with watched_by(console.progress):
             command(data, **{parameter.name: arguments[parameter.name] for parameter in declared})
 
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *own, *shared)]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *particular, *shared)]
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
 def _iterations(text: str) -> range:
+    """The iterations that `3`, `3..7` or `-1` stand for."""
     match = re.fullmatch(r"(-?\d{1,18})(?:\.\.(-?\d{1,7}))?", text)
     first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
     if first > last or first < 0 <= last or last - first > 10**7:

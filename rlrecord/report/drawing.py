@@ -30,6 +30,7 @@ _MOST_BANDS = 4
 
 
 def draw(panels: Sequence[Panel], path: Path, file_format: str) -> None:
+    """Save the panels as a grid in one picture, with a color for each policy and a line style for each phase."""
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
     policies = list(dict.fromkeys(series.policy_id for panel in panels for series in panel.series))
@@ -55,15 +56,16 @@ def draw(panels: Sequence[Panel], path: Path, file_format: str) -> None:
 
 
 def _colors(count: int) -> list[str]:
-    """matplotlib's own ten, which would repeat beyond that."""
+    """A color for each policy: matplotlib's default ten, or else a colormap, as those ten would repeat."""
     if count <= 10:
         return [f"C{number}" for number in range(count)]
     return [to_hex(matplotlib.colormaps["turbo"]((number + 0.5) / count)) for number in range(count)]
 
 
 def _curve(axes: Any, panel: Panel, series: Series, color: str) -> Any:
-    is_main = series.phase == "train" or all(own.phase == "eval" for own in panel.series)
-    if is_main and len({own.policy_id for own in panel.series}) <= _MOST_BANDS:
+    """The mean as a line. Of a policy's phases, only the main one gets a band for its percentiles."""
+    is_main = series.phase == "train" or all(other.phase == "eval" for other in panel.series)
+    if is_main and len({other.policy_id for other in panel.series}) <= _MOST_BANDS:
         axes.fill_between(series.x, series.low, series.high, color=color, alpha=0.13, linewidth=0)
     marker = "o" if len(series.x) <= _MOST_MARKERS else None
     return axes.plot(series.x, series.y, color=color, linestyle=_dashes(series), marker=marker, markersize=3)[0]
@@ -71,7 +73,7 @@ def _curve(axes: Any, panel: Panel, series: Series, color: str) -> Any:
 
 def _bars(axes: Any, panel: Panel, series: Series, color: str) -> Any:
     width = 0.8 / len(panel.series)
-    shift = ([own.phase for own in panel.series].index(series.phase) + 0.5) * width - 0.4
+    shift = ([other.phase for other in panel.series].index(series.phase) + 0.5) * width - 0.4
     return axes.bar(series.x + shift, series.y, width, color=color, alpha=1 if series.phase == "train" else 0.45)
 
 

@@ -2,6 +2,7 @@ import contextlib
 import csv
 import io
 import json
+import operator
 import os
 import pty
 import re
@@ -56,7 +57,7 @@ def answer(*arguments):
 def test_info(hunt):
     facts = answer("info", hunt)
     assert (facts["steps"], facts["phases"], facts["files"], facts["journals"]) == (13, {"train": 10, "eval": 3}, 2, 1)
-    assert [(own["policy_id"], own["steps"], own["agents"]) for own in facts["policies"]] == [
+    assert [(policy["policy_id"], policy["steps"], policy["agents"]) for policy in facts["policies"]] == [
         ("hunter", 11, [0]),
         ("prey", 2, [1]),
     ]
@@ -95,7 +96,7 @@ def test_info_reads_only_footers_and_imports_little(tmp_path, monkeypatch):
 
 def test_schema(hunt):
     hunter, prey = answer("schema", hunt)
-    assert [(own["columns"][0]["name"], own["columns"][0]["shape"]) for own in (hunter, prey)] == [
+    assert [(policy["columns"][0]["name"], policy["columns"][0]["shape"]) for policy in (hunter, prey)] == [
         ("obs.position", [2]),
         ("obs.position", [3]),
     ]
@@ -205,7 +206,8 @@ def test_export_for_rllib(tmp_path):
 def test_plot_shows_the_right_numbers(hunt, tmp_path):
     shows = ["-s", "return", "-s", "actions", "-s", "new_infos.speed", "-s", "final_info.speed"]
     panels = answer("plot", hunt, *shows, "-o", tmp_path / "plot.png")
-    assert [[(own["policy_id"], own["phase"], own["x"], own["y"]) for own in panel["series"]] for panel in panels] == [
+    numbers = operator.itemgetter("policy_id", "phase", "x", "y")
+    assert [list(map(numbers, panel["series"])) for panel in panels] == [
         [("hunter", "train", [2], [15]), ("hunter", "eval", [2], [6]), ("prey", "train", [1], [3])],
         [("hunter", "train", [0, 1, 2], [3 / 8, 3 / 8, 2 / 8]), ("hunter", "eval", [0, 1, 2], [1 / 3] * 3)],
         [("prey", "train", [0, 1], [0.5, 0.5])],
@@ -227,7 +229,7 @@ def test_plot_of_continuous_actions_and_of_a_run_without_iterations(tmp_path):
     assert result.stderr.startswith("warning: No trajectory is complete")
     curve, first, second = json.loads(result.stdout)
     assert (curve["x_label"], curve["series"][0]["y"]) == ("trajectory", [10])
-    assert [(own["name"], own["series"][0]["y"][0]) for own in (first, second)] == [
+    assert [(panel["name"], panel["series"][0]["y"][0]) for panel in (first, second)] == [
         ("actions[0]", 0.75),
         ("actions[1]", 2 / 3),
     ]
@@ -297,9 +299,9 @@ def test_damage_is_an_error_or_a_warning(tmp_path):
 
 
 def test_storage_options_have_types_but_credentials_are_text():
-    given = ["anon=true", "secret=123", 'client_kwargs={"a": 1}', "endpoint_url=http://x/?a=b"]
+    options = ["anon=true", "secret=123", 'client_kwargs={"a": 1}', "endpoint_url=http://x/?a=b"]
     expected = {"anon": True, "secret": "123", "client_kwargs": {"a": 1}, "endpoint_url": "http://x/?a=b"}
-    assert parse_storage_options(given) == expected
+    assert parse_storage_options(options) == expected
 
 
 @pytest.mark.parametrize(
@@ -325,8 +327,8 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(hunt):
         os.close(terminal)
         drawn = b""
         with contextlib.suppress(OSError):
-            while piece := os.read(screen, 4096):
-                drawn += piece
+            while block := os.read(screen, 4096):
+                drawn += block
         os.close(screen)
         assert len(json.loads(process.stdout.read())) == 4
     assert b"Stitching" in drawn

@@ -1,4 +1,5 @@
 """One module for each command, named as the command is, with a function `run`.
 
-All are imported at every start, so each imports what is slow inside `run`.
+A command holds only its arguments and its printing. `--help` imports them all, so each imports what is slow inside
+`run`.
 """

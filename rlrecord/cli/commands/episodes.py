@@ -1,15 +1,12 @@
 """`rlrecord episodes`"""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import ColumnsOption, Json, reads_dataset
+from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
 from rlrecord.errors import QueryError
-
-if TYPE_CHECKING:
-    from rlrecord.dataset.dataset import Dataset
 
 _ROWS_IN_A_TABLE = 50
 _DETAILS = ("truncated", "first_t", "writer_id")
@@ -17,7 +14,7 @@ _DETAILS = ("truncated", "first_t", "writer_id")
 
 @reads_dataset
 def run(
-    data: "Dataset",
+    data: DatasetArgument,
     rows: Annotated[
         int | None,
         typer.Option("--rows", "-n", min=0, help=f"How many. By default {_ROWS_IN_A_TABLE}, or all with --json."),
@@ -42,21 +39,26 @@ def run(
     if as_json:
         console.print_json([dict(zip(block, row, strict=True)) for row in block_rows(block)])
         return
-    if not columns:
-        ends = zip(block["terminated"], block["truncated"], strict=True)
-        block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in ends]
-        is_shown = {name: name not in _DETAILS and set(map(type, own)) != {type(None)} for name, own in block.items()}
-        block = {"end" if name == "terminated" else name: own for name, own in block.items() if is_shown[name]}
+    block = block if columns else _condensed(block)
     console.print_table(list(block), block_rows(block))
     if limit < len(summary):
         console.say(f"{limit:,} of {len(summary):,} trajectories. Choose how many with -n.")
 
 
+def _condensed(block: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """For a table: one column `end` for the two flags, and no column that is a detail or is empty."""
+    flags = zip(block["terminated"], block["truncated"], strict=True)
+    block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in flags]
+    shown = [name for name, values in block.items() if name not in _DETAILS and set(map(type, values)) != {type(None)}]
+    return {"end" if name == "terminated" else name: block[name] for name in shown}
+
+
 def _named(summary: Any, wanted: str) -> list[str]:
-    found = [name for name in summary if name == wanted or name.startswith(f"{wanted}.")]
-    if not found:
+    """The column of this name, or all under it, such as each key of `final_info`."""
+    names = [name for name in summary if name == wanted or name.startswith(f"{wanted}.")]
+    if not names:
         raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(summary)}.")
-    return found
+    return names
 
 
 def _sorted(summary: Any, name: str, ascending: bool) -> Any:

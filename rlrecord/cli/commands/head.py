@@ -1,21 +1,18 @@
 """`rlrecord head`"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import ColumnsOption, Json, reads_dataset
+from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
 
-if TYPE_CHECKING:
-    from rlrecord.dataset.dataset import Dataset
-
-_FIRST = ("eps_id", "agent_id", "t")
+_LEADING_COLUMNS = ("eps_id", "agent_id", "t")
 
 
 @reads_dataset
 def run(
-    data: "Dataset",
+    data: DatasetArgument,
     rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many steps.")] = 10,
     columns: ColumnsOption = None,
     as_json: Json = False,
@@ -27,9 +24,9 @@ def run(
 
     names, blocks = step_blocks(first_rows(scan_of(data), rows), columns or None)
     if not columns:
-        names = list(dict.fromkeys([*(name for name in _FIRST if name in names), *names]))
-    found = [row for block in blocks for row in block_rows({name: block[name] for name in names})]
+        names = list(dict.fromkeys([*(name for name in _LEADING_COLUMNS if name in names), *names]))
+    steps = [row for block in blocks for row in block_rows({name: block[name] for name in names})]
     if as_json:
-        console.print_json([dict(zip(names, row, strict=True)) for row in found])
+        console.print_json([dict(zip(names, row, strict=True)) for row in steps])
     else:
-        console.print_table(["", *names], [(number, *row) for number, row in enumerate(found)])
+        console.print_table(["", *names], [(number, *row) for number, row in enumerate(steps)])

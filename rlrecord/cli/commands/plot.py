@@ -1,22 +1,19 @@
 """`rlrecord plot`"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rlrecord.cli import console
-from rlrecord.cli.options import Json, reads_dataset
+from rlrecord.cli.options import DatasetArgument, Json, reads_dataset
 from rlrecord.cli.output import new_file
 from rlrecord.errors import ConfigError
-
-if TYPE_CHECKING:
-    from rlrecord.dataset.dataset import Dataset
 
 
 @reads_dataset
 def run(
-    data: "Dataset",
+    data: DatasetArgument,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, which is replaced if it exists."),
