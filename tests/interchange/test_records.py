@@ -1,4 +1,4 @@
-"""The layouts of RLlib's JSON, written by its own `JsonWriter` wherever that can still write them."""
+"""The kinds of record in RLlib's JSON, written by its own `JsonWriter` wherever that can still write them."""
 
 import json
 

@@ -107,7 +107,7 @@ def cast_to_type(array: Array, target: ColumnType) -> Array:
 
 
 def concatenate_typed(arrays: list[Array], path: SourcePath) -> Array:
-    """The arrays end to end, in a type that changes no value, which NumPy's own promotion may."""
+    """The arrays end to end, in a type that changes no value. NumPy's promotion would round large ints."""
     first = arrays[0]
     if len(arrays) == 1:
         return first
