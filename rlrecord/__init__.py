@@ -26,87 +26,68 @@ Example:
     [3.0, 2.0]
 """
 
+# ruff: noqa: I001
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rlrecord import old_names
-from rlrecord._version import __version__
-from rlrecord.errors import (
-    BatchError,
-    ConfigError,
-    ConversionError,
-    DamageError,
-    DatasetNotFoundError,
-    FormatError,
-    QueryError,
-    ReadError,
-    RLRecordError,
-    RLRecordWarning,
-    VersionError,
-    WriteError,
-)
-
-if TYPE_CHECKING:
-    from rlrecord.dataset.dataset import Dataset, open
-    from rlrecord.dataset.sampling.sampler import Sampler
-    from rlrecord.dataset.trajectories.episodes import Trajectory
-    from rlrecord.dataset.trajectories.joint import JointEpisode
-    from rlrecord.jobs.convert import Conversion, convert
-    from rlrecord.rllib.recording.record import output_to, record
-    from rlrecord.rllib.recording.writer import ParquetWriter
-    from rlrecord.rllib.replaying.old_stack.configure import input_from
-    from rlrecord.rllib.replaying.old_stack.reader import ParquetReader
-    from rlrecord.rllib.replaying.replay import replay
-    from rlrecord.storage.writer import Writer
+from rlrecord import errors, old_names
+from rlrecord._version import __version__ as __version__
 
 old_names.install()
 
-_MODULES = {
-    "Conversion": "jobs.convert",
-    "Dataset": "dataset.dataset",
-    "JointEpisode": "dataset.trajectories.joint",
-    "ParquetReader": "rllib.replaying.old_stack.reader",
-    "ParquetWriter": "rllib.recording.writer",
-    "Sampler": "dataset.sampling.sampler",
-    "Trajectory": "dataset.trajectories.episodes",
-    "Writer": "storage.writer",
-    "convert": "jobs.convert",
-    "input_from": "rllib.replaying.old_stack.configure",
-    "open": "dataset.dataset",
-    "output_to": "rllib.recording.record",
-    "record": "rllib.recording.record",
-    "replay": "rllib.replaying.replay",
+#: The public names besides the errors, by the module that defines them.
+_NAMES = {
+    "dataset.dataset": ["Dataset", "open"],
+    "dataset.sampling.sampler": ["Sampler"],
+    "dataset.trajectories.episodes": ["Trajectory"],
+    "dataset.trajectories.joint": ["JointEpisode"],
+    "jobs.compaction.compact": ["Compaction", "compact"],
+    "jobs.convert": ["Conversion", "convert"],
+    "jobs.recover": ["Recovery", "recover"],
+    "jobs.verification.checks": ["Finding"],
+    "jobs.verification.verify": ["Verification", "verify"],
+    "rllib.recording.record": ["output_to", "record"],
+    "rllib.recording.writer": ["ParquetWriter"],
+    "rllib.replaying.old_stack.configure": ["input_from"],
+    "rllib.replaying.old_stack.reader": ["ParquetReader"],
+    "rllib.replaying.replay": ["replay"],
+    "storage.writer": ["Writer"],
 }
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+_MODULES |= {name: "errors" for name in vars(errors) if name.endswith(("Error", "Warning"))}
 
-__all__ = [
-    "BatchError",
-    "ConfigError",
-    "Conversion",
-    "ConversionError",
-    "DamageError",
-    "Dataset",
-    "DatasetNotFoundError",
-    "FormatError",
-    "JointEpisode",
-    "ParquetReader",
-    "ParquetWriter",
-    "QueryError",
-    "RLRecordError",
-    "RLRecordWarning",
-    "ReadError",
-    "Sampler",
-    "Trajectory",
-    "VersionError",
-    "WriteError",
-    "Writer",
-    "__version__",
-    "convert",
-    "input_from",
-    "open",
-    "output_to",
-    "record",
-    "replay",
-]
+if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and cannot read a computed `__all__`.
+    from rlrecord.dataset.dataset import Dataset as Dataset, open as open
+    from rlrecord.dataset.sampling.sampler import Sampler as Sampler
+    from rlrecord.dataset.trajectories.episodes import Trajectory as Trajectory
+    from rlrecord.dataset.trajectories.joint import JointEpisode as JointEpisode
+    from rlrecord.errors import (
+        BatchError as BatchError,
+        ConfigError as ConfigError,
+        ConversionError as ConversionError,
+        DamageError as DamageError,
+        DatasetNotFoundError as DatasetNotFoundError,
+        FormatError as FormatError,
+        QueryError as QueryError,
+        ReadError as ReadError,
+        RLRecordError as RLRecordError,
+        RLRecordWarning as RLRecordWarning,
+        VersionError as VersionError,
+        WriteError as WriteError,
+    )
+    from rlrecord.jobs.compaction.compact import Compaction as Compaction, compact as compact
+    from rlrecord.jobs.convert import Conversion as Conversion, convert as convert
+    from rlrecord.jobs.recover import Recovery as Recovery, recover as recover
+    from rlrecord.jobs.verification.checks import Finding as Finding
+    from rlrecord.jobs.verification.verify import Verification as Verification, verify as verify
+    from rlrecord.rllib.recording.record import output_to as output_to, record as record
+    from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter
+    from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from
+    from rlrecord.rllib.replaying.old_stack.reader import ParquetReader as ParquetReader
+    from rlrecord.rllib.replaying.replay import replay as replay
+    from rlrecord.storage.writer import Writer as Writer
+else:
+    __all__ = sorted([*_MODULES, "__version__"])
 
 
 def __getattr__(name: str) -> Any:
@@ -117,4 +98,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return [*_MODULES, "__version__"]

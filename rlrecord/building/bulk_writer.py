@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -20,25 +19,31 @@ from rlrecord.storage.intake import Intake
 from rlrecord.storage.parquet.limits import MAX_PARTS
 from rlrecord.storage.parquet.writing import encode_file
 
-#: What the objects around one leaf's values take, which is most of a part with few rows.
+#: The memory of the objects around one leaf's values, which is most of a part with few rows.
 _LEAF_BYTES = 400
+#: A segment smaller than this is not ended early by `expect_end`.
 _LEAST_EARLY_BYTES = 4 * 2**20
 
 
 class BulkWriter:
-    """A context manager for one thread. It holds two segments at most: one is filled while the other is written.
+    """Writes batches as Parquet files. It is a context manager, for use by one thread.
 
-    Batches are not copied, so the caller must not change their arrays afterwards.
+    It holds two segments at most: one is filled while the other is written. Batches are not copied, so the caller
+    must not change their arrays afterwards.
+
+    Attributes:
+        steps: The rows of all its batches so far.
     """
 
     def __init__(self, root: Location) -> None:
         self._root = root
         self._intake = Intake()
         self._pool = ThreadPoolExecutor(1, "rlrecord-bulk")
+        #: Waits for the segment that is being written, and raises its error.
         self._wait: Callable[[], None] = lambda: None
-        self._known: dict[str, Mapping[str, Column]] = {}
-        self._slots: list[Slot] = []
-        self._bytes = self._batches = self._segments = 0
+        self._latest_columns: dict[str, Mapping[str, Column]] = {}
+        self._held: list[Slot] = []
+        self.steps = self._bytes = self._batches = self._segments = 0
         self._ends_segment = False
 
     def describe(
@@ -47,28 +52,27 @@ class BulkWriter:
         self._intake.describe(run, policies)
 
     def expect_end(self) -> None:
-        """Few batches are left. What is held is written while they are made, unless it would be a small file."""
+        """Say that few batches are left, so that what is held is written while they are made, unless it is little."""
         self._ends_segment = self._bytes >= _LEAST_EARLY_BYTES
 
     def write_batch(self, batch: Batch) -> None:
         parts = [part.as_bytes() for part in self._intake.encode(batch)]
         sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
-        if self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._slots) >= MAX_PARTS:
+        if self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._held) >= MAX_PARTS:
             self._hand_over()
         context = (batch.kind, batch.env_steps, batch.phase, batch.iteration, self._intake.tick())
         for position, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             extras = None if part.rows else part.extras
             entry = PartEntry(self._batches, position, len(parts), 0, part.rows, *context, part.agents, extras)
-            self._slots.append(Slot(entry, part.layout, size, part))
+            self._held.append(Slot(entry, part.layout, size, part))
+            self.steps += part.rows
         self._bytes += sum(sizes)
         self._batches += 1
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         # Also after an error the thread is awaited, or it would put a file into a draft that has been discarded.
         with self._pool:
             if error is None:
@@ -76,28 +80,32 @@ class BulkWriter:
                 self._wait()
 
     def _hand_over(self) -> None:
-        if self._slots:
+        """Give the segment that is held to the writing thread, once that has finished the one before."""
+        if self._held:
             self._wait()
-            name = segment_name(self._slots[0].entry.written_at, self._intake.writer_id, self._segments)
-            self._wait = threads.begin(self._pool, self._write_segment, name, self._intake.description, self._slots)
-            self._slots, self._bytes, self._ends_segment = [], 0, False
+            name = segment_name(self._held[0].entry.written_at, self._intake.writer_id, self._segments)
+            self._wait = threads.begin(self._pool, self._write_segment, name, self._intake.description, self._held)
+            self._held, self._bytes, self._ends_segment = [], 0, False
             self._segments += 1
 
-    def _write_segment(self, name: str, description: Mapping[str, Any], slots: list[Slot]) -> None:
-        for target, footer, groups in plan_files(name, description, slots, _parts_in, self._known):
+    def _write_segment(self, name: str, description: Mapping[str, Any], parts: list[Slot]) -> None:
+        for target, footer, groups in plan_files(name, description, parts, _encoded, self._latest_columns):
             buffers = encode_file(_BulkFile(footer, groups))
             with store.writing(self._root):
                 store.put(self._root / target, buffers)
-            self._known[target.partition("/")[0]] = footer.columns
+            policy_folder, _, _ = target.partition("/")
+            self._latest_columns[policy_folder] = footer.columns
 
 
 class _BulkFile(NamedTuple):
+    """A file as `encode_file` takes it, whose row groups are still encoded parts in memory."""
+
     footer: Footer
     groups: list[list[Slot]]
 
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        return assemble(self.footer, group, _parts_in(self.groups[group]), names)
+        return assemble(self.footer, group, _encoded(self.groups[group]), names)
 
 
-def _parts_in(slots: list[Slot]) -> list[EncodedPart]:
-    return [slot.holder for slot in slots]
+def _encoded(parts: list[Slot]) -> list[EncodedPart]:
+    return [part.holder for part in parts]

@@ -15,7 +15,7 @@ def refuse_to_replace(path: Path, *, overwrite: bool) -> None:
 
 @contextlib.contextmanager
 def new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yields where to write it. A device or a pipe is written to directly."""
+    """Yields where to write what becomes `path` if the block succeeds. A device or a pipe is written to directly."""
     if path.is_dir():
         raise ConfigError(f"{path} is a folder; expected the name of a file.")
     if path.exists() and not path.is_file():
@@ -23,13 +23,13 @@ def new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
         return
     refuse_to_replace(path, overwrite=overwrite)
     target = path.resolve()
-    draft = target.with_name(f".{os.urandom(6).hex()}.tmp")
+    temporary = target.with_name(f".{os.urandom(6).hex()}.tmp")
     try:
-        draft.touch()
+        temporary.touch()
     except OSError as error:
         raise WriteError(f"Cannot write {path}: {error.strerror}. Choose a folder that can be written to.") from error
     try:
-        yield draft
-        draft.replace(target)
+        yield temporary
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

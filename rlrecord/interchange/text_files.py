@@ -16,14 +16,16 @@ from rlrecord.dataset.tables.typed import as_text
 
 # What a spreadsheet takes for the start of a formula, also in full width or after blanks and controls.
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f\ufeff\u200b]*[-=+@\uff0d\uff1d\uff0b\uff20]")
-# JSON escapes the other controls itself.
-_ACTIVE = re.compile(r"[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+# The characters that a terminal obeys and JSON leaves as they are. It escapes the other controls itself.
+_UNESCAPED_CONTROL = re.compile(r"[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
 _strictly_plain = functools.partial(plain, strict=True)
 
 
 def write_csv(file: TextIO, names: Sequence[str], blocks: Iterable[ValueBlock], *, escape: bool) -> None:
-    """Arrays and objects are JSON. Text is always quoted, as some spreadsheets split at semicolons too.
+    """Write a header and the rows. Arrays and objects become JSON.
+
+    Text is always quoted, as some spreadsheets split at semicolons too.
 
     Args:
         escape: Spell out control characters, for output that may reach a terminal.
@@ -48,11 +50,11 @@ def write_csv(file: TextIO, names: Sequence[str], blocks: Iterable[ValueBlock], 
         file.writelines(f"{line}\n" for line in lines)
 
 
-def write_jsonl(file: TextIO, blocks: Iterable[ValueBlock]) -> None:
-    """NaN and infinity become null."""
+def write_jsonl(file: TextIO, names: Sequence[str], blocks: Iterable[ValueBlock], *, escape: bool) -> None:
+    """Write an object for each row. NaN and infinity become null, and control characters are always escaped."""
     for block in blocks:
         lines = "".join(f"{_json(dict(zip(block, row, strict=True)))}\n" for row in block_rows(block))
-        file.write(_ACTIVE.sub(lambda found: f"\\u{ord(found[0]):04x}", lines))
+        file.write(_UNESCAPED_CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", lines))
 
 
 def _json(value: Any) -> str:

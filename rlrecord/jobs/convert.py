@@ -1,33 +1,24 @@
-"""`convert`: RLlib's own recordings into a dataset."""
+"""`convert`: another program's recordings into a dataset. All that is here holds for every source format."""
 
-import functools
 import hashlib
+import pkgutil
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from rlrecord.building.draft import keep_part, new_dataset
+from rlrecord.building.builder import build_dataset
 from rlrecord.common.arguments import whole_number
-from rlrecord.common.text import count
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
-from rlrecord.interchange.copies import without_copies
-from rlrecord.interchange.files import SourceFile, by_series, find_files
-from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.columns.nesting import find_clash, show_path
-from rlrecord.interchange.rllib_files.columns.tuples import SPACES, Tuples
+from rlrecord.interchange.files import SourceFile
+from rlrecord.interchange.formats import SOURCE_FORMATS
+from rlrecord.interchange.protocols import ConversionTask, SourceFormat
+from rlrecord.interchange.rllib_files.columns.tuples import SPACES
 from rlrecord.interchange.rllib_files.parsing.limits import MAX_LINE_BYTES
-from rlrecord.interchange.rllib_files.parsing.problems import Problems
-from rlrecord.interchange.rllib_files.parsing.records import NUMERIC
-from rlrecord.interchange.rllib_files.task import Task, TaskResult, run_task
+from rlrecord.jobs.options import choose_runner
 from rlrecord.storage.files.location import Location, PathLike
-from rlrecord.storage.listing import Paths
-
-#: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
-_MAX_ATTEMPTS = 4
-_UNEVEN = ("ragged", "json")
-_EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
+from rlrecord.storage.listing import Paths, parse_paths
 
 
 @dataclass(frozen=True)
@@ -41,6 +32,12 @@ class Conversion:
         skipped_files: Files that `skip_bad` left out, whole or from some point on.
         cut_short: Last lines left out because their writer did not finish them.
         already_done: The destination held these same files already, so they were not read again.
+
+    Example:
+        >>> with open("steps.json", "w") as file:
+        ...     print('{"obs": [0.5], "actions": 1, "rewards": 1.0}', file=file)
+        >>> rlrecord.convert("steps.json", "runs/steps")
+        Conversion(steps=1, files=1, skipped_lines=0, skipped_files=0, cut_short=0, already_done=False)
     """
 
     steps: int
@@ -75,104 +72,81 @@ def convert(
         tuples: Values of a Tuple space, such as `"actions"` or `"obs.pair"`, where the files cannot show it.
         max_line_bytes: The longest line that is read. It may unpack to twice as much.
         ray: Spread the files over the Ray cluster.
-        progress: Called now and then with the bytes that are done, and the total.
+        progress: Called now and then with the bytes that are done, and the total, which grows if files
+            have to be read again.
+
+    Returns:
+        A `Conversion`, with the numbers of steps and files, and of what was left out.
+
+    Raises:
+        ConversionError: A source is broken, or has no step.
+        ConfigError: An argument is wrong, or the destination holds something else.
+
+    Example:
+        >>> import json
+        >>> batch = {"type": "SampleBatch", "obs": [0, 1], "rewards": [1.0, 0.5], "terminateds": [False, True]}
+        >>> with open("old.json", "w") as file:
+        ...     json.dump(batch, file)
+        >>> rlrecord.convert("old.json", "runs/old").steps
+        2
+        >>> rlrecord.open("runs/old").summary()["return"].tolist()
+        [1.5]
+        >>> rlrecord.convert("old.json", "runs/old").already_done
+        True
     """
     if infos_with not in (None, "obs", "new_obs"):
         raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
     max_line_bytes = whole_number("max_line_bytes", max_line_bytes, 1)
-    named = sorted({tuples} if isinstance(tuples, str) else set(map(str, tuples)))
-    if any(name.partition(".")[0] not in SPACES.values() for name in named):
+    tuple_names = sorted({tuples} if isinstance(tuples, str) else set(map(str, tuples)))
+    if any(name.partition(".")[0] not in SPACES.values() for name in tuple_names):
         raise ConfigError(f"tuples is {tuples!r}; expected 'obs', 'actions', or keys of them such as 'obs.pair'.")
-    files = without_copies(find_files(source, storage_options, Location.parse(destination, storage_options)))
-    digest = _digest(files, skip_bad, infos_with, named)
-    if (steps := _steps_converted(destination, storage_options, digest, files)) is not None:
+    target = Location.parse(destination, storage_options)
+    if isinstance(source, list | tuple) and not source:
+        raise ConfigError("The list of sources is empty. Give at least one file, folder or glob.")
+    sources = parse_paths(source, storage_options)
+    source_format = _format_of(sources)
+    files = source_format.source_files(sources, target)
+    digest = _digest(files, skip_bad, infos_with, tuple_names)
+    if (steps := _steps_already_converted(destination, storage_options, digest, files)) is not None:
         return Conversion(steps, len(files), already_done=True)
     run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
-    problems = Problems(skip_bad)
-    with new_dataset(destination, storage_options) as draft:
-        task = Task(files, TypePlan(Tuples(named)), draft, storage_options, run, skip_bad, infos_with, max_line_bytes)
-        plan, outcomes = _run_until_types_agree(task, ray, progress)
-        for outcome in outcomes:
-            problems.add(outcome.problems)
-        steps = sum(outcome.steps for outcome in outcomes)
-        if not steps:
-            raise _nothing_found(files, problems)
-        if problems.unlike_steps > steps:
-            raise ConversionError(
-                f"Most steps are nested unlike the first ones, starting with {problems.first_unlike}. Nothing was "
-                "written. Mend or remove the first ones, or convert the files of each env apart."
-            )
-        for outcome in outcomes:
-            keep_part(draft, outcome.folder, storage_options)
-    for notice in _notices(problems, plan, outcomes):
+    whole = ConversionTask(files, run, skip_bad, infos_with, tuple_names, max_line_bytes)
+    with build_dataset(destination, storage_options, choose_runner(ray, ConversionError), progress) as builder:
+        converted = source_format.convert_files(whole, builder)
+        if not converted.steps:
+            name = str(files[0].location) if len(files) == 1 else f"the {len(files)} files from {files[0].location} on"
+            cause = f" ({converted.first_problem})" if converted.first_problem else ""
+            raise ConversionError(f"There is no step in {name}{cause}. Nothing was written.")
+        for attempt in converted.attempts:
+            builder.keep(attempt)
+    for notice in converted.notices:
         warnings.warn(notice, RLRecordWarning, stacklevel=2)
-    return Conversion(steps, len(files), problems.lines, problems.files, len(problems.cut_short))
+    return Conversion(
+        converted.steps, len(files), converted.skipped_lines, converted.skipped_files, converted.cut_short
+    )
 
 
-def _run_until_types_agree(
-    whole: Task, use_ray: bool, progress: Callable[[int, int], None] | None
-) -> tuple[TypePlan, list[TaskResult]]:
-    """Each task writes with the types that it has seen so far, and is run again if others prove them wrong."""
-    run: Callable[[list[Task], Callable[[int], None]], list[TaskResult]] = _run_here
-    shares = [whole.files]
-    if use_ray:
-        from rlrecord.interchange.rllib_files.shares import divide
-        from rlrecord.ray_data.convert_on_ray import count_cpus, run_on_ray
+def _format_of(sources: list[Location]) -> SourceFormat:
+    def name_of(source: Location) -> str:
+        return next(name for name, module in SOURCE_FORMATS.items() if pkgutil.resolve_name(module).recognises(source))
 
-        shares, run = divide(whole.files, count_cpus(), whole.max_line_bytes), run_on_ray
-    done = total = 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        if progress:
-            progress(done, total)
-
-    plan, todo = whole.plan, list(range(len(shares)))
-    outcomes: dict[int, TaskResult] = {}
-    for _ in range(_MAX_ATTEMPTS):
-        total += sum(file.size for number in todo for file in shares[number])
-        tasks = [whole._replace(files=shares[number], plan=plan) for number in todo]
-        outcomes.update(zip(todo, run(tasks, advance), strict=True))
-        plan = TypePlan()
-        for outcome in outcomes.values():
-            plan.merge(outcome.plan)
-        # Steps that have to be counted cannot be divided within a series.
-        was_cut = use_ray and plan.takes_turns and shares != by_series(whole.files)
-        if plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
-            # The types were learned from rows that were really columns, or from the wrong `t`.
-            shares = by_series(whole.files) if was_cut else shares
-            plan, todo = TypePlan(plan.tuples.without_guesses(), takes_turns=plan.takes_turns), list(range(len(shares)))
-            outcomes.clear()
-        else:
-            _check_nesting(plan)
-            todo = [number for number, outcome in outcomes.items() if not outcome.fits(plan)]
-        if not todo:
-            return plan, list(outcomes.values())
-    raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
-
-
-def _check_nesting(plan: TypePlan) -> None:
-    for policy_id, types in plan.types.items():
-        if clash := find_clash(types):
-            raise ConversionError(
-                f"{show_path(clash)} of policy {policy_id!r} is nested in one way in some steps and in another way in "
-                "others, so they cannot share columns. Convert the files of each env apart."
-            )
-
-
-def _run_here(tasks: list[Task], advance: Callable[[int], None]) -> list[TaskResult]:
-    return list(map(functools.partial(run_task, advance=advance), tasks))
+    name, *others = sorted(set(map(name_of, sources)))
+    if others:
+        raise ConfigError(f"The sources are of different formats, {name} and {others[0]}. Convert them apart.")
+    source_format: SourceFormat = pkgutil.resolve_name(SOURCE_FORMATS[name])
+    return source_format
 
 
 def _digest(files: list[SourceFile], *options: Any) -> str:
+    """Names a conversion by its files and the options that affect its steps. Datasets hold it, so never change it."""
     described = [(str(file.location), file.size, file.stamp) for file in files]
     return hashlib.sha256(ascii((described, options)).encode()).hexdigest()[:32]
 
 
-def _steps_converted(
+def _steps_already_converted(
     destination: PathLike, storage_options: Mapping[str, Any] | None, digest: str, files: list[SourceFile]
 ) -> int | None:
+    """The destination's steps if it is the whole conversion that `digest` names, or None if it is something else."""
     try:
         scan = Scan.open(destination, storage_options)
     except RLRecordError:
@@ -180,52 +154,11 @@ def _steps_converted(
     footers = [source.footer for source in scan.sources]
     if any(footer.run.get("converted_from", {}).get("digest") != digest for footer in footers):
         return None
-    shares = {footer.writer_id: footer.run["converted_share"] for footer in footers if "converted_share" in footer.run}
-    stated = [sum(share[key] for share in shares.values()) for key in ("steps", "bytes")]
+    by_task = {footer.writer_id: footer.run["converted_share"] for footer in footers if "converted_share" in footer.run}
+    stated = [sum(totals[key] for totals in by_task.values()) for key in ("steps", "bytes")]
     if stated != [scan.rows, sum(file.size for file in files)]:
         raise ConfigError(
             f"{scan.name} was converted from these files, but its own files are no longer those that were written, "
             "so steps may be missing. Convert to a new folder, or delete that one first."
         )
     return scan.rows
-
-
-def _nothing_found(files: list[SourceFile], problems: Problems) -> ConversionError:
-    name = str(files[0].location) if len(files) == 1 else f"the {len(files)} files from {files[0].location} on"
-    causes = [*problems.examples, *(f"{where}: it is cut short" for where in problems.cut_short)]
-    return ConversionError(f"There is no step in {name}{f' ({causes[0]})' if causes else ''}. Nothing was written.")
-
-
-def _notices(problems: Problems, plan: TypePlan, outcomes: list[TaskResult]) -> list[str]:
-    notices = []
-    if cut := problems.cut_short:
-        listed = "; ".join(cut[:3]) + (f"; and {len(cut) - 3} more" if len(cut) > 3 else "")
-        notices.append(f"Skipped {count(len(cut), 'last line')} cut short, as when a writer crashes: {listed}.")
-    if problems.lines or problems.files:
-        counts = {"bad line": problems.lines, "damaged file": problems.files}
-        skipped = " and ".join(count(number, noun) for noun, number in counts.items() if number)
-        notices.append(f"Skipped {skipped}, starting with {'; '.join(problems.examples)}.")
-    if echoes := sum(outcome.echoes for outcome in outcomes):
-        notices.append(
-            f"The source repeats {count(echoes, 'step')} of agents that had finished, as RLlib does while their "
-            "episode goes on. Every copy was kept, and summary() lists each as a trajectory."
-        )
-    if repeats := sum(outcome.repeats for outcome in outcomes):
-        notices.append(
-            f"The source starts an episode that it already holds {count(repeats, 'time')}, as RLlib's recorder does "
-            "unless output_max_rows_per_file is set. Every copy was kept."
-        )
-    if names := plan.tuples.in_doubt():
-        notices.append(
-            f"In every line, {' and '.join(names)} could be a row for each step or a column for each part of a Tuple "
-            f"space. Rows were assumed. For a Tuple, convert again with {' '.join(f'--tuple {own}' for own in names)} "
-            "(tuples=...)."
-        )
-    for policy_id, types in plan.types.items():
-        odd = [show_path(path) for path, own in types.items() if path[0] in _EVEN_COLUMNS and own.kind in _UNEVEN]
-        if odd:
-            notices.append(
-                f"The steps of policy {policy_id!r} differ in the shape or type of {', '.join(odd)}. Every value "
-                "was kept, but if the files come from different envs, convert them apart."
-            )
-    return notices

@@ -1,25 +1,81 @@
 """Recovering every dataset under some paths."""
 
 import glob
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from rlrecord.building.tasks import ProgressCounter
 from rlrecord.errors import ConfigError, DatasetNotFoundError
+from rlrecord.jobs.options import check_options
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location
 from rlrecord.storage.journal.recovery import Recovered, recover_dataset
 from rlrecord.storage.listing import Paths, is_policy_folder, parse_paths
 
 
+class Recovery(Recovered):
+    """What `recover` did about one journal or leftover file.
+
+    Attributes:
+        file: Its path or URL.
+        status: `"sealed"` if it is now Parquet, `"live"` if its writer is running, or `"cleared"` if it was a leftover
+            without data and was removed. The others need your attention: `"salvaged"` if damaged batches were left
+            out, `"unsure"` if its writer cannot be checked from here, and `"failed"`.
+        rows: The steps that were sealed.
+        detail: The reason or the remedy in a sentence, or "".
+
+    Example:
+        >>> with rlrecord.Writer("runs/live") as writer:
+        ...     writer.write({"rewards": [1.0]})
+        ...     rlrecord.recover("runs/live")
+        [Recovery(file='....journal', status='live', rows=0, detail='Its writer is running.')]
+    """
+
+    __slots__ = ()
+
+
 def recover(
-    paths: Paths, *, storage_options: Mapping[str, Any] | None = None, force: bool = False
-) -> Iterator[Recovered]:
-    roots = [root for location in parse_paths(paths, storage_options) for root in _datasets(location)]
-    for root in dict.fromkeys(roots):
-        yield from recover_dataset(root, force=force)
+    path: Paths,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    force: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> list[Recovery]:
+    """Seal the journals of dead writers, and leave live ones alone. It is safe to interrupt and to repeat.
+
+    Args:
+        path: A folder, a glob or an fsspec URL, or a list of those. Every dataset under it is recovered.
+        storage_options: For the file system of a URL.
+        force: Take for dead the writers that cannot be checked, such as those of other hosts.
+        progress: Called after each folder with the folders that are done, and the total.
+
+    Returns:
+        A list with a `Recovery` for each journal or leftover file, which is empty if there were none. A journal that
+        cannot be sealed raises no error, so look at each `status`.
+
+    Raises:
+        DatasetNotFoundError: A path does not exist.
+        ConfigError: An argument is wrong, or a path is a file.
+
+    Example:
+        >>> import subprocess, sys
+        >>> crash = "import os, rlrecord; w = rlrecord.Writer('runs/crash'); w.write({'t': [0, 1]}); os._exit(1)"
+        >>> _ = subprocess.run([sys.executable, "-c", crash])
+        >>> [(recovery.status, recovery.rows) for recovery in rlrecord.recover("runs")]
+        [('sealed', 2)]
+    """
+    check_options(progress, force=force)
+    roots = dict.fromkeys(root for location in parse_paths(path, storage_options) for root in _datasets(location))
+    counter = ProgressCounter(progress, len(roots))
+    recoveries = []
+    for root in roots:
+        recoveries += [Recovery(*outcome) for outcome in recover_dataset(root, force=force)]
+        counter.advance()
+    return recoveries
 
 
 def _datasets(location: Location) -> list[Location]:
+    """The datasets that a path or a glob names, lies in, or has below it."""
     with store.writing(location):
         if store.exists(location) or location.journal_folder().exists():
             if location.fs.isfile(location.path):
@@ -32,20 +88,18 @@ def _datasets(location: Location) -> list[Location]:
             raise DatasetNotFoundError(
                 f"{location} does not exist. Check the path, which should be the one that was recorded to."
             )
-        tops = [f.parent if f.name == JOURNAL_FOLDER or is_policy_folder(f) else f for f in folders]
-        return [root for top in tops for root in _under(top)]
+        tops = [
+            folder.parent if folder.name == JOURNAL_FOLDER or is_policy_folder(folder) else folder for folder in folders
+        ]
+        return [root for top in tops for root in _datasets_under(top)]
 
 
-def _under(folder: Location) -> Iterator[Location]:
-    """The folder itself, whose journals may all be in a spool, and the datasets below it."""
-    yield folder
+def _datasets_under(folder: Location) -> list[Location]:
+    """The folder itself, whose journals may all be in a spool, and the datasets below it that are not hidden."""
     below = set()
     for path in store.find(folder):
-        *above, inner, _ = ["", *path.split("/")]
-        if _is_inner(inner) and not any(name.startswith((".", "_")) for name in above):
+        *above, parent, _ = ["", *path.split("/")]
+        is_in_dataset = parent == JOURNAL_FOLDER or parent.startswith(POLICY_PREFIX)
+        if is_in_dataset and not any(name.startswith((".", "_")) for name in above):
             below.add("/".join(above[1:]))
-    yield from (folder / path for path in sorted(below) if path)
-
-
-def _is_inner(name: str) -> bool:
-    return name == JOURNAL_FOLDER or name.startswith(POLICY_PREFIX)
+    return [folder, *(folder / path for path in sorted(below) if path)]

@@ -1,5 +1,6 @@
 import errno
 import gc
+import hashlib
 import json
 import signal
 import subprocess
@@ -12,14 +13,15 @@ from ray.rllib.algorithms.bc import BCConfig
 
 import rlrecord
 from rlrecord.building import bulk_writer
-from rlrecord.interchange.files import find_files
 from rlrecord.interchange.rllib_files.columns import gather
-from rlrecord.interchange.rllib_files.shares import divide
+from rlrecord.interchange.rllib_files.convert import source_files
+from rlrecord.interchange.rllib_files.series import divide
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location
 from tests.support import old_stack, students
 from tests.support.algorithms import built
 from tests.support.cli import run_cli
+from tests.support.footers import footer_of
 from tests.support.rllib_json import converted, steps, write_lines, write_with_rllib
 
 
@@ -40,6 +42,15 @@ def test_running_it_twice_changes_nothing(source, tmp_path, name):
     before = files_in(tmp_path)
     again = rlrecord.convert(source, tmp_path / name)
     assert (again.already_done, again.steps, files_in(tmp_path)) == (True, 6, before)
+
+
+def test_the_digest_is_the_first_releases(source, tmp_path):
+    rlrecord.convert(source, tmp_path / "out", skip_bad=True, infos_with="obs", tuples="obs.pair")
+    files = [(str(file), file.stat().st_size, str(file.stat().st_mtime_ns)) for file in sorted(source.iterdir())]
+    digest = hashlib.sha256(ascii((files, (True, "obs", ["obs.pair"]))).encode()).hexdigest()[:32]
+    run = footer_of(next((tmp_path / "out").rglob("*.parquet")))["run"]
+    assert run["converted_from"] == {"files": 2, "digest": digest}
+    assert run["converted_share"] == {"steps": 6, "bytes": sum(size for _, size, _ in files)}
 
 
 def test_a_destination_that_holds_anything_else_is_left_alone(source, tmp_path):
@@ -67,11 +78,11 @@ def test_an_interrupted_conversion_leaves_nothing(source, tmp_path):
 def test_a_killed_conversion_leaves_no_dataset_and_imports_no_ray(source, tmp_path):
     script = """
 import os, sys, rlrecord
-from rlrecord.jobs import convert
+from rlrecord.building.builder import DatasetBuilder
 def die(*_):
     assert "ray" not in sys.modules and "torch" not in sys.modules
     os.kill(os.getpid(), 9)
-convert.keep_part = die
+DatasetBuilder.keep = die
 rlrecord.convert(*sys.argv[1:])
 """
     assert subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"]).returncode == -signal.SIGKILL
@@ -179,10 +190,10 @@ def write_workers(folder):
     return folder
 
 
-def test_files_that_continue_each_other_stay_in_one_share(tmp_path):
-    files = find_files(write_workers(tmp_path / "json"), None, Location.parse(tmp_path / "out"))
-    shares = [[file.location.name[-8:-5] for file in share] for share in divide(files, 8, 2**20)]
-    assert shares == [["1_0", "1_1", "1_2"], ["2_0"], ["2_1"], ["2_2"]]
+def test_files_that_continue_each_other_stay_in_one_task(tmp_path):
+    files = source_files([Location.parse(write_workers(tmp_path / "json"))], Location.parse(tmp_path / "out"))
+    tasks = [[file.location.name[-8:-5] for file in task] for task in divide(files, 8, 2**20)]
+    assert tasks == [["1_0", "1_1", "1_2"], ["2_0"], ["2_1"], ["2_2"]]
 
 
 def test_a_ray_cluster_gives_the_same_dataset(tmp_path, ray_cluster):

@@ -56,7 +56,7 @@ def test_a_tuple_that_is_always_as_long_as_its_batch(tmp_path):
         assert converted(source).to_numpy()["actions"].tolist() == [[0, 1], [10, 11]] * 2
     assert run_cli("convert", source, tmp_path / "told", "--tuple", "actions").exit_code == 0
     for name in ("actions", "prev_actions"):
-        assert_same(rlrecord.open(tmp_path / "told").to_numpy()[name], tuple(np.tile(own, 2) for own in actions))
+        assert_same(rlrecord.open(tmp_path / "told").to_numpy()[name], tuple(np.tile(part, 2) for part in actions))
     with pytest.raises(rlrecord.ConfigError, match="tuples is 'rewards'"):
         rlrecord.convert(source, tmp_path / "other", tuples="rewards")
 

@@ -29,10 +29,10 @@ def record(folder, episodes=range(3), length=8, policies=("a", "b"), **options):
         for start in range(0, length, 2):
             for policy in policies:
                 for phase in ("train", "eval"):
-                    own = [number for number in episodes if number % 2 == (phase == "eval")]
+                    in_phase = [number for number in episodes if number % 2 == (phase == "eval")]
                     agents = [f"{policy}0", f"{policy}1"]
-                    if own:
-                        eps_id, t, agent = (grid.ravel() for grid in np.meshgrid(own, [start, start + 1], agents))
+                    if in_phase:
+                        eps_id, t, agent = (grid.ravel() for grid in np.meshgrid(in_phase, [start, start + 1], agents))
                         writer.write(
                             steps(eps_id, t, length),
                             policy_id=policy,

@@ -15,12 +15,11 @@ from hypothesis import strategies as st
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 import rlrecord
+from rlrecord import compact, verify
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Batch, Padding, Part
 from rlrecord.format.parts import take_rows
 from rlrecord.jobs.compaction import plan
-from rlrecord.jobs.compaction.compact import compact
-from rlrecord.jobs.verification.verify import verify
 from rlrecord.rllib.batches import from_rllib
 from tests.format import strategies
 from tests.jobs.recordings import record, steps
@@ -165,7 +164,7 @@ def test_sequences_move_with_their_state(tmp_path):
 )
 def test_parts_that_cannot_be_cut_come_back_as_written(tmp_path, part):
     compact(write(tmp_path / "run", Batch([part]), Batch([part])), tmp_path / "all")
-    assert_same([(own.columns, own.padding) for own in parts(tmp_path / "all")], [(part.columns, part.padding)] * 2)
+    assert_same([(back.columns, back.padding) for back in parts(tmp_path / "all")], [(part.columns, part.padding)] * 2)
 
 
 @pytest.mark.parametrize("keys", [("eps_id", "t"), ("eps_id",), ("t",), ()])
@@ -209,11 +208,11 @@ def test_typed_infos_have_checksums_too(tmp_path, sources):
 
 
 def test_an_interrupted_run_leaves_nothing_and_a_second_doubles_nothing(tmp_path, sources):
-    def interrupt(total):
+    def interrupt(done, total):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        compact(sources, tmp_path / "all", on_file=interrupt)
+        compact(sources, tmp_path / "all", progress=interrupt)
     assert os.listdir(tmp_path) == []
     first, second = (run_cli("compact", *sources, tmp_path / "all") for _ in range(2))
     assert (first.exit_code, second.exit_code) == (0, 1)

@@ -3,6 +3,8 @@
 Additions are made to that file by hand. `python -m tests.release.test_public_api` prints today's.
 """
 
+import ast
+import importlib
 import inspect
 from pathlib import Path
 
@@ -15,9 +17,9 @@ PINNED = Path(__file__).with_name("public-api.txt")
 
 
 def signature(function):
-    found = inspect.signature(function)
-    parameters = [own.replace(annotation=own.empty) for own in found.parameters.values() if own.name != "self"]
-    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+    annotated = inspect.signature(function)
+    parameters = [item.replace(annotation=item.empty) for item in annotated.parameters.values() if item.name != "self"]
+    return str(annotated.replace(parameters=parameters, return_annotation=annotated.empty))
 
 
 def describe(name, value):
@@ -27,9 +29,11 @@ def describe(name, value):
         yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
     else:
         yield name + (signature(value) if name in ("Writer", "ParquetWriter", "ParquetReader") else "")
-        own = (base for base in value.__mro__ if base.__module__.startswith("rlrecord"))
+        bases = (base for base in value.__mro__ if base.__module__.startswith("rlrecord"))
         members = {
-            key: member for base in own for key, member in [*inspect.get_annotations(base).items(), *vars(base).items()]
+            key: member
+            for base in bases
+            for key, member in [*inspect.get_annotations(base).items(), *vars(base).items()]
         }
         for key, member in sorted(members.items()):
             if not key.startswith("_"):
@@ -40,11 +44,20 @@ def public_api():
     for name in rlrecord.__all__:
         yield from describe(name, getattr(rlrecord, name))
     for name, command in sorted(typer.main.get_command(build_app()).commands.items()):
-        yield f"rlrecord {name} {' '.join('|'.join(own.opts + own.secondary_opts) for own in command.params)}"
+        yield f"rlrecord {name} {' '.join('|'.join(param.opts + param.secondary_opts) for param in command.params)}"
 
 
 def test_names_signatures_and_flags_are_as_pinned():
     assert list(public_api()) == PINNED.read_text().splitlines()
+
+
+def test_type_checkers_see_every_name_where_it_is_defined():
+    nodes = ast.walk(ast.parse(inspect.getsource(rlrecord)))
+    imports = [(node.module, alias) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
+    exported = {alias.name: module for module, alias in imports if alias.asname == alias.name}
+    assert sorted(exported) == rlrecord.__all__ == dir(rlrecord)
+    for name, module in exported.items():
+        assert getattr(importlib.import_module(module), name) is getattr(rlrecord, name)
 
 
 if __name__ == "__main__":

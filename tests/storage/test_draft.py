@@ -4,13 +4,20 @@ import shutil
 import pytest
 
 import rlrecord
-from rlrecord.building.draft import keep_part, new_dataset, new_part
+from rlrecord.building.builder import build_dataset
+from rlrecord.building.draft import new_draft
+from rlrecord.building.tasks import LocalRunner
+from rlrecord.storage.files.location import Location
 from tests.storage.steps import restore, states_during
 from tests.support.numbered import leftovers, numbers_in, write_numbered
 
 
-def fill(path, numbers=range(2), **options):
-    with rlrecord.Writer(path, **options) as writer:
+def new_dataset(dest, storage_options=None):
+    return new_draft(Location.parse(dest, storage_options))
+
+
+def fill(folder, numbers=range(2), **options):
+    with rlrecord.Writer(str(folder), **options) as writer:
         write_numbered(writer, numbers)
 
 
@@ -61,19 +68,21 @@ def test_two_at_once(tmp_path):
 def test_a_draft_that_was_removed_and_begun_again_is_not_published(tmp_path):
     with pytest.raises(rlrecord.WriteError, match="removed by another"), new_dataset(tmp_path / "dest") as draft:
         fill(draft)
-        shutil.rmtree(draft)
+        shutil.rmtree(draft.path)
         fill(draft, [2])
     assert os.listdir(tmp_path) == []
 
 
 def test_only_the_attempt_that_is_kept_counts(tmp_path):
-    with new_dataset(tmp_path / "dest") as draft:
-        parts = [new_part(draft), new_part(draft)]
-        for part in parts:
-            fill(part)
-        keep_part(draft, parts[1])
+    def write(is_seen, folder, advance):
+        if is_seen:
+            fill(folder)
+
+    with build_dataset(tmp_path / "dest", None, LocalRunner(), None) as builder:
+        _, kept, unseen = builder.attempt(write, [True, True, False], [1, 1, 1])
+        builder.keep(kept)
         with pytest.raises(rlrecord.WriteError, match="all nodes share"):
-            keep_part(draft, new_part(draft))
+            builder.keep(unseen)
     assert (numbers_in(tmp_path / "dest"), leftovers(tmp_path / "dest")) == ([0, 1], [])
 
 

@@ -1,8 +1,11 @@
+"""`rlrecord compact`."""
+
 from typing import Annotated
 
 import typer
 
 from rlrecord.cli import console
+from rlrecord.cli.job_progress import progress_bar
 from rlrecord.cli.options import Json, SkipDamaged, StorageOptions, parse_storage_options
 
 
@@ -17,20 +20,15 @@ def run(
     file_mib: Annotated[
         int, typer.Option("--file-mib", min=1, help="About how much goes in a file, in MiB before compression.")
     ] = 256,
-    on_ray: Annotated[bool, typer.Option("--ray", help="Write the files on a Ray cluster, through Ray Data.")] = False,
+    ray: Annotated[bool, typer.Option("--ray", help="Write the files on a Ray cluster.")] = False,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
     as_json: Json = False,
 ) -> None:
     """Merge recordings into large files with whole episodes together. The sources are not changed."""
-    from rlrecord.jobs.compaction.compact import Mapper, compact
+    from rlrecord.jobs.compaction.compact import compact
 
-    mapper: Mapper = map
-    if on_ray:
-        from rlrecord.ray_data.compact_on_ray import map_on_ray
-
-        mapper = map_on_ray
-    with console.progress("Compacting") as advance:
+    with progress_bar("Compacting") as progress:
         done = compact(
             sources,
             dest,
@@ -38,16 +36,12 @@ def run(
             file_bytes=file_mib * 2**20,
             typed_infos=typed_infos,
             skip_damaged=skip_damaged,
-            mapper=mapper,
-            on_file=lambda total: advance(total=total),
+            ray=ray,
+            progress=progress,
         )
     if as_json:
         console.print_json(done._asdict())
     else:
-        console.print_fields(
-            {
-                "rows": f"{done.rows:,}",
-                "files": f"{done.files:,}, from {done.files_before:,}",
-                "size": f"{console.show_bytes(done.bytes)}, from {console.show_bytes(done.bytes_before)}",
-            }
-        )
+        files = f"{done.files:,}, from {done.files_before:,}"
+        size = f"{console.show_bytes(done.bytes)}, from {console.show_bytes(done.bytes_before)}"
+        console.print_fields({"rows": f"{done.rows:,}", "files": files, "size": size})

@@ -1,18 +1,13 @@
 """`rlrecord convert`."""
 
 import dataclasses
-import enum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from rlrecord.cli import console
+from rlrecord.cli.job_progress import progress_bar
 from rlrecord.cli.options import Json, StorageOptions, parse_storage_options
-
-
-class InfosWith(enum.Enum):
-    obs = "obs"
-    new_obs = "new_obs"
 
 
 def run(
@@ -24,7 +19,7 @@ def run(
     ],
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
     infos_with: Annotated[
-        InfosWith | None,
+        Literal["obs", "new_obs"] | None,
         typer.Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
     ] = None,
     tuples: Annotated[
@@ -45,24 +40,17 @@ def run(
     from rlrecord.jobs.convert import convert
     from rlrecord.storage.files.location import redact
 
-    with console.progress("Converting") as advance:
-        shown = 0
-
-        def show(done: int, total: int) -> None:
-            nonlocal shown
-            advance(done - shown, total=total)
-            shown = done
-
+    with progress_bar("Converting") as progress:
         result = convert(
             sources,
             destination,
             storage_options=parse_storage_options(storage_option),
             skip_bad=skip_bad,
-            infos_with=None if infos_with is None else infos_with.value,
+            infos_with=infos_with,
             tuples=tuples or (),
             max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
             ray=ray,
-            progress=show,
+            progress=progress,
         )
     what = f"{count(result.steps, 'step')} from {count(result.files, 'file')}"
     if as_json:

@@ -1,12 +1,12 @@
-"""`rlrecord export`"""
+"""`rlrecord export`."""
 
 import contextlib
-import enum
 import io
+import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 import typer
 
@@ -14,18 +14,11 @@ from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, StorageOptions, parse_storage_options, reads_dataset
 from rlrecord.cli.output import new_file, refuse_to_replace
 from rlrecord.errors import ConfigError
+from rlrecord.interchange.formats import EXPORT_FORMATS, DatasetFormat
 
 if TYPE_CHECKING:
     from rlrecord.dataset.dataset import Dataset
-
-
-class Format(enum.StrEnum):
-    CSV = "csv"
-    JSONL = "jsonl"
-    RLLIB_JSON = "rllib-json"
-
-
-_BY_SUFFIX = {".csv": Format.CSV, ".jsonl": Format.JSONL, ".ndjson": Format.JSONL}
+    from rlrecord.interchange.protocols import WriteDataset, WriteRows
 
 
 @reads_dataset
@@ -38,7 +31,8 @@ def run(
         ),
     ] = None,
     file_format: Annotated[
-        Format | None, typer.Option("--format", "-f", help="By default what the file's name says, or else csv.")
+        Literal[tuple(EXPORT_FORMATS)] | None,  # type: ignore[valid-type]
+        typer.Option("--format", "-f", help="By default what the file's name says, or else csv."),
     ] = None,
     columns: ColumnsOption = None,
     summary: Annotated[bool, typer.Option("--summary", help="A row for each trajectory, not for each step.")] = False,
@@ -49,23 +43,20 @@ def run(
     from rlrecord.dataset.dataset import scan_of
     from rlrecord.dataset.progress import watched_by
     from rlrecord.dataset.tables.blocks import frame_block, step_blocks
-    from rlrecord.interchange.text_files import write_csv, write_jsonl
 
     output = None if output == "-" else output
-    file_format = file_format or _format_of(output)
-    if file_format is Format.RLLIB_JSON:
-        from rlrecord.interchange.rllib_files.export import export_rllib_json
-
+    format_name = file_format or _format_of(output)
+    export_format = EXPORT_FORMATS[format_name]
+    if isinstance(export_format, DatasetFormat):
         if output is None or columns or summary:
             raise ConfigError(
-                "--format rllib-json writes whole batches to a .json file or a new folder. "
+                f"--format {format_name} writes {export_format.writes}. "
                 "Name it with --output, and leave out --column and --summary."
             )
         refuse_to_replace(Path(output), overwrite=overwrite)
+        write_dataset: WriteDataset = pkgutil.resolve_name(export_format.writer)
         with console.progress("Exporting", len(data)) as advance:
-            export_rllib_json(
-                scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance
-            )
+            write_dataset(scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance)
         return
     if summary and columns:
         raise ConfigError("--column chooses among the columns of steps. Leave it out with --summary.")
@@ -77,21 +68,23 @@ def run(
             names, blocks = list(block), iter([block])
         else:
             names, blocks = step_blocks(scan_of(data), columns or None)
-        if file_format is Format.CSV:
-            write_csv(file, names, blocks, escape=output is None or file.isatty())
-        else:
-            write_jsonl(file, blocks)
+        write_rows: WriteRows = pkgutil.resolve_name(export_format.writer)
+        write_rows(file, names, blocks, escape=output is None or file.isatty())
 
 
-def _format_of(output: str | None) -> Format:
+def _format_of(output: str | None) -> str:
+    """The name of the format that the output's suffix stands for."""
     suffix = ".csv" if output is None else Path(output).suffix.lower()
-    if suffix not in _BY_SUFFIX:
-        raise ConfigError(f"The name {output!r} ends in neither .csv nor .jsonl. Add --format {'|'.join(Format)}.")
-    return _BY_SUFFIX[suffix]
+    for name, export_format in EXPORT_FORMATS.items():
+        if suffix in export_format.suffixes:
+            return name
+    usual = " nor ".join(entry.suffixes[0] for entry in EXPORT_FORMATS.values() if entry.suffixes)
+    raise ConfigError(f"The name {output!r} ends in neither {usual}. Add --format {'|'.join(EXPORT_FORMATS)}.")
 
 
 @contextlib.contextmanager
 def _opened(output: str | None, overwrite: bool) -> Iterator[TextIO]:
+    """A new file for UTF-8 text, or standard output if there is no `output`."""
     if output is not None:
         with new_file(Path(output), overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
             yield file

@@ -1,8 +1,11 @@
+"""`rlrecord recover`."""
+
 from typing import Annotated
 
 import typer
 
 from rlrecord.cli import console
+from rlrecord.cli.job_progress import progress_bar
 from rlrecord.cli.options import Json, PathsArgument, StorageOptions, parse_storage_options
 
 
@@ -17,11 +20,8 @@ def run(
     """Seal the journals of dead writers, and leave live ones alone. Exits with 1 if something needs your attention."""
     from rlrecord.jobs.recover import recover
 
-    outcomes = []
-    with console.progress("Recovering") as advance:
-        for outcome in recover(paths, storage_options=parse_storage_options(storage_option), force=force):
-            outcomes.append(outcome)
-            advance()
+    with progress_bar("Recovering") as progress:
+        outcomes = recover(paths, storage_options=parse_storage_options(storage_option), force=force, progress=progress)
     if as_json:
         console.print_json([outcome._asdict() for outcome in outcomes])
     elif outcomes:

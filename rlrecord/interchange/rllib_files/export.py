@@ -5,11 +5,14 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from rlrecord.common.arrays import Array, object_array
 from rlrecord.common.plain import plain
+from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
@@ -47,24 +50,24 @@ def export_rllib_json(
             )
     folder = target.parent if is_file else target
     lines = _lines(scan, advance)
-    drafts: list[Location] = []
+    temporaries: list[Location] = []
     try:
         line = next(lines, None)
         while line is not None:
-            drafts.append(folder / f".{os.urandom(6).hex()}.tmp")
+            temporaries.append(folder / f".{os.urandom(6).hex()}.tmp")
             with store.writing(target):
                 folder.fs.makedirs(folder.path, exist_ok=True)
-                with folder.fs.open(drafts[-1].path, "wb") as file:
+                with folder.fs.open(temporaries[-1].path, "wb") as file:
                     while line is not None and (is_file or file.tell() < _FILE_BYTES):
                         file.write(line)
                         line = next(lines, None)
         with store.writing(target):
-            for number, draft in enumerate(drafts):
-                store.move(draft, target if is_file else folder / f"output-{number:05}.json")
+            for number, temporary in enumerate(temporaries):
+                store.move(temporary, target if is_file else folder / f"output-{number:05}.json")
     except BaseException:
-        for draft in drafts:
+        for temporary in temporaries:
             with contextlib.suppress(Exception):
-                store.remove(draft, and_empty_folder=False)
+                store.remove(temporary, and_empty_folder=False)
         raise
     return scan.rows
 
@@ -72,28 +75,32 @@ def export_rllib_json(
 def _lines(scan: Scan, advance: Callable[[int], None]) -> Iterator[bytes]:
     keys = {policy_id: _keys_of_all_parts(scan, policy_id) for policy_id in scan.policies}
     is_multi_agent = len(scan.policies) > 1
-    # Without this, agents that share a policy could not be told apart again.
+    # Without a column for them, agents that share a policy could not be told apart again.
     with_agents = len(scan.agents) > 1
     unreported = scan.rows
     for batch in scan.batches():
         for parts, env_steps in _without_repeated_policies(batch):
-            columns = {part.policy_id: _columns(part, keys.get(part.policy_id, set()), with_agents) for part in parts}
-            rows = {policy_id: _count_rows(own) for policy_id, own in columns.items()}
-            policies = {str(policy_id): _as_json(own) for policy_id, own in columns.items() if rows[policy_id]}
+            policies: dict[str, dict[str, Any]] = {}
+            rows = []
+            for part in parts:
+                columns = _columns(part, keys.get(part.policy_id, set()), with_agents)
+                if count := _count_rows(columns):
+                    policies[str(part.policy_id)] = {name: _as_json(name, column) for name, column in columns.items()}
+                    rows.append(count)
             if not policies:
                 continue
             if is_multi_agent or list(policies) != [DEFAULT_POLICY]:
-                count = env_steps or max(rows.values())
-                record = {"type": "MultiAgentBatch", "count": count, "policy_batches": policies}
+                record = {"type": "MultiAgentBatch", "count": env_steps or max(rows), "policy_batches": policies}
             else:
                 record = {"type": "SampleBatch", **policies[DEFAULT_POLICY]}
             yield json.dumps(record).encode() + b"\n"
-            advance(steps := min(unreported, sum(rows.values())))
+            steps = min(unreported, sum(rows))
+            advance(steps)
             unreported -= steps
 
 
 def _keys_of_all_parts(scan: Scan, policy_id: Id) -> set[Id]:
-    """`JsonReader` joins lines into train batches, and fails if their keys differ."""
+    """The columns that all of a policy's parts have. `JsonReader` joins lines, and fails if their keys differ."""
     layouts = {
         chunk.footer.layouts[entry.layout]
         for chunk in scan.chunks
@@ -113,12 +120,14 @@ def _keys_of_all_parts(scan: Scan, policy_id: Id) -> set[Id]:
 
 
 def _without_repeated_policies(batch: Batch) -> list[tuple[list[Part], int | None]]:
+    """The parts and env steps of each line. A line holds a policy once, so a batch that repeats one is divided."""
     if len({part.policy_id for part in batch.parts}) == len(batch.parts):
         return [(batch.parts, batch.env_steps)]
     return [([part], None) for part in batch.parts]
 
 
 def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
+    """The part's columns among `keys`, without padding."""
     # A `SampleBatch` computes `dones` itself, and `JsonReader` would take it for `terminateds`.
     columns = {
         key: value
@@ -129,7 +138,7 @@ def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
         is_real = np.arange(part.padding.length) < np.asarray(part.columns["seq_lens"])[:, None]
         for key, value in columns.items():
             if not is_sequence_state(key):
-                columns[key] = _unpadded(value, is_real, part.padding.stacked)
+                columns[key] = map_tree(partial(_unpadded, is_real, part.padding.stacked), value)
     if with_agents and columns:
         agents = part.agent_id
         columns.setdefault(
@@ -138,48 +147,38 @@ def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
     return columns
 
 
-def _unpadded(value: Any, is_real: Any, is_stacked: bool) -> Any:
-    if isinstance(value, dict):
-        return {key: _unpadded(inner, is_real, is_stacked) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_unpadded(inner, is_real, is_stacked) for inner in value)
+def _unpadded(is_real: Array, is_stacked: bool, leaf: Any) -> Any:
+    """A leaf's real steps. `is_real` has a row for each sequence, and a leaf of another shape is left as it is."""
     if is_stacked:
-        return value[is_real] if isinstance(value, np.ndarray) and value.shape[:2] == is_real.shape else value
-    if len(value) != is_real.size:
-        return value
+        return leaf[is_real] if isinstance(leaf, np.ndarray) and leaf.shape[:2] == is_real.shape else leaf
+    if len(leaf) != is_real.size:
+        return leaf
     rows = np.flatnonzero(is_real)
-    return [value[row] for row in rows] if isinstance(value, list) else value[rows]
+    return [leaf[row] for row in rows] if isinstance(leaf, list) else leaf[rows]
 
 
-def _count_rows(columns: Any) -> int:
-    if isinstance(columns, dict) and len(columns.get("seq_lens", ())):
+def _count_rows(columns: dict[str, Any]) -> int:
+    if len(columns.get("seq_lens", ())):
         return int(np.sum(columns["seq_lens"]))
-    if isinstance(columns, dict | tuple):
-        return max(map(_count_rows, columns.values() if isinstance(columns, dict) else columns), default=0)
-    return len(columns)
+    return max((len(leaf) for _, leaf in tree_leaves(columns)), default=0)
 
 
-def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
+def _as_json(name: str, column: Any) -> Any:
     """Observations are packed, as by `JsonWriter`, and so is whatever `JsonReader` could not rebuild from lists."""
-
-    def needs_packing(key: str, value: Any) -> bool:
-        if key in INFO_COLUMNS:
-            return False
-        return key in ("obs", "new_obs") or isinstance(value, dict | tuple) or _is_uneven(value)
-
-    return {key: pack(_packable(own)) if needs_packing(key, own) else plain(own) for key, own in columns.items()}
+    if name not in INFO_COLUMNS and (
+        name in ("obs", "new_obs") or isinstance(column, dict | tuple) or _is_uneven(column)
+    ):
+        return pack(map_tree(_packable, column))
+    return plain(column)
 
 
 def _is_uneven(rows: Any) -> bool:
+    """Whether the rows are sequences that do not form one array."""
     is_objects = isinstance(rows, list) or rows.dtype == object
     return is_objects and any(isinstance(row, list | tuple | np.ndarray) for row in rows)
 
 
-def _packable(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _packable(inner) for key, inner in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map(_packable, value))
-    if isinstance(value, list):
-        return np.fromiter(value, object, len(value))
-    return value.astype(np.float32) if is_small_float(value.dtype) else value
+def _packable(leaf: Any) -> Any:
+    if isinstance(leaf, list):
+        return object_array(leaf)
+    return leaf.astype(np.float32) if is_small_float(leaf.dtype) else leaf

@@ -1,20 +1,20 @@
-"""Converting some files, in order, into one folder: all of a conversion, or one machine's share of it."""
+"""One task of a conversion: some of RLlib's files, read in order and written into one folder."""
 
 import contextlib
 import copy
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlrecord.building.bulk_writer import BulkWriter
-from rlrecord.building.draft import new_part
+from rlrecord.building.tasks import OnAdvance
 from rlrecord.errors import BatchError, ConversionError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
-from rlrecord.interchange.files import SourceFile
+from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan, cast_to_type, example_of, type_of
 from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T, Deriver, set_env_t_aside
 from rlrecord.interchange.rllib_files.columns.gather import GATHER_BYTES, Gathered
@@ -22,38 +22,26 @@ from rlrecord.interchange.rllib_files.columns.nesting import find_clash, nest_pa
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.reading import read_source_records
 from rlrecord.interchange.rllib_files.parsing.records import PolicyRows
+from rlrecord.interchange.rllib_files.series import series_of
 from rlrecord.storage.files.location import Location
 
 #: A longer record is written as several batches, so that the writer's copies of it stay small.
 _MAX_BATCH_BYTES = 2**25
-#: Reading the rest of the source takes about as long as writing this share of it.
+#: Reading the rest of the source takes about as long as writing this fraction of it.
 _NEAR_END = 0.75
-
-
-class Task(NamedTuple):
-    files: list[SourceFile]
-    #: What is known of the columns already, from an earlier attempt.
-    plan: TypePlan
-    draft: str
-    storage_options: Mapping[str, Any] | None
-    #: For the footers.
-    run: dict[str, Any]
-    skip_bad: bool
-    infos_with: str | None
-    max_line_bytes: int
 
 
 @dataclass
 class TaskResult:
-    """What one attempt at a task left.
+    """What one attempt at a task read and wrote.
 
     Attributes:
-        folder: Where the files are, inside the draft.
-        plan: The task's own, widened by all that it read.
+        plan: The types that the task began with, widened by all that it read.
         written: The schema that each policy was written with, or None if one turned out too narrow.
+        repeats: How often an episode that the source already held was started again.
+        echoes: How many steps of agents that had finished the source held again.
     """
 
-    folder: str
     plan: TypePlan
     problems: Problems
     written: dict[Id, Any] | None = field(default_factory=dict)
@@ -62,53 +50,63 @@ class TaskResult:
     echoes: int = 0
 
     def fits(self, plan: TypePlan) -> bool:
-        return self.written is not None and all(plan.schema(own) == schema for own, schema in self.written.items())
+        """Whether its files have all of its steps, in the schemas of `plan`."""
+        return self.written is not None and all(
+            plan.schema(policy_id) == schema for policy_id, schema in self.written.items()
+        )
 
 
-class _Ready(NamedTuple):
-    origin: str
+class _DerivedRows(NamedTuple):
+    """The rows of some consecutive records, with the columns that could be derived for them."""
+
+    #: The file and line of the first record.
+    where: str
     env_steps: int | None
     policies: dict[Id, PolicyRows]
+    #: The policies whose `t` was counted, and may be `UNKNOWN_T` in some rows.
     with_derived_t: set[Id]
 
 
-def run_task(task: Task, advance: Callable[[int], None] = lambda _: None) -> TaskResult:
-    """`advance` is told of each further number of the files' bytes that has been read."""
-    plan = copy.deepcopy(task.plan)
-    outcome = TaskResult(new_part(task.draft), plan, Problems(task.skip_bad))
-    deriver = Deriver(task.infos_with)
-    total, done = sum(file.size for file in task.files), 0
+def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: OnAdvance) -> TaskResult:
+    """Convert the task's files into `folder`.
 
-    def count(size: int) -> None:
+    Args:
+        plan: What earlier attempts have learned of the columns. It is not changed.
+        advance: Told of each further number of the files' bytes that has been read.
+    """
+    result = TaskResult(copy.deepcopy(plan), Problems(task.skip_bad))
+    deriver = Deriver(task.infos_with)
+    near_end, done = task.size * _NEAR_END, 0
+
+    def on_read(size: int) -> None:
         nonlocal done
-        if done < total * _NEAR_END <= done + size:
+        if done < near_end <= done + size:
             writer.expect_end()
         done += size
         advance(size)
 
-    with BulkWriter(Location.parse(outcome.folder, task.storage_options)) as writer:
-        writer.describe(run=task.run)
-        for ready in _one_behind(_prepare(_gather(task, outcome, writer, count), deriver, outcome)):
+    with task.writer(folder) as writer:
+        gathered = _gather(task, result, writer, on_read)
+        for derived in _one_behind(_derive(gathered, deriver, result)):
             try:
-                for batch in _batches(ready, outcome):
+                for batch in _batches(derived, result):
                     writer.write_batch(batch)
             except BatchError as error:
-                raise ConversionError(f"The steps from {ready.origin} on cannot be stored: {error}") from error
-        # Only the last file has this, so it vouches for all of them.
-        writer.describe(run={"converted_share": {"steps": outcome.steps, "bytes": total}})
-    outcome.repeats, outcome.echoes = deriver.repeats, deriver.echoes
-    return outcome
+                raise ConversionError(f"The steps from {derived.where} on cannot be stored: {error}") from error
+    result.repeats, result.echoes = deriver.repeats, deriver.echoes
+    return result
 
 
-def _gather(task: Task, outcome: TaskResult, writer: BulkWriter, advance: Callable[[int], None]) -> Iterator[Gathered]:
+def _gather(task: ConversionTask, result: TaskResult, writer: BulkWriter, advance: OnAdvance) -> Iterator[Gathered]:
+    """Join consecutive records of one series into batches, but never across input that was skipped."""
     gathered = None
     described: dict[Id, Any] = {}
     for file in task.files:
-        series = file.series
+        series = series_of(file)
         for record, size, where in read_source_records(
-            file, outcome.plan, outcome.problems, task.max_line_bytes, advance
+            file, result.plan, result.problems, task.max_line_bytes, advance
         ):
-            skipped = outcome.problems.lines + outcome.problems.files
+            skipped = result.problems.lines + result.problems.files
             is_next = gathered is not None and (gathered.series, gathered.skipped) == (series, skipped)
             if gathered is not None and not (is_next and gathered.accepts(record, size)):
                 yield gathered
@@ -117,8 +115,9 @@ def _gather(task: Task, outcome: TaskResult, writer: BulkWriter, advance: Callab
                 gathered = Gathered(str(where), series, None if record.env_steps is None else 0, skipped)
             gathered.add(record, size)
             if record.spaces and (spaces := dict.fromkeys(record.policies, record.spaces)) != described:
-                writer.describe(policies=(described := spaces))
-            del record
+                writer.describe(policies=spaces)
+                described = spaces
+            del record  # A record may be huge, so it is not held while the next is read.
             if gathered.size >= GATHER_BYTES:
                 yield gathered
                 gathered = None
@@ -126,23 +125,24 @@ def _gather(task: Task, outcome: TaskResult, writer: BulkWriter, advance: Callab
         yield gathered
 
 
-def _prepare(source: Iterator[Gathered], deriver: Deriver, outcome: TaskResult) -> Iterator[_Ready]:
+def _derive(source: Iterator[Gathered], deriver: Deriver, result: TaskResult) -> Iterator[_DerivedRows]:
+    """Add the columns that the source lacks, and widen the task's plan to hold all the rows."""
     while True:
         with _without_collection():
             if (gathered := next(source, None)) is None:
                 return
             policies = gathered.take()
-        set_env_t_aside(policies, outcome.plan)
+        set_env_t_aside(policies, result.plan)
         with_derived_t = deriver.complete(policies, gathered.series, gathered.skipped)
-        ready = _Ready(gathered.origin, gathered.env_steps, policies, with_derived_t)
-        _add_to_plan(ready, outcome.plan)
-        outcome.steps += sum(steps.rows for steps in policies.values())
-        yield ready
+        derived = _DerivedRows(gathered.origin, gathered.env_steps, policies, with_derived_t)
+        _add_to_plan(derived, result.plan)
+        result.steps += sum(steps.rows for steps in policies.values())
+        yield derived
 
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Parsed lines are many small lists, which have no cycles and are gone by the end of the block."""
+    """Pause the garbage collector. Parsed lines are many small lists without cycles, all gone when the block ends."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -152,65 +152,68 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _one_behind(source: Iterator[_Ready]) -> Iterator[_Ready]:
-    """Each batch once the next has been derived, which may complete its infos."""
+def _one_behind(source: Iterator[_DerivedRows]) -> Iterator[_DerivedRows]:
+    """Yield each item only once the next has been derived, which may complete its infos."""
     held = None
-    for ready in source:
+    for derived in source:
         if held is not None:
             yield held
-        held = ready
+        held = derived
     if held is not None:
         yield held
 
 
-def _add_to_plan(ready: _Ready, plan: TypePlan) -> None:
-    for policy_id, steps in ready.policies.items():
+def _add_to_plan(derived: _DerivedRows, plan: TypePlan) -> None:
+    for policy_id, steps in derived.policies.items():
         optional = []
-        if policy_id in ready.with_derived_t:
-            unknown = steps.leaves["t",] == UNKNOWN_T
-            optional = [("t",)] if unknown.any() else []
-            # Sequences are not cut apart to leave some of their steps without a `t`.
-            if optional and steps.per_sequence:
+        if policy_id in derived.with_derived_t and (steps.leaves["t",] == UNKNOWN_T).any():
+            if steps.per_sequence:  # Sequences are not cut apart to leave some of their steps without a `t`.
                 del steps.leaves["t",]
-                ready.with_derived_t.remove(policy_id)
-                optional = []
+                derived.with_derived_t.remove(policy_id)
+            else:
+                optional = [("t",)]
         plan.add(policy_id, {path: type_of(array, path) for path, array in steps.leaves.items()}, optional)
 
 
-def _batches(ready: _Ready, outcome: TaskResult) -> list[Batch]:
-    """Nothing once the plan has outgrown what was written. The rest is read only to finish it."""
-    plan = outcome.plan
-    if not outcome.fits(plan) or any(find_clash(plan.types[policy_id]) for policy_id in ready.policies):
-        outcome.written = None
-    if outcome.written is None or not ready.policies:
+def _batches(derived: _DerivedRows, result: TaskResult) -> list[Batch]:
+    """The batches to write. Once the plan has outgrown the files there are none, and reading only finishes the plan."""
+    plan = result.plan
+    if not result.fits(plan) or any(find_clash(plan.types[policy_id]) for policy_id in derived.policies):
+        result.written = None
+    if result.written is None or not derived.policies:
         return []
     parts: list[Part] = []
-    for policy_id, steps in ready.policies.items():
-        outcome.written[policy_id] = plan.schema(policy_id)
-        parts += _parts(policy_id, steps, plan, policy_id in ready.with_derived_t)
-    kind = "SampleBatch" if ready.env_steps is None and list(ready.policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
-    if len(parts) == len(ready.policies):
-        return [Batch(parts, kind, ready.env_steps)]
+    for policy_id, steps in derived.policies.items():
+        result.written[policy_id] = plan.schema(policy_id)
+        parts += _parts(policy_id, steps, plan, policy_id in derived.with_derived_t)
+    kind = (
+        "SampleBatch" if derived.env_steps is None and list(derived.policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
+    )
+    if len(parts) == len(derived.policies):
+        return [Batch(parts, kind, derived.env_steps)]
     return [Batch([part], kind) for part in parts]  # RLlib's batches hold each policy once.
 
 
 def _parts(policy_id: Id, steps: PolicyRows, plan: TypePlan, has_derived_t: bool) -> Iterator[Part]:
+    """A policy's rows in the plan's types, cut where they are too many and where `t` becomes known or unknown."""
     types = plan.types[policy_id]
     leaves = {path: steps.leaves[path] for path in types if path in steps.leaves}
     agents = leaves.pop(("agent_id",)).tolist() if _are_agent_ids(steps.leaves.get(("agent_id",))) else None
-    names = {path[0] for path in plan.optional[policy_id]} - {"agent_id"}
-    reserved = nest_paths({path: example_of(own) for path, own in types.items() if path[0] in names})
+    # Columns that only some rows have are reserved in every part, so that all files get one schema.
+    optional = {path[0] for path in plan.optional[policy_id]} - {"agent_id"}
+    reserved = nest_paths({path: example_of(leaf_type) for path, leaf_type in types.items() if path[0] in optional})
     cuts = {0, steps.rows}
     if not steps.per_sequence:
         size = sum(array.nbytes for array in leaves.values())
-        cuts.update(range(0, steps.rows, max(1, steps.rows * _MAX_BATCH_BYTES // max(1, size))))
+        rows_per_part = max(1, steps.rows * _MAX_BATCH_BYTES // max(1, size))
+        cuts.update(range(0, steps.rows, rows_per_part))
     unknown = steps.leaves["t",] == UNKNOWN_T if has_derived_t else np.zeros(1, bool)
     cuts.update((np.flatnonzero(unknown[1:] != unknown[:-1]) + 1).tolist())
     for start, stop in itertools.pairwise(sorted(cuts)):
-        own = {path: cast_to_type(rows[start:stop], types[path]) for path, rows in leaves.items()}
+        part_leaves = {path: cast_to_type(rows[start:stop], types[path]) for path, rows in leaves.items()}
         if has_derived_t and unknown[start]:
-            del own["t",]
-        yield Part(nest_paths(own), policy_id, agents and agents[start:stop], reserved=reserved)
+            del part_leaves["t",]
+        yield Part(nest_paths(part_leaves), policy_id, agents and agents[start:stop], reserved=reserved)
 
 
 def _are_agent_ids(array: Any) -> bool:

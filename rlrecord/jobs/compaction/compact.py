@@ -1,13 +1,14 @@
 """Merging datasets into large files with whole episodes together."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from rlrecord.building.draft import new_dataset
+from rlrecord.building.builder import DatasetBuilder, build_dataset
+from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan, warn_of_damage
 from rlrecord.dataset.tables.infos import expand
@@ -17,15 +18,27 @@ from rlrecord.errors import ConfigError, WriteError
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.jobs.compaction.file import write_file
 from rlrecord.jobs.compaction.plan import FilePlan, plan_compaction
-from rlrecord.storage.files import store
+from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike
 from rlrecord.storage.listing import Paths, parse_paths
 
-#: Like `map`, but it may give the results in any order.
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
+class Compaction(NamedTuple):
+    """What `compact` did.
 
-class Compacted(NamedTuple):
+    Attributes:
+        rows: The steps of the new dataset.
+        files_before: The sources' files and journals.
+        files: The files of the new dataset.
+        bytes_before: The size of the sources.
+        bytes: The size of the new dataset.
+
+    Example:
+        >>> done = rlrecord.compact("runs/demo", "merged")
+        >>> done.rows, done.files_before, done.files
+        (5, 1, 1)
+    """
+
     rows: int
     files_before: int
     files: int
@@ -34,76 +47,90 @@ class Compacted(NamedTuple):
 
 
 def compact(
-    sources: Paths,
-    dest: PathLike,
+    source: Paths,
+    destination: PathLike,
     *,
     storage_options: Mapping[str, Any] | None = None,
-    file_bytes: int = 256 * 2**20,
     typed_infos: bool = False,
+    file_bytes: int = 256 * 2**20,
     skip_damaged: bool = False,
-    mapper: Mapper = map,
-    on_file: Callable[[int], None] = lambda total: None,
-) -> Compacted:
-    """Write the steps of `sources`, which are not changed, as a new dataset.
+    ray: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+) -> Compaction:
+    """Merge recordings into a new dataset with large files and whole episodes together. It appears whole or not at all.
 
     Args:
+        source: A folder, a file, a glob or an fsspec URL, or a list of those. It is only read.
+        destination: A folder or a URL that does not exist yet, or is empty, outside the sources' datasets.
+        storage_options: For the file system of whichever of the two is a URL.
+        typed_infos: Add a Parquet column for each key of the infos, for SQL.
         file_bytes: About how much goes in a file, counted before compression.
-        on_file: Called after each file is written, with the number of files in all.
+        skip_damaged: Leave out what fails its checksum, with a warning.
+        ray: Write the files on the Ray cluster, a task for each.
+        progress: Called after each file with the files that are written, and the total.
+
+    Returns:
+        A `Compaction`, with the number of steps, and the files and bytes before and after.
+
+    Raises:
+        ConfigError: An argument is wrong, the destination is not empty, or the sources have no steps.
+        DamageError: A source fails a checksum, unless `skip_damaged` is set.
+
+    Example:
+        >>> rlrecord.compact("runs/demo", "merged", typed_infos=True).rows
+        5
+        >>> import pyarrow.parquet as pq
+        >>> pq.read_table("merged")["new_infos.won"].to_pylist()
+        [True, True, True, False, False]
     """
-    destination = Location.parse(dest, storage_options)
-    _check_apart(parse_paths(sources, storage_options), destination)
-    with new_dataset(dest, storage_options) as draft:
-        root = Location.parse(draft, storage_options)
-        scan = Scan.open(sources, storage_options, warn_of_damage if skip_damaged else None)
+    check_options(progress, typed_infos=typed_infos, skip_damaged=skip_damaged, ray=ray)
+    file_bytes = whole_number("file_bytes", file_bytes, 1)
+    target = Location.parse(destination, storage_options)
+    _check_apart(parse_paths(source, storage_options), target)
+    with build_dataset(destination, storage_options, choose_runner(ray, WriteError), progress) as builder:
+        scan = Scan.open(source, storage_options, warn_of_damage if skip_damaged else None)
+        files = {file.location for file in scan.sources}
         # A glob or a policy's folder does not name the datasets that it reaches into.
-        folders = {source.location.parent for source in scan.sources}
-        _check_apart([f.parent for f in folders if f.name.startswith((POLICY_PREFIX, JOURNAL_FOLDER))], destination)
+        folders = {file.parent for file in files if file.parent.name.startswith((POLICY_PREFIX, JOURNAL_FOLDER))}
+        _check_apart([folder.parent for folder in folders], target)
         if not scan.rows:
             raise ConfigError(f"{scan.name} has no steps, so there is nothing to compact.")
         plans = plan_compaction(index_trajectories(scan), file_bytes)
         if typed_infos:
-            plans = _with_typed_infos(plans, scan.chunks, mapper)
-        size = 0
-        for target, written in mapper(write_file, [(root, plan) for plan in plans]):
-            with store.writing(root):
-                if not store.exists(root / target):
-                    raise WriteError(
-                        "A file that another node wrote cannot be seen from this one. "
-                        "Choose a destination that all nodes share, such as an s3:// URL."
-                    )
-            size += written
-            on_file(len(plans))
-    files = len({source.location for source in scan.sources})
-    return Compacted(scan.rows, files, len(plans), sum(source.size for source in scan.sources), size)
+            plans = _with_typed_infos(plans, scan.chunks, builder)
+        size = builder.write_files(write_file, plans)
+    return Compaction(scan.rows, len(files), len(plans), sum(file.size for file in scan.sources), size)
 
 
-def _check_apart(sources: list[Location], dest: Location) -> None:
+def _check_apart(sources: list[Location], destination: Location) -> None:
     def real(location: Location) -> str:
         return (os.path.realpath(location.path) if location.is_local else str(location)).rstrip("/") + "/"
 
     for source in sources:
-        if real(dest).startswith(real(source)):
+        if real(destination).startswith(real(source)):
             raise ConfigError(
-                f"{dest} is inside {source}, which would then hold every step twice. Choose a folder outside it."
+                f"{destination} is inside {source}, which would then hold every step twice. Choose a folder outside it."
             )
 
 
-def _with_typed_infos(plans: list[FilePlan], chunks: list[Chunk], mapper: Mapper) -> list[FilePlan]:
-    """Every file of a policy gets the keys of all of them."""
-    found: dict[str, dict[str, list[list[Any]]]] = {}
-    for number, keys in sorted(mapper(_info_keys, list(enumerate(chunks))), key=lambda result: result[0]):
-        for name, samples in keys.items():
-            found.setdefault(str(chunks[number].policy_id), {}).setdefault(name, []).append(samples)
-    types = {policy: {name: common_type(own) for name, own in keys.items()} for policy, keys in found.items()}
+def _with_typed_infos(plans: list[FilePlan], chunks: list[Chunk], builder: DatasetBuilder) -> list[FilePlan]:
+    """The plans with a column for each key of the infos. Every file of a policy gets the keys of all of them."""
+    samples: dict[str, dict[str, list[list[Any]]]] = {}
+    for chunk, by_key in zip(chunks, builder.compute(_info_samples, chunks), strict=True):
+        for name, values in by_key.items():
+            samples.setdefault(str(chunk.policy_id), {}).setdefault(name, []).append(values)
+    policy_fields = {
+        policy: [pa.field(name, common_type(values)) for name, values in by_key.items()]
+        for policy, by_key in samples.items()
+    }
     typed = []
     for plan in plans:
+        fields = policy_fields.get(str(plan.footer.policy_id), [])
         # An info that was written as a dict of arrays has its columns already.
-        own = types.get(str(plan.footer.policy_id), {})
-        fields = [pa.field(name, kind) for name, kind in own.items() if name not in plan.footer.columns]
-        typed.append(replace(plan, info_fields=fields))
+        typed.append(replace(plan, info_fields=[field for field in fields if field.name not in plan.footer.columns]))
     return typed
 
 
-def _info_keys(numbered: tuple[int, Chunk]) -> tuple[int, dict[str, list[Any]]]:
-    number, chunk = numbered
-    return number, {name: witnesses(array) for name, array in expand(chunk, INFO_COLUMNS).items()}
+def _info_samples(chunk: Chunk) -> dict[str, list[Any]]:
+    """For each key of the chunk's infos, a few values that show which type it needs."""
+    return {name: witnesses(array) for name, array in expand(chunk, INFO_COLUMNS).items()}

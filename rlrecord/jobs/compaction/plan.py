@@ -25,9 +25,10 @@ from rlrecord.storage.file_plan import ROW_GROUP_BYTES
 from rlrecord.storage.files.location import policy_folder, segment_name
 from rlrecord.storage.parquet.limits import MAX_PARTS
 
-#: `entry` is an index into the parts of the chunk's row group. Pieces with the same `context` can share a part.
+#: One piece. `chunk`, `entry` (a part of that chunk), `actor` and `file_kind` are indices, `start` is a row of the
+#: chunk, and `position` counts the trajectory's steps before it. Pieces with the same `context` can share a part.
 PIECE = np.dtype(
-    [(name, np.int32) for name in ("chunk", "entry", "start", "rows", "context", "actor", "stream")]
+    [(name, np.int32) for name in ("chunk", "entry", "start", "rows", "context", "actor", "file_kind")]
     + [(name, np.int64) for name in ("episode", "trajectory", "position")]
     + [("is_rigid", bool)]
 )
@@ -40,8 +41,9 @@ class FilePlan:
     """All that is needed to write one file, in any process.
 
     Attributes:
-        pieces: In the order of the file's rows.
-        chunks: Those that the pieces name.
+        target: The file's path in the dataset.
+        pieces: An array of `PIECE`, in the order of the file's rows.
+        chunks: The chunks that the pieces come from, by their index.
         info_fields: Typed columns for the infos' keys.
     """
 
@@ -53,12 +55,13 @@ class FilePlan:
 
 
 def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
-    streams, stream_of_chunk = streams_of(index.chunks)
+    """A plan for each new file, which holds about `file_bytes` before compression."""
+    file_kinds, kind_of_chunk = streams_of(index.chunks)
     contexts: dict[Any, int] = {}
-    pieces = np.concatenate([_cut(index, number, contexts) for number in range(len(index.chunks))])
-    pieces["stream"] = stream_of_chunk[pieces["chunk"]]
-    pieces["episode"] = _episodes(index)[pieces["trajectory"]]
-    pieces = pieces[np.lexsort([pieces[key] for key in ("position", "trajectory", "episode", "stream")])]
+    pieces = np.concatenate([_pieces_of(index, number, contexts) for number in range(len(index.chunks))])
+    pieces["file_kind"] = kind_of_chunk[pieces["chunk"]]
+    pieces["episode"] = _episode_numbers(index)[pieces["trajectory"]]
+    pieces = pieces[np.lexsort([pieces[key] for key in ("position", "trajectory", "episode", "file_kind")])]
 
     # Agents are stored as text, so a part cannot tell 1 from "1".
     is_numbered = np.array([type(actor.agent_id) is int for actor in index.actors])[pieces["actor"]]
@@ -66,15 +69,15 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
     begins_part = changes(pieces["context"], is_numbered, rigid_number)
     sizes = np.array(list(map(_row_bytes, index.chunks)))[pieces["chunk"]] * pieces["rows"]
     planner = _Planner(index)
-    for start, stop in _spans(changes(pieces["stream"])):
-        own = slice(start, stop)
-        begins_episode = changes(pieces["episode"][own])
-        begins_file = _breaks(sizes[own], begins_episode, file_bytes)
-        begins_file |= _breaks(begins_part[own], begins_episode, MAX_PARTS // 2)
+    for start, stop in _spans(changes(pieces["file_kind"])):
+        file_kind, of_kind = file_kinds[pieces["file_kind"][start]], slice(start, stop)
+        begins_episode = changes(pieces["episode"][of_kind])
+        begins_file = _breaks(sizes[of_kind], begins_episode, file_bytes)
+        begins_file |= _breaks(begins_part[of_kind], begins_episode, MAX_PARTS // 2)
         for first, last in _spans(begins_file):
             file = slice(start + first, start + last)
             begins_group = _breaks(sizes[file], changes(pieces["episode"][file]), ROW_GROUP_BYTES)
-            planner.add(streams[pieces["stream"][start]], pieces[file], begins_group, begins_part[file] | begins_group)
+            planner.add(file_kind, pieces[file], begins_group, begins_part[file] | begins_group)
     return planner.plans
 
 
@@ -88,7 +91,8 @@ class _Planner:
         self._clock = time.time_ns() // 1000
         self._batch_ids = itertools.count()
 
-    def add(self, stream: FileKind, pieces: Array, begins_group: Array, begins_part: Array) -> None:
+    def add(self, kind: FileKind, pieces: Array, begins_group: Array, begins_part: Array) -> None:
+        """Plan the next file. The masks say which of its pieces begin a row group, and which a part."""
         layouts: dict[Layout, int] = {}
         groups: list[list[PartEntry]] = []
         for start, stop in _spans(begins_part):
@@ -96,30 +100,30 @@ class _Planner:
                 groups.append([])
             groups[-1].append(self._entry(pieces[start:stop], layouts))
         segment = segment_name(self._clock, self._writer_id, len(self.plans))
-        run = stream.run | {"compacted": True}
-        footer = Footer(
-            self._writer_id, segment, stream.policy_id, run, stream.policy, stream.columns, list(layouts), groups
-        )
+        run = kind.run | {"compacted": True}
+        footer = Footer(self._writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
         chunks = {number: self._index.chunks[number] for number in np.unique(pieces["chunk"]).tolist()}
-        self.plans.append(FilePlan(f"{policy_folder(stream.policy_id)}/{segment}.parquet", footer, pieces, chunks))
+        self.plans.append(FilePlan(f"{policy_folder(kind.policy_id)}/{segment}.parquet", footer, pieces, chunks))
 
     def _entry(self, pieces: Array, layouts: dict[Layout, int]) -> PartEntry:
+        """The footer's entry for the part that these pieces become. Its layout is added to the file's `layouts`."""
         first = pieces[0]
         chunk = self._index.chunks[first["chunk"]]
-        old: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
+        original: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
         actors = (self._index.actors[actor] for actor in dict.fromkeys(pieces["actor"].tolist()))
-        return old._replace(
+        return original._replace(
             batch_id=next(self._batch_ids),
             position=0,
             parts=1,
-            layout=layouts.setdefault(chunk.footer.layouts[old.layout], len(layouts)),
+            layout=layouts.setdefault(chunk.footer.layouts[original.layout], len(layouts)),
             rows=int(pieces["rows"].sum()),
-            env_steps=old.env_steps if first["is_rigid"] and old.parts == 1 else None,
-            agents=old.agents if first["is_rigid"] else list(dict.fromkeys(actor.agent_id for actor in actors)),
+            env_steps=original.env_steps if first["is_rigid"] and original.parts == 1 else None,
+            agents=original.agents if first["is_rigid"] else list(dict.fromkeys(actor.agent_id for actor in actors)),
         )
 
 
-def _cut(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
+def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
+    """Cut a chunk into pieces. `contexts` numbers each layout and context that a chunk has had so far."""
     chunk = index.chunks[number]
     footer, entries = chunk.footer, chunk.footer.row_groups[chunk.group]
     ends = np.cumsum([entry.rows for entry in entries])
@@ -129,10 +133,10 @@ def _cut(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
     starts = np.union1d(fragment_starts, part_starts[part_starts < ends])
     part = np.searchsorted(ends, starts, "right")
 
-    # What these keep beside their rows describes the part as a whole.
-    whole = [any(leaf.form.padded or leaf.form.per == "part" for leaf in layout.leaves) for layout in footer.layouts]
+    # Padded parts, a learner's draws and episode objects keep something beside their rows that describes the whole.
+    is_whole = [any(leaf.form.padded or leaf.form.per == "part" for leaf in layout.leaves) for layout in footer.layouts]
     are_draws = footer.origin.batches_are_draws
-    is_rigid = np.array([are_draws or whole[entry.layout] or entry.kind.endswith("Episode") for entry in entries])
+    is_rigid = np.array([are_draws or is_whole[entry.layout] or entry.kind.endswith("Episode") for entry in entries])
     if "seq_lens" in footer.columns:  # A sequence that runs over the end of a trajectory cannot be cut there.
         begins_sequence = chunk.arrow(["seq_lens"])["seq_lens"].is_valid().to_numpy(zero_copy_only=False)
         is_rigid[part[begins_sequence[part_starts[part]] & ~begins_sequence[starts]]] = True
@@ -152,7 +156,7 @@ def _cut(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
     return pieces
 
 
-def _episodes(index: Trajectories) -> Array:
+def _episode_numbers(index: Trajectories) -> Array:
     """For each trajectory, a number that those of its episode share, and that grows with their place in the scan."""
     episode = episode_codes(index.fragments)[index.first].astype(np.int64)
     episode = np.where(episode < 0, -1 - np.arange(len(index)), episode)
@@ -170,12 +174,13 @@ def _episodes(index: Trajectories) -> Array:
 
 
 def _row_bytes(chunk: Chunk) -> int:
+    """About what one of the chunk's rows takes before compression."""
     fixed = sum(column.row_bytes for column in chunk.footer.columns.values() if column.per == "step")
     return _CONTEXT_BYTES + max(fixed, chunk.source.group_bytes(chunk.group) // chunk.rows)
 
 
 def _breaks(sizes: Array, begins_episode: Array, limit: int) -> Array:
-    """Which pieces begin a new share of about `limit`. Only an episode that is larger than that is divided."""
+    """Which pieces begin a new file or row group of about `limit`. Only a larger episode is divided."""
     before = np.cumsum(sizes, dtype=np.int64) - sizes
     episode = np.cumsum(begins_episode) - 1
     episode_starts = before[begins_episode]
@@ -184,4 +189,5 @@ def _breaks(sizes: Array, begins_episode: Array, limit: int) -> Array:
 
 
 def _spans(begins: Array) -> list[tuple[int, int]]:
+    """The start and stop of each run of elements that a true one begins."""
     return list(itertools.pairwise([*np.flatnonzero(begins).tolist(), len(begins)]))

@@ -1,0 +1,123 @@
+"""The one way to make a new dataset: tasks write files into a draft, which then becomes the destination."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, NamedTuple
+
+from rlrecord.building.draft import attempt_folder, files_in, new_draft
+from rlrecord.building.tasks import OnAdvance, OnProgress, ProgressCounter, R, T, TaskRunner
+from rlrecord.errors import WriteError
+from rlrecord.storage.files import store
+from rlrecord.storage.files.location import Location, PathLike
+
+_SHARE_IT = "Choose a destination that all nodes share, such as an s3:// URL."
+
+
+class Attempt(NamedTuple, Generic[R]):
+    """One run of a task: the folder in the draft that holds its files, and what the task returned."""
+
+    folder: Location
+    result: R
+
+
+class DatasetBuilder:
+    """Runs the tasks that fill one draft, and reports their progress. `build_dataset` makes it.
+
+    A job that knows its files beforehand uses `write_files`. One that learns only by writing what the files will be,
+    or whether they are right, uses `attempt` and then `keep`. Every method gives its results in the tasks' order.
+    """
+
+    def __init__(self, draft: Location, runner: TaskRunner, progress: OnProgress | None) -> None:
+        self.runner = runner
+        self._draft = draft
+        self._progress = ProgressCounter(progress)
+
+    def compute(self, work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
+        """Run tasks that write nothing, and do not count as progress."""
+        return self._run(partial(_without_advance, work), tasks, [0] * len(tasks))
+
+    def write_files(self, write: Callable[[tuple[Location, T]], tuple[str, int]], plans: Sequence[T]) -> int:
+        """Write a file for each plan, and return their bytes. Progress is counted in files.
+
+        Args:
+            write: Given the draft and a plan, writes a file and returns its path in the draft and its size. Run
+                again, it must write the same file. So the file needs no folder of its own to be moved out of, which
+                on an object store would be a copy.
+        """
+
+        def check_seen(written: tuple[str, int]) -> None:
+            path, _ = written
+            with store.writing(self._draft):
+                if not store.exists(self._draft / path):
+                    raise WriteError(f"A file that another node wrote cannot be seen from this one. {_SHARE_IT}")
+
+        tasks = [(self._draft, plan) for plan in plans]
+        files = self._run(partial(_without_advance, write), tasks, [1] * len(tasks), check_seen)
+        return sum(size for _, size in files)
+
+    def attempt(
+        self, write: Callable[[T, Location, OnAdvance], R], tasks: Sequence[T], sizes: Sequence[int]
+    ) -> list[Attempt[R]]:
+        """Run tasks that each write into a new folder. Their files are dropped unless given to `keep`.
+
+        Args:
+            write: Is given a task, its folder, and a function that it may tell of its progress.
+            sizes: How much work each task is, such as the bytes that it reads. They add to the progress's total.
+        """
+        return self._run(partial(_in_new_folder, write, self._draft), tasks, sizes)
+
+    def keep(self, attempt: Attempt[Any]) -> None:
+        """Make an attempt's files part of the dataset."""
+        folder = attempt.folder
+        with store.writing(self._draft):
+            if folder.is_local and not store.exists(folder):
+                raise WriteError(
+                    f"{folder} was written on another machine and cannot be seen from this one. {_SHARE_IT}"
+                )
+            for path in files_in(folder):
+                store.move(folder / path, self._draft / path)
+
+    def _run(
+        self,
+        work: Callable[[T, OnAdvance], R],
+        tasks: Sequence[T],
+        sizes: Sequence[int],
+        check: Callable[[R], None] = lambda result: None,
+    ) -> list[R]:
+        results: dict[int, R] = {}
+        finished = self._progress.done
+        self._progress.total += sum(sizes)
+
+        def on_result(number: int, result: R) -> None:
+            nonlocal finished
+            check(result)
+            results[number] = result
+            finished += sizes[number]
+            # A task that ran elsewhere, or said nothing of its progress, counts once it has finished.
+            if finished > self._progress.done:
+                self._progress.advance(finished - self._progress.done)
+
+        self.runner.run(work, tasks, self._progress.advance, on_result)
+        return [results[number] for number in range(len(tasks))]
+
+
+@contextlib.contextmanager
+def build_dataset(
+    destination: PathLike, storage_options: Mapping[str, Any] | None, runner: TaskRunner, progress: OnProgress | None
+) -> Iterator[DatasetBuilder]:
+    """What the builder writes and keeps becomes `destination` if the block succeeds. Otherwise nothing is left."""
+    with new_draft(Location.parse(destination, storage_options)) as draft:
+        yield DatasetBuilder(draft, runner, progress)
+
+
+def _without_advance(work: Callable[[T], R], task: T, advance: OnAdvance) -> R:
+    return work(task)
+
+
+def _in_new_folder(
+    write: Callable[[T, Location, OnAdvance], R], draft: Location, task: T, advance: OnAdvance
+) -> Attempt[R]:
+    # The folder is chosen where the task runs, so that a task that Ray runs again does not add to its earlier files.
+    folder = attempt_folder(draft)
+    return Attempt(folder, write(task, folder, advance))

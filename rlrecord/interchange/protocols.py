@@ -1,0 +1,80 @@
+"""What a format in the tables of `formats.py` has to offer, and what it is given."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO
+
+from rlrecord.building.builder import Attempt, DatasetBuilder
+from rlrecord.building.bulk_writer import BulkWriter
+from rlrecord.building.tasks import OnAdvance
+from rlrecord.interchange.files import SourceFile
+from rlrecord.storage.files.location import Location, PathLike
+
+if TYPE_CHECKING:
+    from rlrecord.dataset.scan import Scan
+    from rlrecord.dataset.tables.blocks import ValueBlock
+
+
+class ConversionTask(NamedTuple):
+    """Files to convert, with the options of `convert`: the whole source, or the files that one process reads."""
+
+    files: list[SourceFile]
+    #: What each footer says of the conversion.
+    run: dict[str, Any]
+    skip_bad: bool
+    infos_with: str | None
+    tuples: list[str]
+    max_line_bytes: int
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @contextlib.contextmanager
+    def writer(self, folder: Location) -> Iterator[BulkWriter]:
+        """A writer for this task's steps, whose footers let a later `convert` see that it has been done."""
+        with BulkWriter(folder) as writer:
+            writer.describe(run=self.run)
+            yield writer
+            # Only the last file has this, so it vouches for all of them.
+            writer.describe(run={"converted_share": {"steps": writer.steps, "bytes": self.size}})
+
+
+class Converted(NamedTuple):
+    """What a source format made of its files. The counts are as in `Conversion`."""
+
+    #: Those whose files make up the dataset.
+    attempts: Sequence[Attempt[Any]]
+    steps: int
+    #: Each becomes a warning once the dataset has appeared.
+    notices: Sequence[str] = ()
+    #: The first input that was left out, and why. It explains a source without steps.
+    first_problem: str = ""
+    skipped_lines: int = 0
+    skipped_files: int = 0
+    cut_short: int = 0
+
+
+class SourceFormat(Protocol):
+    """A module that converts one kind of source. It is imported for any source, so it imports its libraries late."""
+
+    def recognises(self, source: Location) -> bool:
+        """Whether a path that the user gave, which may be a glob or not exist, is of this format."""
+
+    def source_files(self, sources: list[Location], destination: Location) -> list[SourceFile]:
+        """Every file that the dataset depends on, in a fixed order, as `finding.find_files` gives them."""
+
+    def convert_files(self, whole: ConversionTask, builder: DatasetBuilder) -> Converted:
+        """Write the steps by `builder.attempt`, in tasks that divide the files and each use their own `writer`."""
+
+
+class WriteRows(Protocol):
+    def __call__(self, file: TextIO, names: Sequence[str], blocks: Iterable["ValueBlock"], *, escape: bool) -> None:
+        """Write the rows of `blocks`, whose columns are `names`. With `escape`, the text may reach a terminal."""
+
+
+class WriteDataset(Protocol):
+    def __call__(
+        self, scan: "Scan", destination: PathLike, *, storage_options: Mapping[str, Any] | None, advance: OnAdvance
+    ) -> object:
+        """Write the selected steps, leaving nothing after a failure, and tell `advance` of each further number."""

@@ -1,0 +1,127 @@
+"""RLlib's own files as a `SourceFormat`. They declare no types, so they are read until all tasks agree on them."""
+
+from functools import partial
+
+from rlrecord.building.builder import Attempt, DatasetBuilder
+from rlrecord.common.text import count
+from rlrecord.errors import ConversionError
+from rlrecord.interchange.copies import without_copies
+from rlrecord.interchange.files import RLLIB_FILES, SourceFile
+from rlrecord.interchange.finding import find_files
+from rlrecord.interchange.protocols import ConversionTask, Converted
+from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
+from rlrecord.interchange.rllib_files.columns.nesting import find_clash, show_path
+from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.parsing.problems import Problems
+from rlrecord.interchange.rllib_files.parsing.records import NUMERIC
+from rlrecord.interchange.rllib_files.series import by_series, divide
+from rlrecord.interchange.rllib_files.task import TaskResult, run_task
+from rlrecord.storage.files.location import Location
+
+#: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
+_MAX_ATTEMPTS = 4
+#: In the files of one env, these columns have one shape and type, and so are of none of the uneven kinds.
+_EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
+_UNEVEN_KINDS = ("ragged", "json")
+
+
+def recognises(source: Location) -> bool:
+    return True
+
+
+def source_files(sources: list[Location], destination: Location) -> list[SourceFile]:
+    """The files to read, a series at a time."""
+    files = find_files(sources, destination, RLLIB_FILES)
+    return without_copies([file for series in by_series(files) for file in series])
+
+
+def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
+    plan, attempts = _attempt_until_types_agree(whole, builder)
+    results = [attempt.result for attempt in attempts]
+    problems = Problems(whole.skip_bad)
+    for result in results:
+        problems.add(result.problems)
+    steps = sum(result.steps for result in results)
+    if 0 < steps < problems.unlike_steps:
+        raise ConversionError(
+            f"Most steps are nested unlike the first ones, starting with {problems.first_unlike}. Nothing was "
+            "written. Mend or remove the first ones, or convert the files of each env apart."
+        )
+    causes = [*problems.examples, *(f"{where}: it is cut short" for where in problems.cut_short)]
+    notices, first_problem = _notices(problems, plan, results), causes[0] if causes else ""
+    return Converted(attempts, steps, notices, first_problem, problems.lines, problems.files, len(problems.cut_short))
+
+
+def _attempt_until_types_agree(
+    whole: ConversionTask, builder: DatasetBuilder
+) -> tuple[TypePlan, list[Attempt[TaskResult]]]:
+    """Each task writes with the types that it has seen so far, and is run again if others prove them wrong."""
+    cpus = builder.runner.count_cpus()
+    task_files = divide(whole.files, cpus, whole.max_line_bytes) if cpus else [whole.files]
+    plan, todo = TypePlan(Tuples(whole.tuples)), list(range(len(task_files)))
+    attempts: dict[int, Attempt[TaskResult]] = {}
+    for _ in range(_MAX_ATTEMPTS):
+        tasks = [whole._replace(files=task_files[number]) for number in todo]
+        latest = builder.attempt(partial(run_task, plan), tasks, [task.size for task in tasks])
+        attempts.update(zip(todo, latest, strict=True))
+        plan = TypePlan()
+        for attempt in attempts.values():
+            plan.merge(attempt.result.plan)
+        # Steps that have to be counted cannot be divided within a series.
+        was_cut = cpus is not None and plan.takes_turns and task_files != by_series(whole.files)
+        if plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
+            # The types were learned from rows that were really columns, or from the wrong `t`.
+            plan = TypePlan(plan.tuples.without_guesses(), takes_turns=plan.takes_turns)
+            task_files = by_series(whole.files) if was_cut else task_files
+            todo, attempts = list(range(len(task_files))), {}
+        else:
+            _check_nesting(plan)
+            todo = [number for number, attempt in attempts.items() if not attempt.result.fits(plan)]
+        if not todo:
+            return plan, list(attempts.values())
+    raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _check_nesting(plan: TypePlan) -> None:
+    for policy_id, types in plan.types.items():
+        if clash := find_clash(types):
+            raise ConversionError(
+                f"{show_path(clash)} of policy {policy_id!r} is nested in one way in some steps and in another way in "
+                "others, so they cannot share columns. Convert the files of each env apart."
+            )
+
+
+def _notices(problems: Problems, plan: TypePlan, results: list[TaskResult]) -> list[str]:
+    """What the user should know of a conversion that succeeded."""
+    notices = []
+    if cut := problems.cut_short:
+        listed = "; ".join(cut[:3]) + (f"; and {len(cut) - 3} more" if len(cut) > 3 else "")
+        notices.append(f"Skipped {count(len(cut), 'last line')} cut short, as when a writer crashes: {listed}.")
+    if problems.lines or problems.files:
+        counts = {"bad line": problems.lines, "damaged file": problems.files}
+        skipped = " and ".join(count(number, noun) for noun, number in counts.items() if number)
+        notices.append(f"Skipped {skipped}, starting with {'; '.join(problems.examples)}.")
+    if echoes := sum(result.echoes for result in results):
+        notices.append(
+            f"The source repeats {count(echoes, 'step')} of agents that had finished, as RLlib does while their "
+            "episode goes on. Every copy was kept, and summary() lists each as a trajectory."
+        )
+    if repeats := sum(result.repeats for result in results):
+        notices.append(
+            f"The source starts an episode that it already holds {count(repeats, 'time')}, as RLlib's recorder does "
+            "unless output_max_rows_per_file is set. Every copy was kept."
+        )
+    if names := plan.tuples.in_doubt():
+        options = " ".join(f"--tuple {name}" for name in names)
+        notices.append(
+            f"In every line, {' and '.join(names)} could be a row for each step or a column for each part of a Tuple "
+            f"space. Rows were assumed. For a Tuple, convert again with {options} (tuples=...)."
+        )
+    for policy_id, types in plan.types.items():
+        uneven = [path for path, leaf_type in types.items() if leaf_type.kind in _UNEVEN_KINDS]
+        if odd := [show_path(path) for path in uneven if path[0] in _EVEN_COLUMNS]:
+            notices.append(
+                f"The steps of policy {policy_id!r} differ in the shape or type of {', '.join(odd)}. Every value "
+                "was kept, but if the files come from different envs, convert them apart."
+            )
+    return notices

@@ -1,0 +1,26 @@
+"""The options that the jobs share."""
+
+from typing import Any
+
+import numpy as np
+
+from rlrecord.building.tasks import LocalRunner, TaskRunner
+from rlrecord.errors import ConfigError, RLRecordError
+
+
+def check_options(progress: Any, **flags: Any) -> None:
+    """Refuse a `progress` that cannot be called, and flags such as `force="no"`, which would count as true."""
+    if progress is not None and not callable(progress):
+        raise ConfigError(f"progress is {progress!r}; expected a function of the work done and the total, or None.")
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise ConfigError(f"{name} is {value!r}; expected True or False.")
+
+
+def choose_runner(ray: bool, failure: type[RLRecordError]) -> TaskRunner:
+    """Ray is imported only if it is asked for. `failure` is the error that the job raises if Ray fails it."""
+    if not ray:
+        return LocalRunner()
+    from rlrecord.ray_data.tasks import RayRunner
+
+    return RayRunner(failure)
