@@ -463,7 +463,9 @@ def test_evaluating_by_hand_on_the_training_runner(stack, run, log):
 
 
 def test_steps_before_an_env_fails_are_stored(run, log):
-    train(tiny("new", Walk, log, steps=8, envs=2, fail_at=7).fault_tolerance(restart_failed_sub_environments=True), run)
+    # Were the second sub-env to fail first, the first one's part of that vector step would never reach the runner.
+    config = tiny("new", Walk, log, steps=8, envs=2, fail_at=7, in_step=True)
+    train(config.fault_tolerance(restart_failed_sub_environments=True), run)
     assert len(assert_true_to_log(run, log)) > 16
 
 

@@ -51,7 +51,7 @@ class Walk(_Logging, gym.Env):
 
     It hands out one info dict, changed in place. Options: `continuous` actions in [0, 10]; `nested`
     observations, `"tuple"` or `"dict"`; `quiet` for an info on the last step only; `fail_at`, the step of
-    its life on which it raises.
+    its life on which it raises; `in_step`, so that all sub-envs begin with an episode of the same length.
     """
 
     def __init__(self, config=None):
@@ -62,7 +62,7 @@ class Walk(_Logging, gym.Env):
             "tuple": spaces.Tuple((OBSERVATION_SPACE, spaces.Discrete(2))),
             "dict": spaces.Dict({"a": OBSERVATION_SPACE, "b": spaces.Discrete(2)}),
         }[self.config.get("nested")]
-        self.info, self.episodes, self.steps = {}, int(self.random.integers(3)), 0
+        self.info, self.episodes, self.steps = {}, 0 if self.config.get("in_step") else int(self.random.integers(3)), 0
 
     def reset(self, *, seed=None, options=None):
         self.begin_episode()
