@@ -1,6 +1,6 @@
 """The JSON under a file's `rlrecord` footer key."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class PartEntry(NamedTuple):
 
 @dataclass(frozen=True)
 class Footer:
-    """Describes one file.
+    """Describes one file: its run, its columns, and the parts in each of its row groups.
 
     Attributes:
         segment: The name of the journal that the file was sealed from.
@@ -60,6 +60,7 @@ class Footer:
 
     @property
     def origin(self) -> Origin:
+        """What follows from where the rows came from."""
         return ORIGINS.get(str(self.run.get("source")), Origin())
 
     @property
@@ -77,6 +78,7 @@ class Footer:
 
     @cached_property
     def group_iterations(self) -> list[frozenset[int | None]]:
+        """For each row group, the iterations that its rows belong to."""
         return [frozenset(part.iteration for part in group if part.rows) for group in self.row_groups]
 
     def to_json(self) -> dict[str, Any]:
@@ -87,7 +89,7 @@ class Footer:
             "policy_id": self.policy_id,
             "run": self.run,
             "policy": self.policy,
-            "columns": [column.to_json() for column in self.columns.values()],
+            "columns": list(map(asdict, self.columns.values())),
             "layouts": [orjson.Fragment(layout.text) for layout in self.layouts],
             "row_groups": [list(map(tuple, group)) for group in self.row_groups],
         }
@@ -107,6 +109,7 @@ class Footer:
 
 
 def check_version(document: Any, file: str) -> None:
+    """Raises unless this release reads the version that a footer or a journal's description states."""
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise damaged(file, "it states no format version")

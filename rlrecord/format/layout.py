@@ -50,8 +50,13 @@ class Form(NamedTuple):
         return parse_dtype(self.dtype).itemsize * math.prod(self.shape)
 
     @property
+    def is_array(self) -> bool:
+        """Whether the rows are one array of plain values."""
+        return self.kind == "array"
+
+    @property
     def is_wide(self) -> bool:
-        return self.kind == "array" and self.row_bytes >= WIDE_BYTES
+        return self.is_array and self.row_bytes >= WIDE_BYTES
 
 
 #: A tree, and the form of each of its leaves.
@@ -61,6 +66,8 @@ NOTHING: Outline = (("dict", ()), ())
 
 @dataclass(frozen=True)
 class Leaf:
+    """One array or list in a part's nested columns, with the name of the column that stores it."""
+
     name: str
     path: KeyPath
     #: The container that each key of the path after the first is looked up in.
@@ -71,27 +78,26 @@ class Leaf:
 
 
 class Layout:
-    """Build with `layout_of` or `parse_layout`, which return the same object for the same layout."""
+    """A part's nesting and leaves, with what writing and reading need to know of them worked out once.
+
+    Build it with `layout_of` or `parse_layout`, which return the same object for the same layout.
+    """
 
     def __init__(self, policy_id: Id, tree: Tree, forms: Sequence[Form], reserved: Outline) -> None:
         self.policy_id = policy_id
         self.tree = tree
         self.leaves = _name_leaves(tree, forms)
         self.reserved = _name_leaves(*reserved)
-        self.index = {leaf.name: number for number, leaf in enumerate(self.leaves)}
-        arrays = {i: leaf.form for i, leaf in enumerate(self.leaves) if leaf.form.kind in ("array", "ragged")}
-        #: For each leaf, whether its array is journalled as it is.
-        self.is_raw = [
-            leaf.form.kind == "array" and not leaf.follows and leaf.form.per != "part" for leaf in self.leaves
-        ]
-        #: The leaves that are kept with the extras.
+        self.index = {leaf.name: i for i, leaf in enumerate(self.leaves)}
+        #: The index of each leaf that has a column. The others, `per_part`, are kept with the extras.
+        self.stored_index = {leaf.name: i for i, leaf in enumerate(self.leaves) if leaf.form.per != "part"}
         self.per_part = [i for i, leaf in enumerate(self.leaves) if leaf.form.per == "part"]
+        dtypes = {i: parse_dtype(form.dtype) for i, form in enumerate(forms) if form.kind in ("array", "ragged")}
         #: The wide leaves of single bytes, which compress well.
-        self.images = [i for i, form in arrays.items() if form.is_wide and parse_dtype(form.dtype).itemsize == 1]
+        self.images = [i for i, dtype in dtypes.items() if forms[i].is_wide and dtype.itemsize == 1]
         #: Whether every array has a dtype that Python's buffer protocol knows.
         self.has_plain_dtypes = all(
-            parse_dtype(form.dtype).char in "?bBhHiIlLqQefd" and not is_small_float(parse_dtype(form.dtype))
-            for form in arrays.values()
+            dtype.char in "?bBhHiIlLqQefd" and not is_small_float(dtype) for dtype in dtypes.values()
         )
         document = {
             "policy_id": policy_id,
@@ -131,6 +137,7 @@ def is_side_column(name: str) -> bool:
 
 
 def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
+    """The leaves of a tree, each with a column name that is free."""
     leaves: list[Leaf] = []
     names: dict[KeyPath, str] = {}
     places = list(_walk(tree, (), ()))
@@ -146,13 +153,14 @@ def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
         names[path] = name
     form_at = {path: form for (path, _), form in zip(places, forms, strict=True)}
     for path, nesting in places:
-        form, source = form_at[path], ("obs", *path[1:])
-        follows = path[0] == "new_obs" and form.is_wide and form.per == "step" and form_at.get(source) == form
-        leaves.append(Leaf(names[path], path, nesting[1:], form, names[source] if follows else None))
+        form, obs_path = form_at[path], ("obs", *path[1:])
+        follows = path[0] == "new_obs" and form.is_wide and form.per == "step" and form_at.get(obs_path) == form
+        leaves.append(Leaf(names[path], path, nesting[1:], form, names[obs_path] if follows else None))
     return tuple(leaves)
 
 
 def _walk(tree: Tree, path: KeyPath, nesting: tuple[str, ...]) -> Iterator[tuple[KeyPath, tuple[str, ...]]]:
+    """Each leaf's path, and the container that each key of it is looked up in."""
     if type(tree) is int:
         yield path, nesting
     else:
@@ -170,6 +178,7 @@ def _nest(tree: Tree, leaves: Sequence[Any]) -> Any:
 
 
 def _frozen(node: Any) -> Any:
+    """Parsed JSON with tuples for lists, so that it can be a cache's key."""
     return tuple(map(_frozen, node)) if type(node) is list else node
 
 
@@ -180,5 +189,5 @@ def _leaf_to_json(leaf: Leaf) -> dict[str, Any]:
 
 
 def _outline_from_json(document: dict[str, Any]) -> Outline:
-    fields = ({key: _frozen(value) for key, value in leaf.items() if key != "name"} for leaf in document["leaves"])
-    return _frozen(document["tree"]), tuple(Form(**own) for own in fields)
+    forms = ({key: _frozen(value) for key, value in leaf.items() if key != "name"} for leaf in document["leaves"])
+    return _frozen(document["tree"]), tuple(Form(**fields) for fields in forms)

@@ -1,19 +1,22 @@
 """Which files and row groups the parts of one segment go to, and under which columns."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.format.columns import Column, columns_of, merge_columns
+from rlrecord.common.arrays import Array
+from rlrecord.format.columns import Column, are_exact_as_floats, columns_of, merge_columns
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
 from rlrecord.storage.files.location import policy_folder
 
-#: Of values before compression, as are the sizes below.
+#: The sizes here count values before compression.
 MAX_FILE_BYTES = 64 * 2**20
 ROW_GROUP_BYTES = 8 * 2**20
 # Images fill a row group in so few rows that its fixed costs would outweigh them.
@@ -26,9 +29,9 @@ KnownColumns = Mapping[str, Mapping[str, Column]]
 
 
 class Slot(NamedTuple):
-    """One part, without its values."""
+    """One part as files are planned: all that is known of it without loading its values."""
 
-    #: With 0 for its layout's index.
+    #: Its entry in the footer, with 0 for its layout's index.
     entry: PartEntry
     layout: Layout
     #: Its bytes, uncompressed.
@@ -37,10 +40,13 @@ class Slot(NamedTuple):
     holder: Any
 
 
+#: Gives the values of these parts, in order.
 Load = Callable[[list[Slot]], Iterable[EncodedPart]]
 
 
 class PlannedFile(NamedTuple):
+    """One file that a segment will become, with the parts of each of its row groups."""
+
     #: Its path inside the dataset.
     target: str
     footer: Footer
@@ -59,69 +65,66 @@ def plan_files(
 
     Args:
         description: The writer, and what it knew of the run and the policies.
-        newest_apart: So many of the last iterations each begin a row group.
+        known: The columns that each policy's first file keeps, if it can, so that the schema stays the same.
+        newest_apart: How many of the newest iterations get their own row group, so that reading one skips the rest.
     """
     by_policy: dict[Any, list[Slot]] = {}
-    for slot in slots:
-        if slot.entry.rows:
-            by_policy.setdefault(slot.layout.policy_id, []).append(slot)
+    for part in slots:
+        if part.entry.rows:
+            by_policy.setdefault(part.layout.policy_id, []).append(part)
     plans = [
-        (policy_id, *plan)
-        for policy_id, own in by_policy.items()
-        for plan in _by_columns(own, load, known.get(policy_folder(policy_id)))
+        (policy_id, columns, file_parts)
+        for policy_id, parts in by_policy.items()
+        for columns, file_parts in _split_by_columns(parts, load, known.get(policy_folder(policy_id)))
     ]
     # Parts without rows need no column, so the first file lists them all, whatever their policy.
-    empty = [slot for slot in slots if not slot.entry.rows]
+    empty = [part for part in slots if not part.entry.rows]
     if empty and not plans:
         layout = empty[0].layout
         plans = [(layout.policy_id, dict(known.get(policy_folder(layout.policy_id)) or columns_of(layout)), [])]
     files: list[PlannedFile] = []
     counts: dict[str, int] = {}
-    for policy_id, columns, own in plans:
+    for policy_id, columns, parts in plans:
         folder = policy_folder(policy_id)
         # Some file systems take two folders that differ in case for one.
         count = counts[folder.lower()] = counts.get(folder.lower(), -1) + 1
         name = f"{segment}_{count:04}.parquet" if count else f"{segment}.parquet"
-        groups = _row_groups(own, [] if files else empty, newest_apart)
+        groups = _row_groups(parts, [] if files else empty, newest_apart)
         files.append(PlannedFile(f"{folder}/{name}", _footer(segment, description, policy_id, columns, groups), groups))
     return files
 
 
-def _by_columns(
-    slots: list[Slot], load: Load, known: Mapping[str, Column] | None
-) -> list[tuple[dict[str, Column], list[Slot]]]:
-    fits_float = functools.cache(functools.partial(_fits_float, slots, load))
-    plans: list[tuple[dict[str, Column], list[Slot]]] = []
+def _split_by_columns(
+    parts: list[Slot], load: Load, previous: Mapping[str, Column] | None
+) -> Iterator[tuple[dict[str, Column], list[Slot]]]:
+    """One policy's parts in runs that can share a file, each after the columns of that file."""
+    fits_float = functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(parts, load, name)))
+    columns, start = dict(previous or {}), 0
     seen: set[Layout] = set()
-    for slot in slots:
-        if slot.layout not in seen:
-            own = columns_of(slot.layout)
-            for name in _ALWAYS_FLOAT:
-                if name in own and (own[name].encoding, own[name].stored) == ("scalar", "int64") and fits_float(name):
-                    own[name] = replace(own[name], stored="float64")
-            if plans and (merged := merge_columns(plans[-1][0], own, fits_float)) is not None:
-                plans[-1] = (merged, plans[-1][1])
-            else:
-                inherited = merge_columns(known, own, fits_float) if known and not plans else None
-                plans.append((inherited or own, []))
-                seen.clear()
-            seen.add(slot.layout)
-        plans[-1][1].append(slot)
-    return plans
+    for index, part in enumerate(parts):
+        if part.layout not in seen:
+            needed = columns_of(part.layout)
+            for column in filter(None, map(needed.get, _ALWAYS_FLOAT)):
+                if column.codec.is_scalar and column.stored == "int64" and fits_float(column.name):
+                    needed[column.name] = replace(column, stored="float64")
+            merged = merge_columns(columns, needed, fits_float) if index or previous else needed
+            if merged is None and index:
+                yield columns, parts[start:index]
+                start, seen = index, set()
+            columns = merged or needed
+            seen.add(part.layout)
+    yield columns, parts[start:]
 
 
-def _fits_float(slots: list[Slot], load: Load, name: str) -> bool:
-    def is_wide_int(slot: Slot) -> bool:
-        index = slot.layout.index.get(name)
-        return index is not None and slot.layout.leaves[index].form.dtype in ("int64", "uint64")
+def _64_bit_ints(parts: list[Slot], load: Load, name: str) -> Iterator[Array]:
+    """The values of each leaf of this name that has 64-bit ints. No other part is loaded."""
 
-    for part in load(list(filter(is_wide_int, slots))):
-        index = part.layout.index[name]
-        for buffer in part.buffers[index][-1:]:
-            ints = np.frombuffer(buffer, part.layout.leaves[index].form.dtype)
-            if len(ints) and not -(2**53) <= int(ints.min()) <= int(ints.max()) <= 2**53:
-                return False
-    return True
+    def dtype_in(layout: Layout) -> str | None:
+        return layout.leaves[layout.index[name]].form.dtype if name in layout.index else None
+
+    for part in load([part for part in parts if dtype_in(part.layout) in ("int64", "uint64")]):
+        if buffers := part.buffers[part.layout.index[name]]:
+            yield np.frombuffer(buffers[-1], dtype_in(part.layout))
 
 
 def _footer(
@@ -129,9 +132,9 @@ def _footer(
 ) -> Footer:
     layouts: dict[Layout, int] = {}
 
-    def entry_of(slot: Slot) -> PartEntry:
-        index = layouts.setdefault(slot.layout, len(layouts))
-        return slot.entry._replace(layout=index) if index else slot.entry
+    def entry_of(part: Slot) -> PartEntry:
+        index = layouts.setdefault(part.layout, len(layouts))
+        return part.entry._replace(layout=index) if index else part.entry
 
     entries = [list(map(entry_of, group)) for group in groups]
     writer_id = description.get("writer_id") or segment.partition("-")[2].partition("-")[0]
@@ -139,19 +142,18 @@ def _footer(
     return Footer(writer_id, segment, policy_id, description.get("run", {}), policy, columns, list(layouts), entries)
 
 
-def _row_groups(slots: list[Slot], empty: list[Slot], newest_apart: int) -> list[list[Slot]]:
-    changes = [
-        index for index in range(1, len(slots)) if slots[index].entry.iteration != slots[index - 1].entry.iteration
-    ]
-    apart = {id(slots[index]) for index in changes[len(changes) - min(newest_apart, len(changes)) :]}
+def _row_groups(parts: list[Slot], empty: list[Slot], newest_apart: int) -> list[list[Slot]]:
+    """The parts in row groups of a limited size, with the empty ones where they were written among them."""
+    firsts = [part for before, part in itertools.pairwise(parts) if part.entry.iteration != before.entry.iteration]
+    begin_a_group = set(map(id, firsts[::-1][:newest_apart]))
     groups: list[list[Slot]] = [[]]
     size = 0
-    for slot in sorted([*slots, *empty], key=lambda slot: slot.entry[:2]) if empty else slots:
-        if slot.entry.rows:
-            limit = ROW_GROUP_BYTES * (_IMAGE_FACTOR if slot.layout.images else 1)
-            if size and (size + slot.size > limit or id(slot) in apart):
+    for part in sorted([*parts, *empty], key=attrgetter("entry.batch_id", "entry.position")) if empty else parts:
+        if part.entry.rows:
+            limit = ROW_GROUP_BYTES * (_IMAGE_FACTOR if part.layout.images else 1)
+            if size and (size + part.size > limit or id(part) in begin_a_group):
                 groups.append([])
                 size = 0
-            size += max(slot.size, 1)
-        groups[-1].append(slot)
+            size += max(part.size, 1)
+        groups[-1].append(part)
     return groups

@@ -37,9 +37,9 @@ def test_real_shapes_and_nesting(tmp_path, sealed):
 
 def test_a_column_that_some_files_lack_is_masked(tmp_path):
     data = write_apart(tmp_path, {"t": [0]}, {"t": [1], "goal": np.ones((1, 2), np.float32), "name": ["x"]})
-    found = data.to_numpy()
-    assert found["goal"].tolist() == [[None, None], [1, 1]]
-    assert found["name"].tolist() == [None, "x"]
+    arrays = data.to_numpy()
+    assert arrays["goal"].tolist() == [[None, None], [1, 1]]
+    assert arrays["name"].tolist() == [None, "x"]
     assert data.to_arrow()["goal"].to_pylist() == [None, [1, 1]]
 
 
@@ -49,10 +49,10 @@ def test_types_are_promoted_without_loss(tmp_path):
         {"x": [1], "eps_id": [2**62 + 1], "v": np.ones((1, 2))},
         {"x": [0.5], "eps_id": ["ab"], "v": np.ones((1, 3))},
     )
-    found = data.to_numpy()
-    assert found["x"].tolist() == [1.0, 0.5]
-    assert found["eps_id"].tolist() == data.to_arrow()["eps_id"].to_pylist() == [str(2**62 + 1), "ab"]
-    assert [row.tolist() for row in found["v"]] == data.to_arrow()["v"].to_pylist() == [[1, 1], [1, 1, 1]]
+    arrays = data.to_numpy()
+    assert arrays["x"].tolist() == [1.0, 0.5]
+    assert arrays["eps_id"].tolist() == data.to_arrow()["eps_id"].to_pylist() == [str(2**62 + 1), "ab"]
+    assert [row.tolist() for row in arrays["v"]] == data.to_arrow()["v"].to_pylist() == [[1, 1], [1, 1, 1]]
 
 
 @pytest.mark.parametrize("method", ["to_numpy", "to_arrow"])

@@ -105,16 +105,16 @@ def columns(draw, rows):
     names = st.sampled_from(
         ["obs", "new_obs", "actions", "rewards", "x", "obs.a", "phase", "Policy", "_extras", "_types.x", "é"]
     )
-    found = {"t": np.arange(rows), **draw(st.dictionaries(names, nested(rows), max_size=3))}
+    by_name = {"t": np.arange(rows), **draw(st.dictionaries(names, nested(rows), max_size=3))}
     if draw(st.integers(0, 3)) == 0:
         frames = random_bits(np.dtype(draw(st.sampled_from(["uint8", "float32"]))), (rows + 1, 33, 33), draw(seeds))
-        found["obs"], found["new_obs"] = frames[:-1], frames[1:].copy()
-        found["new_obs"][draw(st.integers(0, 3)) :: 3] = 7
+        by_name["obs"], by_name["new_obs"] = frames[:-1], frames[1:].copy()
+        by_name["new_obs"][draw(st.integers(0, 3)) :: 3] = 7
     if draw(st.booleans()):
-        found["infos"] = draw(st.sampled_from([list, object_array]))(
+        by_name["infos"] = draw(st.sampled_from([list, object_array]))(
             draw(st.lists(infos, min_size=rows, max_size=rows))
         )
-    return found
+    return by_name
 
 
 @st.composite
@@ -128,10 +128,12 @@ def sample_batches(draw):
         )
     seq_lens = np.array(draw(st.lists(st.sampled_from([0, 1, 1, 2, 2, 3, 3]), min_size=1, max_size=3)), np.int32)
     sequences = len(seq_lens)
-    found = draw(columns(int(seq_lens.sum()) if kind == "sequences" else sequences * 3))
-    found |= {"seq_lens": seq_lens, "state_in_0": draw(leaves(sequences))}
-    found["state_in_1"] = random_bits(np.dtype("float32"), (sequences, draw(st.sampled_from([2, 100])), 4), draw(seeds))
-    return SampleBatch(found, _max_seq_len=3, _zero_padded=kind == "padded")
+    by_name = draw(columns(int(seq_lens.sum()) if kind == "sequences" else sequences * 3))
+    by_name |= {"seq_lens": seq_lens, "state_in_0": draw(leaves(sequences))}
+    by_name["state_in_1"] = random_bits(
+        np.dtype("float32"), (sequences, draw(st.sampled_from([2, 100])), 4), draw(seeds)
+    )
+    return SampleBatch(by_name, _max_seq_len=3, _zero_padded=kind == "padded")
 
 
 @st.composite

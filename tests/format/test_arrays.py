@@ -24,8 +24,8 @@ def round_trip(tmp_path):
 def test_every_dtype_keeps_its_bits(round_trip, dtype):
     tensor, array = random_bits(dtype, (256, 1024))
     views = {"scalar": np.s_[:, 0], "narrow": np.s_[:, :8:2], "wide": np.s_[:]}
-    found = round_trip({name: tensor[view] for name, view in views.items()})
-    assert_same(found, {name: array[view] for name, view in views.items()})
+    read_back = round_trip({name: tensor[view] for name, view in views.items()})
+    assert_same(read_back, {name: array[view] for name, view in views.items()})
 
 
 def test_views_gradients_and_nesting(round_trip):
@@ -38,7 +38,7 @@ def test_views_gradients_and_nesting(round_trip):
 def test_tensors_that_numpy_has_no_form_for_keep_their_values(round_trip):
     array = np.array([[0, 1.5], [-2, 0]], np.float32)
     tensor, rows = torch.tensor(array), [np.ones(3, np.float32), np.zeros(1, np.float32)]
-    found = round_trip(
+    read_back = round_trip(
         {
             "sparse": tensor.to_sparse(),
             "compressed": tensor.to_sparse_csr(),
@@ -47,16 +47,16 @@ def test_tensors_that_numpy_has_no_form_for_keep_their_values(round_trip):
             "jagged": torch.nested.nested_tensor(list(map(torch.tensor, rows)), requires_grad=True),
         }
     )
-    assert_same(list(found.pop("jagged")), rows)
-    assert_same(found, {"sparse": array, "compressed": array, "quantized": array, "complex32": array * 1j})
+    assert_same(list(read_back.pop("jagged")), rows)
+    assert_same(read_back, {"sparse": array, "compressed": array, "quantized": array, "complex32": array * 1j})
 
 
 def test_tensors_in_infos_come_back_as_arrays(round_trip):
     half, half_array = random_bits("bfloat16", (3,))
     loss = torch.tensor(1.5, requires_grad=True) * 2
-    found = round_trip({"infos": [{"loss": loss, "deep": [{"half": half}], "map": torch.ones(20, 30).T}]})
+    read_back = round_trip({"infos": [{"loss": loss, "deep": [{"half": half}], "map": torch.ones(20, 30).T}]})
     expected = {"loss": np.array(3, np.float32), "deep": [{"half": half_array}], "map": np.ones((30, 20), np.float32)}
-    assert_same(found, {"infos": [expected]})
+    assert_same(read_back, {"infos": [expected]})
 
 
 class HasArray:
@@ -86,8 +86,8 @@ class RefusesArray(HasDLPack):
 @pytest.mark.parametrize("wrap", [HasArray, HasDLPack, RefusesArray])
 def test_other_frameworks_arrays(round_trip, wrap):
     array = np.arange(6, dtype=np.int16).reshape(2, 3)
-    found = round_trip({"x": wrap(array), "rows": list(map(wrap, array)), "infos": [{"x": wrap(array)}, {}]})
-    assert_same(found, {"x": array, "rows": array, "infos": [{"x": array}, {}]})
+    read_back = round_trip({"x": wrap(array), "rows": list(map(wrap, array)), "infos": [{"x": wrap(array)}, {}]})
+    assert_same(read_back, {"x": array, "rows": array, "infos": [{"x": array}, {}]})
 
 
 @pytest.mark.parametrize(

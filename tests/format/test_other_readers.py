@@ -51,15 +51,15 @@ def test_drifting_dtypes_and_late_info_keys(tmp_path, read):
     files = list(tmp_path.rglob("*.parquet"))
     assert len(files) == 3
     assert len({pq.read_schema(file).remove_metadata() for file in files}) == 1
-    found = read(tmp_path)
-    assert [list(row) for row in found["obs.position"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
-    assert [list(row) for row in found["actions"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
-    assert found["obs.id"] == [1, 2] * 3
-    assert found["rewards"] == [0, 0, 1, 1.5, 2, 3]
-    assert found["eps_id"] == [BIG_ID, BIG_ID + 2] * 3
-    assert found["agent_id"] == ["scout", "miner"] * 3
-    assert found["iteration"] == [None, None, 1, 1, 2, 2]
-    assert list(map(json.loads, found["infos"])) == [
+    table = read(tmp_path)
+    assert [list(row) for row in table["obs.position"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
+    assert [list(row) for row in table["actions"]] == [[0, 0]] * 2 + [[1, 1]] * 2 + [[2, 2]] * 2
+    assert table["obs.id"] == [1, 2] * 3
+    assert table["rewards"] == [0, 0, 1, 1.5, 2, 3]
+    assert table["eps_id"] == [BIG_ID, BIG_ID + 2] * 3
+    assert table["agent_id"] == ["scout", "miner"] * 3
+    assert table["iteration"] == [None, None, 1, 1, 2, 2]
+    assert list(map(json.loads, table["infos"])) == [
         {},
         {},
         {"a": 1},
@@ -78,12 +78,12 @@ def test_frames_sequences_and_columns_that_come_and_go(tmp_path, read):
         writer.write(always | {"goal": np.ones((3, 2), np.float32), "hits": [np.arange(n) for n in range(1, 4)]})
         writer.flush()
         writer.write(always)
-    found = read(tmp_path)
-    assert found["obs"] == [frame.tobytes() for frame in frames[:-1]] * 3
-    assert found["new_obs"] == [None, None, frames[-1].tobytes()] * 3
-    assert found["seq_lens"] == [2, None, 1] * 3
+    table = read(tmp_path)
+    assert table["obs"] == [frame.tobytes() for frame in frames[:-1]] * 3
+    assert table["new_obs"] == [None, None, frames[-1].tobytes()] * 3
+    assert table["seq_lens"] == [2, None, 1] * 3
     as_lists = {
-        name: [row if row is None else list(row) for row in found[name]] for name in ("state_in_0", "goal", "hits")
+        name: [row if row is None else list(row) for row in table[name]] for name in ("state_in_0", "goal", "hits")
     }
     assert as_lists["state_in_0"] == [[1, 0], None, [0, 1]] * 3
     assert as_lists["goal"] == [None] * 3 + [[1, 1]] * 3 + [None] * 3
@@ -96,9 +96,9 @@ def test_a_users_column_with_a_context_name_survives(tmp_path, read):
         writer.write(
             {"phase": [0.25], "Iteration": [7], "policy": ["greedy"]}, phase="eval", iteration=2, policy_id="p"
         )
-    found = read(tmp_path)
-    assert (found["user.phase"], found["user.Iteration"], found["user.policy"]) == ([0.25], [7], ["greedy"])
-    assert (found["phase"], found["iteration"], found["policy_id"]) == (["eval"], [2], ["p"])
+    table = read(tmp_path)
+    assert (table["user.phase"], table["user.Iteration"], table["user.policy"]) == ([0.25], [7], ["greedy"])
+    assert (table["phase"], table["iteration"], table["policy_id"]) == (["eval"], [2], ["p"])
 
 
 def test_infos_can_be_queried_as_json(tmp_path):
@@ -128,9 +128,9 @@ def test_reserved_columns_give_separate_writers_one_schema(tmp_path, read):
     ):
         with rlrecord.Writer(tmp_path) as writer:
             writer.write_batch(Batch([Part(columns, reserved=reserved)]))
-    found = read(tmp_path)
-    assert found["logp"] == [None, -0.5]
-    assert [row if row is None else list(row) for row in found["state.h"]] == [None, [1, 1]]
+    table = read(tmp_path)
+    assert table["logp"] == [None, -0.5]
+    assert [row if row is None else list(row) for row in table["state.h"]] == [None, [1, 1]]
     assert [list(batch) for batch in rlrecord.open(tmp_path).batches()] == [["t"], ["logp", "t", "state"]]
 
 

@@ -87,10 +87,10 @@ def test_subclasses_and_mixed_lists_keep_their_values(tmp_path):
         writer.write(
             {"infos": [{"result": result.LOST}, {np.str_("k"): 1}], "ids": [2**62 + 1, 0.5], "mixed": [1, "a"]}
         )
-    found = rlrecord.open(tmp_path).to_numpy()
-    assert found["infos"].tolist() == [{"result": 2}, {"k": 1}]
-    assert found["ids"].tolist() == [2**62 + 1, 0.5]
-    assert found["mixed"].tolist() == [1, "a"]
+    arrays = rlrecord.open(tmp_path).to_numpy()
+    assert arrays["infos"].tolist() == [{"result": 2}, {"k": 1}]
+    assert arrays["ids"].tolist() == [2**62 + 1, 0.5]
+    assert arrays["mixed"].tolist() == [1, "a"]
 
 
 def test_deques_nullable_ints_and_strings_of_any_width(tmp_path):
@@ -99,6 +99,6 @@ def test_deques_nullable_ints_and_strings_of_any_width(tmp_path):
     columns = {"t": deque([0, 1]), "id": pd.Series([2**60 + 1, None], dtype="Int64"), "word": words}
     with rlrecord.Writer(tmp_path, strict=True) as writer:
         writer.write(columns | {"infos": [{"words": words}, {}]})
-    found = rlrecord.open(tmp_path).to_numpy()
-    assert [found[name].tolist() for name in columns] == [[0, 1], [2**60 + 1, None], ["a", "bb"]]
-    assert found["infos"][0]["words"].tolist() == ["a", "bb"]
+    arrays = rlrecord.open(tmp_path).to_numpy()
+    assert [arrays[name].tolist() for name in columns] == [[0, 1], [2**60 + 1, None], ["a", "bb"]]
+    assert arrays["infos"][0]["words"].tolist() == ["a", "bb"]

@@ -80,14 +80,14 @@ def test_padding_is_not_stored_as_rows(tmp_path):
 
 
 def test_policies_of_different_shapes_that_come_and_go():
-    def own(rows, width):
+    def policy_batch(rows, width):
         return SampleBatch({"obs": np.full((rows, width), rows, np.float32)})
 
     assert_round_trip(
         [
-            MultiAgentBatch({"b": own(2, 3), "a": own(1, 5)}, 2),
-            MultiAgentBatch({"a": own(4, 5)}, 4),
-            MultiAgentBatch({"c": own(0, 2), "b": own(3, 3)}, 7),
+            MultiAgentBatch({"b": policy_batch(2, 3), "a": policy_batch(1, 5)}, 2),
+            MultiAgentBatch({"a": policy_batch(4, 5)}, 4),
+            MultiAgentBatch({"c": policy_batch(0, 2), "b": policy_batch(3, 3)}, 7),
             MultiAgentBatch({}, 1),
         ]
     )
@@ -114,9 +114,9 @@ def test_batches_across_many_row_groups_keep_their_order():
     assert_round_trip(
         [
             MultiAgentBatch(
-                {"eyes": SampleBatch(obs=own[:-1], new_obs=own[1:]), "blind": SampleBatch(t=np.array([i]))}, 40
+                {"eyes": SampleBatch(obs=video[:-1], new_obs=video[1:]), "blind": SampleBatch(t=np.array([i]))}, 40
             )
-            for i, own in enumerate(frames)
+            for i, video in enumerate(frames)
         ]
     )
 

@@ -27,8 +27,8 @@ BATCH = {
 def file(tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         writer.write(BATCH, policy_id="red/1", agent_id=7, iteration=2)
-    (found,) = (tmp_path / "policy=red%2F1").iterdir()
-    return found
+    (path,) = (tmp_path / "policy=red%2F1").iterdir()
+    return path
 
 
 def test_arrays(file):
@@ -37,7 +37,7 @@ def test_arrays(file):
     (part,) = footer["row_groups"][0]
     assert part[:9] == [0, 0, 1, 0, 4, "columns", None, "train", 2]
     assert part[10] == [7]
-    found = {}
+    rebuilt = {}
     for leaf in footer["layouts"][part[3]]["leaves"]:
         column, rows = columns[leaf["name"]], table[leaf["name"]]
         if leaf["kind"] != "array":
@@ -51,10 +51,10 @@ def test_arrays(file):
             if column["encoding"] == "bytes"
             else np.array(rows, leaf["dtype"])
         )
-        found[leaf["name"]] = flat.reshape(len(rows), *leaf.get("shape", []))
+        rebuilt[leaf["name"]] = flat.reshape(len(rows), *leaf.get("shape", []))
     expected = {f"{key}.{inner}": array for key in ("obs", "new_obs") for inner, array in BATCH[key].items()}
-    np.testing.assert_equal(found, expected | {key: BATCH[key] for key in ("actions", "seq_lens", "state_in_0")})
-    assert found["actions"].dtype == np.int32
+    np.testing.assert_equal(rebuilt, expected | {key: BATCH[key] for key in ("actions", "seq_lens", "state_in_0")})
+    assert rebuilt["actions"].dtype == np.int32
 
 
 def test_infos_and_their_notes(file):

@@ -27,18 +27,19 @@ def step_blocks(scan: Scan, columns: Iterable[str] | None) -> tuple[list[str], I
     def blocks() -> Iterator[ValueBlock]:
         for _, chunk in each_chunk(scan.chunks, "Reading"):
             flat, expanded = tables.chunk_table(chunk, frame.flat), infos.expand(chunk, frame.prefixes)
-            found: dict[str, Any] = dict(zip(flat.column_names, flat.columns, strict=True))
-            found |= {name: cast_typed(expanded.get(name), kind, chunk.rows) for name, kind in types.items()}
-            found |= frame.read_cells(chunk)
-            step = max(1, _BLOCK_VALUES // (1 + len(names) + sum(getattr(found[n][0], "size", 1) for n in frame.cells)))
-            for start in range(0, chunk.rows, step):
-                yield {name: _values(found[name][start : start + step]) for name in names}
+            arrays: dict[str, Any] = dict(zip(flat.column_names, flat.columns, strict=True))
+            arrays |= {name: cast_typed(expanded.get(name), kind, chunk.rows) for name, kind in types.items()}
+            arrays |= frame.read_cells(chunk)
+            row_values = 1 + len(names) + sum(getattr(arrays[name][0], "size", 1) for name in frame.cells)
+            block_size = max(1, _BLOCK_VALUES // row_values)
+            for start in range(0, chunk.rows, block_size):
+                yield {name: _values(arrays[name][start : start + block_size]) for name in names}
 
     return names, blocks()
 
 
 def frame_block(frame: Any) -> ValueBlock:
-    """Of a pandas frame."""
+    """A whole pandas frame as one block."""
     return {name: column.astype(object).where(column.notna(), None).tolist() for name, column in frame.items()}
 
 
@@ -47,6 +48,7 @@ def block_rows(block: ValueBlock) -> Iterator[tuple[Any, ...]]:
 
 
 def _values(column: Any) -> list[Any]:
+    """An Arrow or NumPy array as Python values, with times as ISO 8601 text."""
     if not isinstance(column, pa.Array | pa.ChunkedArray):
         return list(column)
     if pa.types.is_timestamp(column.type):

@@ -1,6 +1,6 @@
 """A scan's rows as a pandas frame, with infos expanded."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,15 +33,16 @@ class Frame:
         self.flat = pa.schema([field for field in fields.values() if field is not None])
         self.cells = [name for name, field in fields.items() if field is None]
 
-    def names(self, keys: Iterable[str]) -> list[str]:
+    def names(self, keys: Collection[str]) -> list[str]:
         """The frame's columns in order, with these keys of infos in place of the prefixes."""
-        keys = list(keys)
-        groups = ([k for k in keys if infos.is_under(k, n)] if infos.is_info(n) else [n] for n in self._wanted)
-        return list(dict.fromkeys(name for group in groups for name in group))
+        names: list[str] = []
+        for name in self._wanted:
+            names += [key for key in keys if infos.is_under(key, name)] if infos.is_info(name) else [name]
+        return list(dict.fromkeys(names))
 
-    def key_types(self, pieces: Iterable[infos.Expanded] | None = None) -> dict[str, pa.DataType]:
-        """From the expanded infos of every chunk, which are read if they are not given."""
-        types = infos.scan_key_types(self._scan, self.prefixes) if pieces is None else infos.key_types(pieces)
+    def key_types(self, expanded: Iterable[infos.Expanded] | None = None) -> dict[str, pa.DataType]:
+        """The type of each key of the infos, from every chunk's expanded infos, which are read if not given."""
+        types = infos.scan_key_types(self._scan, self.prefixes) if expanded is None else infos.key_types(expanded)
         return infos.with_absent_keys(self._scan, self.prefixes, types)
 
     def read_cells(self, chunk: Chunk) -> dict[str, Array]:
@@ -57,30 +58,30 @@ def to_pandas(scan: Scan, columns: ColumnNames) -> Any:
         flat.append(tables.chunk_table(chunk, frame.flat))
         cells.append(frame.read_cells(chunk))
         expanded.append((chunk.rows, infos.expand(chunk, frame.prefixes)))
-    types = frame.key_types(piece for _, piece in expanded)
-    found: dict[str, Any] = dict(zip(frame.flat.names, pa.concat_tables(flat).columns, strict=True))
-    found |= {name: np.concatenate([np.empty(0, object), *(own[name] for own in cells)]) for name in frame.cells}
-    found |= join_keys(expanded, types)
-    return data_frame({name: found[name] for name in frame.names(types)}, scan.rows)
+    types = frame.key_types(keys for _, keys in expanded)
+    values: dict[str, Any] = dict(zip(frame.flat.names, pa.concat_tables(flat).columns, strict=True))
+    values |= {name: np.concatenate([np.empty(0, object), *(arrays[name] for arrays in cells)]) for name in frame.cells}
+    values |= join_keys(expanded, types)
+    return data_frame({name: values[name] for name in frame.names(types)}, scan.rows)
 
 
-def join_keys(pieces: Sequence[tuple[int, infos.Expanded]], types: Mapping[str, pa.DataType]) -> dict[str, Any]:
-    """A chunked array for each key, from pieces with their numbers of rows."""
+def join_keys(expanded: Sequence[tuple[int, infos.Expanded]], types: Mapping[str, pa.DataType]) -> dict[str, Any]:
+    """A chunked array for each key, from each chunk's number of rows and expanded infos."""
     return {
-        name: pa.chunked_array([cast_typed(piece.get(name), kind, rows) for rows, piece in pieces], kind)
+        name: pa.chunked_array([cast_typed(keys.get(name), kind, rows) for rows, keys in expanded], kind)
         for name, kind in types.items()
     }
 
 
 def data_frame(columns: Mapping[str, Any], rows: int) -> Any:
-    """From Arrow and NumPy arrays. Ints and bools with nulls get pandas' nullable dtypes, and so stay exact."""
+    """A pandas frame of Arrow and NumPy arrays. Ints and bools with nulls get nullable dtypes, and so stay exact."""
     import pandas as pd
 
     def series(values: Any) -> Any:
         if isinstance(values, np.ndarray):
             return pd.Series(values, dtype=values.dtype, copy=False)
-        kind = values.type
-        if pa.types.is_list(kind) and not _holds_floats(kind):
+        # Only lists of floats go through NumPy, where a null would turn ints into floats.
+        if pa.types.is_list(values.type) and not pa.types.is_floating(values.type.value_type):
             return pd.Series(object_array(values.to_pylist()), dtype=object)
         nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype(), pa.bool_(): pd.BooleanDtype()}
         return values.to_pandas(types_mapper=nullable.get if values.null_count else None)
@@ -90,11 +91,12 @@ def data_frame(columns: Mapping[str, Any], rows: int) -> Any:
 
 
 def id_type(ids: Sequence[Any]) -> pa.DataType:
-    """Files hold ids as text. Frames have them as ints where all of them are."""
-    return pa.int64() if ids and all(type(one) is int for one in ids) else pa.string()
+    """The type of a frame's column of these ids. Files hold ids as text, and frames as ints where all of them are."""
+    return pa.int64() if set(map(type, ids)) == {int} else pa.string()
 
 
 def as_cells(rows: Array) -> Array:
+    """A one-dimensional object array with a copy of each row, or None where it is masked."""
     if rows.dtype == object and rows.ndim == 1:
         return rows
     cells = object_array(list(np.array(np.ma.getdata(rows))))
@@ -104,6 +106,7 @@ def as_cells(rows: Array) -> Array:
 
 
 def _resolve(scan: Scan, columns: ColumnNames) -> Iterable[str]:
+    """The columns that were asked for, by their stored names, except that infos stay the prefixes given."""
     if columns is None:
         return [name.partition(".")[0] if infos.is_info(name) else name for name in scan.names]
     resolved = []
@@ -115,6 +118,7 @@ def _resolve(scan: Scan, columns: ColumnNames) -> Iterable[str]:
 
 
 def _flat_field(scan: Scan, name: str) -> pa.Field | None:
+    """The field of a column with one number or text for each row in all files, and None for any other."""
     if name in ("policy_id", "agent_id"):
         return pa.field(name, id_type(scan.policies if name == "policy_id" else scan.agents))
     if name == "written_at":
@@ -123,10 +127,5 @@ def _flat_field(scan: Scan, name: str) -> pa.Field | None:
         common = tables.common_columns(scan, [name])
     except QueryError:
         return None
-    is_flat = name not in common or common[name].encoding in ("scalar", "text")
+    is_flat = name not in common or common[name].codec.is_scalar or common[name].codec.is_text
     return tables.table_schema(common, [name]).field(0) if is_flat else None
-
-
-def _holds_floats(kind: pa.DataType) -> bool:
-    """Other lists do not go through NumPy, where a null would turn ints into floats."""
-    return bool(pa.types.is_floating(kind.value_type))

@@ -16,12 +16,14 @@ from rlrecord.format.decode import decode_column
 from rlrecord.format.layout import NOTES_PREFIX
 from rlrecord.format.leaves import INFO_COLUMNS
 
+#: The infos of some rows, as a typed array for each key.
 Expanded = dict[str, pa.Array]
 
 _MOST_KEYS_LISTED = 100
 
 
 def is_info(name: str) -> bool:
+    """Whether this names a column of infos, or a key of one."""
     return name.partition(".")[0] in INFO_COLUMNS
 
 
@@ -37,28 +39,29 @@ def expand(chunk: Chunk, prefixes: Collection[str], rows: Array | None = None) -
     arrays = chunk.arrow(prefix + column.name for column in stored for prefix in ("", NOTES_PREFIX))
     if rows is not None:
         arrays = {name: array.take(rows) for name, array in arrays.items()}
-    found: dict[str, list[Any]] = {}
+    by_key: dict[str, list[Any]] = {}
     for column in stored:
-        if column.encoding != "json":
+        if not column.codec.is_json:
             # An info that was written as a dict of arrays has a stored column for each key.
             present = arrays[column.name].is_valid().to_pylist()
             values = decode_column(arrays, column)
-            _add(found, column.name, [row if has else None for row, has in zip(values, present, strict=True)])
+            _add_column(by_key, column.name, [row if has else None for row, has in zip(values, present, strict=True)])
         elif pc.any(pc.not_equal(arrays[column.name], "{}")).as_py():
-            _spread(decode_column(arrays, column).tolist(), column.name, prefixes, found)
-    return {name: typed(values) for name, values in found.items() if any(is_under(name, p) for p in prefixes)}
+            _add_keys(decode_column(arrays, column).tolist(), column.name, prefixes, by_key)
+    return {name: typed(values) for name, values in by_key.items() if any(is_under(name, p) for p in prefixes)}
 
 
-def key_types(pieces: Iterable[Expanded]) -> dict[str, pa.DataType]:
-    """A type for each key that any piece has, in the order in which they appear."""
-    found: dict[str, list[list[Any]]] = {}
-    for piece in pieces:
-        for name, array in piece.items():
-            found.setdefault(name, []).append(witnesses(array))
-    return {name: common_type(own) for name, own in found.items()}
+def key_types(expansions: Iterable[Expanded]) -> dict[str, pa.DataType]:
+    """A type for each key that any of these results of `expand` has, in the order in which the keys appear."""
+    by_key: dict[str, list[list[Any]]] = {}
+    for expanded in expansions:
+        for name, array in expanded.items():
+            by_key.setdefault(name, []).append(witnesses(array))
+    return {name: common_type(witness_lists) for name, witness_lists in by_key.items()}
 
 
 def scan_key_types(scan: Scan, prefixes: Collection[str]) -> dict[str, pa.DataType]:
+    """The type of each key at or under these names, for which it reads all of the scan's infos."""
     chunks = scan.chunks if prefixes else []
     return key_types(expand(chunk, prefixes) for _, chunk in each_chunk(chunks, "Reading infos"))
 
@@ -68,32 +71,34 @@ def with_absent_keys(scan: Scan, prefixes: Iterable[str], types: dict[str, pa.Da
     whole = Scan(scan.groups, name=scan.name)
     for prefix in prefixes:
         if prefix not in INFO_COLUMNS and not any(is_under(name, prefix) for name in types):
-            found = next(filter(None, (expand(chunk, [prefix]) for chunk in whole.chunks)), None)
-            if found is None:
-                raise unknown_key(prefix, list(scan_key_types(whole, INFO_COLUMNS)))
-            types = types | key_types([found])
+            expanded = next(filter(None, (expand(chunk, [prefix]) for chunk in whole.chunks)), None)
+            if expanded is None:
+                raise _unknown_key(prefix, list(scan_key_types(whole, INFO_COLUMNS)))
+            types = types | key_types([expanded])
     return types
 
 
-def unknown_key(name: str, known: Sequence[str]) -> QueryError:
-    more = f", and {len(known) - _MOST_KEYS_LISTED} more" if len(known) > _MOST_KEYS_LISTED else ""
-    listed = f"The keys are: {', '.join(known[:_MOST_KEYS_LISTED])}{more}" if known else "They have no keys"
+def _unknown_key(name: str, keys: Sequence[str]) -> QueryError:
+    more = f", and {len(keys) - _MOST_KEYS_LISTED} more" if len(keys) > _MOST_KEYS_LISTED else ""
+    listed = f"The keys are: {', '.join(keys[:_MOST_KEYS_LISTED])}{more}" if keys else "They have no keys"
     return QueryError(f"The infos have no key {name!r}. {listed}.")
 
 
 def _may_hold(name: str, prefixes: Collection[str]) -> bool:
+    """Whether the column or key `name` is one that was asked for, or lies above or under one."""
     return any(is_under(name, prefix) or is_under(prefix, name) for prefix in prefixes)
 
 
-def _spread(values: list[Any], name: str, prefixes: Collection[str], found: dict[str, list[Any]]) -> None:
+def _add_keys(values: list[Any], name: str, prefixes: Collection[str], by_key: dict[str, list[Any]]) -> None:
+    """Adds the rows' values to `by_key`: dicts key by key, to any depth, and the rest under `name`."""
     kinds = set(map(type, values))
     dict_kinds = {kind for kind in kinds if issubclass(kind, dict)}
     if not dict_kinds:
         if kinds != {type(None)} or name not in INFO_COLUMNS:
-            _add(found, name, values)
+            _add_column(by_key, name, values)
         return
     if kinds - dict_kinds - {type(None)}:
-        _add(found, name, [None if isinstance(value, dict) else value for value in values])
+        _add_column(by_key, name, [None if isinstance(value, dict) else value for value in values])
     nothing: dict[Any, Any] = {}
     rows = values if kinds == dict_kinds else [value if isinstance(value, dict) else nothing for value in values]
     keys: dict[Any, Any] = {}
@@ -102,15 +107,15 @@ def _spread(values: list[Any], name: str, prefixes: Collection[str], found: dict
     for key in keys:
         inner = f"{name}.{as_text(key)}"
         if _may_hold(inner, [prefix.rstrip("~") for prefix in prefixes]) or inner in prefixes:
-            _spread([row.get(key) for row in rows], inner, prefixes, found)
+            _add_keys([row.get(key) for row in rows], inner, prefixes, by_key)
 
 
-def _add(found: dict[str, list[Any]], name: str, values: list[Any]) -> None:
-    """Keys such as `1` and `"1"` share a column, unless a row has both."""
-    while name in found:
-        pairs = list(zip(found[name], values, strict=True))
+def _add_column(by_key: dict[str, list[Any]], name: str, values: list[Any]) -> None:
+    """Adds one key's values to `by_key`. Keys such as `1` and `"1"` share a column, unless a row has both."""
+    while name in by_key:
+        pairs = list(zip(by_key[name], values, strict=True))
         if all(old is None or new is None for old, new in pairs):
             values = [old if new is None else new for old, new in pairs]
             break
         name += "~"
-    found[name] = values
+    by_key[name] = values

@@ -1,7 +1,7 @@
 """A scan's rows as a lazy polars frame, with infos expanded."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def to_polars(scan: Scan, columns: ColumnNames) -> Any:
 
 
 class _PolarsSource:
-    """Polars tells it a query's columns, predicate and limit, and it reads no more than those need."""
+    """A scan as a source for polars, which reads no more than a query's columns, predicate and limit need."""
 
     def __init__(self, scan: Scan, frame: Frame) -> None:
         import polars as pl
@@ -42,27 +42,28 @@ class _PolarsSource:
         self.schema = pl.DataFrame(pa.table({name: empty[name] for name in frame.names(self._keys)})).schema
 
     def frames(self, columns: list[str] | None, predicate: Any, limit: int | None, _: int | None) -> Iterator[Any]:
+        """A frame for each chunk. The predicate's columns are read first, and the others only if a row passes."""
         import polars as pl
 
         names = list(self.schema) if columns is None else columns
         tested = [] if predicate is None else list(dict.fromkeys(predicate.meta.root_names()))
         # Polars cannot count the rows of a frame without columns.
-        first = tested or names or list(self.schema)[-1:]
-        rest = [name for name in names if name not in first]
-        left = math.inf if limit is None else limit
+        read_first = tested or names or list(self.schema)[-1:]
+        read_later = [name for name in names if name not in read_first]
+        rows_left = math.inf if limit is None else limit
         for chunk in self._scan.chunks:
-            if left <= 0:
+            if rows_left <= 0:
                 break
             if not chunk.rows:
                 continue
             # A limit that comes with a predicate counts the rows before it.
-            rows = int(min(chunk.rows, left))
-            left -= rows
-            frame = self._read(chunk, first).head(rows)
+            rows = int(min(chunk.rows, rows_left))
+            rows_left -= rows
+            frame = self._read(chunk, read_first).head(rows)
             if predicate is not None and frame.filter(predicate).is_empty():
                 continue
-            if rest:
-                frame = frame.hstack(self._read(chunk, rest).head(rows))
+            if read_later:
+                frame = frame.hstack(self._read(chunk, read_later).head(rows))
             yield (frame if predicate is None else frame.filter(predicate)).select(map(pl.selectors.by_name, names))
         yield pl.DataFrame(schema={name: self.schema[name] for name in names})
 
@@ -71,30 +72,22 @@ class _PolarsSource:
 
         keys = [name for name in names if name in self._keys]
         stored = pa.schema([self._stored.field(name) for name in names if name not in self._keys])
-        found = self._shaped(tables.chunk_table(chunk, stored))
+        arrays = self._shaped(tables.chunk_table(chunk, stored))
         expanded = infos.expand(chunk, keys)
-        found |= {name: cast_typed(expanded.get(name), self._keys[name], chunk.rows) for name in keys}
-        return pl.DataFrame(pa.table(found))
+        arrays |= {name: cast_typed(expanded.get(name), self._keys[name], chunk.rows) for name in keys}
+        return pl.DataFrame(pa.table(arrays))
 
     def _shaped(self, table: pa.Table) -> dict[str, pa.Array]:
-        return {name: _shaped(table[name].combine_chunks(), name, self._cells) for name in table.column_names}
+        return {name: _as_tensors(table[name].combine_chunks(), self._cells.get(name)) for name in table.column_names}
 
 
-def _shaped(array: pa.Array, name: str, columns: Mapping[str, Column]) -> pa.Array:
-    """A tensor that is stored flat or as bytes, as nested lists of fixed sizes."""
-    column = columns.get(name)
-    if column is None or column.encoding not in ("fixed_list", "bytes"):
+def _as_tensors(array: pa.Array, column: Column | None) -> pa.Array:
+    """A tensor that is stored flat or as bytes, as nested lists of fixed sizes. Any other array stays as it is."""
+    if column is None or not column.codec.is_fixed_tensor or not is_number(parse_dtype(column.dtype)):
         return array
-    if column.encoding == "fixed_list":
-        values = array.flatten()
-    elif is_number(dtype := parse_dtype(column.dtype)):
-        raw = array.buffers()[1] if len(array) else b""
-        flat = np.frombuffer(raw, dtype, len(array) * math.prod(column.shape), array.offset * column.row_bytes)
-        values = pa.array(flat.astype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else flat)
-    else:
-        return array
+    flat = column.codec.flat_values(column, array)
+    values = pa.array(flat.astype(np.float32) if is_float(flat.dtype) and flat.itemsize < 4 else flat)
     for size in reversed(column.shape[1:]):
         values = pa.FixedSizeListArray.from_arrays(values, size)
-    return pa.FixedSizeListArray.from_arrays(
-        values, column.shape[0], mask=array.is_null() if array.null_count else None
-    )
+    missing = array.is_null() if array.null_count else None
+    return pa.FixedSizeListArray.from_arrays(values, column.shape[0], mask=missing)

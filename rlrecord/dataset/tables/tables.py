@@ -22,14 +22,14 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
     """For each of these written columns, one description that fits all the scan's files."""
     common: dict[str, Column] = {}
     for name in names:
-        found: dict[Column, str] = {}
+        policy_of: dict[Column, str] = {}
         for source in scan.sources:
             if name in source.footer.columns:
-                found.setdefault(source.footer.columns[name], str(source.footer.policy_id))
-        for column in found:
+                policy_of.setdefault(source.footer.columns[name], str(source.footer.policy_id))
+        for column in policy_of:
             merged = _merge(common.get(name, column), column)
             if merged is None:
-                raise _incompatible(name, found)
+                raise _incompatible(name, policy_of)
             common[name] = merged
         if name in common and not all(name in source.footer.columns for source in scan.sources):
             common[name] = common[name].nullable()
@@ -37,9 +37,9 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
 
 
 def table_schema(columns: dict[str, Column], names: Sequence[str]) -> pa.Schema:
-    return pa.schema(
-        [(n, columns[n].arrow_type if n in columns else _CONTEXT_TYPES.get(n, pa.string())) for n in names]
-    )
+    """The schema of these columns: the written ones as `common_columns` gave them, and context or side columns."""
+    types = _CONTEXT_TYPES | {name: columns[name].arrow_type for name in names if name in columns}
+    return pa.schema([(name, types.get(name, pa.string())) for name in names])
 
 
 def chunk_table(chunk: Chunk, schema: pa.Schema) -> pa.Table:
@@ -59,48 +59,44 @@ def chunk_arrays(chunk: Chunk, columns: dict[str, Column], names: Sequence[str])
     arrays = chunk.numpy(names)
     for name, column in columns.items():
         if name in names:
-            own = chunk.footer.columns.get(name)
-            arrays[name] = (
-                missing_rows(column, chunk.rows) if own is None else _conform(arrays[name], own, column, chunk)
-            )
+            is_stored = name in chunk.footer.columns
+            arrays[name] = _to_common(arrays[name], column, chunk) if is_stored else missing_rows(column, chunk.rows)
     return {name: arrays[name] for name in names}
 
 
-def concatenate(pieces: Sequence[Array]) -> Array:
-    """A new array of all the pieces, masked if any is."""
-    joined: Array = (
-        _masked_concatenate(pieces)
-        if any(map(np.ma.is_masked, pieces))
-        else np.concatenate([np.asarray(p) for p in pieces])
-    )
-    return joined
+def concatenate(arrays: Sequence[Array]) -> Array:
+    """A new array of them all end to end, masked if any is."""
+    if any(map(np.ma.is_masked, arrays)):
+        return _masked_concatenate(arrays)
+    return np.concatenate([np.asarray(array) for array in arrays])
 
 
 def to_arrays(scan: Scan, names: Sequence[str]) -> dict[str, Array]:
-    """By column name, with the leaves of nested values side by side."""
+    """The scan's rows as an array for each column, with the leaves of nested values side by side."""
     columns = common_columns(scan, names)
     if not scan.chunks:
         empty = table_schema({}, [name for name in names if name not in columns]).empty_table()
         return {n: np.asarray(missing_rows(columns[n], 0)) if n in columns else empty[n].to_numpy() for n in names}
-    pieces = [chunk_arrays(chunk, columns, names) for chunk in scan.chunks]
-    return {name: concatenate([piece.pop(name) for piece in pieces]) for name in names}
+    by_chunk = [chunk_arrays(chunk, columns, names) for chunk in scan.chunks]
+    return {name: concatenate([arrays.pop(name) for arrays in by_chunk]) for name in names}
 
 
 def _merge(a: Column, b: Column) -> Column | None:
+    """Like `merge_column`, but for reading, where ints may also join text and `per` may differ."""
     for text, other in ((a, b), (b, a)):
         # One of RLlib's API stacks numbers its episodes and the other names them.
-        if text.encoding == "text" and other.encoding == "scalar" and other.stored.endswith("int64"):
+        if text.codec.is_text and other.codec.is_scalar and other.has_64_bit_ints:
             return text
     # Whether ints fit a float is checked as they are read.
     return merge_column(a, replace(b, per=a.per), lambda name: True)
 
 
-def _incompatible(name: str, found: dict[Column, str]) -> QueryError:
+def _incompatible(name: str, policy_of: dict[Column, str]) -> QueryError:
     def show(column: Column) -> str:
-        return f"{column.encoding if column.dtype == 'object' else column.dtype}{list(column.shape) or ''}"
+        return f"{column.encoding if column.holds_objects else column.dtype}{list(column.shape) or ''}"
 
-    kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in found.items())
-    choose = "Choose one with filter(policy_id=...)" if len(set(found.values())) > 1 else "Read it with batches()"
+    kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in policy_of.items())
+    choose = "Choose one with filter(policy_id=...)" if len(set(policy_of.values())) > 1 else "Read it with batches()"
     return QueryError(
         f"The column {name!r} has types that fit no one table: {kinds}. {choose}, or leave the column out."
     )
@@ -116,14 +112,16 @@ def _cast(array: pa.Array, field: pa.Field, chunk: Chunk) -> pa.Array:
         ) from error
 
 
-def _conform(rows: Array, own: Column, common: Column, chunk: Chunk) -> Array:
-    if (own.dtype, own.shape) == (common.dtype, common.shape) or own.dtype == "object":
+def _to_common(rows: Array, common: Column, chunk: Chunk) -> Array:
+    """A chunk's decoded rows in the dtype and shape that fit all the scan's files."""
+    stored = chunk.footer.columns[common.name]
+    if (stored.dtype, stored.shape) == (common.dtype, common.shape) or stored.holds_objects:
         return rows
-    if common.encoding == "text":
+    if common.codec.is_text:
         return object_array([None if row is None else str(row) for row in rows.tolist()])
     dtype = parse_dtype(common.dtype)
-    if dtype.kind == "f" and own.dtype.endswith("int64"):
-        _cast(chunk.arrow([own.name])[own.name], pa.field(own.name, common.arrow_type), chunk)
+    if dtype.kind == "f" and stored.dtype.endswith("int64"):  # Arrow's cast refuses an int that a float would round.
+        _cast(chunk.arrow([common.name])[common.name], pa.field(common.name, common.arrow_type), chunk)
     if not common.is_ragged:
         return rows.astype(dtype) if np.ma.isMaskedArray(rows) else cast(rows, dtype)
     return object_array([None if row is None or np.ma.is_masked(row) else cast(np.asarray(row), dtype) for row in rows])

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.plain import plain
+from rlrecord.format.columns import MAX_EXACT_INT
 
 _BOOLS = (bool, np.bool_)
 _INTS = (int, np.integer, np.bool_)
@@ -23,7 +24,7 @@ _SEQUENCES = (list, tuple, np.ndarray)
 
 
 def typed(values: list[Any]) -> pa.Array:
-    """None becomes null."""
+    """The values as an array of the one type that holds them all. None becomes null."""
     kinds = set(map(type, values)) - {type(None)}
     if np.ndarray in kinds and any(type(value) is np.ndarray and not value.ndim for value in values):
         return typed([value[()] if type(value) is np.ndarray else value for value in values])
@@ -43,6 +44,7 @@ def typed(values: list[Any]) -> pa.Array:
 
 
 def as_text(value: Any) -> str:
+    """A string as it is, with lone surrogates spelled out, and any other value as JSON."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
     value = plain(value, key_text=as_text)
@@ -55,19 +57,13 @@ def witnesses(array: pa.Array) -> list[Any]:
         return [witnesses(array.flatten())]
     if pa.types.is_integer(array.type):
         return list(pc.min_max(array).as_py().values())
-    samples = {
-        pa.null(): None,
-        pa.bool_(): False,
-        pa.float32(): np.float32(0),
-        pa.float64(): 0.0,
-        pa.binary(): b"",
-    }
+    samples = {pa.null(): None, pa.bool_(): False, pa.float32(): np.float32(0), pa.float64(): 0.0, pa.binary(): b""}
     return [samples.get(array.type, "")]
 
 
-def common_type(found: Iterable[list[Any]]) -> pa.DataType:
+def common_type(witness_lists: Iterable[list[Any]]) -> pa.DataType:
     """The type for several results of `typed`, from the witnesses of each."""
-    return typed(list(itertools.chain.from_iterable(found))).type
+    return typed(list(itertools.chain.from_iterable(witness_lists))).type
 
 
 def cast_typed(array: pa.Array | None, kind: pa.DataType, rows: int) -> pa.Array:
@@ -86,10 +82,11 @@ def cast_typed(array: pa.Array | None, kind: pa.DataType, rows: int) -> pa.Array
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
+    """Numbers of these Python and NumPy types as one array, or None if no type holds them all exactly."""
     if all(issubclass(kind, _BOOLS) for kind in kinds):
         return pa.array(values, pa.bool_())
     if kinds <= {np.float32, np.float16}:
-        return _from_numpy(values, np.float32)
+        return _floats(values, np.float32)
     if all(issubclass(kind, _INTS) for kind in kinds):
         ints = values if kinds == {int} else [None if value is None else int(value) for value in values]
         for kind in (pa.int64(), pa.uint64()):
@@ -99,12 +96,13 @@ def _numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
                 continue
         return None
     has_ints = any(issubclass(kind, _INTS) for kind in kinds)
-    if has_ints and any(isinstance(value, _INTS) and abs(int(value)) > 2**53 for value in values):
+    if has_ints and any(isinstance(value, _INTS) and abs(int(value)) > MAX_EXACT_INT for value in values):
         return None
-    return _from_numpy(values, np.float64)
+    return _floats(values, np.float64)
 
 
-def _from_numpy(values: list[Any], dtype: type) -> pa.Array:
+def _floats(values: list[Any], dtype: type) -> pa.Array:
+    """Floats through NumPy, which is fast but turns None into NaN. Those rows become null."""
     numbers: Array = np.array(values, dtype)
     missing = np.isnan(numbers)
     missing[missing] = [values[row] is None for row in np.flatnonzero(missing).tolist()]
@@ -113,8 +111,8 @@ def _from_numpy(values: list[Any], dtype: type) -> pa.Array:
 
 def _lists(values: list[Any]) -> pa.Array:
     present = [value for value in values if value is not None]
-    forms = {(value.dtype, value.ndim) if type(value) is np.ndarray else None for value in present}
-    if len(forms) == 1 and (form := forms.pop()) and form[1] == 1 and form[0] in (np.float32, np.float64):
+    vector_dtypes = {value.dtype if type(value) is np.ndarray and value.ndim == 1 else object for value in present}
+    if vector_dtypes in ({np.dtype("float32")}, {np.dtype("float64")}):
         items = pa.array(np.concatenate(present))
     else:
         items = typed(list(itertools.chain.from_iterable(present)))

@@ -12,6 +12,8 @@ from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.tables.infos import expand
 from rlrecord.dataset.tables.typed import cast_typed
+from rlrecord.format.codecs.arrays import byte_rows, unrepeated_rows
+from rlrecord.format.codecs.base import valid_rows
 from rlrecord.format.columns import arrow_schema
 from rlrecord.format.footer import Footer
 from rlrecord.format.layout import EXTRAS_COLUMN
@@ -24,7 +26,7 @@ from rlrecord.storage.parquet.writing import encode_file
 
 @dataclass(frozen=True)
 class _WideFooter(Footer):
-    """Its schema ends with columns that only other programs read."""
+    """A footer whose schema ends with the typed infos, which only other programs read."""
 
     info_fields: list[pa.Field]
 
@@ -34,36 +36,42 @@ class _WideFooter(Footer):
 
 
 class _CompactedFile:
-    """Reads each chunk that it needs once, and keeps just its own rows of it."""
+    """The content of one planned file. It reads each chunk that it needs once, and keeps only the planned rows."""
 
     def __init__(self, plan: FilePlan) -> None:
         self._plan = plan
         described = {field.name: getattr(plan.footer, field.name) for field in fields(Footer)}
         self.footer = _WideFooter(**described, info_fields=plan.info_fields)
         pieces = plan.pieces
-        places = np.cumsum(pieces["rows"], dtype=np.int64) - pieces["rows"]
+        first_rows = np.cumsum(pieces["rows"], dtype=np.int64) - pieces["rows"]
         group_starts = np.cumsum([0, *self.footer.group_rows])
-        #: For each row group, some of its rows from each chunk, and the place of each in the file.
-        self._shares: list[list[tuple[pa.Table, Array]]] = [[] for _ in self.footer.row_groups]
+        #: For each row group, its rows from each chunk, with the position of each row in the file.
+        self._groups: list[list[tuple[pa.Table, Array]]] = [[] for _ in self.footer.row_groups]
         for number, chunk in plan.chunks.items():
-            is_own = pieces["chunk"] == number
-            table, at = self._read(chunk, pieces[is_own]), ranges(places[is_own], pieces["rows"][is_own])
-            cuts = np.searchsorted(at, group_starts)
+            in_chunk = pieces["chunk"] == number
+            table = self._read(chunk, pieces[in_chunk])
+            positions = ranges(first_rows[in_chunk], pieces["rows"][in_chunk])
+            cuts = np.searchsorted(positions, group_starts)
             for group in np.flatnonzero(np.diff(cuts)):
-                own = slice(cuts[group], cuts[group + 1])
-                self._shares[group].append((table[own], at[own]))
+                rows = slice(cuts[group], cuts[group + 1])
+                self._groups[group].append((table[rows], positions[rows]))
 
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        tables, places = zip(*self._shares[group], strict=True)
-        table = pa.concat_tables(tables).take(np.argsort(np.concatenate(places)))
+        tables, positions = zip(*self._groups[group], strict=True)
+        table = pa.concat_tables(tables).take(np.argsort(np.concatenate(positions)))
         arrays = {name: table[name].combine_chunks() for name in names}
         part_ends = np.cumsum([entry.rows for entry in self.footer.row_groups[group]])
         for name, column in self.footer.columns.items():
-            if column.follows in arrays and arrays[column.follows].type == arrays[name].type:
-                arrays[name] = _without_repeats(arrays[name], arrays[column.follows], part_ends)
+            if column.follows in arrays and (obs := arrays[column.follows]).type == arrays[name].type:
+                kept = unrepeated_rows(byte_rows(arrays[name]), byte_rows(obs))
+                # A row cannot be refilled from a null, nor from another part.
+                kept[:-1] |= ~valid_rows(obs)[1:]
+                kept[part_ends - 1] = True
+                arrays[name] = _only(arrays[name], kept)
         return arrays
 
     def _read(self, chunk: Chunk, pieces: Array) -> pa.Table:
+        """These runs of a chunk's rows, in the new file's schema."""
         rows = ranges(pieces["start"], pieces["rows"])
         schema = self._plan.footer.schema
         stored = chunk.arrow(schema.names)
@@ -81,7 +89,7 @@ class _CompactedFile:
 
 
 def write_file(task: tuple[Location, FilePlan]) -> tuple[str, int]:
-    """The file's path under the root, and its size. Running it again writes the same file."""
+    """Writes one file, and returns its path under the root and its size. Running it again writes the same file."""
     root, plan = task
     buffers = encode_file(_CompactedFile(plan))
     with store.writing(root):
@@ -89,13 +97,6 @@ def write_file(task: tuple[Location, FilePlan]) -> tuple[str, int]:
     return plan.target, sum(map(len, buffers))
 
 
-def _without_repeats(new_obs: pa.Array, obs: pa.Array, part_ends: Array) -> pa.Array:
-    kept = np.ones(len(obs), bool)
-    kept[:-1] = pc.not_equal(new_obs[:-1], obs[1:]).fill_null(True).to_numpy(zero_copy_only=False)
-    kept[part_ends - 1] = True
-    return _only(new_obs, kept)
-
-
 def _only(array: pa.Array, kept: Array) -> pa.Array:
-    """Null in the other rows."""
+    """The array with nulls in the rows that are not kept."""
     return pc.if_else(kept, array, pa.scalar(None, array.type))

@@ -2,18 +2,17 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
-import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import Id
-from rlrecord.format.columns import Column, merge_column, merge_columns
+from rlrecord.format.columns import Column, are_exact_as_floats, merge_column, merge_columns
 
 ColumnsByName = dict[str, Column]
 
@@ -28,73 +27,67 @@ class FileKind(NamedTuple):
 
 
 def streams_of(chunks: list[Chunk]) -> tuple[list[FileKind], Array]:
-    """The streams, and the index of each chunk's."""
-    by_policy: dict[str, list[int]] = {}
+    """The kinds of file that these chunks need, and for each chunk the index of its kind."""
+    by_policy: dict[str, dict[int, Chunk]] = {}
     for number, chunk in enumerate(chunks):
-        by_policy.setdefault(str(chunk.policy_id), []).append(number)
-    streams: dict[Any, tuple[int, FileKind]] = {}
-    stream_of_chunk = np.empty(len(chunks), np.int32)
-    for numbers in by_policy.values():
-        own = [chunks[number] for number in numbers]
-        schemas, schema_of_chunk = _schemas(own)
+        by_policy.setdefault(str(chunk.policy_id), {})[number] = chunk
+    kinds: dict[Any, tuple[int, FileKind]] = {}
+    kind_of_chunk = np.empty(len(chunks), np.int32)
+    for numbered in by_policy.values():
+        schemas, schema_of_chunk = _schemas(list(numbered.values()))
         # A writer only adds to its description, so its last holds for all of its files.
-        latest = {chunk.footer.writer_id: chunk.footer for chunk in own}
-        for number, chunk, schema in zip(numbers, own, schema_of_chunk, strict=True):
-            footer = chunk.footer
-            run, policy = footer.run, footer.policy
-            last = latest[footer.writer_id]
-            if _is_within(run, last.run) and _is_within(policy, last.policy):
-                run, policy = last.run, last.policy
-            run = {key: value for key, value in run.items() if key != "compacted"}
-            key = (footer.policy_id, schema, orjson.dumps([run, policy], option=orjson.OPT_SORT_KEYS))
-            stream = FileKind(footer.policy_id, schemas[schema], run, policy)
-            stream_of_chunk[number] = streams.setdefault(key, (len(streams), stream))[0]
-    return [stream for _, stream in streams.values()], stream_of_chunk
+        latest = {chunk.footer.writer_id: chunk.footer for chunk in numbered.values()}
+        for (number, chunk), schema in zip(numbered.items(), schema_of_chunk, strict=True):
+            footer, last = chunk.footer, latest[chunk.footer.writer_id]
+            described = last if _is_within(footer.run, last.run) and _is_within(footer.policy, last.policy) else footer
+            run = {key: value for key, value in described.run.items() if key != "compacted"}
+            key = (footer.policy_id, schema, orjson.dumps([run, described.policy], option=orjson.OPT_SORT_KEYS))
+            kind = FileKind(footer.policy_id, schemas[schema], run, described.policy)
+            kind_of_chunk[number], _ = kinds.setdefault(key, (len(kinds), kind))
+    return [kind for _, kind in kinds.values()], kind_of_chunk
 
 
 def _is_within(old: Any, new: Any) -> bool:
+    """Whether `new` says all that `old` does, in dicts to any depth."""
     if isinstance(old, dict) and isinstance(new, dict):
         return all(key in new and _is_within(value, new[key]) for key, value in old.items())
     return bool(old == new)
 
 
 def _schemas(chunks: list[Chunk]) -> tuple[list[ColumnsByName], list[int]]:
-    """Columns that hold all of one policy's chunks. There are several only if no type holds some column."""
-    fits_float = functools.cache(functools.partial(_fits_float, chunks))
+    """Sets of columns that hold all of one policy's chunks, and for each chunk the index of its set.
+
+    There are several only if no type holds some column.
+    """
+    fits_float = functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(chunks, name)))
     schemas: list[ColumnsByName] = []
-    places: dict[tuple[Column, ...], int] = {}
+    index_of: dict[tuple[Column, ...], int] = {}
     for columns in dict.fromkeys(tuple(chunk.footer.columns.values()) for chunk in chunks):
-        own = {column.name: column for column in columns}
-        for place, schema in enumerate(schemas):
-            if (merged := merge_columns(schema, own, fits_float)) is not None:
-                schemas[place], places[columns] = merged, place
+        by_name = {column.name: column for column in columns}
+        for index, schema in enumerate(schemas):
+            if (merged := merge_columns(schema, by_name, fits_float)) is not None:
+                schemas[index], index_of[columns] = merged, index
                 break
         else:
-            places[columns] = len(schemas)
-            schemas.append(own)
-    if len(schemas) > 1:
+            index_of[columns] = len(schemas)
+            schemas.append(by_name)
+    first, *others = schemas
+    if others:
+        pairs = ((first[name], other[name]) for other in others for name in first.keys() & other.keys())
+        clashing = sorted({a.name for a, b in pairs if merge_column(a, b, fits_float) is None})
         warnings.warn(
-            f"The columns {_clashing(schemas, fits_float)} of policy {chunks[0].policy_id!r} have types that fit no "
+            f"The columns {clashing} of policy {chunks[0].policy_id!r} have types that fit no "
             f"one schema, so its files have {len(schemas)}. Nothing is lost. Read them with rlrecord.open, or "
             "compact the sources apart.",
             RLRecordWarning,
             stacklevel=2,
         )
-    return schemas, [places[tuple(chunk.footer.columns.values())] for chunk in chunks]
+    return schemas, [index_of[tuple(chunk.footer.columns.values())] for chunk in chunks]
 
 
-def _clashing(schemas: list[ColumnsByName], fits_float: Callable[[str], bool]) -> list[str]:
-    first, *others = schemas
-    pairs = ((first[name], other[name]) for other in others for name in first.keys() & other.keys())
-    return sorted({a.name for a, b in pairs if merge_column(a, b, fits_float) is None})
-
-
-def _fits_float(chunks: list[Chunk], name: str) -> bool:
+def _64_bit_ints(chunks: list[Chunk], name: str) -> Iterator[Array]:
+    """The column's values in each chunk that stores it as 64-bit ints."""
     for chunk in chunks:
         column = chunk.footer.columns.get(name)
-        if column is not None and column.stored.endswith("int64") and column.encoding != "bytes":
-            array = chunk.arrow([name])[name]
-            bounds = pc.min_max(array if column.encoding == "scalar" else array.flatten()).as_py()
-            if any(abs(bound or 0) > 2**53 for bound in bounds.values()):
-                return False
-    return True
+        if column is not None and column.has_64_bit_ints:
+            yield column.codec.flat_values(column, chunk.arrow([name])[name].drop_null())

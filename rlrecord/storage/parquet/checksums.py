@@ -1,6 +1,6 @@
 """The checksums in a file's footer.
 
-Parquet's own cover the inside of a page, but neither page headers nor the footer. These cover
+Parquet's page checksums cover the inside of a page, but neither page headers nor the footer. These cover
 every column chunk and the footer, so that no damaged byte reaches a decoder.
 """
 
@@ -38,11 +38,13 @@ def has_checksum(footer: bytes) -> bool:
 
 
 def is_intact(footer: bytes) -> bool:
+    """Whether the footer has the checksum that it states."""
     before, stated, after = _around_crc(footer)
     return stated == _crc(before, after)
 
 
 def _around_crc(footer: bytes) -> tuple[bytes, bytes, bytes]:
+    """The footer's bytes before its own checksum, the checksum's digits, and the bytes after it."""
     start = footer.rfind(_BEFORE_FOOTER_CRC) + len(_BEFORE_FOOTER_CRC)
     return footer[:start], footer[start : start + len(BLANK)], footer[start + len(BLANK) :]
 

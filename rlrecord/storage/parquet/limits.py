@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from rlrecord.format.codecs import CODECS
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import parse_dtype
 from rlrecord.format.footer import Footer
@@ -25,7 +26,6 @@ FREE_BYTES = 2**30
 MAX_EXPANSION = 2**16
 
 _MAX_DIMENSIONS = 64
-_ENCODINGS = ("scalar", "fixed_list", "list", "bytes", "text", "json")
 
 
 def check_footer(footer: Footer, file_size: int) -> None:
@@ -37,7 +37,7 @@ def check_footer(footer: Footer, file_size: int) -> None:
     _check_columns(columns)
     if not footer.row_groups or not all(footer.row_groups):
         raise ValueError("it has a row group without parts")
-    used: set[int] = set()
+    layouts_with_rows: set[int] = set()
     for group in footer.row_groups:
         batch_ids, positions, parts, layouts, rows, kinds, env_steps, phases, iterations, times, agents, _ = zip(
             *group, strict=True
@@ -49,12 +49,13 @@ def check_footer(footer: Footer, file_size: int) -> None:
         if set(map(type, (*kinds, *phases))) != {str} or set(map(type, agents)) != {list}:
             raise ValueError("a part has no kind, phase or agents")
         check_decoded_size(8 * sum(rows), file_size)
-        used.update(layout for layout, count in zip(layouts, rows, strict=True) if count)
+        layouts_with_rows.update(layout for layout, count in zip(layouts, rows, strict=True) if count)
     for index, layout in enumerate(footer.layouts):
-        _check_layout(layout, columns if index in used else None)
+        _check_layout(layout, columns if index in layouts_with_rows else None)
 
 
 def check_decoded_size(claimed: int, file_size: int) -> None:
+    """Refuses a column of a row group that would decode to far more bytes than its file can hold."""
     if claimed > (limit := max(FREE_BYTES, MAX_EXPANSION * file_size)):
         raise ValueError(f"it claims a column of {claimed:,} bytes, and the limit for a file of its size is {limit:,}")
 
@@ -68,30 +69,32 @@ def _check_counts(counts: Iterable[Any], limit: int, what: str) -> None:
 @functools.lru_cache(maxsize=256)
 def _check_columns(columns: tuple[Column, ...]) -> None:
     for column in columns:
-        if column.encoding not in _ENCODINGS or column.per not in ("step", "sequence"):
+        if column.encoding not in CODECS or column.per not in ("step", "sequence"):
             raise ValueError(f"column {column.name!r} has an unknown encoding")
         if not 0 < len(column.path) <= MAX_DEPTH + 1 or len(column.nesting) != len(column.path) - 1:
             raise ValueError(f"column {column.name!r} is not nested 0 to {MAX_DEPTH} levels deep")
         for dtype in (column.dtype, column.stored):
-            _check_row(column.name, dtype, column.shape, holds_objects=column.encoding in ("text", "json"))
+            _check_row(column.name, dtype, column.shape, holds_objects=column.holds_objects)
 
 
 @functools.lru_cache(maxsize=256)
 def _check_layout(layout: Layout, columns: tuple[Column, ...] | None) -> None:
-    """`columns` is None for a layout that only parts without rows have."""
+    """Checks a layout, also against the file's columns. Those are None if only parts without rows have it."""
     by_name = {column.name: column for column in columns or ()}
     for leaf in layout.leaves:
         form = leaf.form
         if len(leaf.path) > MAX_DEPTH + 1:
             raise ValueError(f"a layout is nested more than {MAX_DEPTH} levels deep")
-        _check_row(leaf.name, form.dtype, form.shape, holds_objects=form.kind in ("text", "json"))
+        holds_objects = any(codec.holds_objects and codec.takes(form) for codec in CODECS.values())
+        _check_row(leaf.name, form.dtype, form.shape, holds_objects=holds_objects)
         if columns is not None and form.per != "part":
             column = by_name.get(leaf.name)
-            if column is None or (form.kind == "array" and not column.is_ragged and form.shape != column.shape):
+            if column is None or (form.is_array and not column.is_ragged and form.shape != column.shape):
                 raise ValueError(f"a layout disagrees with column {leaf.name!r}")
 
 
 def _check_row(name: str, dtype: str, shape: tuple[int, ...], *, holds_objects: bool) -> None:
+    """Refuses a dtype and shape that no row can have."""
     # Bytes from a file must never be taken for pointers.
     if parse_dtype(dtype).hasobject and not holds_objects:
         raise ValueError(f"column {name!r} claims to hold Python objects")

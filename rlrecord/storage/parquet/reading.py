@@ -1,10 +1,9 @@
 """Reading a Parquet file: only the bytes that are asked for, and only after checking them."""
 
-import contextlib
 import mmap
 import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +48,7 @@ class ParquetFile:
 
     @classmethod
     def open(cls, location: Location, size: int) -> "ParquetFile":
+        """Reads and checks the footer of a file of `size` bytes."""
         name = str(location)
         raw = _read_footer(location, size)
         if not checksums.is_intact(raw):
@@ -88,17 +88,14 @@ class ParquetFile:
         return dict(zip(table.column_names, columns, strict=True))
 
     def check(self, group: int) -> None:
+        """Verifies the checksums of a row group without decoding it."""
         self._fetch(group, range(self.metadata.num_columns))
-        if not group:
-            start = bytearray(len(_MAGIC))
-            with _reading(self.location):
-                _read_ranges(self.location, [(0, len(start))], memoryview(start))
-            if start != _MAGIC:
-                raise damaged(str(self.location), "it does not start as a Parquet file")
+        if not group and _read_bytes(self.location, 0, len(_MAGIC)) != _MAGIC:
+            raise damaged(str(self.location), "it does not start as a Parquet file")
 
     def _check_decoded_sizes(self, group: int, names: Collection[str]) -> None:
         for column in filter(None, map(self.footer.columns.get, names)):
-            if column.encoding in ("bytes", "fixed_list"):
+            if column.codec.is_fixed_tensor:
                 limits.check_decoded_size(self.footer.group_rows[group] * column.row_bytes, self.size)
 
     def _check_footer(self) -> None:
@@ -116,20 +113,34 @@ class ParquetFile:
         if not all(0 <= start <= end <= self.size for start, end in ranges):
             raise damaged(str(self.location), "its footer points outside the file")
         image = memoryview(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE))
-        with _reading(self.location):
-            _read_ranges(self.location, _adjoined(ranges), image)
+        _read_ranges(self.location, _adjoined(ranges), image)
         for index, (start, end) in zip(indices, ranges, strict=True):
-            at = 8 * (group * self.metadata.num_columns + index)
-            if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[at : at + 8]:
+            digits = 8 * (group * self.metadata.num_columns + index)
+            if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[digits : digits + 8]:
                 column = chunks.column(index).path_in_schema.removesuffix(".list.element")
                 raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")
         return image
 
 
-@contextlib.contextmanager
-def _reading(location: Location) -> Iterator[None]:
+def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
+    """Reads each range of the file to its place in `image`, which starts at the file's byte `base`."""
     try:
-        yield
+        if location.is_local:
+            fd = os.open(location.path, os.O_RDONLY)
+            try:
+                for start, end in ranges:
+                    disk.read_into(fd, image[start - base : end - base], start)
+            finally:
+                os.close(fd)
+        elif ranges:
+            starts, ends = map(list, zip(*ranges, strict=True))
+            answers = location.fs.cat_ranges([location.path] * len(ranges), starts, ends)
+            for (start, end), answer in zip(ranges, answers, strict=True):
+                if isinstance(answer, BaseException):
+                    raise answer
+                if len(answer) != end - start:
+                    raise EOFError
+                image[start - base : end - base] = answer
     except EOFError:
         raise damaged(str(location), "it is shorter than when it was opened") from None
     except Exception as error:  # Each file system's driver has errors of its own.
@@ -137,26 +148,14 @@ def _reading(location: Location) -> Iterator[None]:
         raise ReadError(f"Cannot read {location}: {location.explain(error)}.") from cause
 
 
-def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
-    if location.is_local:
-        fd = os.open(location.path, os.O_RDONLY)
-        try:
-            for start, end in ranges:
-                disk.read_into(fd, image[start - base : end - base], start)
-        finally:
-            os.close(fd)
-    elif ranges:
-        starts, ends = map(list, zip(*ranges, strict=True))
-        pieces = location.fs.cat_ranges([location.path] * len(ranges), starts, ends)
-        for (start, end), piece in zip(ranges, pieces, strict=True):
-            if isinstance(piece, BaseException):
-                raise piece
-            if len(piece) != end - start:
-                raise EOFError
-            image[start - base : end - base] = piece
+def _read_bytes(location: Location, start: int, end: int) -> bytes:
+    data = bytearray(end - start)
+    _read_ranges(location, [(start, end)] if data else [], memoryview(data), start)
+    return bytes(data)
 
 
 def _adjoined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The ranges without the empty ones, and joined where one starts at the end of another."""
     joined: list[tuple[int, int]] = []
     for start, end in ranges:
         if joined and joined[-1][1] == start:
@@ -167,13 +166,8 @@ def _adjoined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def _read_footer(location: Location, size: int) -> bytes:
-    def read_last(count: int) -> bytes:
-        tail = bytearray(count)
-        with _reading(location):
-            _read_ranges(location, [(size - count, size)] if count else [], memoryview(tail), size - count)
-        return bytes(tail)
-
-    tail = read_last(min(size, _TAIL_GUESS))
+    """The file's bytes from the start of its Parquet footer to its end."""
+    tail = _read_bytes(location, max(0, size - _TAIL_GUESS), size)
     length = len(tail) - checksums.footer_start(tail)
     if not tail.endswith(_MAGIC) or length + len(_MAGIC) > size:
         raise damaged(str(location), "it does not end in a Parquet footer")
@@ -181,10 +175,11 @@ def _read_footer(location: Location, size: int) -> bytes:
         raise damaged(
             str(location), f"it claims a footer of {length:,} bytes, and the limit is {limits.MAX_FOOTER_BYTES:,}"
         )
-    return tail[-length:] if length <= len(tail) else read_last(length)
+    return tail[-length:] if length <= len(tail) else _read_bytes(location, size - length, size)
 
 
 def _why_not_ours(raw: bytes, name: str) -> FormatError:
+    """The error for a footer without a valid checksum: it is damaged, foreign, or of a later version."""
     # A later version may have other checksums. But one flipped bit also makes a 3, 5 or 9 of the version.
     if checksums.has_checksum(raw) and (
         _VERSION % 1 in raw or any(checksums.is_intact(raw.replace(_VERSION % n, _VERSION % 1)) for n in (3, 5, 9))

@@ -19,24 +19,26 @@ _BOOLS, _BYTE, _INTS, _DOUBLE, _BINARY, _LISTS, _STRUCT = (1, 2), 3, (4, 5, 6), 
 
 
 def parse_metadata(footer: bytes) -> Any:
-    """`footer` runs to the end of the file."""
+    """pyarrow's `FileMetaData`, from the bytes from the start of a footer to the end of its file."""
     source = pa.BufferReader(b"PAR1" + footer)
     if not _HAS_DEPTH_LIMIT:
         try:
             return pq.ParquetFile(source, thrift_container_size_limit=_SHORT_LIST).metadata
         except OSError:
-            _check_depth(_Reader(footer))
+            _check_depth(_ThriftReader(footer))
     return pq.read_metadata(source)
 
 
-def _check_depth(reader: "_Reader") -> None:
+def _check_depth(reader: "_ThriftReader") -> None:
+    """Walks a footer's schema, a flat list of elements, and raises `ValueError` if it nests too deeply."""
     for field, kind in reader.fields():
         if field != _SCHEMA or kind not in _LISTS:
             reader.skip(kind)
             continue
         #: How many children each open group still lacks.
         open_groups: list[int] = []
-        for _ in range(reader.list_header()[0]):
+        elements, _ = reader.list_header()
+        for _ in range(elements):
             children = 0
             for inner, inner_kind in reader.fields():
                 if inner == _CHILDREN and inner_kind in _INTS:
@@ -52,9 +54,11 @@ def _check_depth(reader: "_Reader") -> None:
                 raise ValueError(f"its Parquet schema is nested more than {MAX_SCHEMA_DEPTH} levels deep")
 
 
-class _Reader:
+class _ThriftReader:
+    """Reads as much of Thrift's compact protocol as it takes to find the schema and skip the rest."""
+
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+        self._data, self._position = data, 0
 
     def fields(self) -> Iterator[tuple[int, int]]:
         """The id and type of each field of a struct. The caller reads or skips its value."""
@@ -64,6 +68,7 @@ class _Reader:
             yield field, header & 15
 
     def list_header(self) -> tuple[int, int]:
+        """A list's length and the type of its items."""
         header = self._byte()
         return self._unsigned() if header >> 4 == 15 else header >> 4, header & 15
 
@@ -76,8 +81,8 @@ class _Reader:
             self._unsigned()
         elif kind in (_BYTE, _DOUBLE, _BINARY):
             size = self._unsigned() if kind == _BINARY else 1 if kind == _BYTE else 8
-            self._at += size
-            if self._at > len(self._data):
+            self._position += size
+            if self._position > len(self._data):
                 raise ValueError("it ends early")
         elif kind in _LISTS:
             count, item = self.list_header()
@@ -90,8 +95,8 @@ class _Reader:
             raise ValueError(f"it has the Thrift type {kind}, which Parquet does not use")
 
     def _byte(self) -> int:
-        self._at += 1
-        return self._data[self._at - 1]
+        self._position += 1
+        return self._data[self._position - 1]
 
     def _unsigned(self) -> int:
         number = 0

@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlrecord.common import threads
+from rlrecord.format.columns import CONTEXT_NUMBERS
 from rlrecord.format.footer import FOOTER_KEY, Footer
 from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
 from rlrecord.storage.parquet.checksums import BLANK, chunk_range, fill_in, footer_start
 
 _PAGE_BYTES = 3 * 2**20
-_CONTEXT_NUMBERS = ("iteration", "batch_id", "written_at")
 _WITH_STATISTICS = ("eps_id", "iteration")
 # Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
 _PAGE_ROWS = (
@@ -26,6 +26,8 @@ _PAGE_ROWS = (
 
 
 class FileContent(Protocol):
+    """What a file is encoded from: its footer, and the columns of each row group."""
+
     @property
     def footer(self) -> Footer: ...
 
@@ -33,7 +35,7 @@ class FileContent(Protocol):
 
 
 def encode_file(file: FileContent) -> list[Any]:
-    """The file's bytes, in pieces."""
+    """The file's bytes, as buffers to be written one after another."""
     footer = file.footer
     names = footer.schema.names
     document = footer.to_json()
@@ -74,20 +76,16 @@ def _write_group(writer: pq.ParquetWriter, table: pa.Table) -> None:
 
 
 def _options(footer: Footer) -> dict[str, Any]:
-    encodings = {}
-    for column in footer.columns.values():
-        if column.encoding in ("scalar", "fixed_list", "list") and column.stored.startswith("float"):
-            encodings[column.name if column.encoding == "scalar" else f"{column.name}.list.element"] = (
-                "BYTE_STREAM_SPLIT"
-            )
-    encodings |= dict.fromkeys(_CONTEXT_NUMBERS, "DELTA_BINARY_PACKED")
+    """The arguments of pyarrow's Parquet writer for this file."""
+    columns = footer.columns.values()
+    encodings = {path: name for column in columns for path, name in column.codec.parquet_encodings(column).items()}
     repeated = [name for name in footer.schema.names if name in CONTEXT_COLUMNS or is_side_column(name)]
-    widest = max((column.row_bytes for column in footer.columns.values() if column.encoding == "bytes"), default=1)
+    widest = max((column.codec.parquet_value_bytes(column) for column in columns), default=1)
     return {
         "compression": "zstd",
         "compression_level": 1,
-        "use_dictionary": [name for name in repeated if name not in _CONTEXT_NUMBERS],
-        "column_encoding": encodings,
+        "use_dictionary": [name for name in repeated if name not in CONTEXT_NUMBERS],
+        "column_encoding": encodings | dict.fromkeys(CONTEXT_NUMBERS, "DELTA_BINARY_PACKED"),
         "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
         "data_page_size": _PAGE_BYTES,
         # Parquet looks at a page's size only between batches, so this makes each batch of images one page.

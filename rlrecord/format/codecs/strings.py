@@ -1,0 +1,144 @@
+"""The encodings that Parquet holds as strings: `text`, and `json` for infos and other objects.
+
+In the journal, text is an Arrow string array's three buffers. Objects are the four of `EncodedObjects`, or none if
+all rows are `{}`.
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rlrecord.common.arrays import Array, object_array
+from rlrecord.errors import BatchError
+from rlrecord.format.codecs import base
+from rlrecord.format.codecs.base import Buffer, Codec, LeafBuffers, LeafDecoder
+from rlrecord.format.layout import Form, Leaf
+from rlrecord.format.objects.object_column import decode_objects, encode_objects
+from rlrecord.format.objects.values import OnUnstorable
+
+if TYPE_CHECKING:
+    from rlrecord.format.columns import Column
+
+
+class _StringCodec(Codec):
+    """Takes the leaves whose kind has the encoding's name. Their dtype and shape are left to the layout."""
+
+    holds_objects = True
+
+    def takes(self, form: Form) -> bool:
+        return form.kind == self.name
+
+    def column_for(self, leaf: Leaf, plain: "Column") -> "Column":
+        return replace(plain, dtype="object", stored="object", shape=())
+
+    def arrow_type(self, column: "Column") -> pa.DataType:
+        return pa.string()
+
+
+class TextCodec(_StringCodec):
+    """A string or None in each row."""
+
+    name = "text"
+    is_text = True
+
+    def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
+        strings = pa.array(rows if type(rows) is list else rows.tolist(), pa.binary())
+        if isinstance(strings, pa.ChunkedArray):
+            raise BatchError(f"{leaf.name} holds more than 2 GiB of text. Write it in smaller batches.")
+        return [b"" if buffer is None else buffer for buffer in strings.buffers()]
+
+    def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
+        arrays = [pa.array([], pa.string())]
+        for _, count, (validity, offsets, data) in leaves:
+            buffers = [pa.py_buffer(validity) if len(validity) else None, pa.py_buffer(offsets), pa.py_buffer(data)]
+            arrays.append(pa.Array.from_buffers(pa.string(), count, buffers))
+        strings = pa.concat_arrays(arrays)
+        return [strings if present is None else strings.take(pa.array(np.cumsum(present) - 1, mask=~present))]
+
+    def decode(self, column: "Column", array: pa.Array, notes: pa.Array | None) -> Array:
+        strings: Array = array.to_numpy(zero_copy_only=False)
+        return strings
+
+    def decode_leaf(self, column: "Column", form: Form, array: pa.Array) -> Any:
+        return base.as_written(array.to_pylist(), form)
+
+
+class JsonCodec(_StringCodec):
+    """Any object in each row, as JSON text with a note on what the text cannot say."""
+
+    name = "json"
+    is_json = has_notes = True
+
+    def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
+        return encode_objects(rows if type(rows) is list else rows.tolist(), leaf.name, report) or ()
+
+    def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
+        encoded = [buffers for _, _, buffers in leaves if buffers]
+        flags = b"".join([buffers[0] if buffers else bytes(count) for _, count, buffers in leaves])
+        filled = base.spread(np.frombuffer(flags, bool), present)
+        # The first line stands for every row that is not filled.
+        lines = pa.array([b"".join([b"{}\n", *(texts for _, texts, _, _ in encoded)])], pa.binary())
+        texts = pc.split_pattern(lines, "\n").flatten().view(pa.string())
+        if filled.all():
+            texts = texts[1:-1]
+        else:
+            texts = texts.take(pa.array(np.cumsum(filled) * filled, mask=None if present is None else ~present))
+        return [texts, _assemble_notes(encoded, filled)]
+
+    def decode(self, column: "Column", array: pa.Array, notes: pa.Array | None) -> Array:
+        return object_array(_JsonRows(array, notes).decode(slice(0, len(array))))
+
+    def leaf_decoder(self, column: "Column", form: Form, array: pa.Array, notes: pa.Array | None) -> LeafDecoder:
+        decode = _JsonRows(array, notes).decode
+        if form.per == "step":
+            return lambda rows: base.as_written(decode(rows), form)
+        begins_sequence = base.valid_rows(array)
+        return lambda rows: base.as_written(list(itertools.compress(decode(rows), begins_sequence[rows])), form)
+
+
+def _assemble_notes(encoded: list[Sequence[Buffer]], filled: Array) -> pa.Array:
+    """The column of notes. Each part has numbered its notes by itself, so they are numbered anew."""
+    code_of = {b"": -1}
+    runs = [np.empty(0, np.int32)]
+    for notes, run in itertools.groupby(encoded, lambda buffers: bytes(buffers[2])):
+        new_codes = np.array([code_of.setdefault(note, len(code_of) - 1) for note in notes.split(b"\n")], np.int32)
+        runs.append(new_codes[np.frombuffer(b"".join([part_codes for _, _, _, part_codes in run]), np.int32)])
+    codes = np.full(len(filled), -1, np.int32)
+    codes[filled] = np.concatenate(runs)
+    return base.coded_strings(codes, [note.decode() for note in code_of if note])
+
+
+class _JsonRows:
+    """A JSON column with its notes, prepared once so that any run of its rows is cheap to decode."""
+
+    def __init__(self, texts: pa.Array, notes: pa.Array | None) -> None:
+        texts = pc.fill_null(texts, "null") if texts.null_count else texts
+        self._joined = memoryview(pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), ",")[0].as_buffer())
+        self._starts = np.zeros(len(texts) + 1, np.int64)
+        np.cumsum(pc.binary_length(texts).to_numpy() + 1, out=self._starts[1:])
+        self._noted_rows: list[int] = []
+        self._codes: list[int] = []
+        self._notes: list[Any] = []
+        if notes is not None and notes.null_count < len(notes):
+            encoded = notes.drop_null().dictionary_encode()
+            self._noted_rows = np.flatnonzero(base.valid_rows(notes)).tolist()
+            self._codes = encoded.indices.to_numpy().tolist()
+            self._notes = list(map(orjson.loads, encoded.dictionary.to_pylist()))
+
+    def decode(self, rows: slice) -> list[Any]:
+        start, stop = rows.start, rows.stop
+        if start == stop:
+            return []
+        noted = slice(bisect.bisect_left(self._noted_rows, start), bisect.bisect_left(self._noted_rows, stop))
+        rows_by_code: dict[int, list[int]] = {code: [] for code in set(self._codes[noted])}
+        for row, code in zip(self._noted_rows[noted], self._codes[noted], strict=True):
+            rows_by_code[code].append(row - start)
+        texts = self._joined[self._starts[start] : self._starts[stop] - 1]
+        return decode_objects(texts, [(self._notes[code], indices) for code, indices in rows_by_code.items()])
