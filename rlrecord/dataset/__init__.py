@@ -1,1 +1,1 @@
-"""Reading recordings: one scan, and the frames, episodes and samplers on top of it."""
+"""Reading recordings: one scan, and the tables, trajectories and samplers on top of it."""

@@ -1,5 +1,6 @@
 """One row group of one policy, narrowed by a selection: the unit that every reader reads."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,10 +21,15 @@ from rlrecord.storage.source import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
 RowFilter = Callable[["Chunk"], Array]
+#: The key that sorts a segment's parts as they were written: by batch, then by position in the batch.
+written_order: Callable[[PartEntry], tuple[int, int]] = operator.attrgetter("batch_id", "position")
 
 
 class Selection(NamedTuple):
-    """Which rows are wanted; None stands for all. Ids are compared as text."""
+    """Which rows are wanted; None stands for all. Ids are compared as text.
+
+    Old checkpoints hold these fields by position (see `old_names.py`), so their order must stay.
+    """
 
     policies: frozenset[str] | None = None
     agents: frozenset[str] | None = None
@@ -45,7 +51,10 @@ class Selection(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """Reads only the columns that are asked for. A name that this chunk lacks is left out of results."""
+    """The selected rows of row group number `group` of a source.
+
+    It reads only the columns that are asked for. A name that this chunk lacks is left out of results.
+    """
 
     source: Source
     group: int
@@ -60,14 +69,24 @@ class Chunk:
         return self.footer.policy_id
 
     @property
+    def place(self) -> tuple[int, int]:
+        """Where the row group begins in its segment's written order."""
+        return written_order(self.all_entries[0])
+
+    @property
     def key(self) -> tuple[str, str, int, int]:
         """Names the row group within its scan, in any process."""
-        return (self.footer.segment, str(self.policy_id), *self.footer.row_groups[self.group][0][:2])
+        return (self.footer.segment, str(self.policy_id), *self.place)
+
+    @property
+    def all_entries(self) -> list[PartEntry]:
+        """The footer's entry for each part of the row group, selected or not."""
+        return self.footer.row_groups[self.group]
 
     @cached_property
     def entries(self) -> list[PartEntry]:
         """The parts with rows that the footer cannot rule out."""
-        return [entry for entry in self.footer.row_groups[self.group] if entry.rows and self.selection.wants(entry)]
+        return [entry for entry in self.all_entries if entry.rows and self.selection.wants(entry)]
 
     @cached_property
     def rows(self) -> int:
@@ -83,9 +102,11 @@ class Chunk:
         packed = self._packed_mask
         return None if packed is None else np.unpackbits(packed, count=self.footer.group_rows[self.group]).view(bool)
 
-    def whole(self) -> "Chunk":
-        """The same row group with all of its rows."""
-        return Chunk(self.source, self.group)
+    def part_of_rows(self) -> Array:
+        """For each selected row, the index of its part in `all_entries`."""
+        entries, mask = self.all_entries, self.mask
+        part = np.repeat(np.arange(len(entries)), [entry.rows for entry in entries])
+        return part if mask is None else part[mask]
 
     def arrow(self, names: Iterable[str]) -> dict[str, pa.Array]:
         """The selected rows of columns in their stored types, with every row of `new_obs` filled in."""
@@ -115,8 +136,7 @@ class Chunk:
         Args:
             keys: Only these top-level keys of each part.
         """
-        footer, policies = self.footer, self.selection.policies
-        entries = footer.row_groups[self.group]
+        footer, entries, policies = self.footer, self.all_entries, self.selection.policies
         # A part without rows may be listed in another policy's file.
         wanted = [
             self.selection.wants(entry)
@@ -129,24 +149,23 @@ class Chunk:
         names = [
             name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
         ]
-        has_agents = any(len(entry.agents) > 1 for entry in entries)
-        side = [*(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *(["agent_id"] if has_agents else [])]
-        return self._selected(decode_parts(footer, self.group, self._read([*names, *side]), wanted), mask)
+        agent_column = ["agent_id"] if any(len(entry.agents) > 1 for entry in entries) else []
+        arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *agent_column])
+        return self._narrow_parts(decode_parts(footer, self.group, arrays, wanted), mask)
 
     def _decode(self, arrays: dict[str, pa.Array], column: Column) -> Array:
-        rows = decode.decode_column(arrays, column)
+        rows, name = decode.decode_column(arrays, column), column.name
         if column.shape != (-1,):
             return rows
         # Parts whose shapes have nothing in common share a flat column; each one's layout has its own shape.
-        layouts, entries = self.footer.layouts, self.footer.row_groups[self.group]
-        shapes = [own.leaves[own.index[column.name]].form.shape if column.name in own.index else () for own in layouts]
+        layouts, entries = self.footer.layouts, self.all_entries
+        shapes = [layout.leaves[layout.index[name]].form.shape if name in layout.index else () for layout in layouts]
         if any(len(shape) > 1 for shape in shapes):
-            of_row, mask = np.repeat([entry.layout for entry in entries], [entry.rows for entry in entries]), self.mask
-            for index, layout in enumerate(of_row if mask is None else of_row[mask]):
-                rows[index] = None if rows[index] is None else rows[index].reshape(shapes[layout])
+            for row, layout in enumerate(np.array([entry.layout for entry in entries])[self.part_of_rows()]):
+                rows[row] = None if rows[row] is None else rows[row].reshape(shapes[layout])
         return rows
 
-    def _selected(self, parts: Iterator[DecodedPart], mask: Array | None) -> Iterator[tuple[PartEntry, Part, Any]]:
+    def _narrow_parts(self, parts: Iterator[DecodedPart], mask: Array | None) -> Iterator[tuple[PartEntry, Part, Any]]:
         for entry, part, extras, start in parts:
             kept = None if mask is None else mask[start : start + entry.rows]
             if kept is None or (kept.any() and kept.all()):
@@ -155,14 +174,14 @@ class Chunk:
                 yield entry, take_rows(part, self.footer.layouts[entry.layout], kept), extras
 
     def _read(self, names: Iterable[str]) -> dict[str, pa.Array]:
-        footer = self.footer
-        own = set(footer.schema.names)
-        names = [name for name in dict.fromkeys(names) if name in own]
+        """All the row group's rows. A column that follows another, as `new_obs` does `obs`, is filled in from it."""
+        footer, stored = self.footer, set(self.footer.schema.names)
+        names = [name for name in dict.fromkeys(names) if name in stored]
         follows = {name: column.follows for name in names if (column := footer.columns.get(name)) and column.follows}
-        arrays = self.source.read(self.group, own & {*names, *follows.values()})
-        for name, source in follows.items():
-            if source in arrays:
-                arrays[name] = decode.refill(footer, self.group, footer.columns[name], arrays[name], arrays[source])
+        arrays = self.source.read(self.group, stored & {*names, *follows.values()})
+        for name, followed in follows.items():
+            if followed in arrays:
+                arrays[name] = decode.refill(footer, self.group, footer.columns[name], arrays[name], arrays[followed])
         return {name: arrays[name] for name in names}
 
     @cached_property
@@ -172,11 +191,13 @@ class Chunk:
 
     @property
     def _splits_parts(self) -> bool:
+        """Whether the selection may keep only some of a part's rows, which the footer cannot tell."""
         return bool(self.selection.row_filters) or self._has_unwanted_agents
 
     @cached_property
     def _packed_mask(self) -> Array | None:
-        entries, selection = self.footer.row_groups[self.group], self.selection
+        """`mask` as it is cached: a bit for each row."""
+        entries, selection = self.all_entries, self.selection
         wanted = list(map(selection.wants, entries))
         if all(wanted) and not self._splits_parts:
             return None
@@ -186,12 +207,12 @@ class Chunk:
             mask &= pc.is_in(agents, pa.array(selection.agents, pa.string())).to_numpy(zero_copy_only=False)
         for row_filter in selection.row_filters:
             if mask.any():
-                mask &= row_filter(self.whole())
+                mask &= row_filter(Chunk(self.source, self.group))
         return None if mask.all() else np.packbits(mask)
 
 
 def _context(array: pa.Array) -> Array:
+    """A context column in NumPy. Ints with nulls are masked, since NumPy would make them floats."""
     if pa.types.is_integer(array.type) and array.null_count:
         return np.ma.MaskedArray(array.fill_null(0).to_numpy(), array.is_null().to_numpy(zero_copy_only=False))
-    values: Array = array.to_numpy(zero_copy_only=False)
-    return values
+    return np.asarray(array.to_numpy(zero_copy_only=False))

@@ -30,21 +30,38 @@ if TYPE_CHECKING:
 
 
 def open(path: Paths, *, storage_options: Mapping[str, Any] | None = None, skip_damaged: bool = False) -> "Dataset":
-    """Open a recording, which may still be running. The result holds what had been written by now.
+    """Open a recording, which may still be running.
 
     Args:
         path: A folder, a file, a glob or an fsspec URL, or a list of those.
         storage_options: For the URL's file system.
         skip_damaged: Check every checksum now, and leave out what fails, with a warning. Otherwise
             damage raises `DamageError` when it is read.
+
+    Returns:
+        A `Dataset` of the steps that had been written by now. Open the recording again to see newer ones.
+
+    Example:
+        >>> rlrecord.open("runs/demo")
+        <rlrecord.Dataset '...demo': 5 steps, policy 'default_policy', agent 'player', iterations 1 to 2>
     """
     return Dataset(Scan.open(path, storage_options, warn_of_damage if skip_damaged else None))
 
 
 class Dataset:
-    """The steps of a recording. It is lazy: nothing but footers is read until rows are asked for.
+    """The steps of a recording, as `rlrecord.open` gives them. Nothing but footers is read until rows are asked for.
 
-    Wherever columns are chosen, a name such as `obs` stands for all of its leaves.
+    `len(data)` counts steps. Every table and array has them in the same order: by policy, then by file, then as
+    written. Wherever a method takes `columns`, that is one name or several, a name such as `obs` stands for all of
+    its leaves, and None for all columns unless the method says otherwise. A dataset can be pickled, with its filters.
+
+    Attributes:
+        columns, policies, agents, iterations, metadata: What the footers say of the selected steps.
+
+    Example:
+        >>> data = rlrecord.open("runs/demo")
+        >>> len(data), len(data.filter(iteration=2))
+        (5, 2)
     """
 
     def __init__(self, scan: Scan) -> None:
@@ -70,36 +87,79 @@ class Dataset:
 
     def __repr__(self) -> str:
         facts = [f"{len(self):,} steps"]
-        for one, many, ids in (("policy", "policies", self.policies), ("agent", "agents", self.agents)):
+        for singular, plural, ids in (("policy", "policies", self.policies), ("agent", "agents", self.agents)):
             if len(ids) > 4:
-                facts.append(f"{len(ids):,} {many}")
+                facts.append(f"{len(ids):,} {plural}")
             elif ids:
-                facts.append(f"{many} {ids}" if len(ids) > 1 else f"{one} {ids[0]!r}")
-        if found := self.iterations:
-            facts.append(f"iterations {found[0]} to {found[-1]}" if len(found) > 1 else f"iteration {found[0]}")
+                facts.append(f"{plural} {ids}" if len(ids) > 1 else f"{singular} {ids[0]!r}")
+        if numbers := self.iterations:
+            facts.append(f"iterations {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else f"iteration {numbers[0]}")
         return f"<rlrecord.Dataset {self._scan.name!r}: {', '.join(facts)}>"
 
     @property
     def columns(self) -> list[str]:
-        """The columns that were written, then the context columns. Infos count as one each."""
+        """The names of the columns. A nested value has one for each leaf, but infos count as one each.
+
+        Returns:
+            A list of the columns that were written, then the context columns.
+
+        Example:
+            >>> rlrecord.open("runs/demo").columns
+            ['eps_id', 't', 'obs', ..., 'new_infos', 'policy_id', 'agent_id', ..., 'written_at']
+        """
         return list(self._scan.names)
 
     @property
     def policies(self) -> list[Id]:
+        """The policies that have steps, as far as footers tell.
+
+        Returns:
+            A list of their ids, each a str or an int as it was written.
+
+        Example:
+            >>> rlrecord.open("runs/demo").policies
+            ['default_policy']
+        """
         return list(self._scan.policies)
 
     @property
     def agents(self) -> list[Id]:
+        """The agents that have steps, as far as footers tell.
+
+        Returns:
+            A list of their ids, each a str or an int as it was written. It is empty if the data names no agent.
+
+        Example:
+            >>> rlrecord.open("runs/demo").agents
+            ['player']
+        """
         return list(self._scan.agents)
 
     @property
     def iterations(self) -> list[int]:
+        """The training iterations that have steps, as far as footers tell.
+
+        Returns:
+            A sorted list of ints. It is empty if the data names no iteration.
+
+        Example:
+            >>> rlrecord.open("runs/demo").iterations
+            [1, 2]
+        """
         return filters.iterations_of(self._scan)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What the newest file says of the run, and under `policies` each one's spaces and transforms."""
-        newest = max((source.footer for source in self._scan.sources), key=lambda own: own.segment, default=None)
+        """What the newest file says of the run.
+
+        Returns:
+            A new dict, with the user's metadata under `user`, and each policy's spaces and transforms under `policies`.
+
+        Example:
+            >>> rlrecord.open("runs/demo").metadata["user"]
+            {'note': 'a demo'}
+        """
+        newest = max((source.footer for source in self._scan.sources), key=lambda footer: footer.segment, default=None)
         described = {policy_id: self._scan.describe_policy(policy_id) for policy_id in self.policies}
         return copy.deepcopy((newest.run if newest else {}) | {"policies": described})
 
@@ -127,9 +187,17 @@ class Dataset:
             final_info: Keep whole trajectories by keys of their final info, with conditions as in `where`.
             where: Keep steps by columns of `to_pandas`. Each condition is a value, a list of values, or a
                 function from the column's Series to one of bools.
+
+        Returns:
+            A new `Dataset`, which may be empty.
+
+        Example:
+            >>> data = rlrecord.open("runs/demo")
+            >>> len(data.filter(final_info={"won": True})), len(data.filter(where={"t": lambda t: t > 0}))
+            (3, 3)
         """
         scan = filters.by_context(self._scan, policy_id, agent_id, phase, iteration)
-        of_trajectories = any(own is not None for own in (complete, min_return, max_return, final_info))
+        of_trajectories = any(value is not None for value in (complete, min_return, max_return, final_info))
         if eps_id is None and where is None and not of_trajectories:
             return Dataset(scan)
         from rlrecord.dataset import value_filters
@@ -141,22 +209,50 @@ class Dataset:
         return Dataset(scan if where is None else value_filters.by_steps(scan, where))
 
     def split(self, validation: float = 0.1, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """A training set, and a validation set with this share of the episodes. An episode's agents stay together."""
+        """Split the episodes at random. An episode's agents stay together.
+
+        Args:
+            validation: The fraction of the episodes to hold out. Each side gets at least one.
+            seed: Decides the split, together with the episodes' ids.
+
+        Returns:
+            Two `Dataset`s: the training set and the validation set.
+
+        Example:
+            >>> train, validation = rlrecord.open("runs/demo").split(0.5)
+            >>> len(train.summary()), len(validation.summary())
+            (1, 1)
+        """
         from rlrecord.dataset import value_filters
 
         train, held_out = value_filters.split_episodes(self._scan, validation, seed)
         return Dataset(train), Dataset(held_out)
 
     def to_arrow(self, columns: ColumnNames = None) -> pa.Table:
-        """A row for each step, in the types that the files hold."""
+        """Read the steps in the types that the files hold, so with infos as JSON text.
+
+        Returns:
+            A `pyarrow.Table` with a row for each step.
+
+        Example:
+            >>> rlrecord.open("runs/demo").to_arrow(["eps_id", "t"]).to_pydict()
+            {'eps_id': [0, 0, 0, 1, 1], 't': [0, 1, 2, 0, 1]}
+        """
         from rlrecord.dataset.tables import tables
 
         return tables.to_arrow(self._scan, self._scan.resolve(columns))
 
     def to_numpy(self, columns: ColumnNames = None) -> dict[str, Any]:
-        """An array for each column, in its real dtype, shape and nesting.
+        """Read the steps in their real dtypes, shapes and nesting.
 
-        A column that some rows lack is a masked array, or has None there if it holds objects.
+        Returns:
+            A nested dict of `[steps, ...]` arrays. A column that some rows lack is a masked array, or has None
+            there if it holds objects.
+
+        Example:
+            >>> obs = rlrecord.open("runs/demo").to_numpy("obs")["obs"]
+            >>> obs.shape, obs.dtype
+            ((5, 2), dtype('float32'))
         """
         from rlrecord.dataset.tables import tables
 
@@ -164,81 +260,160 @@ class Dataset:
         return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
 
     def to_pandas(self, columns: ColumnNames = None) -> "pd.DataFrame":
-        """A row for each step, with a typed column for each key of the infos, such as `new_infos.outcome.score`."""
+        """Read the steps with a typed column for each key of the infos. `columns` may name such keys too.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each step. A column of vectors has an array in each cell.
+
+        Example:
+            >>> rlrecord.open("runs/demo").to_pandas(["t", "new_infos.won"]).tail(2)
+               t  new_infos.won
+            3  0          False
+            4  1          False
+        """
         from rlrecord.dataset.tables import frames
 
         return frames.to_pandas(self._scan, columns)
 
     def to_polars(self, columns: ColumnNames = None) -> "pl.LazyFrame":
-        """The columns of `to_pandas`, lazily. The chosen infos are read once now, to find their keys."""
+        """The columns of `to_pandas`, lazily. The chosen infos are read once now, to find their keys.
+
+        Returns:
+            A `polars.LazyFrame` with a row for each step.
+
+        Example:
+            >>> rlrecord.open("runs/demo").to_polars().filter("new_infos.won").collect()["t"].to_list()
+            [0, 1, 2]
+        """
         from rlrecord.dataset.tables.polars_frame import to_polars
 
         frame: pl.LazyFrame = to_polars(self._scan, columns)
         return frame
 
     def to_ray(self, columns: ColumnNames = None) -> Any:
-        """A Ray Data dataset that reads a row group in each task. Imports Ray."""
+        """The steps for Ray Data, which reads a row group in each task. Imports Ray.
+
+        Returns:
+            A `ray.data.Dataset` with a row for each step.
+
+        Example:
+            >>> rlrecord.open("runs/demo").to_ray(["eps_id", "t"]).take(1)
+            [{'eps_id': 0, 't': 0}]
+        """
         from rlrecord.ray_data.datasource import to_ray
 
         return to_ray(self._scan, self._scan.resolve(columns))
 
     def summary(self, *, gamma: float | None = None) -> "pd.DataFrame":
-        """A row for each trajectory, with its length, its return, how it ended and its final info.
+        """Each trajectory's length, its return, how it ended and its final info.
 
         Args:
-            gamma: Add the column `discounted_return`.
+            gamma: Add the column `discounted_return`, with this discount.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each trajectory. docs/querying.md lists its columns.
+
+        Example:
+            >>> rlrecord.open("runs/demo").summary()[["eps_id", "length", "return", "final_info.won"]]
+               eps_id  length  return  final_info.won
+            0       0       3     3.0            True
+            1       1       2     2.0           False
         """
         from rlrecord.dataset.trajectories import summary
 
         return summary.summarize(self._scan, gamma)
 
     def episodes(self, columns: ColumnNames = None) -> "Iterator[Trajectory]":
-        """The trajectories, one for each episode and agent, in the order of `summary`. It streams."""
+        """Stream the trajectories, one for each episode and agent. By default they have no context columns.
+
+        Returns:
+            An iterator of `Trajectory`, in the order of `summary`.
+
+        Example:
+            >>> [trajectory["obs"].shape for trajectory in rlrecord.open("runs/demo").episodes()]
+            [(3, 2), (2, 2)]
+        """
         from rlrecord.dataset.trajectories import episodes
 
         return episodes.episodes(self._scan, columns)
 
     def joint(self, eps_id: Id, columns: ColumnNames = None) -> "JointEpisode":
-        """One episode as arrays of steps by agents, with a mask of who acted."""
+        """Read one episode with all of its agents side by side. By default it has no context columns.
+
+        Returns:
+            A `JointEpisode`: arrays of `[steps, agents, ...]`, and a mask of who acted.
+
+        Example:
+            >>> rlrecord.open("runs/demo").joint(eps_id=1).mask.tolist()
+            [[True], [True]]
+        """
         from rlrecord.dataset.trajectories import joint
 
         return joint.joint(self._scan, eps_id, columns)
 
     def windows(self, length: int, *, stride: int | None = None, columns: ColumnNames = None) -> dict[str, Any]:
-        """Arrays of `[windows, length, ...]` and their `mask`, which is false for the padding at a window's end.
-
-        No window crosses an episode, an agent or a gap in the steps.
+        """Cut the trajectories into windows of `length` steps. None crosses an episode, an agent or a gap in `t`.
 
         Args:
             stride: The steps from one window's start to the next; by default `length`.
             columns: By default, all that was written for each step except infos.
+
+        Returns:
+            A nested dict of `[windows, length, ...]` arrays, and under `mask` a `[windows, length]` array that is
+            false for the padding at a window's end.
+
+        Example:
+            >>> windows = rlrecord.open("runs/demo").windows(2)
+            >>> windows["obs"].shape, windows["mask"].tolist()
+            ((3, 2, 2), [[True, True], [True, False], [True, True]])
         """
         from rlrecord.dataset.trajectories import windows
 
         return windows.read_windows(self._scan, length, stride, columns)
 
     def discounted_returns(self, gamma: float) -> Array:
-        """For each row, the discounted rewards from its step to the last that follows it without a gap."""
+        """For each row, the discounted rewards from its step to the last that follows it without a gap.
+
+        Returns:
+            A float64 array of `[steps]`. Nothing is bootstrapped.
+
+        Example:
+            >>> rlrecord.open("runs/demo").discounted_returns(0.5).tolist()
+            [1.75, 1.5, 1.0, 1.5, 1.0]
+        """
         from rlrecord.dataset.trajectories import returns
 
         return returns.row_returns(self._scan, gamma)
 
     def action_probs(self, *, env_units: bool = False) -> Any:
-        """The policy's distribution in each row.
-
-        Discrete actions give `[rows, actions]`; MultiDiscrete ones have their components side by side.
-        Gaussian ones give a named tuple `(mean, std)`. Dict and Tuple actions give a dict or tuple of those.
+        """The policy's distribution in each row, from the column `action_dist_inputs`.
 
         Args:
             env_units: Scale a Gaussian as its actions were scaled for the env. A squashed one, which is
                 otherwise given before its tanh, then has the mean and deviation after it.
+
+        Returns:
+            For Discrete actions an array of `[steps, actions]`; MultiDiscrete ones have their components side by side.
+            For Gaussian ones a named tuple `(mean, std)`. For Dict and Tuple actions a dict or tuple of those.
+
+        Example:
+            >>> rlrecord.open("runs/demo").action_probs()[0].tolist()
+            [0.5, 0.5]
         """
         from rlrecord.dataset import actions
 
         return actions.action_probs(self._scan, env_units=env_units)
 
     def env_actions(self) -> Any:
-        """Each row's action as the env got it: in its units and nesting, and clipped if RLlib clipped it."""
+        """Each row's action as the env got it: in its units and nesting, and clipped if RLlib clipped it.
+
+        Returns:
+            An array of `[steps, ...]`, or for Dict and Tuple actions a dict or tuple of those.
+
+        Example:
+            >>> rlrecord.open("runs/demo").env_actions().tolist()
+            [0, 1, 0, 0, 1]
+        """
         from rlrecord.dataset import actions
 
         return actions.env_actions(self._scan)
@@ -258,23 +433,34 @@ class Dataset:
         memory_budget: float = 2**30,
         prefetch: int = 2,
     ) -> "Sampler":
-        """Shuffled batches of steps, windows or trajectories. `Sampler` explains the arguments."""
+        """Shuffled batches of steps, windows or trajectories, in which each step comes once in each epoch.
+
+        Args:
+            batch_size: The steps or windows in a batch. For trajectories, the least number of steps.
+            seed: With the epoch and the other arguments it decides the order. None draws one.
+            columns: By default, all that was written for each step except infos.
+            unit: With `"trajectory"`, a batch is whole trajectories end to end, and has their `lengths`.
+            window: Cut trajectories into windows of this many steps. Columns are then `[windows, steps, ...]`,
+                padded at the end, and `mask` is true for the real steps.
+            epochs: How many an iteration lasts, or None for no end.
+            rank, world_size: Which of how many disjoint shards to sample. All have the same number of
+                batches of steps or windows, as long as a batch has more than one.
+            drop_last: Leave out what does not fill a batch at the end of an epoch.
+            memory_budget: In bytes. A shard that fits is kept in memory and shuffled perfectly. A larger one
+                is read in every epoch, a row group at a time in random order, through a shuffle buffer.
+            prefetch: How many large batches are made ahead. With 0 no thread is started.
+
+        Returns:
+            A `Sampler`, which yields a nested dict of `[batch_size, ...]` arrays for each batch of steps.
+
+        Example:
+            >>> [batch["obs"].shape for batch in rlrecord.open("runs/demo").sampler(2, window=2)]
+            [(2, 2, 2), (1, 2, 2)]
+        """
+        arguments = dict(locals())  # First, while the arguments are the only locals. `Sampler` takes them all.
         from rlrecord.dataset.sampling.sampler import Sampler
 
-        return Sampler(
-            self._scan,
-            batch_size,
-            seed=seed,
-            columns=columns,
-            unit=unit,
-            window=window,
-            epochs=epochs,
-            rank=rank,
-            world_size=world_size,
-            drop_last=drop_last,
-            memory_budget=memory_budget,
-            prefetch=prefetch,
-        )
+        return Sampler(arguments.pop("self")._scan, **arguments)
 
     def batches(self, columns: ColumnNames = None, *, plain: bool = False) -> Iterator[Any]:
         """Each written batch once, in order, exactly as it was written. Imports RLlib.
@@ -282,14 +468,20 @@ class Dataset:
         Args:
             columns: Only these top-level keys of each batch.
             plain: Give the steps of the dataset's one policy as `SampleBatch`es, whatever held them.
+
+        Returns:
+            An iterator of RLlib's batches or episodes, each of the class that was written.
+
+        Example:
+            >>> [batch["t"].tolist() for batch in rlrecord.open("runs/demo").batches(plain=True)]
+            [[0, 1, 2], [0, 1]]
         """
         from rlrecord.rllib.batches import sample_batch_of, to_rllib
 
         keys = None
         if columns is not None:
             names = set(self._scan.resolve(columns))
-            written = (column for source in self._scan.sources for column in source.footer.columns.values())
-            keys = {str(column.path[0]) for column in written if column.name in names}
+            keys = {str(column.path[0]) for column in self._scan.written_columns if column.name in names}
         if not plain:
             return map(to_rllib, self._scan.batches(keys))
         if len(self.policies) > 1:

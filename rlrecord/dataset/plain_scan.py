@@ -1,6 +1,7 @@
 """A dataset's selection as plain data, which is how a `Dataset` is pickled, also into RLlib's checkpoints.
 
-Checkpoints outlive releases, so keys may be added to this dict, but none may change:
+Checkpoints outlive releases, so this dict is a stored format: it names no class of rlrecord, and keys may be
+added to it, but none may change.
 
     name                                 what was opened, for messages
     policies, agents, phases, iterations the wanted ones, or None for all
@@ -29,6 +30,7 @@ _BY_CONTEXT = ("policies", "agents", "phases", "iterations")
 
 
 def scan_to_plain(scan: Scan) -> dict[str, Any]:
+    """The dict that the module's docstring describes. Filters on rows are applied, and only their result is kept."""
     by_source: dict[tuple[Location, str], list[Chunk]] = {}
     for source, group in scan.groups:
         chunk = Chunk(source, group, Selection(row_filters=scan.selection.row_filters))
@@ -54,27 +56,31 @@ def scan_to_plain(scan: Scan) -> dict[str, Any]:
 
 
 def scan_from_plain(plain: dict[str, Any]) -> Scan:
-    """Reads the files' footers again."""
+    """The scan that `scan_to_plain` was given. The files' footers are read again, so a file that has gone raises."""
     sealed = [entry for entry in plain["sources"] if entry["journal"] is None]
-    files = iter(
-        open_files([Listed(Location.from_plain(entry["location"]), entry["size"], None) for entry in sealed], None)
-    )
+    listed = [Listed(Location.from_plain(entry["location"]), entry["size"], None) for entry in sealed]
+    files = iter(open_files(listed, None))
     groups: list[tuple[Source, int]] = []
     bits: dict[Any, Any] = {}
     for entry in plain["sources"]:
         file = next(files) if entry["journal"] is None else None
-        chunks = _of_journal(entry) if file is None else [Chunk(file, group) for group in entry["groups"]]
+        chunks = _journal_chunks(entry) if file is None else [Chunk(file, group) for group in entry["groups"]]
         groups += [(chunk.source, chunk.group) for chunk in chunks]
         if entry["kept"] is not None:
-            masks = np.split(np.unpackbits(np.frombuffer(entry["kept"], np.uint8)), np.cumsum([c.rows for c in chunks]))
+            kept = np.unpackbits(np.frombuffer(entry["kept"], np.uint8))
+            masks = np.split(kept, np.cumsum([chunk.rows for chunk in chunks]))  # The last is the bytes' padding.
             bits |= {chunk.key: np.packbits(mask) for chunk, mask in zip(chunks, masks, strict=False) if mask.any()}
     is_filtered = any(entry["kept"] is not None for entry in plain["sources"])
     wanted = {key: plain[key] for key in _BY_CONTEXT}
     return Scan(groups, name=plain["name"]).narrow(**wanted, row_filter=KeptRows(bits) if is_filtered else None)
 
 
-def _of_journal(entry: dict[str, Any]) -> list[Chunk]:
-    """Another release may lay a journal out in other row groups, but its rows keep their order."""
+def _journal_chunks(entry: dict[str, Any]) -> list[Chunk]:
+    """All of one policy's row groups in a pickled journal.
+
+    The entry's `groups` are not used: another release may lay a journal out in other row groups, though its rows
+    keep their order.
+    """
     segment = Segment.from_plain(Location.from_plain(entry["location"]), *entry["journal"])
     files = [file for file in segment.files() if str(file.footer.policy_id) == entry["policy"]]
     return [Chunk(file, group) for file in files for group in range(len(file.groups))]

@@ -14,6 +14,7 @@ _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 @contextlib.contextmanager
 def watched_by(watcher: Watcher | None) -> Iterator[None]:
+    """Tell `watcher`, such as a progress bar, of each pass within this block."""
     token = _watcher.set(watcher)
     try:
         yield
@@ -22,7 +23,7 @@ def watched_by(watcher: Watcher | None) -> Iterator[None]:
 
 
 def each_chunk(chunks: Sequence[Chunk], activity: str) -> Iterator[tuple[int, Chunk]]:
-    """Those with selected rows, each with its index."""
+    """The chunks that have selected rows, each after its index. The watcher hears of the pass as `activity`."""
     watcher = _watcher.get() if len(chunks) > 1 else None
     with watcher(activity, len(chunks)) if watcher else contextlib.nullcontext(lambda: None) as advance:
         for number, chunk in enumerate(chunks):

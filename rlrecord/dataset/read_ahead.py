@@ -13,7 +13,10 @@ _THREADS = 2
 
 
 class ReadAhead(Generic[T]):
-    """Each chunk's result can be taken once, in about the order of `chunks`. An error is raised when its turn comes."""
+    """Calls `read` on the next few chunks while the caller works on the current one.
+
+    Each chunk's result can be taken once, in about the order of `chunks`. An error is raised when its turn comes.
+    """
 
     def __init__(self, chunks: Sequence[Chunk], read: Callable[[Chunk], T]) -> None:
         self._chunks = chunks

@@ -9,41 +9,47 @@ from functools import cached_property
 from typing import Any
 
 from rlrecord.common.arguments import ColumnNames
-from rlrecord.dataset.chunk import Chunk, RowFilter, Selection
+from rlrecord.dataset.chunk import Chunk, RowFilter, Selection, written_order
 from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, QueryError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
+from rlrecord.format.columns import Column
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
+from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.storage.footers import open_files
 from rlrecord.storage.listing import OnDamage, Paths, list_dataset
 from rlrecord.storage.source import Source
 
 
 class Scan:
-    """Immutable and picklable. Rows are ordered by policy, then by segment, then as they were written."""
+    """Says which rows and columns a reader gets. It is immutable and picklable.
+
+    Rows are ordered by policy, then by segment, then as they were written.
+
+    Attributes:
+        groups: Every row group of the snapshot, selected or not, as its source and its number there.
+        name: What was opened, for messages.
+    """
 
     def __init__(
         self, groups: Sequence[tuple[Source, int]], selection: Selection | None = None, name: str = ""
     ) -> None:
         self.groups = groups
         self.selection = selection or Selection()
-        #: What was opened, for messages.
         self.name = name
 
     @classmethod
     def open(
         cls, paths: Paths, storage_options: Mapping[str, Any] | None = None, on_damage: OnDamage | None = None
     ) -> "Scan":
-        """Reads footers only, unless `on_damage` is given.
+        """A scan of all that is under these paths. It reads only footers, unless `on_damage` is given.
 
-        Then every checksum is checked now, and what fails is told to it and left out.
+        With `on_damage` every checksum is checked now, and what fails is told to it and left out.
         """
         listing = list_dataset(paths, storage_options, on_damage)
         sources: list[Source] = [*open_files(list(listing.files.values()), on_damage), *listing.journalled.values()]
-        sources.sort(
-            key=lambda source: (str(source.footer.policy_id), source.footer.segment, source.footer.row_groups[0][0][:2])
-        )
+        sources.sort(key=lambda source: (str(source.footer.policy_id), source.footer.segment, Chunk(source, 0).place))
         groups = [(source, group) for source in sources for group in range(len(source.footer.row_groups))]
         if on_damage is not None:
             groups = [(source, group) for source, group in groups if _is_intact(source, group, on_damage)]
@@ -60,17 +66,17 @@ class Scan:
     ) -> "Scan":
         """A scan of the rows that also meet these conditions."""
 
-        def both(old: frozenset[Any] | None, new: Iterable[Any] | None, convert: Any) -> frozenset[Any] | None:
+        def intersect(old: frozenset[Any] | None, new: Iterable[Any] | None, convert: Any) -> frozenset[Any] | None:
             if new is None:
                 return old
             return frozenset(map(convert, new)) if old is None else old.intersection(map(convert, new))
 
         old = self.selection
         selection = Selection(
-            both(old.policies, policies, str),
-            both(old.agents, agents, str),
-            both(old.phases, phases, str),
-            both(old.iterations, iterations, int),
+            intersect(old.policies, policies, str),
+            intersect(old.agents, agents, str),
+            intersect(old.phases, phases, str),
+            intersect(old.iterations, iterations, int),
             old.row_filters if row_filter is None else (*old.row_filters, row_filter),
         )
         return Scan(self.groups, selection, self.name)
@@ -89,6 +95,7 @@ class Scan:
 
     @cached_property
     def rows(self) -> int:
+        """The number of selected rows."""
         return sum(chunk.rows for chunk in self.chunks)
 
     @cached_property
@@ -106,13 +113,29 @@ class Scan:
 
     @cached_property
     def agents(self) -> list[Id]:
-        found = dict.fromkeys(agent for chunk in self.chunks for entry in chunk.entries for agent in entry.agents)
-        return [agent for agent in found if agent is not None and self.selection.wants_agent(agent)]
+        agents = dict.fromkeys(agent for chunk in self.chunks for entry in chunk.entries for agent in entry.agents)
+        return [agent for agent in agents if agent is not None and self.selection.wants_agent(agent)]
+
+    @property
+    def written_columns(self) -> Iterator[Column]:
+        """Each source's description of each of its columns. A name comes once for every source that has it."""
+        return (column for source in self.sources for column in source.footer.columns.values())
+
+    @cached_property
+    def written_names(self) -> list[str]:
+        """The names of the columns that were written, without the context columns."""
+        return list(dict.fromkeys(name for source in self.sources for name in source.footer.columns))
 
     @cached_property
     def names(self) -> list[str]:
         """The columns that were written, then the context columns."""
-        return [*dict.fromkeys(name for source in self.sources for name in source.footer.columns), *CONTEXT_COLUMNS]
+        return [*self.written_names, *CONTEXT_COLUMNS]
+
+    @cached_property
+    def step_names(self) -> list[str]:
+        """The columns that were written for each step, except infos: the default of windows and samplers."""
+        per_step = (column for column in self.written_columns if column.per == "step")
+        return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in INFO_COLUMNS))
 
     def resolve(self, columns: ColumnNames) -> list[str]:
         """Column names, with a nested value such as `obs` standing for all of its leaves."""
@@ -120,16 +143,16 @@ class Scan:
             return self.names
         resolved: list[str] = []
         for wanted in [columns] if isinstance(columns, str) else columns:
-            found = [name for name in self.names if name == wanted or name.startswith(f"{wanted}.")]
-            if not found:
+            leaves = [name for name in self.names if name == wanted or name.startswith(f"{wanted}.")]
+            if not leaves:
                 raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(self.names)}.")
-            resolved += found
+            resolved += leaves
         return list(dict.fromkeys(resolved))
 
     def describe_policy(self, policy_id: Id) -> dict[str, Any]:
         """A policy's spaces and transforms, from its latest file that has them."""
-        footers = (source.footer for source in reversed(self.sources))
-        return next((f.policy for f in footers if str(f.policy_id) == str(policy_id) and f.policy), {})
+        footers = (source.footer for source in reversed(self.sources) if str(source.footer.policy_id) == str(policy_id))
+        return next((footer.policy for footer in footers if footer.policy), {})
 
     def segments(self) -> list["Scan"]:
         """A scan for each sealed or open journal, oldest first. No batch spans two."""
@@ -141,19 +164,22 @@ class Scan:
     def batches(self, keys: Collection[str] | None = None) -> Iterator[Batch]:
         """Each written batch with its selected parts, every writer's in order. See `Chunk.parts`."""
         segments = [[Chunk(*group, self.selection) for group in segment.groups] for segment in self.segments()]
-        in_order_of_need = [chunk for chunks in segments for chunk in sorted(chunks, key=lambda own: own.key[2:])]
+        in_order_of_need = [chunk for chunks in segments for chunk in sorted(chunks, key=lambda chunk: chunk.place)]
         with contextlib.closing(ReadAhead(in_order_of_need, lambda chunk: chunk.parts(keys))) as reader:
             for chunks in segments:
-                files = [list(own) for _, own in itertools.groupby(chunks, lambda chunk: id(chunk.source))]
-                streams = [itertools.chain.from_iterable(map(reader.take, own)) for own in files]
-                merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda found: found[0][:2])
-                for _, found in itertools.groupby(merged, lambda found: found[0].batch_id):
-                    yield _batch_of(chunks[0].footer.writer_id, *zip(*found, strict=True))
+                yield from _merge_parts(chunks, reader)
 
 
-def _batch_of(writer_id: str, entries: Sequence[PartEntry], parts: Sequence[Part], extras: Sequence[Any]) -> Batch:
-    own = entries[0]
-    return Batch(list(parts), own.kind, own.env_steps, own.phase, own.iteration, extras[0], writer_id, own.batch_id)
+def _merge_parts(chunks: list[Chunk], reader: ReadAhead[Iterator[tuple[PartEntry, Part, Any]]]) -> Iterator[Batch]:
+    """The batches of one segment's chunks. A batch of several policies has a part in the file of each."""
+    files = [list(of_file) for _, of_file in itertools.groupby(chunks, lambda chunk: id(chunk.source))]
+    streams = [itertools.chain.from_iterable(map(reader.take, of_file)) for of_file in files]
+    merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda decoded: written_order(decoded[0]))
+    writer_id = chunks[0].footer.writer_id
+    for batch_id, of_batch in itertools.groupby(merged, lambda decoded: decoded[0].batch_id):
+        # Every part's entry and extras say the same of their batch.
+        (entry, *_), parts, (extras, *_) = zip(*of_batch, strict=True)
+        yield Batch(list(parts), entry.kind, entry.env_steps, entry.phase, entry.iteration, extras, writer_id, batch_id)
 
 
 def warn_of_damage(error: DamageError) -> None:

@@ -22,13 +22,13 @@ from rlrecord.dataset.tables.frames import data_frame, to_pandas
 from rlrecord.dataset.tables.typed import as_text
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.returns import require_rewards, trajectory_returns, warn_of_n_step
-from rlrecord.dataset.trajectories.summary import FINAL_INFO, final_infos
+from rlrecord.dataset.trajectories.summary import FINAL_INFO, final_info_column, final_infos
 from rlrecord.errors import QueryError
 
 
 @dataclass(frozen=True, eq=False)
 class KeptRows:
-    """A `RowFilter`. It has packed bits for each row group that keeps any row."""
+    """A `RowFilter` whose rows are already chosen: by `Chunk.key`, packed bits for each row group that keeps any."""
 
     bits: dict[Any, Array]
 
@@ -38,7 +38,7 @@ class KeptRows:
 
 
 def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
-    """`keep` is given each chunk with its index, and says which of its selected rows stay."""
+    """Narrow a scan by `keep`, which is given each chunk after its index and says which of its selected rows stay."""
     bits = {}
     for number, chunk in each_chunk(scan.chunks, "Filtering"):
         kept, mask = keep(number, chunk), chunk.mask
@@ -61,14 +61,14 @@ def first_rows(scan: Scan, count: int) -> Scan:
 
 
 def by_eps_id(scan: Scan, wanted: Any) -> Scan:
-    """Ids are compared as text, so those beyond the precision of a float stay apart."""
-    scan.resolve("eps_id")
+    """Keep these episodes. Ids are compared as text, so those beyond the precision of a float stay apart."""
+    scan.resolve("eps_id")  # Raises if the dataset has no such column.
     ids = as_ids("eps_id", wanted) or []
     # A table or a dict would give the names of its columns.
-    for one in [wanted] if getattr(wanted, "ndim", 1) > 1 or isinstance(wanted, Mapping) else ids:
-        if isinstance(one, bool) or not isinstance(one, str | bytes | numbers.Number | None):
+    for value in [wanted] if getattr(wanted, "ndim", 1) > 1 or isinstance(wanted, Mapping) else ids:
+        if isinstance(value, bool) or not isinstance(value, str | bytes | numbers.Number | None):
             raise QueryError(
-                f"eps_id holds a {type(one).__name__}; expected an id or a list of ids, as in "
+                f"eps_id holds a {type(value).__name__}; expected an id or a list of ids, as in "
                 "summary.loc[summary['return'] > 0, 'eps_id']."
             )
     texts = pa.array(list(map(str, ids)), pa.string())
@@ -81,15 +81,15 @@ def by_eps_id(scan: Scan, wanted: Any) -> Scan:
             stored = pc.list_element(stored, 0)
         encoded = stored.dictionary_encode(null_encoding="encode")
         is_wanted = pc.is_in(encoded.dictionary.cast(pa.string()), texts).to_numpy(zero_copy_only=False)
-        kept: Array = is_wanted[encoded.indices.to_numpy()]
-        return kept
+        return np.asarray(is_wanted[encoded.indices.to_numpy()])
 
     return keep_rows(scan, keep)
 
 
 def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
+    """Keep the steps that meet `Dataset.filter`'s `where`."""
     frame = to_pandas(scan, _names("where", conditions))
-    # A mistyped name gets the list of those that exist here too.
+    # Only for its checks, so that a mistyped policy, agent or phase gets the list of those that exist here too.
     policies, agents, phases = (_named_values(conditions.get(name)) for name in ("policy_id", "agent_id", "phase"))
     by_context(scan, policies, agents, phases, None)
     kept = _meets_all(frame, conditions)
@@ -104,6 +104,7 @@ def by_trajectories(
     max_return: float | None,
     final_info: Mapping[str, Any] | None,
 ) -> Scan:
+    """Keep whole trajectories, by the arguments of `Dataset.filter` that have these names."""
     if complete not in (None, True, False):
         raise QueryError(f"complete is {complete!r}; expected True or False.")
     index = index_trajectories(scan)
@@ -116,23 +117,26 @@ def by_trajectories(
         kept &= (low <= returns) & (returns <= high)
     if final_info is not None:
         keys = _names(FINAL_INFO, final_info)
-        root = "new_infos" if any(infos.is_under(name, "new_infos") for name in scan.names) else "infos"
+        root = final_info_column(scan)
         columns = final_infos(index, root, root, keys)
         types = infos.with_absent_keys(scan, [f"{root}.{key}" for key in keys], dict.fromkeys(columns))
         columns = {name: columns[name] if name in columns else pa.nulls(len(index), types[name]) for name in types}
         conditions = {f"{root}.{key}": condition for key, condition in final_info.items()}
-        kept &= _meets_all(data_frame(columns, len(index)), conditions) & (index.terminated | index.truncated)
+        kept &= _meets_all(data_frame(columns, len(index)), conditions) & index.ended
     return _keep_trajectories(scan, index, kept)
 
 
 def split_episodes(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
-    """Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part."""
+    """The episodes to train on, and the `fraction` that is held out.
+
+    Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part.
+    """
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise QueryError(f"validation is {fraction!r}; expected a share of the episodes between 0 and 1, such as 0.1.")
     if not isinstance(seed, bool):  # A seed is only hashed, and programs may rely on True being one.
         whole_number("seed", seed, error=QueryError)
     index = index_trajectories(scan)
-    names = [f"#{number}" if one is None else f"={one}" for number, one in enumerate(index.eps_id.to_pylist())]
+    names = [f"#{n}" if eps_id is None else f"={eps_id}" for n, eps_id in enumerate(index.eps_id.to_pylist())]
     hashes = b"".join(hashlib.blake2b(f"{seed}{name}".encode(), digest_size=8).digest() for name in names)
     distinct, rank = np.unique(np.frombuffer(hashes, "<u8"), return_inverse=True)
     if len(distinct) < 2:
@@ -142,11 +146,8 @@ def split_episodes(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
 
 
 def _keep_trajectories(scan: Scan, index: Trajectories, kept: Array) -> Scan:
-    def keep(number: int, _: Chunk) -> Array:
-        own = index.in_chunk(number)
-        return np.repeat(kept[index.trajectory[own]], index.fragments.rows[own])
-
-    return keep_rows(scan, keep)
+    kept_fragments = kept[index.trajectory]
+    return keep_rows(scan, lambda number, _: index.for_rows(number, kept_fragments))
 
 
 def _names(argument: str, conditions: Any) -> list[str]:
@@ -176,6 +177,7 @@ def _meets_all(frame: Any, conditions: Mapping[str, Any]) -> Array:
 
 
 def _meets(series: Any, name: str, condition: Any) -> Array:
+    """Which elements meet a condition. One that no value of the column's kind could meet is a mistake, and raises."""
     import pandas as pd
 
     if callable(condition):
@@ -194,8 +196,8 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
     if kind in ("integer", "floating", "boolean"):
         # An info's key may hold text in steps that are not selected.
         comparable: tuple[type, ...] = (numbers.Number, np.bool_, type(pd.NA), *([str] if infos.is_info(name) else []))
-        if odd := [value for value in values if not isinstance(value, comparable)]:
-            raise _unmeetable(name, odd[0], kind)
+        if incomparable := [value for value in values if not isinstance(value, comparable)]:
+            raise _unmeetable(name, incomparable[0], kind)
     if kind == "string":
         values = list(map(as_text, values))
     elif kind == "floating":

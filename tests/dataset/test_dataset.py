@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlrecord
+from rlrecord.dataset.dataset import scan_of
 from tests.support.hunt import IDS, steps, write_hunt, written
 
 
@@ -156,7 +157,7 @@ def test_episodes_hold_no_more_memory_for_more_data(tmp_path):
     def peak(files):
         t = np.arange(2001 * files) % 10
         columns = {"obs": np.zeros((len(t), 16)), "eps_id": np.arange(len(t)) // 10, "t": t, "terminateds": t == 9}
-        batches = ({name: own[at : at + 2001] for name, own in columns.items()} for at in range(0, len(t), 2001))
+        batches = ({name: rows[at : at + 2001] for name, rows in columns.items()} for at in range(0, len(t), 2001))
         data = written(tmp_path / str(files), *batches)
         tracemalloc.start()
         try:
@@ -316,7 +317,7 @@ def test_the_sampler_takes_every_argument_of_its_class(hunt):
     from rlrecord.dataset.sampling.sampler import Sampler
 
     def defaults(function):
-        return {name: own.default for name, own in inspect.signature(function).parameters.items()}
+        return {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
 
     assert (
         defaults(hunt.sampler).items()
@@ -375,3 +376,13 @@ def test_a_condition_that_nothing_could_meet_is_a_mistake(numbered, conditions, 
 
 def test_text_may_be_sought_in_an_info_that_holds_only_numbers_so_far(numbered):
     assert len(numbered.filter(where={"infos.k": "timeout"})) == 0
+
+
+def test_a_scan_names_the_columns_of_its_selected_files(tmp_path):
+    sequences = {"obs": {"x": [1, 2]}, "infos": [{}, {}], "seq_lens": [2], "state_in_0": np.ones((1, 3))}
+    written(tmp_path, sequences, policy_id="a")
+    scan = scan_of(written(tmp_path, {"obs": {"x": [3]}, "rewards": [1.0]}, policy_id="b"))
+    assert scan.written_names == ["obs.x", "infos", "seq_lens", "state_in_0", "rewards"]
+    assert scan.step_names == ["obs.x", "rewards"]
+    assert [column.name for column in scan.written_columns].count("obs.x") == 2
+    assert scan.narrow(policies=["b"]).written_names == ["obs.x", "rewards"]

@@ -14,7 +14,7 @@ import pytest
 
 import rlrecord
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.sampling import pool
+from rlrecord.dataset.sampling import buffer
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from tests.support.same import assert_same
@@ -123,13 +123,13 @@ def test_a_stream_mixes_row_groups(numbered):
     assert np.mean(np.abs(np.diff(ids)) == 1) < 0.01
 
 
-def test_a_deck_is_uniformly_shuffled_however_it_was_filled():
+def test_a_stack_is_uniformly_shuffled_however_it_was_filled():
     rng, orders = np.random.default_rng(0), collections.Counter()
     for _ in range(2400):
-        deck = pool.Deck(rng)
-        for cards in ([0], [1, 2], [3]):
-            deck.add(np.array(cards))
-        orders[tuple(deck.draw(4))] += 1
+        stack = buffer.ShuffledStack(rng)
+        for units in ([0], [1, 2], [3]):
+            stack.add(np.array(units))
+        orders[tuple(stack.draw(4))] += 1
     assert len(orders) == 24
     # The 99.9th percentile of chi-squared with 23 degrees of freedom.
     assert sum((count - 100) ** 2 / 100 for count in orders.values()) < 49.7
@@ -246,7 +246,7 @@ def test_filters_apply(episodes, budget, options):
 @both_ways
 @pytest.mark.parametrize("packed", [False, True])
 def test_every_kind_of_column_comes_as_to_numpy_gives_it(tmp_path, monkeypatch, budget, packed):
-    monkeypatch.setattr(pool, "_CACHE_BYTES", 0 if packed else 2**30)
+    monkeypatch.setattr(buffer, "_CACHE_BYTES", 0 if packed else 2**30)
     rng = np.random.default_rng(0)
     with rlrecord.Writer(tmp_path) as writer:
         monkeypatch.setattr("rlrecord.storage.file_plan.ROW_GROUP_BYTES", 1)
@@ -271,9 +271,9 @@ def test_every_kind_of_column_comes_as_to_numpy_gives_it(tmp_path, monkeypatch, 
     for batch in sampler:
         assert list(batch) == list(expected)
         for name, found in batch.items():
-            own = expected[name][batch["id"]]
-            assert_same(np.ma.getmaskarray(found), np.ma.getmaskarray(own), name)
-            assert_same(np.asarray(found), np.asarray(own), name)
+            wanted = expected[name][batch["id"]]
+            assert_same(np.ma.getmaskarray(found), np.ma.getmaskarray(wanted), name)
+            assert_same(np.asarray(found), np.asarray(wanted), name)
             assert found.flags.writeable
             assert found.flags.c_contiguous
 
@@ -306,7 +306,7 @@ def test_a_pickled_sampler_goes_on_alike_and_carries_no_rows(episodes, options):
     sampler = Sampler(episodes[0], 16, seed=None, derive=doubled, **options)
     list(sampler)
     clone = pickle.loads(pickle.dumps(sampler))
-    assert b"Pool" not in pickle.dumps(sampler)
+    assert b"ShuffleBuffer" not in pickle.dumps(sampler)
     assert ids_of(clone) == ids_of(sampler)
 
 
@@ -318,7 +318,7 @@ def test_a_running_recording_is_sampled_too(tmp_path):
 
 
 def test_a_stream_stays_within_its_budget(wide, monkeypatch):
-    monkeypatch.setattr(pool.pa, "allocate_buffer", bytearray)  # So that tracemalloc sees the batches.
+    monkeypatch.setattr(buffer.pa, "allocate_buffer", bytearray)  # So that tracemalloc sees the batches.
     budget = 1600 * 16384 // 4
     sampler = Sampler(wide, 32, memory_budget=budget)
     tracemalloc.start()

@@ -1,1 +1,13 @@
-"""Shuffled batches for learners, within a budget of memory."""
+"""Shuffled batches for learners, within a budget of memory.
+
+    sampler        checks the arguments, counts epochs, and nests each batch
+    units          the steps, windows or trajectories to shuffle, their shards, and the groups in which they are loaded
+    loader         reads and decodes the rows of such a group
+    buffer         holds decoded steps, and the random order in which units are drawn
+    batcher        fills the buffer and draws batches from it
+    prefetch       runs the loader and the batcher ahead, on threads
+    torch_dataset  gives the batches to torch's `DataLoader`
+
+The order of batches for a seed follows from the calls to the random generator, from the groups and from the buffer's
+capacity. A change to any of those changes the results of users' seeded runs.
+"""

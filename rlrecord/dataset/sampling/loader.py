@@ -4,13 +4,13 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.sampling.pool import as_slice
+from rlrecord.dataset.sampling.buffer import as_slice
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.errors import ConfigError
@@ -22,11 +22,19 @@ Derive = Callable[[Chunk, dict[str, Array]], Mapping[str, Array]]
 #: Some of the rows that were asked for: their places among those, and their columns.
 LoadedRows = tuple[Array, dict[str, Array]]
 
+#: How many rows of a column of objects are measured.
 _PROBED_ROWS = 64
 
 
+class RowProbe(NamedTuple):
+    """For each column an array without rows, and the bytes of a decoded row, which for objects are an estimate."""
+
+    examples: dict[str, Array]
+    row_bytes: int
+
+
 class Loader:
-    """Rows are numbered through the whole scan, in its order."""
+    """Decodes the chosen columns of any rows, which are numbered through the whole scan, in its order."""
 
     def __init__(self, scan: Scan, names: Sequence[str], derive: Derive | None) -> None:
         self.columns = tables.common_columns(scan, names)
@@ -45,35 +53,26 @@ class Loader:
             first, end = bounds[index : index + 2]
             arrays = self._decode(self._chunks[index])
             if end - first < self._chunks[index].rows:
-                own = as_slice(ordered[first:end] - self.starts[index])
+                kept = as_slice(ordered[first:end] - self.starts[index])
                 # A view would keep the whole chunk in memory.
-                arrays = {n: a[own].copy() if isinstance(own, slice) else a[own] for n, a in arrays.items()}
+                arrays = {n: a[kept].copy() if isinstance(kept, slice) else a[kept] for n, a in arrays.items()}
             yield order[first:end], arrays
             del arrays
 
-    @property
-    def examples(self) -> dict[str, Array]:
-        """For each column, an array without rows."""
-        return self._probe[0]
-
-    @property
-    def row_bytes(self) -> int:
-        """What a decoded row takes. For Python objects it is an estimate."""
-        return self._probe[1]
-
     @cached_property
-    def _probe(self) -> tuple[dict[str, Array], int]:
+    def probe(self) -> RowProbe:
+        """What decoded rows are like. If the footers cannot tell, the first and the last chunk are decoded."""
         columns = self.columns.values()
         is_plain = not any(column.dtype == "object" or column.is_ragged for column in columns)
         if is_plain and self._derive is None and len(columns) == len(self._names):
             examples = {column.name: np.asarray(missing_rows(column, 0)) for column in columns}
-            return examples, sum(map(_row_bytes, examples.values()))
+            return RowProbe(examples, sum(map(_row_bytes, examples.values())))
         # Infos tend to grow during a run, and may begin late.
         size = 0
         for chunk in dict.fromkeys([self._chunks[0], self._chunks[-1]]):
             arrays = self._decode(chunk)
             size = max(size, sum(map(_row_bytes, arrays.values())))
-        return {name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}, size
+        return RowProbe({name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}, size)
 
     def _decode(self, chunk: Chunk) -> dict[str, Array]:
         arrays = tables.chunk_arrays(chunk, self.columns, self._names)
@@ -94,6 +93,7 @@ def _row_bytes(array: Array) -> int:
 
 
 def _object_bytes(value: Any) -> int:
+    """The memory of an object with all that it contains."""
     size = sys.getsizeof(value)
     if isinstance(value, np.ndarray):
         size += 0 if value.flags.owndata else value.nbytes

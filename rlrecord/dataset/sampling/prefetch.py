@@ -1,6 +1,7 @@
 """Runs a generator ahead of its consumer, on a thread that ends with the consumer's iterator."""
 
 import atexit
+import contextlib
 import os
 import queue
 import threading
@@ -21,12 +22,10 @@ def ahead(items: Generator[T | None, None, None], depth: int) -> Generator[T, No
     A None is left out: it only offers a moment to stop during long work. With `depth` 0 there is no thread.
     """
     if not depth:
-        try:
+        with contextlib.closing(items):
             for item in items:
                 if item is not None:
                     yield item
-        finally:
-            items.close()
         return
     worker = _Worker(items, depth)
     try:
@@ -38,6 +37,8 @@ def ahead(items: Generator[T | None, None, None], depth: int) -> Generator[T, No
 
 
 class _Worker(threading.Thread):
+    """Needs a permit for each item that it makes. It starts with `depth`, and gets one for each item that is taken."""
+
     def __init__(self, items: Generator[Any, None, None], depth: int) -> None:
         super().__init__(name="rlrecord-prefetch", daemon=True)
         self._items = items

@@ -1,7 +1,9 @@
 """Shuffled batches of steps, windows or trajectories, for a learner."""
 
+import contextlib
 import copy
 import itertools
+import math
 from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Any, Literal
@@ -9,39 +11,36 @@ from typing import Any, Literal
 import numpy as np
 
 from rlrecord.common.arguments import ColumnNames, whole_number
+from rlrecord.dataset.sampling.batcher import LENGTHS, BatchPlan, ShardBatcher
 from rlrecord.dataset.sampling.loader import Derive, Loader
-from rlrecord.dataset.sampling.mixing import LENGTHS, BatchPlan, Mixer
-from rlrecord.dataset.sampling.units import Spans, StepUnits
+from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.index import index_trajectories
-from rlrecord.dataset.trajectories.windows import MASK, cut_windows, step_names
+from rlrecord.dataset.trajectories.windows import MASK
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import nest
 
 MEMORY_BUDGET = 2**30
+#: By unit, what a batch has besides the dataset's columns.
+_ADDED_COLUMNS = {"steps": [], "windows": [MASK], "trajectories": [LENGTHS]}
 
 
 class Sampler:
-    """An iterable of nested dicts of new NumPy arrays, in which each step comes once in each epoch.
+    """An iterable of shuffled batches, in which each step comes once in each epoch. `Dataset.sampler` makes one.
 
-    Each iteration goes on with the epochs after those of the one before, so it has a new order. A
-    sampler can be pickled, and then leaves what it holds in memory behind.
+    A batch is a nested dict of new NumPy arrays. Each iteration goes on with the epochs after those of the one
+    before, so it has a new order. `len(sampler)` is the number of batches in an iteration; a sampler of trajectories
+    or without end has none. A sampler can be pickled, and then leaves what it holds in memory behind.
 
-    Args:
-        batch_size: The steps or windows in a batch. For trajectories, the least number of steps.
-        seed: With the epoch and the other arguments it decides the order. None draws one.
-        columns: By default, all that was written for each step except infos.
-        unit: With `"trajectory"`, a batch is whole trajectories end to end, and has their `lengths`.
-        window: Cut trajectories into windows of this many steps. Columns are then `[windows, steps, ...]`,
-            padded at the end, and `mask` is true for the real steps.
-        epochs: How many an iteration lasts, or None for no end.
-        rank, world_size: Which of how many disjoint shards to sample. All have the same number of
-            batches of steps or windows, as long as a batch has more than one.
-        drop_last: Leave out what does not fill a batch at the end of an epoch.
-        memory_budget: In bytes. A shard that fits is kept in memory and shuffled perfectly. A larger one
-            is read in every epoch, a row group at a time in random order, and mixed within the budget.
-        prefetch: How many large batches are made ahead. With 0 no thread is started.
-        derive: For rlrecord's own use. See `Derive`.
+    The docstring of `Dataset.sampler` explains the arguments. The other two, `scan` and `derive` (see `Derive`), are
+    for rlrecord itself.
+
+    Attributes:
+        in_memory: Whether the shard fits the budget.
+
+    Example:
+        >>> sampler = rlrecord.open("runs/demo").sampler(2, columns="obs")
+        >>> len(sampler), [batch["obs"].shape for batch in sampler]
+        (3, [(2, 2), (2, 2), (1, 2)])
     """
 
     def __init__(
@@ -77,31 +76,55 @@ class Sampler:
         self._plan = BatchPlan(
             whole_number("batch_size", batch_size, 1),
             None if window is None else whole_number("window", window, 1),
-            None,
             bool(drop_last),
             int(min(memory_budget, 2**62)),
             whole_number("prefetch", prefetch, 0),
         )
         self._name = scan.name
         self._unit = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
-        self._loader = Loader(scan, _chosen(scan, columns, self._unit), derive)
-        self._units: StepUnits | Spans = (
-            StepUnits.of(self._loader.starts) if self._unit == "steps" else _spans(scan, window)
-        )
+        self._loader = Loader(scan, _chosen_names(scan, columns, self._unit), derive)
+        is_steps = self._unit == "steps"
+        self._units = StepUnits.of(self._loader.starts) if is_steps else SequenceUnits.of(scan, self._plan.window)
 
     @property
     def in_memory(self) -> bool:
-        """Whether the shard fits the budget."""
-        return self._mixer.in_memory
+        """Whether the shard fits `memory_budget`.
+
+        Returns:
+            True if it is decoded once and shuffled perfectly, and False if it is streamed in each epoch.
+
+        Example:
+            >>> rlrecord.open("runs/demo").sampler(2).in_memory
+            True
+        """
+        return self._batcher.in_memory
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin the next iteration with this epoch, as when training is resumed."""
+        """Begin the next iteration with this epoch, counted from 0, as when training is resumed.
+
+        Example:
+            >>> sampler = rlrecord.open("runs/demo").sampler(5)
+            >>> (first,), (second,) = sampler, sampler
+            >>> sampler.set_epoch(1)
+            >>> np.array_equal(next(iter(sampler))["obs"], second["obs"])
+            True
+        """
         self._epoch = whole_number("epoch", epoch, 0)
 
     def to_torch(self) -> Any:
-        """A torch `IterableDataset` of these batches, for a `DataLoader` with `batch_size=None`. Imports torch.
+        """These batches for a torch `DataLoader`, which must be given `batch_size=None`. Imports torch.
 
         The loader's workers split the shard and the budget between them.
+
+        Returns:
+            An `IterableDataset` of whole batches, which also has `set_epoch`. Numbers are tensors. Text, objects and
+            times are lists, and so is a column that some steps of the batch lack, with None for those.
+
+        Example:
+            >>> from torch.utils.data import DataLoader
+            >>> loader = DataLoader(rlrecord.open("runs/demo").sampler(4).to_torch(), batch_size=None)
+            >>> [batch["obs"].shape for batch in loader]
+            [torch.Size([4, 2]), torch.Size([1, 2])]
         """
         from rlrecord.dataset.sampling.torch_dataset import TorchDataset
 
@@ -127,16 +150,17 @@ class Sampler:
         return f"<rlrecord sampler of {self._name!r}: {len(self._shard):,} {self._unit}{shard}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_shard", "_mixer")}
+        return {key: value for key, value in vars(self).items() if key not in ("_shard", "_batcher")}
 
     def _for_worker(self, worker: int, workers: int) -> "Sampler":
-        part = copy.copy(self)
-        part._splits = [*self._splits, (worker, workers)]
-        part._plan = self._plan._replace(memory_budget=self._plan.memory_budget // workers)
-        return part
+        """The sampler of one of a `DataLoader`'s workers, with its part of the shard and of the budget."""
+        sampler = copy.copy(self)
+        sampler._splits = [*self._splits, (worker, workers)]
+        sampler._plan = self._plan._replace(memory_budget=self._plan.memory_budget // workers)
+        return sampler
 
     @cached_property
-    def _shard(self) -> StepUnits | Spans:
+    def _shard(self) -> StepUnits | SequenceUnits:
         units = self._units
         for rank, shards in self._splits:
             units = units.shard(rank, shards) if shards > 1 else units
@@ -144,71 +168,61 @@ class Sampler:
 
     @property
     def _epoch_batches(self) -> int:
-        """The same for all shards, which differ by at most one unit."""
-        each = self._plan.batch_size
-        for _, shards in self._splits:
-            each *= shards
-        return len(self._units) // each if self._plan.drop_last else -(-len(self._units) // each)
+        """The batches of steps or windows in an epoch: the same for all shards, which differ by at most one unit."""
+        in_all_shards = self._plan.batch_size * math.prod(shards for _, shards in self._splits)
+        return len(self._units) // in_all_shards if self._plan.drop_last else -(-len(self._units) // in_all_shards)
 
     @cached_property
-    def _mixer(self) -> Mixer:
-        batches = None if self._unit == "trajectories" else self._epoch_batches
-        return Mixer(self._loader, self._shard, self._plan._replace(batches=batches))
+    def _batcher(self) -> ShardBatcher:
+        epoch_batches = None if self._unit == "trajectories" else self._epoch_batches
+        return ShardBatcher(self._loader, self._shard, self._plan, epoch_batches)
 
-    def _batches(self, first: int) -> Generator[dict[str, Any], None, None]:
-        mixer = self._mixer
-        if mixer.is_empty:
+    def _batches(self, first: int, convert: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
+        """One iteration, from the epoch `first` on. `convert` is applied to each nested batch."""
+        if self._batcher.is_empty:
             if self._epochs is None:
                 raise ConfigError(self._why_empty())
             return
         epochs = itertools.count(first) if self._epochs is None else range(first, first + self._epochs)
         shard = [rank for rank, shards in self._splits if shards > 1]
         rngs = (np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(e, *shard))) for e in epochs)
-        added = {"windows": [MASK], "trajectories": [LENGTHS]}.get(self._unit, [])
-        build = _builder(nest({name: name for name in (*self._loader.examples, *added)}, self._loader.columns))
-        batches = mixer.batches(rngs)
-        try:
-            yield from map(build, batches)
-        finally:
-            batches.close()
+        names = [*self._loader.probe.examples, *_ADDED_COLUMNS[self._unit]]
+        build = _builder(nest({name: name for name in names}, self._loader.columns))
+        with contextlib.closing(self._batcher.batches(rngs)) as flat_batches:
+            batches = map(build, flat_batches)
+            yield from batches if convert is None else map(convert, batches)
 
     def _why_empty(self) -> str:
         if not len(self._units):
             return f"There are no steps in {self._name} to sample. Check the path and the filters."
         shards = " x ".join(str(shards) for _, shards in self._splits)
-        remedy = "Use fewer ranks or workers" + (
-            ", a smaller batch_size or drop_last=False" if self._plan.drop_last else ""
-        )
+        other_remedies = ", a smaller batch_size or drop_last=False" if self._plan.drop_last else ""
         return (
             f"Split into {shards} shards, the {len(self._units)} {self._unit} of {self._name} leave this one "
-            f"{len(self._shard)}, which make no batch of {self._plan.batch_size}. {remedy}."
+            f"{len(self._shard)}, which make no batch of {self._plan.batch_size}. "
+            f"Use fewer ranks or workers{other_remedies}."
         )
 
 
-def _chosen(scan: Scan, columns: ColumnNames, unit: str) -> list[str]:
-    written = {name: column for source in scan.sources for name, column in source.footer.columns.items()}
+def _chosen_names(scan: Scan, columns: ColumnNames, unit: str) -> list[str]:
     if columns is None:
-        names = step_names(scan)
+        names = scan.step_names
     elif not (names := scan.resolve(columns)):
         raise ConfigError("columns is empty; expected at least one name, or None for the default.")
-    added = {"windows": MASK, "trajectories": LENGTHS}.get(unit)
-    if any(written[name].path[0] == added for name in names if name in written):
-        raise ConfigError(
-            f"Batches of {unit} have their own {added!r}, and the dataset has a column of that name. "
-            "Give columns=[...] without it."
-        )
+    for added in _ADDED_COLUMNS[unit]:
+        if any(column.path[0] == added and column.name in names for column in scan.written_columns):
+            raise ConfigError(
+                f"Batches of {unit} have their own {added!r}, and the dataset has a column of that name. "
+                "Give columns=[...] without it."
+            )
     return names
 
 
-def _spans(scan: Scan, window: int | None) -> Spans:
-    index = index_trajectories(scan)
-    if window is None:
-        return Spans.of(index, np.arange(len(index)), np.zeros_like(index.length), index.length, by_steps=True)
-    return Spans.of(index, *cut_windows(index, int(window)), by_steps=False)
-
-
 def _builder(template: Any) -> Callable[[dict[str, Any]], Any]:
-    """A function that nests a flat batch like this template, whose leaves are column names."""
+    """A function that nests a flat batch like this template, whose leaves are column names.
+
+    It looks at the template only once, as small batches would otherwise spend much of their time on that.
+    """
     if isinstance(template, str):
         return lambda flat: flat[template]
     if isinstance(template, tuple):

@@ -22,7 +22,8 @@ class TorchDataset(IterableDataset):
 
     def __init__(self, sampler: Sampler, epoch: int, epochs: int) -> None:
         self._sampler = sampler
-        self._parts: dict[tuple[int, int], Sampler] = {}
+        #: Each worker's sampler is kept, so that a persistent worker loads its shard only once.
+        self._by_worker: dict[tuple[int, int], Sampler] = {}
         self._epochs = epochs
         # Workers get a copy of this object for each pass, so only shared memory can count the passes.
         # Each has its own counter, since they begin at different moments.
@@ -35,26 +36,18 @@ class TorchDataset(IterableDataset):
 
     def __iter__(self) -> Generator[dict[str, Any], None, None]:
         info = get_worker_info()
-        sampler, worker, workers = self._sampler, 0, 1
-        if info is not None:
-            worker, workers = info.id, info.num_workers
-            if (worker, workers) not in self._parts:
-                self._parts[worker, workers] = sampler._for_worker(worker, workers)
-            sampler = self._parts[worker, workers]
+        worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
+        if info is not None and (worker, workers) not in self._by_worker:
+            self._by_worker[worker, workers] = self._sampler._for_worker(worker, workers)
+        sampler = self._sampler if info is None else self._by_worker[worker, workers]
         epoch = int(self._next_epoch[worker])
         # A later loader may have more workers.
         self._next_epoch[worker::workers] = epoch + self._epochs
-        return _as_tensors(sampler._batches(epoch))
-
-
-def _as_tensors(batches: Generator[dict[str, Any], None, None]) -> Generator[dict[str, Any], None, None]:
-    try:
-        yield from map(_convert, batches)
-    finally:
-        batches.close()
+        return sampler._batches(epoch, _convert)
 
 
 def _convert(value: Any) -> Any:
+    """A batch or a column in tensors and lists. Unlike `map_tree`, it keeps an `OrderedDict` one."""
     if isinstance(value, dict):
         return type(value)({key: _convert(item) for key, item in value.items()})
     if isinstance(value, tuple):
@@ -74,7 +67,7 @@ def _convert(value: Any) -> Any:
 
 
 def _in_objects(value: Any) -> Any:
-    """A `DataLoader` makes tensors of the NumPy values in lists and dicts, and fails on some dtypes."""
+    """Convert the NumPy values inside lists and dicts that a `DataLoader` would fail to make tensors of."""
     if isinstance(value, np.ndarray | np.generic):
         dtype = value.dtype
         is_refused = is_small_float(dtype) or not dtype.isnative or dtype.char in "gGmM"

@@ -1,24 +1,34 @@
 """What a sampler shuffles (steps, windows or trajectories), and how that is split into shards.
 
-Units are loaded in blocks of about a row group. Shards never depend on a seed, so they are disjoint
-however each rank is seeded. A shard's blocks are spread over the whole recording.
+Units are loaded in groups, each of which has about the rows of one row group. `StepUnits` and `SequenceUnits` answer
+the same questions: how many units there are, which of them make a shard, and which rows of the scan make a group.
+
+Shards never depend on a seed, so they are disjoint however each rank is seeded. A shard's groups are spread over the
+whole recording.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.common.arrays import Array, changes
-from rlrecord.dataset.trajectories.index import Trajectories
+from rlrecord.common.arrays import Array
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories.fragments import run_bounds
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.windows import cut_windows
 
-#: With fewer blocks than this for each shard, every shard takes a share of every block. That mixes
+#: With fewer groups than this for each shard, every shard takes some units of every group. That mixes
 #: better, but each shard then has to decode all the row groups.
-_BLOCKS_TO_DEAL = 16
+_LEAST_GROUPS = 16
+_JOINED_ROWS = 2**16
 
 
-class Block(NamedTuple):
+class UnitGroup(NamedTuple):
+    """Units that are loaded together."""
+
     #: The rows of its units, one unit after the other, numbered through the whole scan.
     rows: Array
     #: The rows in each unit. None if they are steps.
@@ -27,7 +37,10 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class StepUnits:
-    """Each block is the rows `low:high` of a fixed permutation of the chunk with the rows `start:end`."""
+    """Single steps. Each field has an element for each group.
+
+    A group is taken from the chunk with the scan's rows `start:end`: it is `low:high` of a fixed permutation of those.
+    """
 
     start: Array
     end: Array
@@ -36,50 +49,52 @@ class StepUnits:
 
     @classmethod
     def of(cls, starts: Array) -> "StepUnits":
+        """All the steps of the chunks with these `Loader.starts`."""
         return cls(starts[:-1], starts[1:], np.zeros_like(starts[1:]), np.diff(starts))
 
     def __len__(self) -> int:
-        return int(self.block_rows.sum())
+        return int(self.group_rows.sum())
 
     @property
-    def block_rows(self) -> Array:
-        rows: Array = self.high - self.low
-        return rows
+    def group_rows(self) -> Array:
+        return np.asarray(self.high - self.low)
 
     def shard(self, rank: int, shards: int) -> "StepUnits":
         """The first `len(self) % shards` shards have one step more than the others."""
-        order = _dealt(np.arange(len(self.start)), shards)
-        sizes = self.block_rows[order]
+        order = _interleaved(np.arange(len(self.start)), shards)
+        sizes = self.group_rows[order]
         end = np.cumsum(sizes)
         low, high = (np.empty_like(self.low) for _ in range(2))
+        # In each group, this shard's steps begin after those of the earlier ranks and end where the next rank's begin.
         for bound, ranks in ((low, rank), (high, rank + 1)):
-            if len(order) < _BLOCKS_TO_DEAL * shards:
-                before = _share(end, ranks, shards) - _share(end - sizes, ranks, shards)
+            if len(order) < _LEAST_GROUPS * shards:
+                before = _in_first_shards(end, ranks, shards) - _in_first_shards(end - sizes, ranks, shards)
             else:
-                before = np.clip(_share(end[-1], ranks, shards) - (end - sizes), 0, sizes)
+                before = np.clip(_in_first_shards(end[-1], ranks, shards) - (end - sizes), 0, sizes)
             bound[order] = self.low[order] + before
         kept = low < high
         return StepUnits(self.start[kept], self.end[kept], low[kept], high[kept])
 
-    def block(self, number: int) -> Block:
+    def group(self, number: int) -> UnitGroup:
         start, end, low, high = (int(field[number]) for field in (self.start, self.end, self.low, self.high))
         if high - low == end - start:
-            return Block(np.arange(start, end), None)
-        return Block(start + np.sort(np.random.default_rng(start).permutation(end - start)[low:high]), None)
+            return UnitGroup(np.arange(start, end), None)
+        return UnitGroup(start + np.sort(np.random.default_rng(start).permutation(end - start)[low:high]), None)
 
-    def sweep(self) -> Sequence[Any]:
-        """The arguments for `block` that load everything with the least decoding."""
-        return range(len(self.start))
+    def all_groups(self) -> Iterator[UnitGroup]:
+        """Groups that load every unit with the least decoding."""
+        return map(self.group, range(len(self.start)))
 
 
 @dataclass(frozen=True)
-class Spans:
+class SequenceUnits:
     """Windows or whole trajectories, in the order of their first rows.
 
     Attributes:
-        position: How many of its trajectory's rows precede each span.
-        bounds: Block `i` is the spans `bounds[i] : bounds[i + 1]`.
-        by_steps: Whether shards should have equally many steps, rather than equally many spans.
+        trajectory, position, length: For each unit, its trajectory in `index`, how many of that one's rows precede
+            it, and its steps.
+        bounds: Group `i` is the units `bounds[i] : bounds[i + 1]`.
+        by_steps: Whether shards should have equally many steps, rather than equally many units.
     """
 
     index: Trajectories
@@ -90,70 +105,65 @@ class Spans:
     by_steps: bool
 
     @classmethod
-    def of(cls, index: Trajectories, trajectory: Array, position: Array, length: Array, *, by_steps: bool) -> "Spans":
-        chunk_rows = np.array([chunk.rows for chunk in index.chunks], np.int64)
+    def of(cls, scan: Scan, window: int | None) -> "SequenceUnits":
+        """All of a scan's windows of this length, or with None its trajectories."""
+        index = index_trajectories(scan)
+        whole = np.arange(len(index)), np.zeros_like(index.length), index.length
+        trajectory, position, length = whole if window is None else cut_windows(index, window)
         chunk, row = index.locate(trajectory, position)
         order = np.lexsort((row, chunk))
         chunk, length = chunk[order], length[order]
-        # Many long trajectories may begin in one chunk, and a block has to stay small.
+        # Many long trajectories may begin in one chunk, and a group has to stay small.
         before = np.cumsum(length) - length
         in_chunk = before - before[np.searchsorted(chunk, chunk)]
-        bounds = _bounds(chunk, in_chunk // chunk_rows.max(initial=1))
-        return cls(index, trajectory[order], position[order], length, bounds, by_steps)
+        bounds = run_bounds(chunk, in_chunk // np.diff(index.chunk_starts).max(initial=1))
+        return cls(index, trajectory[order], position[order], length, bounds, by_steps=window is None)
 
     def __len__(self) -> int:
         return len(self.length)
 
     @property
-    def block_rows(self) -> Array:
+    def group_rows(self) -> Array:
         return np.diff(np.append(0, np.cumsum(self.length))[self.bounds])
 
-    def shard(self, rank: int, shards: int) -> "Spans":
-        """Shards differ by at most one span, or with `by_steps` by about the steps of one or two."""
-        count, blocks = len(self), len(self.bounds) - 1
-        block = np.repeat(np.arange(blocks), np.diff(self.bounds))
-        few = blocks < _BLOCKS_TO_DEAL * shards
-        order = np.random.default_rng(0).permutation(count) if few else _dealt(block, shards)
+    def shard(self, rank: int, shards: int) -> "SequenceUnits":
+        """Shards differ by at most one unit, or with `by_steps` by about the steps of one or two."""
+        count, groups = len(self), len(self.bounds) - 1
+        group = np.repeat(np.arange(groups), np.diff(self.bounds))
+        are_few = groups < _LEAST_GROUPS * shards
+        order = np.random.default_rng(0).permutation(count) if are_few else _interleaved(group, shards)
         ranks = np.arange(shards + 1)
-        cuts = _share(count, ranks, shards)
+        cuts = _in_first_shards(count, ranks, shards)
         if self.by_steps and count > shards:
             lengths = self.length[order]
             cuts = np.searchsorted(np.cumsum(lengths) - lengths / 2, ranks * (lengths.sum() / shards))
             # A long trajectory must not leave a shard empty.
             cuts = np.minimum(np.maximum.accumulate(cuts - ranks), count - shards) + ranks
-        own = np.sort(order[cuts[rank] : cuts[rank + 1]])
-        return replace(
-            self,
-            trajectory=self.trajectory[own],
-            position=self.position[own],
-            length=self.length[own],
-            bounds=_bounds(block[own]),
-        )
+        kept = np.sort(order[cuts[rank] : cuts[rank + 1]])
+        trajectory, position, length = self.trajectory[kept], self.position[kept], self.length[kept]
+        return SequenceUnits(self.index, trajectory, position, length, run_bounds(group[kept]), self.by_steps)
 
-    def block(self, numbers: int | range) -> Block:
-        first, end = (numbers.start, numbers.stop) if isinstance(numbers, range) else (numbers, numbers + 1)
-        own = slice(self.bounds[first], self.bounds[end])
-        return Block(self.index.scan_rows(self.trajectory[own], self.position[own], self.length[own]), self.length[own])
+    def group(self, first: int, stop: int | None = None) -> UnitGroup:
+        """The group with this number, or as one group all those from it up to `stop`."""
+        units = slice(self.bounds[first], self.bounds[stop or first + 1])
+        rows = self.index.scan_rows(self.trajectory[units], self.position[units], self.length[units])
+        return UnitGroup(rows, self.length[units])
 
-    def sweep(self) -> Sequence[Any]:
-        """The arguments for `block` that load everything with the least decoding.
+    def all_groups(self) -> Iterator[UnitGroup]:
+        """Groups that load every unit with the least decoding.
 
-        Spans reach into later chunks, which neighbouring blocks share.
+        Units reach into later chunks, which neighbouring groups would each decode, so those are joined up to about
+        `_JOINED_ROWS`.
         """
-        rows = self.block_rows
-        bounds = _bounds((np.cumsum(rows) - rows) // 2**16).tolist()
-        return list(map(range, bounds[:-1], bounds[1:]))
+        bounds = run_bounds((np.cumsum(self.group_rows) - self.group_rows) // _JOINED_ROWS)
+        return itertools.starmap(self.group, itertools.pairwise(bounds.tolist()))
 
 
-def _share(count: Any, ranks: Any, shards: int) -> Any:
-    """How many of `count` things, dealt in turn, go to the first `ranks` shards."""
+def _in_first_shards(count: Any, ranks: Any, shards: int) -> Any:
+    """How many of `count` units, handed to the shards in turn, go to the first `ranks` of them."""
     return count // shards * ranks + np.minimum(count % shards, ranks)
 
 
-def _dealt(blocks: Array, shards: int) -> Array:
-    """An order in which each `1 / shards` of it has blocks from all over the recording."""
-    return np.argsort(blocks % shards, kind="stable")
-
-
-def _bounds(*labels: Array) -> Array:
-    return np.append(np.flatnonzero(changes(*labels)), len(labels[0]))
+def _interleaved(groups: Array, shards: int) -> Array:
+    """An order of these group numbers in which each `1 / shards` of it has groups from all over the recording."""
+    return np.argsort(groups % shards, kind="stable")

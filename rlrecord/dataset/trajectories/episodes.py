@@ -5,6 +5,8 @@ second pass reads each chunk once, and keeps no rows but those of such trajector
 """
 
 import itertools
+import operator
+from collections import Counter
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,26 +15,25 @@ import numpy as np
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array, changes, ranges
-from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, needs_unselected_rows
-from rlrecord.dataset.trajectories.stitching import stitch
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
 from rlrecord.format.decode import nest
-from rlrecord.format.layout import CONTEXT_COLUMNS
 
 
 class _NoSuchColumn(QueryError, KeyError):
+    """Also a `KeyError`, as a dict would raise, but with its message shown without quotes."""
+
     __str__ = QueryError.__str__
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NamedArrays:
-    """Gives its `columns` as a dict does."""
+    """The base of `Trajectory` and `JointEpisode`, which give their `columns` as a dict does."""
 
     columns: dict[str, Any]
 
@@ -45,19 +46,53 @@ class NamedArrays:
         return iter(self.columns)
 
     def keys(self) -> KeysView[str]:
+        """The names of the top-level columns.
+
+        Returns:
+            A view of the names, as a dict's `keys` is.
+
+        Example:
+            >>> list(next(rlrecord.open("runs/demo").episodes(["obs", "rewards"])).keys())
+            ['obs', 'rewards']
+        """
         return self.columns.keys()
 
     def items(self) -> ItemsView[str, Any]:
+        """Each top-level column after its name.
+
+        Returns:
+            A view of `(name, value)` pairs. A value is an array, or for a nested column a dict or tuple of arrays.
+
+        Example:
+            >>> trajectory = next(rlrecord.open("runs/demo").episodes(["obs", "rewards"]))
+            >>> {name: array.shape for name, array in trajectory.items()}
+            {'obs': (3, 2), 'rewards': (3,)}
+        """
         return self.columns.items()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Trajectory(NamedArrays):
-    """One agent's steps in one episode. `trajectory["obs"]` is a column, and `len` counts steps.
+    """One agent's steps in one episode, as `Dataset.episodes` gives them.
+
+    `trajectory["obs"]` is a column, and `len(trajectory)` counts steps.
 
     Attributes:
-        iteration: That of its last step.
+        columns: A nested dict of `[length, ...]` arrays, in the order of the steps.
+        eps_id, agent_id: Its episode and its agent. Each is None if the data names none.
+        policy_id: The policy that acted.
+        phase: `"train"` or `"eval"`.
+        iteration: The training iteration of its last step, or None.
+        length: The number of its steps.
+        terminated, truncated: How its last step ended the episode. Both are false if the episode goes on.
         complete: Whether it has every step from the first to one that ends the episode.
+
+    Example:
+        >>> trajectory = next(rlrecord.open("runs/demo").episodes(["obs", "actions"]))
+        >>> trajectory
+        <Trajectory 0 of agent 'player': 3 steps, terminated; obs, actions>
+        >>> trajectory["actions"].tolist()
+        [0, 1, 0]
     """
 
     eps_id: Id | None
@@ -81,131 +116,127 @@ class Trajectory(NamedArrays):
 
 
 class _TrajectoryRows(NamedTuple):
-    """The rows of one trajectory in one chunk."""
+    """The rows of one trajectory in one chunk.
 
-    #: Where the last of them is, which orders the trajectories that a chunk finishes.
+    Attributes:
+        last_start: The row at which its last fragment here starts. It orders the trajectories that a chunk finishes.
+        rows, positions: Its rows among the chunk's selected ones, and how many of its rows precede each.
+        trajectory: Its number in its index.
+        attributes: The fields of its `Trajectory` after `columns`.
+    """
+
     last_start: int
     rows: slice | Array
     positions: Array
-    #: Which of the two indexes it is in, and its number there.
-    key: tuple[bool, int]
-    facts: tuple[Any, ...]
-
-
-def written_names(scan: Scan) -> list[str]:
-    return [name for name in scan.names if name not in CONTEXT_COLUMNS]
+    trajectory: int
+    attributes: tuple[Any, ...]
 
 
 def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
     """Each policy's trajectories have its own columns, in its own shapes. Mistakes raise now, not at the first."""
-    names = written_names(scan) if columns is None else scan.resolve(columns)
-    layouts = {}
+    names = scan.written_names if columns is None else scan.resolve(columns)
+    by_policy = {}
     for policy_id in scan.policies:
-        own = scan.narrow(policies=[policy_id])
-        own_names = [name for name in names if name in own.names]
-        layouts[str(policy_id)] = own_names, tables.common_columns(own, own_names)
-    return _episodes(scan, layouts)
+        of_policy = scan.narrow(policies=[policy_id])
+        present = [name for name in names if name in of_policy.names]
+        by_policy[str(policy_id)] = present, tables.common_columns(of_policy, present)
+    return _episodes(scan, by_policy)
 
 
-def _episodes(scan: Scan, layouts: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
-    id_columns = [source.footer.columns["eps_id"] for source in scan.sources if "eps_id" in source.footer.columns]
-    ids_are_text = len({column.stored for column in id_columns}) > 1
-    pending: dict[tuple[bool, int], list[tuple[Array, dict[str, Array]]]] = {}
-    missing: dict[tuple[bool, int], int] = {}
-    for chunk, pieces in _pieces_by_chunk(scan):
-        names, columns = layouts[str(chunk.policy_id)]
-        arrays = tables.chunk_arrays(chunk, columns, names)
+def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
+    ids_are_text = len({column.stored for column in scan.written_columns if column.name == "eps_id"}) > 1
+    # For each trajectory that goes on in a later chunk: its positions and arrays so far, and how many rows those are.
+    pending: dict[int, list[tuple[Array, dict[str, Array]]]] = {}
+    pending_rows: Counter[int] = Counter()
+    for number, indexes in _indexes_by_chunk(scan):
+        names, columns = by_policy[str(scan.chunks[number].policy_id)]
+        arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
         is_nested = any(column.nesting for column in columns.values())
         masked = [name for name, array in arrays.items() if np.ma.isMaskedArray(array)]
-        for piece in pieces:
+        in_chunk = [rows for index in indexes for rows in _trajectory_rows(index, number)]
+        in_chunk.sort(key=operator.attrgetter("last_start"))
+        for _, rows, positions, trajectory, attributes in in_chunk:
+            eps_id, agent_id, policy_id, phase, iteration, length, *flags = attributes
             # Copies, so that a trajectory that is kept does not keep its whole chunk.
-            rows = piece.rows
             if isinstance(rows, slice):
-                own = {name: array[rows].copy() for name, array in arrays.items()}
+                steps = {name: array[rows].copy() for name, array in arrays.items()}
             else:
-                own = {name: array.take(rows, 0) for name, array in arrays.items()}
-            eps_id, agent_id, policy_id, phase, iteration, length, *flags = piece.facts
-            if len(piece.positions) < length:
-                pending.setdefault(piece.key, []).append((piece.positions.copy(), own))
-                missing[piece.key] = missing.get(piece.key, length) - len(piece.positions)
-                if missing[piece.key]:
+                steps = {name: array.take(rows, 0) for name, array in arrays.items()}
+            if len(positions) < length:
+                pending.setdefault(trajectory, []).append((positions.copy(), steps))
+                pending_rows[trajectory] += len(positions)
+                if pending_rows[trajectory] < length:
                     continue
-                del missing[piece.key]
-                own = _joined(pending.pop(piece.key))
-            elif masked:
-                own |= {name: tables.concatenate([own[name]]) for name in masked}
-            yield Trajectory(
-                nest(own, columns) if is_nested else own,
-                str(eps_id) if ids_are_text and eps_id is not None else eps_id,
-                agent_id,
-                policy_id,
-                phase,
-                None if iteration < 0 else iteration,
-                length,
-                *flags,
-            )
+                del pending_rows[trajectory]
+                steps = _joined(pending.pop(trajectory))
+            elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
+                steps |= {name: tables.concatenate([steps[name]]) for name in masked}
+            eps_id = str(eps_id) if ids_are_text and eps_id is not None else eps_id
+            steps = nest(steps, columns) if is_nested else steps
+            yield Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
         del arrays
 
 
-def _joined(pieces: Sequence[tuple[Array, dict[str, Array]]]) -> dict[str, Array]:
-    order = np.argsort(np.concatenate([positions for positions, _ in pieces]))
-    is_in_order = bool((np.diff(order) == 1).all())
-    joined = {name: tables.concatenate([arrays[name] for _, arrays in pieces]) for name in pieces[0][1]}
-    return joined if is_in_order else {name: array[order] for name, array in joined.items()}
+def _joined(by_chunk: Sequence[tuple[Array, dict[str, Array]]]) -> dict[str, Array]:
+    """One trajectory's arrays in the order of its steps, given its positions and its arrays in each chunk."""
+    positions, steps = zip(*by_chunk, strict=True)
+    order = np.argsort(np.concatenate(positions))
+    joined = {name: tables.concatenate([arrays[name] for arrays in steps]) for name in steps[0]}
+    return joined if (np.diff(order) == 1).all() else {name: array[order] for name, array in joined.items()}
 
 
-def _pieces_by_chunk(scan: Scan) -> Iterator[tuple[Chunk, list[_TrajectoryRows]]]:
-    numbered = [(number, chunk) for number, chunk in enumerate(scan.chunks) if chunk.rows]
-    if len(numbered) < 2 or needs_unselected_rows(scan):
+def _indexes_by_chunk(scan: Scan) -> Iterator[tuple[int, list[Trajectories]]]:
+    """The number of each chunk with selected rows, and the indexes that together cover those rows.
+
+    All trajectories that reach over several chunks are in the same index, so their numbers tell them apart.
+    """
+    numbers = [number for number, chunk in enumerate(scan.chunks) if chunk.rows]
+    if len(numbers) < 2 or needs_unselected_rows(scan):
         index = index_trajectories(scan)
-        for number, chunk in numbered:
-            yield chunk, sorted(_pieces(index, number, is_local=False), key=lambda piece: piece.last_start)
+        yield from ((number, [index]) for number in numbers)
         return
     cutter = Cutter()
 
-    def index_of(fragments: Fragments) -> Trajectories:
-        return Trajectories(scan.chunks, cutter, fragments, stitch(fragments))
-
-    def cut(number: int, chunk: Chunk, *, whole: bool) -> Fragments:
-        fragments = cutter.cut(chunk, number)
-        local = index_of(fragments)
+    def cut(number: int, *, whole: bool) -> Fragments:
+        """A chunk's fragments of the trajectories that it holds whole, or else all its others."""
+        fragments = cutter.cut(scan.chunks[number], number)
+        local = Trajectories(scan.chunks, cutter, fragments)
         is_whole = local.complete[local.trajectory] & (fragments.t != NO_T)
         return fragments.take(np.flatnonzero(is_whole == whole))
 
-    spanning = index_of(Fragments.join([cut(number, chunk, whole=False) for number, chunk in numbered]))
-    for number, chunk in numbered:
-        local = index_of(cut(number, chunk, whole=True))
-        pieces = [*_pieces(local, number, is_local=True), *_pieces(spanning, number, is_local=False)]
-        yield chunk, sorted(pieces, key=lambda piece: piece.last_start)
+    spanning = Trajectories(scan.chunks, cutter, Fragments.join([cut(number, whole=False) for number in numbers]))
+    for number in numbers:
+        yield number, [Trajectories(scan.chunks, cutter, cut(number, whole=True)), spanning]
 
 
-def _pieces(index: Trajectories, chunk: int, *, is_local: bool) -> Iterator[_TrajectoryRows]:
-    own = index.in_chunk(chunk)
-    if own.start == own.stop:
+def _trajectory_rows(index: Trajectories, chunk: int) -> Iterator[_TrajectoryRows]:
+    """Where each of an index's trajectories lies in a chunk."""
+    in_chunk = index.in_chunk(chunk)
+    if in_chunk.start == in_chunk.stop:
         return
-    order = own.start + np.lexsort((index.position[own], index.trajectory[own]))
-    starts, counts, positions = index.fragments.start[order], index.fragments.rows[order], index.position[order]
+    order = in_chunk.start + np.lexsort((index.position[in_chunk], index.trajectory[in_chunk]))
+    starts, counts = index.fragments.start[order], index.fragments.rows[order]
+    all_rows, positions = ranges(starts, counts), ranges(index.position[order], counts)
     firsts = np.flatnonzero(changes(index.trajectory[order]))
     numbers = index.trajectory[order[firsts]]
-    rows, places = ranges(starts, counts), ranges(positions, counts)
-    bounds = itertools.pairwise([*(np.cumsum(counts) - counts)[firsts].tolist(), len(rows)])
+    bounds = itertools.pairwise([*(np.cumsum(counts) - counts)[firsts].tolist(), len(all_rows)])
     last_starts = np.maximum.reduceat(starts, firsts).tolist()
     is_single = (np.diff(firsts, append=len(order)) == 1).tolist()
-    found = zip(bounds, last_starts, is_single, numbers.tolist(), _facts(index, numbers), strict=True)
-    for (first, stop), last_start, is_one_range, number, facts in found:
-        own_rows = slice(last_start, last_start + stop - first) if is_one_range else rows[first:stop]
-        yield _TrajectoryRows(last_start, own_rows, places[first:stop], (is_local, number), facts)
+    described = zip(bounds, last_starts, is_single, numbers.tolist(), _attributes(index, numbers), strict=True)
+    for (first, stop), last_start, is_one_fragment, number, attributes in described:
+        rows = slice(last_start, last_start + stop - first) if is_one_fragment else all_rows[first:stop]
+        yield _TrajectoryRows(last_start, rows, positions[first:stop], number, attributes)
 
 
-def _facts(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:
-    """The attributes of each `Trajectory`."""
+def _attributes(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:
+    """For each of these trajectories, the fields of its `Trajectory` after `columns`."""
     actors = [index.actors[code] for code in index.actor[numbers].tolist()]
-    arrays = (index.iteration, index.length, index.terminated, index.truncated, index.complete)
     return zip(
         index.eps_id.take(numbers).to_pylist(),
         (actor.agent_id for actor in actors),
         (actor.policy_id for actor in actors),
         (actor.phase for actor in actors),
-        *(array[numbers].tolist() for array in arrays),
+        (None if iteration < 0 else iteration for iteration in index.iteration[numbers].tolist()),
+        *(array[numbers].tolist() for array in (index.length, index.terminated, index.truncated, index.complete)),
         strict=True,
     )

@@ -1,5 +1,6 @@
 """Cutting chunks into fragments: adjacent rows that are consecutive steps of one trajectory."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from rlrecord.format.batch import Id
 #: The `t` of rows that have none.
 NO_T = np.iinfo(np.int64).min
 
-_NUMBERS = ("t", "terminateds", "dones", "truncateds")
+_KEY_COLUMNS = ("eps_id", "t", "terminateds", "dones", "truncateds")
 
 
 class Actor(NamedTuple):
@@ -64,22 +65,26 @@ class Fragments:
 
     @property
     def ended(self) -> Array:
-        ended: Array = self.terminated | self.truncated
-        return ended
+        return np.asarray(self.terminated | self.truncated)
+
+    def last_row(self, which: Array | slice) -> Array:
+        """For each of these fragments, its last row among its chunk's selected rows."""
+        return np.asarray(self.start[which] + self.rows[which] - 1)
 
     def take(self, indices: Array) -> "Fragments":
         return Fragments(*(getattr(self, field.name).take(indices) for field in fields(self)))
 
     @classmethod
-    def join(cls, pieces: Sequence["Fragments"]) -> "Fragments":
+    def join(cls, cuts: Sequence["Fragments"]) -> "Fragments":
+        """The fragments of several chunks, end to end. Ids of different types become text."""
         kinds = (np.int32, np.int32, np.int32, np.int64, np.int32, np.int32, np.int64, bool, bool, np.int64, bool, bool)
         arrays = {
-            field.name: np.concatenate([np.empty(0, kind), *(getattr(piece, field.name) for piece in pieces)])
+            field.name: np.concatenate([np.empty(0, kind), *(getattr(cut, field.name) for cut in cuts)])
             for field, kind in zip(fields(cls), kinds, strict=False)
         }
-        types = {piece.eps_id.type for piece in pieces if len(piece)} - {pa.null()} or {pa.int64()}
+        types = {cut.eps_id.type for cut in cuts if len(cut)} - {pa.null()} or {pa.int64()}
         common = types.pop() if len(types) == 1 else pa.string()
-        ids = [pa.array([], common), *(piece.eps_id.cast(common) for piece in pieces)]
+        ids = [pa.array([], common), *(cut.eps_id.cast(common) for cut in cuts)]
         return cls(**arrays, eps_id=pa.concat_arrays(ids))
 
 
@@ -99,10 +104,9 @@ class Cutter:
         return [writer_id for writer_id, _ in self._writers]
 
     def cut(self, chunk: Chunk, number: int) -> Fragments:
-        if not chunk.rows:
-            return Fragments.join([])
-        part = part_of_rows(chunk)
-        arrays = chunk.arrow(["eps_id", *_NUMBERS])
+        """The fragments of a chunk that has selected rows. `number` is its index among the scan's chunks."""
+        part = chunk.part_of_rows()
+        arrays = chunk.arrow(_KEY_COLUMNS)
         t = _numbers(arrays.get("t"), len(part), NO_T)
         terminated = _flags(arrays.get("terminateds", arrays.get("dones")), len(part))
         truncated = _flags(arrays.get("truncateds"), len(part))
@@ -138,8 +142,8 @@ class Cutter:
         )
 
     def _writers_of(self, chunk: Chunk, part: Array) -> tuple[Array, Array]:
-        """Each row's writer, and when it was written."""
-        footer = chunk.footer
+        """Each row's index into `writers`, and when it was written."""
+        footer, entries = chunk.footer, chunk.all_entries
         batches_are_draws = footer.origin.batches_are_draws
         if footer.run.get("compacted"):
             # The file has a writer of its own, but its rows remember theirs.
@@ -149,61 +153,59 @@ class Cutter:
             is_first = changes(names.indices.to_numpy(), batch_ids)
             part = np.cumsum(is_first) - 1
             first = np.flatnonzero(is_first)
-            origins = list(zip(stored["writer_id"].take(first).to_pylist(), batch_ids[first].tolist(), strict=True))
+            batches = list(zip(stored["writer_id"].take(first).to_pylist(), batch_ids[first].tolist(), strict=True))
         else:
-            entries = footer.row_groups[chunk.group]
             written_at = np.array([entry.written_at for entry in entries], np.int64)[part]
             if not batches_are_draws:
                 writer = self._writers.setdefault((footer.writer_id, None), len(self._writers))
                 return np.full(len(part), writer, np.int32), written_at
-            origins = [(footer.writer_id, entry.batch_id) for entry in entries]
-        keys = ((writer_id, batch_id if batches_are_draws else None) for writer_id, batch_id in origins)
+            batches = [(footer.writer_id, entry.batch_id) for entry in entries]
+        keys = ((writer_id, batch_id if batches_are_draws else None) for writer_id, batch_id in batches)
         return np.array([self._writers.setdefault(key, len(self._writers)) for key in keys], np.int32)[part], written_at
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
-        entries = chunk.footer.row_groups[chunk.group]
-        real = {None if agent is None else str(agent): agent for entry in entries for agent in entry.agents}
-        if len(real) == 1 and None not in real and len({entry.phase for entry in entries}) == 1:
-            only = Actor(chunk.policy_id, entries[0].phase, next(iter(real.values())), None)
+        """Each row's index into `actors`."""
+        entries = chunk.all_entries
+        # Files store ids as text, and only the footer has them in their real types.
+        by_text = {None if agent is None else str(agent): agent for entry in entries for agent in entry.agents}
+        agents = list(by_text.values())
+        if len(agents) == 1 and None not in by_text and len({entry.phase for entry in entries}) == 1:
+            only = Actor(chunk.policy_id, entries[0].phase, agents[0], None)
             return np.full(len(part), self._actors.setdefault(only, len(self._actors)), np.int32)
-        code_of = {agent: code for code, agent in enumerate(real)}
+        code_of = {text: code for code, text in enumerate(by_text)}
         if any(len(entry.agents) > 1 for entry in entries):
-            names = pa.array(list(real), pa.string())
-            agent = pc.index_in(chunk.arrow(["agent_id"])["agent_id"], names).to_numpy()
+            agent = pc.index_in(chunk.arrow(["agent_id"])["agent_id"], pa.array(list(by_text), pa.string())).to_numpy()
         else:
             firsts = [entry.agents[0] if entry.agents else None for entry in entries]
             agent = np.array([code_of.get(None if first is None else str(first), 0) for first in firsts])[part]
-        index = np.full(len(part), NO_T)
-        if None in real and "agent_index" in chunk.footer.columns:
+        agent_index = np.full(len(part), NO_T)
+        if None in by_text and "agent_index" in chunk.footer.columns:
             stored = _numbers(chunk.arrow(["agent_index"])["agent_index"], len(part), NO_T)
-            index = np.where(agent == code_of[None], stored, NO_T)
+            agent_index = np.where(agent == code_of[None], stored, NO_T)
         is_eval = np.array([entry.phase == "eval" for entry in entries])[part]
-        first = np.flatnonzero(changes(agent, index, is_eval))
-        keys = np.column_stack([agent[first], index[first], is_eval[first]])
+        # Adjacent rows of one actor make a run. Python looks up each distinct actor once, however many runs it has.
+        bounds = run_bounds(agent, agent_index, is_eval)
+        keys = np.column_stack([of_row[bounds[:-1]] for of_row in (agent, agent_index, is_eval)])
         order = np.lexsort(keys.T)
         is_new = changes(*keys[order].T)
-        agents = list(real.values())
-        found = [
-            Actor(chunk.policy_id, "eval" if in_eval else "train", agents[code], None if own == NO_T else own)
-            for code, own, in_eval in keys[order[is_new]].tolist()
+        distinct = [
+            Actor(chunk.policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index)
+            for code, index, in_eval in keys[order[is_new]].tolist()
         ]
-        numbers = np.array([self._actors.setdefault(actor, len(self._actors)) for actor in found], np.int32)
-        of_run = np.empty(len(first), np.int32)
+        numbers = np.array([self._actors.setdefault(actor, len(self._actors)) for actor in distinct], np.int32)
+        of_run = np.empty(len(keys), np.int32)
         of_run[order] = numbers[np.cumsum(is_new) - 1]
-        return np.repeat(of_run, np.diff(first, append=len(part)))
+        return np.repeat(of_run, np.diff(bounds))
 
 
-def part_of_rows(chunk: Chunk) -> Array:
-    """For each selected row, the index of its part among all those of the row group."""
-    entries = chunk.footer.row_groups[chunk.group]
-    part = np.repeat(np.arange(len(entries)), [entry.rows for entry in entries])
-    mask = chunk.mask
-    return part if mask is None else part[mask]
+def run_bounds(*labels: Array) -> Array:
+    """Where each run of equal labels starts, and last where they end."""
+    return np.append(np.flatnonzero(changes(*labels)), len(labels[0]))
 
 
 def iterations_of_parts(chunk: Chunk) -> Array:
-    entries = chunk.footer.row_groups[chunk.group]
-    return np.array([-1 if entry.iteration is None else entry.iteration for entry in entries], np.int64)
+    """For each of a chunk's `all_entries`, its iteration, or -1 for none."""
+    return np.array([-1 if entry.iteration is None else entry.iteration for entry in chunk.all_entries], np.int64)
 
 
 def _scalars(array: pa.Array | None) -> pa.Array | None:
@@ -214,19 +216,16 @@ def _scalars(array: pa.Array | None) -> pa.Array | None:
 
 
 def _flags(stored: pa.Array | None, rows: int) -> Array:
+    """A column as bools, which are false where it is missing."""
     if stored is not None and stored.type == pa.bool_() and not stored.null_count:
         return np.asarray(stored.to_numpy(zero_copy_only=False))
-    flags: Array = _numbers(stored, rows, 0) != 0
-    return flags
+    return np.asarray(_numbers(stored, rows, 0) != 0)
 
 
 def _numbers(stored: pa.Array | None, rows: int, missing: int) -> Array:
-    """As whole numbers. A column of anything else, such as a `t` in seconds, counts as missing."""
+    """A column as whole numbers. One of anything else, such as a `t` in seconds, counts as missing."""
     array = _scalars(stored)
     if array is not None and pa.types.is_primitive(array.type):
-        try:
-            numbers: Array = array.cast(pa.int64()).fill_null(missing).to_numpy()
-            return numbers
-        except pa.ArrowInvalid:
-            pass
+        with contextlib.suppress(pa.ArrowInvalid):
+            return np.asarray(array.cast(pa.int64()).fill_null(missing).to_numpy())
     return np.full(rows, missing, np.int64)

@@ -12,20 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.common.arrays import Array, changes, ranges
+from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.chunk import Chunk, Selection
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.fragments import Cutter, Fragments, iterations_of_parts, part_of_rows
-from rlrecord.dataset.trajectories.stitching import Stitched, stitch
-
-
-class RowPlaces(NamedTuple):
-    """For each selected row of a chunk: its fragment, its trajectory, and how many of that one's rows precede it."""
-
-    fragment: Array
-    trajectory: Array
-    position: Array
+from rlrecord.dataset.trajectories.fragments import Cutter, Fragments, iterations_of_parts, run_bounds
+from rlrecord.dataset.trajectories.stitching import stitch
 
 
 class Stretches(NamedTuple):
@@ -38,12 +30,16 @@ class Stretches(NamedTuple):
 
 
 class Trajectories:
-    """Build it with `index_trajectories`. It can be pickled.
+    """The index: which fragments make each trajectory. Build it with `index_trajectories`. It can be pickled.
 
-    Trajectories are numbered in the order in which a pass over the chunks finishes them.
+    Trajectories are numbered in the order in which a pass over the chunks finishes them. A property has an
+    element for each trajectory, unless it says otherwise.
+
+    Args:
+        labels: For each fragment, what to stitch it by in place of its `eps_id`.
 
     Attributes:
-        chunks: The scan's.
+        chunks: The scan's chunks.
         actors, writers: What the fragments' `actor` and `writer` are indices into.
         fragments: In the order of the scan's rows, each of which is in exactly one. Every `t` is filled in.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
@@ -52,14 +48,15 @@ class Trajectories:
         length: For each trajectory, its rows.
     """
 
-    def __init__(self, chunks: list[Chunk], cutter: Cutter, fragments: Fragments, stitched: Stitched) -> None:
+    def __init__(self, chunks: list[Chunk], cutter: Cutter, fragments: Fragments, labels: Array | None = None) -> None:
+        stitched = stitch(fragments if labels is None else replace(fragments, eps_id=pa.array(labels)))
         self.chunks = chunks
         self.actors, self.writers = cutter.actors, cutter.writers
         self.fragments = replace(fragments, t=stitched.t)
         self.trajectory = stitched.trajectory
         self._repeats = stitched.repeats
         self.order = np.lexsort((stitched.t, stitched.trajectory))
-        self.offsets = np.append(np.flatnonzero(changes(self.trajectory[self.order])), len(fragments))
+        self.offsets = run_bounds(self.trajectory[self.order])
         self.first: Array = self.order[self.offsets[:-1]]
         self.last: Array = self.order[self.offsets[1:] - 1]
         before = np.append(0, np.cumsum(fragments.rows[self.order], dtype=np.int64))
@@ -82,7 +79,7 @@ class Trajectories:
 
     @property
     def iteration(self) -> Array:
-        """Of its last step, or -1 for none."""
+        """The iteration of its last step, or -1 for none."""
         return self.fragments.iteration[self.last]
 
     @property
@@ -92,8 +89,7 @@ class Trajectories:
     @property
     def missing(self) -> Array:
         """How many steps between its first and its last it lacks."""
-        missing: Array = self.fragments.t[self.last] + self.fragments.rows[self.last] - self.first_t - self.length
-        return missing
+        return np.asarray(self.fragments.t[self.last] + self.fragments.rows[self.last] - self.first_t - self.length)
 
     @property
     def terminated(self) -> Array:
@@ -104,11 +100,14 @@ class Trajectories:
         return self.fragments.truncated[self.last]
 
     @property
+    def ended(self) -> Array:
+        return self.fragments.ended[self.last]
+
+    @property
     def complete(self) -> Array:
         """Whether it has every step from the first to one that ends it."""
         has_start = (self.first_t == 0) & ~self.fragments.began_earlier[self.first]
-        complete: Array = has_start & (self.missing == 0) & (self.terminated | self.truncated)
-        return complete
+        return np.asarray(has_start & (self.missing == 0) & self.ended)
 
     @property
     def repeats(self) -> Array:
@@ -120,10 +119,9 @@ class Trajectories:
 
     @cached_property
     def stretches(self) -> Stretches:
-        """In the order of trajectories, and then of `t`."""
-        first = np.flatnonzero(self._begins_stretch)
-        last = self.order[np.append(first[1:], len(self.order))[: len(first)] - 1]
-        first = self.order[first]
+        """All the stretches, in the order of trajectories and then of `t`."""
+        bounds = self._stretch_bounds()
+        first, last = self.order[bounds[:-1]], self.order[bounds[1:] - 1]
         rows = self.position[last] + self.fragments.rows[last] - self.position[first]
         return Stretches(self.trajectory[first], self.position[first], rows, last)
 
@@ -131,7 +129,8 @@ class Trajectories:
     def stretch(self) -> Array:
         """For each fragment, an index into `stretches`."""
         stretch = np.empty(len(self.order), np.int64)
-        stretch[self.order] = np.cumsum(self._begins_stretch) - 1
+        counts = np.diff(self._stretch_bounds())
+        stretch[self.order] = np.repeat(np.arange(len(counts)), counts)
         return stretch
 
     def fragments_of(self, trajectory: int) -> Array:
@@ -141,89 +140,77 @@ class Trajectories:
         """Which fragments lie in a chunk."""
         return slice(*np.searchsorted(self.fragments.chunk, np.array([chunk, chunk + 1], np.int32)).tolist())
 
-    def rows_of(self, chunk: int) -> RowPlaces:
-        own = self.in_chunk(chunk)
-        counts = self.fragments.rows[own]
-        fragment = np.repeat(np.arange(own.start, own.stop), counts)
-        return RowPlaces(fragment, self.trajectory[fragment], ranges(self.position[own], counts))
+    def for_rows(self, chunk: int, values: Array) -> Array:
+        """Given a value for each fragment, the value for each selected row of a chunk."""
+        in_chunk = self.in_chunk(chunk)
+        return np.repeat(values[in_chunk], self.fragments.rows[in_chunk])
 
     def locate(self, trajectory: Array, position: Array) -> tuple[Array, Array]:
         """The chunk, and the row among its selected ones, of each of these steps."""
-        fragment = self.order[np.searchsorted(self._places, self._starts[trajectory] + position, "right") - 1]
+        trajectory_starts, fragment_starts = self._stitched_starts
+        fragment = self.order[np.searchsorted(fragment_starts, trajectory_starts[trajectory] + position, "right") - 1]
         return self.fragments.chunk[fragment], self.fragments.start[fragment] + position - self.position[fragment]
 
     def scan_rows(self, trajectory: Array, position: Array, rows: Array) -> Array:
         """The scan's row numbers of ranges of steps, end to end: `rows` steps from each `position` on."""
         chunk, row = self.locate(np.repeat(trajectory, rows), ranges(position, rows))
-        numbers: Array = self.chunk_starts[chunk] + row
-        return numbers
+        return np.asarray(self.chunk_starts[chunk] + row)
 
     @cached_property
     def chunk_starts(self) -> Array:
         """The scan's number of each chunk's first row, and last the number of rows."""
         return np.cumsum([0, *(chunk.rows for chunk in self.chunks)])
 
-    @property
-    def _begins_stretch(self) -> Array:
-        return changes(self.trajectory[self.order], (self.fragments.t - self.position)[self.order])
+    def _stretch_bounds(self) -> Array:
+        """Stretch `i` is the fragments `order[bounds[i] : bounds[i + 1]]`. A gap shifts `t` against `position`."""
+        return run_bounds(self.trajectory[self.order], (self.fragments.t - self.position)[self.order])
 
     @cached_property
-    def _starts(self) -> Array:
-        starts: Array = np.cumsum(self.length) - self.length
-        return starts
-
-    @cached_property
-    def _places(self) -> Array:
-        places: Array = (self._starts[self.trajectory] + self.position)[self.order]
-        return places
+    def _stitched_starts(self) -> tuple[Array, Array]:
+        """With all trajectories laid end to end, the first row of each, and that of each fragment in `order`."""
+        starts = np.cumsum(self.length) - self.length
+        return starts, (starts[self.trajectory] + self.position)[self.order]
 
 
 def index_trajectories(scan: Scan) -> Trajectories:
-    """Reads `eps_id`, `t`, the agent and the flags that end an episode, one chunk at a time."""
-    if needs_unselected_rows(scan):
-        return _index_within_whole(scan)
-    return _index(scan, Cutter())
-
-
-def _index(scan: Scan, cutter: Cutter) -> Trajectories:
-    fragments = Fragments.join([cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching")])
-    return Trajectories(scan.chunks, cutter, fragments, stitch(fragments))
+    """Index a scan. This reads `eps_id`, `t`, the agent and the flags that end an episode, one chunk at a time."""
+    cutter, needs_whole = Cutter(), needs_unselected_rows(scan)
+    chunks = (Scan(scan.groups, Selection(scan.selection.policies)) if needs_whole else scan).chunks
+    fragments = Fragments.join([cutter.cut(chunk, number) for number, chunk in each_chunk(chunks, "Stitching")])
+    index = Trajectories(chunks, cutter, fragments)
+    return _narrow_index(index, cutter, scan) if needs_whole else index
 
 
 def needs_unselected_rows(scan: Scan) -> bool:
-    """Without `eps_id` or `t`, only the rows that a filter left out show where it cut a trajectory."""
-    selection = scan.selection
-    may_cut = selection.iterations is not None or bool(selection.row_filters)
+    """Whether a filter may have cut trajectories where, for lack of `eps_id` or `t`, only the rows left out show it."""
+    may_cut = scan.selection.iterations is not None or bool(scan.selection.row_filters)
     return may_cut and not all({"eps_id", "t"} <= source.footer.columns.keys() for source in scan.sources)
 
 
-def _index_within_whole(scan: Scan) -> Trajectories:
-    cutter = Cutter()
-    whole = _index(Scan(scan.groups, Selection(scan.selection.policies), scan.name), cutter)
+def _narrow_index(whole: Trajectories, cutter: Cutter, scan: Scan) -> Trajectories:
+    """The index of a scan's selected rows, taken from the index of all the rows of its policies."""
     numbers = {(id(chunk.source), chunk.group): number for number, chunk in enumerate(whole.chunks)}
-    pieces, labels = [], [np.empty(0, np.int64)]
+    cuts, labels, all_fragments = [], [np.empty(0, np.int64)], np.arange(len(whole.fragments))
     for number, chunk in each_chunk(scan.chunks, "Stitching"):
-        fragment = whole.rows_of(numbers[id(chunk.source), chunk.group]).fragment
-        mask = chunk.mask
-        row = np.arange(len(fragment)) if mask is None else np.flatnonzero(mask)
-        start = np.flatnonzero(changes(fragment[row], row - np.arange(len(row))))
-        rows = np.diff(start, append=len(row))
-        cut = whole.fragments.take(fragment[row[start]])
-        skipped = row[start] - cut.start
-        has_end = skipped + rows == cut.rows
-        pieces.append(
+        fragment, mask = whole.for_rows(numbers[id(chunk.source), chunk.group], all_fragments), chunk.mask
+        selected = np.arange(len(fragment)) if mask is None else np.flatnonzero(mask)
+        # A new fragment starts where one of the whole does, and after each row that is left out.
+        bounds = run_bounds(fragment[selected], selected - np.arange(len(selected)))
+        start, rows = bounds[:-1], np.diff(bounds)
+        uncut = whole.fragments.take(fragment[selected[start]])
+        skipped = selected[start] - uncut.start
+        has_end = skipped + rows == uncut.rows
+        cuts.append(
             replace(
-                cut,
-                chunk=np.full(len(cut), number, np.int32),
+                uncut,
+                chunk=np.full(len(uncut), number, np.int32),
                 start=start.astype(np.int32),
                 rows=rows.astype(np.int32),
-                t=cut.t + skipped,
-                iteration=iterations_of_parts(chunk)[part_of_rows(chunk)[start + rows - 1]],
-                terminated=cut.terminated & has_end,
-                truncated=cut.truncated & has_end,
+                t=uncut.t + skipped,
+                iteration=iterations_of_parts(chunk)[chunk.part_of_rows()[start + rows - 1]],
+                terminated=uncut.terminated & has_end,
+                truncated=uncut.truncated & has_end,
             )
         )
-        labels.append(whole.trajectory[fragment[row[start]]])
-    fragments = Fragments.join(pieces)
-    stitched = stitch(replace(fragments, eps_id=pa.array(np.concatenate(labels))))
-    return Trajectories(scan.chunks, cutter, fragments, stitched)
+        labels.append(whole.trajectory[fragment[selected[start]]])
+    return Trajectories(scan.chunks, cutter, Fragments.join(cuts), np.concatenate(labels))

@@ -9,7 +9,7 @@ from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
-from rlrecord.dataset.trajectories.episodes import NamedArrays, written_names
+from rlrecord.dataset.trajectories.episodes import NamedArrays
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.windows import spread
 from rlrecord.dataset.value_filters import by_eps_id
@@ -17,20 +17,28 @@ from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
 
-#: Past this many steps at which nobody acted, they are left out.
+#: Steps at which nobody acted are kept, with a false mask, unless there are more than this many.
 _MOST_IDLE_STEPS = 10**6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class JointEpisode(NamedArrays):
-    """Each column is `[steps, agents, ...]`, with zeros or None where `mask` is false.
+    """One episode with all of its agents side by side, as `Dataset.joint` gives it.
 
-    A column whose shape differs between agents is `[steps, agents]`, and holds each one's array.
+    `episode["obs"]` is a column, and `len(episode)` counts the env's steps.
 
     Attributes:
-        agents: In the order in which they first acted.
-        steps: The env's number of each step.
+        columns: A nested dict of `[steps, agents, ...]` arrays, with zeros or None where `mask` is false. A column
+            whose shape differs between agents is `[steps, agents]`, and holds each one's array.
+        eps_id: The episode's id.
+        agents: The agents' ids, in the order in which they first acted.
+        steps: `[steps]`, the env's number of each step.
         mask: `[steps, agents]`, true where the agent acted.
+
+    Example:
+        >>> episode = rlrecord.open("runs/demo").joint(0)
+        >>> episode.agents, episode.steps.tolist(), episode["obs"].shape
+        (['player'], [0, 1, 2], (3, 1, 2))
     """
 
     eps_id: Id
@@ -46,11 +54,13 @@ class JointEpisode(NamedArrays):
 
 
 def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
-    names = written_names(whole) if columns is None else whole.resolve(columns)
+    """Read one episode of a scan, for `Dataset.joint`."""
+    names = whole.written_names if columns is None else whole.resolve(columns)
     scan = by_eps_id(whole, [eps_id])
     index = index_trajectories(scan)
     if not len(index):
         raise QueryError(f"The dataset has no episode {eps_id!r}. summary() lists those that it has.")
+    # Only the files that hold the episode have a say in its columns and their shapes.
     scan = Scan([(chunk.source, chunk.group) for chunk in scan.chunks if chunk.rows], scan.selection, scan.name)
     names = [name for name in names if name in scan.names]
     step = _env_steps(scan, index)
@@ -67,7 +77,7 @@ def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
             "filter(where={'writer_id': ...}); summary() has each trajectory's writer."
         )
     arrays = {name: spread(_read(scan, name), places, mask.shape) for name in names}
-    described = {name: column for source in scan.sources for name, column in source.footer.columns.items()}
+    described = {column.name: column for column in scan.written_columns}
     return JointEpisode(nest(arrays, described), index.eps_id[0].as_py(), agents, steps, mask)
 
 
@@ -84,22 +94,24 @@ def _env_steps(scan: Scan, index: Trajectories) -> Array:
 def _agents(index: Trajectories, step: Array) -> tuple[list[Id | None], Array]:
     """The agents, and each row's index among them. One that changes its policy stays one agent."""
     ids = [actor.agent_index if actor.agent_id is None else actor.agent_id for actor in index.actors]
-    if all(one is None for one in ids) and len({actor.policy_id for actor in index.actors}) > 1:
+    if all(agent is None for agent in ids) and len({actor.policy_id for actor in index.actors}) > 1:
         ids = [actor.policy_id for actor in index.actors]
     actor = np.repeat(index.fragments.actor, index.fragments.rows)
     arrival = {code: step[actor == code].min() for code in np.unique(actor).tolist()}
-    order = sorted(arrival, key=lambda code: (arrival[code], not isinstance(ids[code], int), _sortable(ids[code])))
+    order = sorted(arrival, key=lambda code: (arrival[code], *_sort_key(ids[code])))
     agents = list(dict.fromkeys(ids[code] for code in order))
-    return agents, np.array([agents.index(one) if one in agents else -1 for one in ids])[actor]
+    return agents, np.array([agents.index(agent) if agent in agents else -1 for agent in ids])[actor]
 
 
-def _sortable(agent: Id | None) -> Id:
-    return "" if agent is None else agent
+def _sort_key(agent: Id | None) -> tuple[bool, Id]:
+    """Orders agents that arrive together: numbered ones first, then by id."""
+    return not isinstance(agent, int), "" if agent is None else agent
 
 
 def _read(scan: Scan, name: str) -> Array:
+    """A column's rows in one array, or as an object for each row if no one type fits all the agents."""
     try:
         return tables.to_arrays(scan, [name])[name]
     except QueryError:
-        pieces = [chunk.numpy([name]).get(name, np.full(chunk.rows, None)) for chunk in scan.chunks]
-        return np.concatenate(list(map(as_cells, pieces)))
+        by_chunk = [chunk.numpy([name]).get(name, np.full(chunk.rows, None)) for chunk in scan.chunks]
+        return np.concatenate(list(map(as_cells, by_chunk)))

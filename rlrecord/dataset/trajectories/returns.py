@@ -16,7 +16,7 @@ from rlrecord.format.dtypes import is_number, parse_dtype
 
 
 class RowReturns(NamedTuple):
-    """For each selected row of a chunk. The value target is `returns + bootstrap * V(new_obs of the last step)`.
+    """What each selected row of a chunk needs for its value target, `returns + bootstrap * V(last new_obs)`.
 
     Attributes:
         returns: The discounted rewards from this step to the last of its stretch, so never across a gap.
@@ -37,87 +37,85 @@ class Returns:
     def __init__(self, index: Trajectories, gamma: float) -> None:
         self._index, self._gamma = index, checked_gamma(gamma)
         order, stretch = index.order, index.stretch[index.order]
-        later = np.searchsorted(stretch, stretch, "right") - np.arange(len(order)) - 1
+        later = np.searchsorted(stretch, stretch, "right") - np.arange(len(order)) - 1  # Fragments left in the stretch.
         discounts = self._gamma ** index.fragments.rows[order]
-        from_start = _sum_backwards(fragment_sums(index, self._gamma)[order], discounts, later)
+        from_start = _sum_backwards(_fragment_sums(index, self._gamma)[order], discounts, later)
         #: For each fragment, the return of the step after it.
         self._after = np.zeros(len(order))
         self._after[order[later > 0]] = from_start[np.flatnonzero(later > 0) + 1]
 
     def of_chunk(self, chunk: int) -> RowReturns:
+        """The returns of the selected rows of the chunk with this index."""
         index, gamma = self._index, self._gamma
-        fragments, stretches, own = index.fragments, index.stretches, index.in_chunk(chunk)
-        fragment, _, position = index.rows_of(chunk)
-        stops = fragments.start[own] + fragments.rows[own]
+        fragments, stretches, in_chunk = index.fragments, index.stretches, index.in_chunk(chunk)
+        counts, last_rows = fragments.rows[in_chunk], fragments.last_row(in_chunk)
         rewards = rewards_of(index.chunks[chunk]).copy()
-        rewards[stops - 1] += gamma * self._after[own]
-        later = np.repeat(stops, fragments.rows[own]) - np.arange(len(rewards)) - 1
-        stretch = index.stretch[fragment]
+        rewards[last_rows] += gamma * self._after[in_chunk]
+        later = np.repeat(last_rows, counts) - np.arange(len(rewards))
+        returns = _sum_backwards(rewards, np.full(len(rewards), gamma), later)
+        stretch = index.for_rows(chunk, index.stretch)
         last = stretches.last[stretch]
-        steps = stretches.position[stretch] + stretches.rows[stretch] - position
-        return RowReturns(
-            _sum_backwards(rewards, np.full(len(rewards), gamma), later),
-            np.where(fragments.terminated[last], 0.0, gamma**steps),
-            fragments.chunk[last],
-            fragments.start[last] + fragments.rows[last] - 1,
-        )
+        steps_left = stretches.position[stretch] + stretches.rows[stretch] - ranges(index.position[in_chunk], counts)
+        bootstrap = np.where(fragments.terminated[last], 0.0, gamma**steps_left)
+        return RowReturns(returns, bootstrap, fragments.chunk[last], fragments.last_row(last))
 
 
 def row_returns(scan: Scan, gamma: float) -> Array:
+    """The discounted return of each of a scan's rows."""
     gamma = checked_gamma(gamma)
     require_rewards(scan)
     warn_of_n_step(scan)
     returns = Returns(index_trajectories(scan), gamma)
-    pieces = (returns.of_chunk(number).returns for number, _ in each_chunk(scan.chunks, "Discounting"))
-    return np.concatenate([np.empty(0), *pieces])
+    by_chunk = (returns.of_chunk(number).returns for number, _ in each_chunk(scan.chunks, "Discounting"))
+    return np.concatenate([np.empty(0), *by_chunk])
 
 
 def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
     """The rewards that each trajectory has, discounted to its first row. Missing steps count as 0."""
     since_first = index.fragments.t - index.first_t[index.trajectory]
-    sums = fragment_sums(index, checked_gamma(gamma)) * float(gamma) ** since_first
+    sums = _fragment_sums(index, checked_gamma(gamma)) * float(gamma) ** since_first
     return np.bincount(index.trajectory, sums, len(index)).astype(np.float64)
 
 
-def fragment_sums(index: Trajectories, gamma: float) -> Array:
+def _fragment_sums(index: Trajectories, gamma: float) -> Array:
+    """Each fragment's rewards, discounted to its first row."""
     sums = np.zeros(len(index.fragments))
     for number, chunk in each_chunk(index.chunks, "Adding rewards"):
-        own = index.in_chunk(number)
-        rewards, counts = rewards_of(chunk), index.fragments.rows[own]
+        in_chunk = index.in_chunk(number)
+        rewards, counts = rewards_of(chunk), index.fragments.rows[in_chunk]
         if gamma != 1:
             rewards = rewards * (gamma ** np.arange(counts.max()))[ranges(np.zeros_like(counts), counts)]
-        sums[own] = np.add.reduceat(rewards, index.fragments.start[own])
+        sums[in_chunk] = np.add.reduceat(rewards, index.fragments.start[in_chunk])
     return sums
 
 
-def has_rewards(chunk: Chunk) -> bool:
-    """Whether it has one number for each step under `rewards`."""
+def _has_rewards(chunk: Chunk) -> bool:
+    """Whether a chunk has one number for each step under `rewards`."""
     column = chunk.footer.columns.get("rewards")
     return column is not None and column.dtype != "object" and set(column.shape) <= {1}
 
 
 def rewards_of(chunk: Chunk) -> Array:
-    """As doubles, and NaN where a row has none. It may be read-only."""
-    if not has_rewards(chunk):
+    """The rewards of a chunk's selected rows as doubles, and NaN where a row has none. They may be read-only."""
+    if not _has_rewards(chunk):
         return np.full(chunk.rows, np.nan)
     column = chunk.footer.columns["rewards"]
     if not column.shape and is_number(parse_dtype(column.dtype)):
-        stored: Array = chunk.arrow(["rewards"])["rewards"].cast("float64", safe=False).to_numpy(zero_copy_only=False)
-        return stored
+        doubles = chunk.arrow(["rewards"])["rewards"].cast("float64", safe=False)
+        return np.asarray(doubles.to_numpy(zero_copy_only=False))
     rewards: Array = np.ma.filled(chunk.numpy(["rewards"])["rewards"].astype(np.float64), np.nan)
     return rewards.reshape(-1)
 
 
 def require_rewards(scan: Scan) -> None:
-    if scan.chunks and not any(map(has_rewards, scan.chunks)):
+    if scan.chunks and not any(map(_has_rewards, scan.chunks)):
         raise QueryError(
             f"Returns need a column 'rewards' with one number for each step. The columns are: {', '.join(scan.names)}."
         )
 
 
 def warn_of_n_step(scan: Scan) -> None:
-    transforms = (source.footer.policy.get("transforms") or {} for source in scan.sources)
-    if (n_step := max((own.get("n_step") or 1 for own in transforms), default=1)) > 1:
+    if (n_step := max((source.footer.transforms.get("n_step") or 1 for source in scan.sources), default=1)) > 1:
         warnings.warn(
             f"The rewards were recorded with n_step={n_step}, so each is a sum over several steps and returns "
             "come out too large. Record with n_step=1 for true returns.",

@@ -19,7 +19,7 @@ from rlrecord.dataset.trajectories.fragments import NO_T, Fragments
 
 
 class Stitched(NamedTuple):
-    """For each fragment.
+    """What `stitch` decides, with an element for each fragment in each field.
 
     Attributes:
         trajectory: Numbered from 0, in the order in which their last fragments were given.
@@ -33,6 +33,7 @@ class Stitched(NamedTuple):
 
 
 def stitch(fragments: Fragments) -> Stitched:
+    """Sort the fragments so that each trajectory's are adjacent, then find where each trajectory begins."""
     count = len(fragments)
     episode = episode_codes(fragments)
     has_t = fragments.t != NO_T
@@ -49,10 +50,10 @@ def stitch(fragments: Fragments) -> Stitched:
     after_end[1:] = ended[:-1]
     begins = new_key | goes_back | (after_end & ~follows)
 
-    label, filled, repeats = np.empty(count, np.int64), np.empty(count, np.int64), np.zeros(count, bool)
+    label, filled_t, repeats = np.empty(count, np.int64), np.empty(count, np.int64), np.zeros(count, bool)
     label[order] = np.cumsum(begins) - 1
     before = np.cumsum(rows, dtype=np.int64) - rows
-    filled[order] = np.where(has_t, t, before - before[begins][label[order]])
+    filled_t[order] = np.where(has_t, t, before - before[begins][label[order]])
 
     key = np.cumsum(new_key) - 1
     tangled = np.isin(key, key[goes_back & is_keyed & ~new_key])
@@ -60,21 +61,23 @@ def stitch(fragments: Fragments) -> Stitched:
         indices, key = order[tangled], key[tangled]
         by_time = np.lexsort((indices, fragments.written_at[indices], key))
         indices = indices[by_time]
-        own, repeats[indices] = _untangle(fragments.take(indices), key[by_time])
-        label[indices] = count + own
-    return Stitched(_numbered_by_last(label), filled, repeats)
+        untangled, repeats[indices] = _untangle(fragments.take(indices), key[by_time])
+        label[indices] = count + untangled
+    return Stitched(_numbered_by_last(label), filled_t, repeats)
 
 
 def episode_codes(fragments: Fragments) -> Array:
     """The same number for the same `eps_id`, and -1 for none."""
     if fragments.eps_id.null_count == len(fragments):
         return np.full(len(fragments), -1, np.int32)
-    codes: Array = pc.dictionary_encode(fragments.eps_id).indices.fill_null(-1).to_numpy()
-    return codes
+    return np.asarray(pc.dictionary_encode(fragments.eps_id).indices.fill_null(-1).to_numpy())
 
 
 def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
-    """Label fragments whose steps coincide. They come by key, and then in written order."""
+    """For fragments whose steps coincide: a label for each one's trajectory, and whether it repeats steps.
+
+    The fragments come sorted by `keys`, which stand for an actor's episode, and then in written order.
+    """
     labels, repeats = [], []
     #: Of each trajectory: the `t` that would continue it, or None once it has ended.
     next_t: list[int | None] = []
@@ -97,7 +100,7 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
             label = len(next_t)
             next_t.append(None)
         elif (expected := next_t[label]) is not None:
-            waiting[expected] = {other: own for other, own in waiting[expected].items() if own != label}
+            waiting[expected] = {by: waiter for by, waiter in waiting[expected].items() if waiter != label}
         next_t[label] = None if ended else t + rows
         if not ended:
             waiting.setdefault(t + rows, {})[writer] = label
@@ -107,8 +110,8 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
 
 
 def _numbered_by_last(label: Array) -> Array:
+    """The labels renumbered from 0, in the order in which each occurs for the last time."""
     last = np.full(label.max(initial=-1) + 1, -1)
     np.maximum.at(last, label, np.arange(len(label)))
     is_last = last[label] == np.arange(len(label))
-    numbers: Array = (np.cumsum(is_last) - 1)[last[label]]
-    return numbers
+    return np.asarray((np.cumsum(is_last) - 1)[last[label]])

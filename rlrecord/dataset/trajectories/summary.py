@@ -1,4 +1,4 @@
-"""A row for each trajectory."""
+"""The table of `Dataset.summary`: a row for each trajectory."""
 
 from collections.abc import Collection
 from typing import Any
@@ -36,38 +36,43 @@ def summarize(scan: Scan, gamma: float | None = None) -> Any:
         **_actor_columns(index, "phase"),
         "iteration": pa.array(index.iteration, mask=index.iteration < 0),
         "first_t": pa.array(index.first_t, mask=index.fragments.began_earlier[index.first]),
-        "writer_id": _taken(index.writers, index.fragments.writer[index.last]),
-        **final_infos(index, "new_infos", FINAL_INFO),
+        "writer_id": _id_column(index.writers, index.fragments.writer[index.last]),
     }
-    if not any(infos.is_under(name, "new_infos") for name in scan.names):
-        columns |= final_infos(index, "infos", LAST_INFO)
+    root = final_info_column(scan)
+    columns |= final_infos(index, root, FINAL_INFO if root == "new_infos" else LAST_INFO)
     return data_frame(columns, len(index))
+
+
+def final_info_column(scan: Scan) -> str:
+    """The info that tells how a trajectory ended: `new_infos`, or `infos` in data without it."""
+    return "new_infos" if any(infos.is_under(name, "new_infos") for name in scan.names) else "infos"
 
 
 def final_infos(index: Trajectories, root: str, name: str, keys: Collection[str] | None = None) -> dict[str, pa.Array]:
     """The keys of the info `root` in each trajectory's last row, under `name`. Null where it has not ended."""
     prefixes = [root] if keys is None else [f"{root}.{key}" for key in keys]
-    fragments = index.fragments
-    is_end = np.zeros(len(fragments), bool)
-    is_end[index.last] = index.terminated | index.truncated
-    pieces = []
+    is_end = np.zeros(len(index.fragments), bool)
+    is_end[index.last] = index.ended
+    by_chunk = []
     for number, chunk in each_chunk(index.chunks, "Reading final infos"):
-        own = index.in_chunk(number)
-        rows = (fragments.start[own] + fragments.rows[own] - 1)[is_end[own]]
+        in_chunk = index.in_chunk(number)
+        rows = index.fragments.last_row(in_chunk)[is_end[in_chunk]]
         if len(rows):
-            pieces.append((len(rows), infos.expand(chunk, prefixes, rows)))
-    joined = join_keys(pieces, infos.key_types(piece for _, piece in pieces))
+            by_chunk.append((len(rows), infos.expand(chunk, prefixes, rows)))
+    joined = join_keys(by_chunk, infos.key_types(expanded for _, expanded in by_chunk))
     places = pa.array((np.cumsum(is_end) - 1)[index.last], mask=~is_end[index.last])
     return {name + key.removeprefix(root): values.take(places) for key, values in joined.items()}
 
 
 def _actor_columns(index: Trajectories, *names: str) -> dict[str, pa.Array]:
+    """These fields of each trajectory's `Actor`. `agent_index` is left out if no actor has one."""
     values = {name: [getattr(actor, name) for actor in index.actors] for name in names}
     if all(value is None for value in values.get("agent_index", ())):
         values.pop("agent_index", None)
-    return {name: _taken(own, index.actor) for name, own in values.items()}
+    return {name: _id_column(ids, index.actor) for name, ids in values.items()}
 
 
-def _taken(ids: list[Any], codes: Array) -> pa.Array:
-    texts = pa.array([None if one is None else str(one) for one in ids], pa.string())
-    return texts.cast(id_type([one for one in ids if one is not None])).take(codes)
+def _id_column(ids: list[Any], codes: Array) -> pa.Array:
+    """`ids[code]` for each code, as ints if all the ids are, and otherwise as text."""
+    texts = pa.array([None if value is None else str(value) for value in ids], pa.string())
+    return texts.cast(id_type([value for value in ids if value is not None])).take(codes)

@@ -11,7 +11,6 @@ from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.errors import QueryError
 from rlrecord.format.decode import nest
-from rlrecord.format.leaves import INFO_COLUMNS
 
 MASK = "mask"
 
@@ -39,18 +38,15 @@ def cut_windows(index: Trajectories, length: int, stride: int | None = None) -> 
 
 def read_windows(scan: Scan, length: int, stride: int | None, columns: ColumnNames) -> dict[str, Any]:
     """Nested arrays of `[windows, length, ...]`, padded at the end with zeros or None, and their `mask`."""
-    names = step_names(scan) if columns is None else scan.resolve(columns)
+    names = scan.step_names if columns is None else scan.resolve(columns)
     if MASK in names:
         raise QueryError(f"The windows' {MASK!r} would hide the column of that name. Choose columns without it.")
     index = index_trajectories(scan)
     windows = cut_windows(index, length, stride)
     rows = index.scan_rows(*windows)
     mask = np.arange(length) < windows.rows[:, None]
-    found = {}
-    for name in names:
-        steps = tables.to_arrays(scan, [name])[name][rows]
-        found[name] = spread(steps, mask, mask.shape)
-    return nest(found, tables.common_columns(scan, names)) | {MASK: mask}
+    padded = {name: spread(tables.to_arrays(scan, [name])[name][rows], mask, mask.shape) for name in names}
+    return nest(padded, tables.common_columns(scan, names)) | {MASK: mask}
 
 
 def spread(rows: Array, places: Any, shape: tuple[int, ...]) -> Array:
@@ -61,9 +57,3 @@ def spread(rows: Array, places: Any, shape: tuple[int, ...]) -> Array:
         padded = np.ma.MaskedArray(padded)
     padded[places] = rows
     return padded
-
-
-def step_names(scan: Scan) -> list[str]:
-    """All that was written for each step, except infos."""
-    columns = (column for source in scan.sources for column in source.footer.columns.values())
-    return list(dict.fromkeys(c.name for c in columns if c.per == "step" and c.path[0] not in INFO_COLUMNS))

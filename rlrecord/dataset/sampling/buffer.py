@@ -1,4 +1,8 @@
-"""The steps that a sampler holds in memory, and the random order in which they leave."""
+"""The steps that a sampler holds in memory, and the random order in which they leave.
+
+A step stays in its row of the `ShuffleBuffer` from when it is loaded until that row is used again. Shuffling moves
+only row numbers, which the `ShuffledStack` holds.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +14,8 @@ import pyarrow as pa
 from rlrecord.common.arrays import Array
 from rlrecord.format.dtypes import raw_bytes
 
-#: The slot that is never filled. It holds zeros, or None for objects, and pads windows.
-BLANK = 0
+#: The buffer row that is never filled. It holds zeros, or None for objects, and pads windows.
+PADDING_ROW = 0
 #: From this size on, an array is allocated by Arrow, which reuses freed memory. The C library would
 #: map it anew each time, and the page faults cost more than the copy.
 _LARGE_BYTES = 2**20
@@ -22,19 +26,22 @@ _NARROW_BYTES = 128
 _CACHE_LINE = 64
 
 
-class Pool:
-    """A table with a step in each slot, numbered from 1.
+class ShuffleBuffer:
+    """A table of decoded steps, which are put into and taken from any of its rows.
+
+    In a large buffer the narrow columns are packed into one record for each row. Every other column is an array.
 
     Args:
         examples: For each column, an array with its dtype and the shape of its rows.
+        capacity: How many steps it holds. Their rows are numbered from 1, after `PADDING_ROW`.
     """
 
-    def __init__(self, examples: Mapping[str, Array], slots: int) -> None:
-        self._slots = slots + 1
+    def __init__(self, examples: Mapping[str, Array], capacity: int) -> None:
+        self._size = capacity + 1
         self._forms = {name: (example.dtype, example.shape[1:]) for name, example in examples.items()}
         self._widths = {name: dtype.itemsize * math.prod(shape) for name, (dtype, shape) in self._forms.items()}
         narrow = {n: w for n, w in self._widths.items() if 0 < w <= _NARROW_BYTES and not examples[n].dtype.hasobject}
-        if len(narrow) < 2 or sum(narrow.values()) * slots <= _CACHE_BYTES:
+        if len(narrow) < 2 or sum(narrow.values()) * capacity <= _CACHE_BYTES:
             narrow = {}
         alike: dict[Any, list[str]] = {}
         # Powers of two first and largest first, so that each lies on its own boundary and copies fast.
@@ -49,100 +56,101 @@ class Pool:
                 "itemsize": -(-sum(narrow.values()) // 8) * 8,
             }
         )
-        memory = np.empty(self._slots * self._record.itemsize + _CACHE_LINE, np.uint8)
+        memory = np.empty(self._size * self._record.itemsize + _CACHE_LINE, np.uint8)
         aligned = memory[-memory.ctypes.data % _CACHE_LINE :][: len(memory) - _CACHE_LINE]
-        self._packed = aligned.reshape(self._slots, self._record.itemsize)
-        self._packed[BLANK] = 0
+        self._packed = aligned.reshape(self._size, self._record.itemsize)
+        self._packed[PADDING_ROW] = 0
         self._columns = {
-            name: np.full((self._slots, *shape), None) if dtype.hasobject else np.zeros((self._slots, *shape), dtype)
+            name: np.full((self._size, *shape), None) if dtype.hasobject else np.zeros((self._size, *shape), dtype)
             for name, (dtype, shape) in self._forms.items()
             if name not in narrow
         }
-        #: For each column that some step has lacked, which slots lack it.
+        #: For each column that some step has lacked, which rows lack it.
         self._missing: dict[str, Array] = {}
 
-    def put(self, slots: Array, arrays: Mapping[str, Array]) -> None:
-        where = as_slice(slots)
+    def put(self, rows: Array, arrays: Mapping[str, Array]) -> None:
+        """Store steps in these rows, given an array of them for every column."""
+        where = as_slice(rows)
         for name, array in arrays.items():
             if np.ma.is_masked(array):
-                missing = self._missing.setdefault(name, np.zeros(self._slots, bool))
+                missing = self._missing.setdefault(name, np.zeros(self._size, bool))
                 missing[where] = np.ma.getmaskarray(array).reshape(len(array), -1).any(axis=1)
             elif name in self._missing:
                 self._missing[name][where] = False
             if name in self._columns:
                 self._columns[name][where] = np.asarray(array)
         if self._fields:
-            records = np.empty(len(slots), self._record)
+            records = np.empty(len(rows), self._record)
             for field, names in self._fields.items():
                 for index, name in enumerate(names):
-                    rows = raw_bytes(np.asarray(arrays[name], self._forms[name][0]))
-                    records[field][:, index] = rows.view(f"V{self._widths[name]}")
+                    dtype, _ = self._forms[name]
+                    records[field][:, index] = raw_bytes(np.asarray(arrays[name], dtype)).view(f"V{self._widths[name]}")
             whole = f"V{self._record.itemsize}"
             self._packed.view(whole)[where, 0] = records.view(whole)
 
-    def take(self, slots: Array) -> dict[str, Array]:
-        """A new array for each column, whose first dimensions are those of `slots`."""
+    def take(self, rows: Array) -> dict[str, Array]:
+        """A new array for each column, whose first dimensions are those of `rows`."""
         arrays = {}
-        count, outer, forms = slots.size, slots.shape, self._forms
+        count, outer, forms = rows.size, rows.shape, self._forms
         for name, column in self._columns.items():
             size = count * self._widths[name]
             if size < _LARGE_BYTES or column.dtype.hasobject:
-                arrays[name] = column.take(slots, 0, mode="clip")
+                arrays[name] = column.take(rows, 0, mode="clip")
             else:
                 out = np.frombuffer(pa.allocate_buffer(size), column.dtype).reshape(outer + column.shape[1:])
-                arrays[name] = column.take(slots, 0, out, mode="clip")
+                arrays[name] = column.take(rows, 0, out, mode="clip")
         if self._fields:
-            records = self._packed.take(slots, 0, mode="clip").reshape(-1).view(self._record)
+            records = self._packed.take(rows, 0, mode="clip").reshape(-1).view(self._record)
             for field, names in self._fields.items():
                 dtype, shape = forms[names[0]]
                 unpacked = records[field].T.copy().view(dtype).reshape((-1, *outer, *shape))
                 for index, name in enumerate(names):
                     arrays[name] = unpacked[index]
         for name, missing in self._missing.items():
-            if (lacking := missing[slots]).any():
+            if (lacking := missing[rows]).any():
                 mask = np.zeros(arrays[name].shape, bool)
                 mask[lacking] = True
                 arrays[name] = np.ma.MaskedArray(arrays[name], mask)
         return arrays
 
 
-class Deck:
-    """A stack whose order is always uniformly random, however its cards were added and drawn.
+class ShuffledStack:
+    """A stack of units whose order is always uniformly random, however they were added and drawn.
 
-    A card is a row of an array. Adding and drawing take time for those cards only.
+    Units are the elements of an array, or the rows of a matrix. Adding and drawing take time for those units only.
     """
 
     def __init__(self, rng: np.random.Generator) -> None:
         self._rng = rng
-        self._cards: Array = np.empty(0, np.intp)
+        self._units: Array = np.empty(0, np.intp)
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
-    def add(self, cards: Array) -> None:
-        old, new = self._count, self._count + len(cards)
+    def add(self, units: Array) -> None:
+        old, new = self._count, self._count + len(units)
         self._count = new
         if not old:
             # Shuffling the rows of a matrix in place is much slower than gathering them.
-            is_plain = cards.ndim == 1 and cards.dtype != object
-            self._cards = self._rng.permutation(cards) if is_plain else cards[self._rng.permutation(new)]
+            is_plain = units.ndim == 1 and units.dtype != object
+            self._units = self._rng.permutation(units) if is_plain else units[self._rng.permutation(new)]
             return
-        if new > len(self._cards):
-            grown = np.empty((new + new // 2, *cards.shape[1:]), cards.dtype)
-            grown[:old] = self._cards[:old]
-            self._cards = grown
-        # The new cards get random places, and those that they displace get the new places that are left.
-        places = self._rng.choice(new, len(cards), replace=False)
-        is_left = np.ones(len(cards), bool)
+        if new > len(self._units):
+            grown = np.empty((new + new // 2, *units.shape[1:]), units.dtype)
+            grown[:old] = self._units[:old]
+            self._units = grown
+        # The new units get random places, and those that they displace get the new places that are left.
+        places = self._rng.choice(new, len(units), replace=False)
+        is_left = np.ones(len(units), bool)
         is_left[places[places >= old] - old] = False
-        self._cards[old:new][is_left] = self._cards[places[places < old]]
-        self._cards[places] = cards
+        self._units[old:new][is_left] = self._units[places[places < old]]
+        self._units[places] = units
 
     def draw(self, count: int) -> Array:
-        """The top cards, as a view that is good until the next `add`."""
+        """The top units, as a view that is good until the next `add`."""
         self._count -= count
-        return self._cards[self._count : self._count + count]
+        return self._units[self._count : self._count + count]
 
 
 def as_slice(indices: Array) -> Array | slice:
