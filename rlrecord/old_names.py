@@ -2,81 +2,63 @@
 
 A pickle names each class and function by its module, and the configs of the first release name a good many. When
 such a name is asked for and is no longer in its module, or the module itself is gone, `_OLD_NAMES` says what stands for
-it now. Configs made since name only `rllib/checkpointed.py`, so the table grows only when a public name moves.
+it now. Configs made since name only `rllib/checkpointed.py`, so the table grows only when one of the release's
+names moves, which `tests/release/test_checkpoints.py` notices.
 """
 
 import functools
-import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, NamedTuple
 
-_REMNANT = "old_names:Remnant"
-#: By old module, then by old name: `"module:name"` of today. Both are without the leading `rlrecord.`.
-#: One that ends in `()` is only called by a checkpoint's own code, and gets a `Forwarder`.
-_OLD_NAMES = {
+#: The classes inside a pickled `Dataset`. Only their attributes are needed, by `plain_of_old_scan`.
+_DATASET_INSIDES = """
+    dataset.chunk:Chunk dataset.chunk:Selection dataset.scan:Scan dataset.value_filters:_KeptRows format.columns:Column
+    format.footer:Footer format.footer:PartEntry format.layout:parse_layout storage.file_plan:Slot
+    storage.location:Location storage.parquet_in:ParquetFile storage.records:Record storage.segment:Segment
+    storage.segment:SegmentFile storage.segment:_Content
+"""
+#: Each old name, and today's. Both are without the leading `rlrecord.`. One that ends in `()` is only called by a
+#: checkpoint's own code, and gets a `Forwarder`.
+_OLD_NAMES = dict.fromkeys(_DATASET_INSIDES.split(), "old_names:Remnant") | {
     # Public names, which a user's own function in a config may refer to.
-    "conversion.convert": {"Conversion": ":Conversion", "convert": ":convert"},
-    "dataset.episodes": {"Trajectory": ":Trajectory"},
-    "dataset.joint": {"JointEpisode": ":JointEpisode"},
-    "rllib.recording.writer": {"ParquetWriter": ":ParquetWriter", "output_to": "rllib.recording.record:output_to"},
-    "rllib.replaying.old_stack.reader": {
-        "ParquetReader": ":ParquetReader",
-        "input_from": "rllib.replaying.old_stack.configure:input_from",
-    },
+    "conversion.convert:Conversion": ":Conversion",
+    "conversion.convert:convert": ":convert",
+    "dataset.episodes:Trajectory": ":Trajectory",
+    "dataset.joint:JointEpisode": ":JointEpisode",
+    "rllib.recording.writer:output_to": ":output_to",
+    "rllib.replaying.old_stack.reader:input_from": ":input_from",
     # What `record` and `output_to` left in a config.
-    "rllib.hooks": {"around": "common.hooks:around()"},
-    "rllib.recording.driver": {"Driver": "rllib.recording.driver:RunnerDriver()"},
-    "rllib.recording.learner": {
-        "LearnerDriver": "rllib.recording.callbacks:start_learner_driver()",
-        "LearnerRecorder": "rllib.recording.learner:LearnerRecorder()",
-    },
-    "rllib.recording.options": {"RecordOptions": "rllib.checkpointed:RecordOptions"},
-    "rllib.recording.record": {
-        "_check_hooked": "rllib.recording.callbacks:check_hooked()",
-        "_recorder": "rllib.recording.callbacks:new_stack_recorder()",
-    },
-    "rllib.recording.recorder": {"warn_if_scattered": "rllib.recording.driver:warn_if_scattered()"},
+    "rllib.hooks:around": "common.hooks:around()",
+    "rllib.recording.driver:Driver": "rllib.recording.driver:RunnerDriver()",
+    "rllib.recording.learner:LearnerDriver": "rllib.recording.driver:LearnerDriver()",
+    "rllib.recording.options:RecordOptions": "rllib.checkpointed:RecordOptions",
+    "rllib.recording.record:_check_hooked": "rllib.recording.callbacks:check_hooked()",
+    "rllib.recording.record:_recorder": "rllib.recording.callbacks:new_stack_recorder()",
+    "rllib.recording.recorder:warn_if_scattered": "rllib.recording.driver:warn_if_scattered()",
     # What `replay` and `input_from` left in a config.
-    "rllib.replaying.new_stack.configure": {
-        "_encodable_connector": "rllib.checkpointed:encodable_connector",
-        "_recorded_policy": "rllib.checkpointed:recorded_policy",
-    },
-    "rllib.replaying.new_stack.connector": {"EncodableObservations": "rllib.checkpointed:EncodableObservations"},
-    "rllib.replaying.new_stack.offline_data": {"ReplayData": "rllib.checkpointed:ReplayData"},
-    "rllib.replaying.old_stack.marwil_faults": {
-        "_training_step": "rllib.replaying.old_stack.marwil_faults:_training_step()"
-    },
-    "rllib.replaying.new_stack.restore": {"_wrap_restore": "rllib.checkpointed:allow_restoring"},
-    "rllib.replaying.source": {"ReplaySource": "old_names:OldReplaySource"},
-    # The insides of a pickled `Dataset`.
-    "dataset.chunk": {"Chunk": _REMNANT, "Selection": _REMNANT},
-    "dataset.scan": {"Scan": _REMNANT},
-    "dataset.value_filters": {"_KeptRows": _REMNANT},
-    "format.columns": {"Column": _REMNANT},
-    "format.footer": {"Footer": _REMNANT, "PartEntry": _REMNANT},
-    "format.layout": {"parse_layout": _REMNANT},
-    "storage.file_plan": {"Slot": _REMNANT},
-    "storage.location": {"Location": _REMNANT},
-    "storage.parquet_in": {"ParquetFile": _REMNANT},
-    "storage.records": {"Record": _REMNANT},
-    "storage.segment": {"Segment": _REMNANT, "SegmentFile": _REMNANT, "_Content": _REMNANT},
+    "rllib.replaying.new_stack.configure:_encodable_connector": "rllib.checkpointed:encodable_connector",
+    "rllib.replaying.new_stack.configure:_recorded_policy": "rllib.checkpointed:recorded_policy",
+    "rllib.replaying.new_stack.restore:_wrap_restore": "rllib.checkpointed:allow_restoring",
+    "rllib.replaying.source:ReplaySource": "old_names:OldReplaySource",
 }
 
 
 class _Finder:
-    """Comes first in `sys.meta_path`, and answers for the old modules alone."""
+    """Comes first in `sys.meta_path`, and answers only for the old modules and the packages that held them."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        old = name.removeprefix("rlrecord.")
-        if old == name or not (old in _OLD_NAMES or any(module.startswith(f"{old}.") for module in _OLD_NAMES)):
+        module = name.removeprefix("rlrecord.")
+        if module == name or not any(old.startswith((f"{module}:", f"{module}.")) for old in _OLD_NAMES):
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or spec.origin is None:  # It is gone, though a `__pycache__` may have kept its folder.
             return ModuleSpec(name, _Loader(name, ""), is_package=True)
-        spec.loader = _Loader(name, spec.origin)
+        if isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.origin)
         return spec
 
 
@@ -88,25 +70,23 @@ class _Loader(SourceFileLoader):
 
 
 def _resolve(module: str, name: str) -> Any:
-    target = _OLD_NAMES.get(module.removeprefix("rlrecord."), {}).get(name)
-    if target is None:
+    old = f"{module.removeprefix('rlrecord.')}:{name}"
+    if old not in _OLD_NAMES:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return Forwarder(module.removeprefix("rlrecord."), name) if target.endswith("()") else _load(target)
+    return Forwarder(old) if _OLD_NAMES[old].endswith("()") else _todays(old)
 
 
-def _load(target: str) -> Any:
-    module, _, name = target.removesuffix("()").partition(":")
-    return getattr(importlib.import_module(f"rlrecord.{module}".rstrip(".")), name)
+def _todays(old: str) -> Any:
+    return pkgutil.resolve_name(f"rlrecord.{_OLD_NAMES[old]}".replace(".:", ":").removesuffix("()"))
 
 
 class Forwarder(NamedTuple):
     """Calls today's function. A config that is saved again keeps the old name, so today's is free to move."""
 
-    module: str
-    name: str
+    old: str
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _load(_OLD_NAMES[self.module][self.name])(*args, **kwargs)
+        return _todays(self.old)(*args, **kwargs)
 
 
 def install() -> None:
@@ -144,22 +124,17 @@ def plain_of_old_scan(scan: Any) -> dict[str, Any]:
 
     from rlrecord.storage.files.location import Location
 
-    wanted, row_filters = scan.selection[:4], scan.selection[4]
+    row_filters = scan.selection[4]
     sources: dict[tuple[str, str], dict[str, Any]] = {}
     for file, group in scan.groups:
         footer, segment = vars(file.footer), getattr(file, "segment", None)
         at, policy = (file if segment is None else segment).location, str(footer["policy_id"])
         if (at.path, policy) not in sources:
-            sources[at.path, policy] = {
-                "location": Location(at._fs, at.path, at.scheme, at.secrets).to_plain(),
-                "size": getattr(file, "size", 0),
-                "journal": None
-                if segment is None
-                else (segment._content[0], [r.body_offset for r in segment._records]),
-                "policy": policy,
-                "groups": [],
-                "kept": [],
-            }
+            location = Location(at._fs, at.path, at.scheme, at.secrets).to_plain()
+            journal = None if segment is None else (segment._content[0], [r.body_offset for r in segment._records])
+            source = {"location": location, "size": getattr(file, "size", 0), "journal": journal, "policy": policy}
+            sources[at.path, policy] = source | {"groups": [], "kept": []}
+        # A part's items began with its batch and its position in that, and the fifth was its rows.
         parts = footer["row_groups"][group]
         key, rows = (footer["segment"], policy, *parts[0][:2]), sum(part[4] for part in parts)
         kept = np.ones(rows, np.uint8)
@@ -169,7 +144,6 @@ def plain_of_old_scan(scan: Any) -> dict[str, Any]:
         sources[at.path, policy]["kept"].append(kept)
     for source in sources.values():
         source["kept"] = np.packbits(np.concatenate(source["kept"])).tobytes() if row_filters else None
-    by_context = zip(("policies", "agents", "phases", "iterations"), wanted, strict=True)
-    return {"name": scan.name, "sources": list(sources.values())} | {
-        key: None if ids is None else list(ids) for key, ids in by_context
-    }
+    policies, agents, phases, iterations = (None if ids is None else list(ids) for ids in scan.selection[:4])
+    wanted = {"policies": policies, "agents": agents, "phases": phases, "iterations": iterations}
+    return {"name": scan.name, **wanted, "sources": list(sources.values())}

@@ -1,7 +1,7 @@
 """What an env itself reported at each step, which RLlib's batches and episodes lose or alter.
 
 RLlib holds infos by reference, drops the terminal one, drops `__common__`, and lets Gymnasium cast them
-across sub-envs. So the recorder listens at the env, and takes everything else from RLlib.
+across sub-envs. So a recorder listens at the env, and takes everything else from RLlib.
 """
 
 import copy
@@ -50,7 +50,7 @@ class InfoLog:
 
     def clear(self) -> None:
         self.infos: list[Any] = []
-        #: As for `EnvLog`.
+        #: Whether the episode is one of those to be stored; None until its first steps are taken out.
         self.is_kept: bool | None = None
         #: The number of steps that have been taken out.
         self.taken = 0
@@ -155,6 +155,7 @@ class EnvLog:
 
 
 def _info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
+    """A copy of an agent's info, with the info that is common to all agents under `__common__`."""
     info = snapshot(infos.get(agent_id, {}))
     return {**(info or {}), COMMON: common} if common and isinstance(info, dict | None) else info
 

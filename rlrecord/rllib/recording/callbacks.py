@@ -9,7 +9,6 @@ from rlrecord.common.hooks import before
 from rlrecord.errors import ConfigError
 from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib.recording.driver import LearnerDriver, RunnerDriver, warn_if_scattered
-from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.rllib.recording.new_stack import NewStackRecorder
 from rlrecord.rllib.recording.recorder import recorder_of
 
@@ -39,7 +38,7 @@ def on_sample_end(options: RecordOptions, *, env_runner: Any, samples: list[Any]
 
 def on_learners_built(options: RecordOptions, *, algorithm: Any, **_: Any) -> None:
     """The `on_algorithm_init` of a config that records its learners."""
-    start_learner_driver(algorithm, options)
+    LearnerDriver(algorithm, options)
 
 
 def recording_callbacks(options: RecordOptions, users_class: Callable[[], Any]) -> Any:
@@ -47,16 +46,6 @@ def recording_callbacks(options: RecordOptions, users_class: Callable[[], Any]) 
     callbacks = users_class()
     before(callbacks, "on_algorithm_init", lambda *, algorithm, **_: RunnerDriver(algorithm, options))
     return callbacks
-
-
-def start_learner_driver(algorithm: Any, options: RecordOptions) -> None:
-    if not hasattr(algorithm.config.learner_class, LEARNER_MARK):
-        raise ConfigError(
-            "The learner class was changed after rlrecord.record(config, source='learner'), so nothing would "
-            "be recorded. Call record last."
-        )
-    warn_if_scattered(options, algorithm.config, of_learners=True)
-    LearnerDriver(algorithm, options)
 
 
 def new_stack_recorder(runner: Any, options: RecordOptions) -> NewStackRecorder:

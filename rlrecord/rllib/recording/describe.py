@@ -11,23 +11,16 @@ from rlrecord.format.batch import Id
 from rlrecord.spaces.documents import space_to_json
 
 #: Connectors that rewrite the observations in an episode, by the name of a class that they derive from.
-_OBSERVATION_FILTERS = frozenset(
-    {
-        "MeanStdFilter",
-        "MultiAgentObservationPreprocessor",
-        "ObservationPreprocessor",
-        "PrevActionsPrevRewards",
-        "SingleAgentObservationPreprocessor",
-    }
-)
+_OBSERVATION_FILTERS = {"MeanStdFilter", "PrevActionsPrevRewards"} | {
+    f"{agents}ObservationPreprocessor" for agents in ("", "SingleAgent", "MultiAgent")
+}
 
 
 def describe_run(config: Any, source: str = "env_runner") -> dict[str, Any]:
     """The `run` of `Writer.describe`. It leaves out `env_config`, which may hold secrets."""
-    env = config.env
     return {
         "source": source,
-        "env": env if isinstance(env, str | None) else getattr(env, "__name__", type(env).__name__),
+        "env": None if config.env is None else _name(config.env),
         "algorithm": _algorithm_name(config),
         "api_stack": "new" if config.enable_env_runner_and_connector_v2 else "old",
         "multi_agent": bool(config.is_multi_agent),
@@ -46,10 +39,9 @@ def describe_policy(policy: Any) -> dict[str, Any]:
     preprocessor, clipper = connectors.get("ObsPreprocessorConnector"), connectors.get("ClipRewardAgentConnector")
     is_flat = preprocessor is not None and not preprocessor.is_identity()
     observation_filter = config.get("observation_filter") or "NoFilter"
+    env_space = getattr(policy.observation_space, "original_space", policy.observation_space)
     return {
-        "observation_space": space_to_json(
-            getattr(policy.observation_space, "original_space", policy.observation_space)
-        ),
+        "observation_space": space_to_json(env_space),
         "action_space": space_to_json(policy.action_space),
         "action_distribution": _distribution_name(getattr(policy, "dist_class", None)),
         "transforms": {
@@ -92,7 +84,9 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
     )
     described = {"observation_space": space_to_json(env_space), "action_space": space_to_json(action_space)}
     if not is_raw and not is_flat:
-        outputs = [(type(step).__name__, _of_agent(step.observation_space, agent_id)) for step in inbound]
+        outputs = [(type(connector).__name__, connector.observation_space) for connector in inbound]
+        if agent_id is not None:
+            outputs = [(name, getattr(by_agent, "spaces", {}).get(agent_id)) for name, by_agent in outputs]
         name, space = next((output for output in outputs if _fits(obs, output[1])), ("unknown", None))
         described |= {"observation_space": space_to_json(space), "env_observation_space": space_to_json(env_space)}
         filters = filters or [name]
@@ -164,10 +158,6 @@ def _distribution_name(distribution: Any) -> str | None:
 
 def _ancestors(connector: Any) -> set[str]:
     return {base.__name__ for base in type(connector).__mro__}
-
-
-def _of_agent(space: Any, agent_id: Any) -> Any:
-    return space if agent_id is None else getattr(space, "spaces", {}).get(agent_id)
 
 
 def _flat_size(space: Any) -> int | None:

@@ -15,6 +15,7 @@ from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.recorder import Notice, Settlement
+from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.rllib.recording.recorder import recorder_of
 
 #: One of IMPALA's learners may be waiting for a peer that has no batch left.
@@ -173,7 +174,15 @@ class RunnerDriver(BaseDriver):
 class LearnerDriver(BaseDriver):
     """Drives the recorders of an algorithm's learners."""
 
-    _is_closed = _has_lost_a_learner = False
+    def __init__(self, algorithm: Any, options: RecordOptions) -> None:
+        if not hasattr(algorithm.config.learner_class, LEARNER_MARK):
+            raise ConfigError(
+                "The learner class was changed after rlrecord.record(config, source='learner'), so nothing would "
+                "be recorded. Call record last."
+            )
+        warn_if_scattered(options, algorithm.config, of_learners=True)
+        self._is_closed = self._has_lost_a_learner = False
+        super().__init__(algorithm, options)
 
     def _locals(self) -> list[Any]:
         return [ray_compat.local_learner(self._algorithm)] if self._algorithm.learner_group.is_local else []

@@ -3,7 +3,8 @@
 import logging
 import re
 import warnings
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from ray.rllib.offline import offline_env_runner
 from ray.rllib.offline.output_writer import OutputWriter
@@ -19,7 +20,7 @@ from rlrecord.rllib.recording.old_stack import OldStackRecorder
 from rlrecord.storage.files.location import PathLike
 
 
-class ParquetWriter(OutputWriter):
+class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
     """Stores sample batches and episodes, as RLlib's `JsonWriter` does.
 
     By itself it stores exactly what it is given. With the `ioctx` of a live worker it stores what that
@@ -123,9 +124,6 @@ class ParquetWriter(OutputWriter):
             <rlrecord.ParquetWriter '.../runs/batches': 1 batches, closed>
         """
         self._writer.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
