@@ -45,6 +45,9 @@ class Selection(NamedTuple):
             and (self.agents is None or any(map(self.wants_agent, entry.agents)))
         )
 
+    def wants_policy(self, policy_id: Id) -> bool:
+        return self.policies is None or str(policy_id) in self.policies
+
     def wants_agent(self, agent: Id | None) -> bool:
         return self.agents is None or (agent is not None and str(agent) in self.agents)
 
@@ -136,13 +139,10 @@ class Chunk:
         Args:
             keys: Only these top-level keys of each part.
         """
-        footer, entries, policies = self.footer, self.all_entries, self.selection.policies
+        footer, entries, selection = self.footer, self.all_entries, self.selection
         # A part without rows may be listed in another policy's file.
-        wanted = [
-            self.selection.wants(entry)
-            and (policies is None or str(footer.layouts[entry.layout].policy_id) in policies)
-            for entry in entries
-        ]
+        of_wanted_policy = [selection.wants_policy(layout.policy_id) for layout in footer.layouts]
+        wanted = [of_wanted_policy[entry.layout] and selection.wants(entry) for entry in entries]
         mask = self.mask if self._splits_parts else None
         if not any(wanted) or (mask is not None and not mask.any()):
             return iter(())

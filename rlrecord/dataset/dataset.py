@@ -6,7 +6,7 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import pyarrow as pa
 
@@ -287,8 +287,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables.polars_frame import to_polars
 
-        frame: pl.LazyFrame = to_polars(self._scan, columns)
-        return frame
+        return cast("pl.LazyFrame", to_polars(self._scan, columns))
 
     def to_ray(self, columns: ColumnNames = None) -> Any:
         """The steps for Ray Data, which reads a row group in each task. Imports Ray.

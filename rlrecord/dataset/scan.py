@@ -84,11 +84,11 @@ class Scan:
     @cached_property
     def chunks(self) -> list[Chunk]:
         """The row groups that may have selected rows, judged by their footers."""
-        policies, iterations = self.selection.policies, self.selection.iterations
+        iterations = self.selection.iterations
         chunks = (
             Chunk(source, group, self.selection)
             for source, group in self.groups
-            if (policies is None or str(source.footer.policy_id) in policies)
+            if self.selection.wants_policy(source.footer.policy_id)
             and (iterations is None or not iterations.isdisjoint(source.footer.group_iterations[group]))
         )
         return [chunk for chunk in chunks if chunk.entries]
@@ -101,10 +101,8 @@ class Scan:
     @cached_property
     def sources(self) -> list[Source]:
         """The files with selected rows. If there are none, those of the selected policies, which still give columns."""
-        policies = self.selection.policies
-        sources = [chunk.source for chunk in self.chunks] or [
-            source for source, _ in self.groups if policies is None or str(source.footer.policy_id) in policies
-        ]
+        of_policies = (source for source, _ in self.groups if self.selection.wants_policy(source.footer.policy_id))
+        sources = [chunk.source for chunk in self.chunks] or of_policies
         return list({id(source): source for source in sources}.values())
 
     @cached_property

@@ -50,14 +50,7 @@ def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
 
 
 def first_rows(scan: Scan, count: int) -> Scan:
-    starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
-
-    def keep(number: int, chunk: Chunk) -> Array:
-        kept = np.zeros(chunk.rows, bool)
-        kept[: max(count - starts[number], 0)] = True
-        return kept
-
-    return keep_rows(scan, keep)
+    return _keep_where(scan, np.repeat([True, False], [min(count, scan.rows), max(scan.rows - count, 0)]))
 
 
 def by_eps_id(scan: Scan, wanted: Any) -> Scan:
@@ -92,7 +85,11 @@ def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
     # Only for its checks, so that a mistyped policy, agent or phase gets the list of those that exist here too.
     policies, agents, phases = (_named_values(conditions.get(name)) for name in ("policy_id", "agent_id", "phase"))
     by_context(scan, policies, agents, phases, None)
-    kept = _meets_all(frame, conditions)
+    return _keep_where(scan, _meets_all(frame, conditions))
+
+
+def _keep_where(scan: Scan, kept: Array) -> Scan:
+    """`kept` has a bool for each of the scan's rows."""
     starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
     return keep_rows(scan, lambda number, _: kept[starts[number] : starts[number + 1]])
 

@@ -63,7 +63,7 @@ class Loader:
     def probe(self) -> RowProbe:
         """What decoded rows are like. If the footers cannot tell, the first and the last chunk are decoded."""
         columns = self.columns.values()
-        is_plain = not any(column.dtype == "object" or column.is_ragged for column in columns)
+        is_plain = not any(column.holds_objects or column.is_ragged for column in columns)
         if is_plain and self._derive is None and len(columns) == len(self._names):
             examples = {column.name: np.asarray(missing_rows(column, 0)) for column in columns}
             return RowProbe(examples, sum(map(_row_bytes, examples.values())))

@@ -32,8 +32,7 @@ class Stretches(NamedTuple):
 class Trajectories:
     """The index: which fragments make each trajectory. Build it with `index_trajectories`. It can be pickled.
 
-    Trajectories are numbered in the order in which a pass over the chunks finishes them. A property has an
-    element for each trajectory, unless it says otherwise.
+    Trajectories are numbered in the order in which a pass over the chunks finishes them.
 
     Args:
         labels: For each fragment, what to stitch it by in place of its `eps_id`.
@@ -44,8 +43,15 @@ class Trajectories:
         fragments: In the order of the scan's rows, each of which is in exactly one. Every `t` is filled in.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
         order, offsets: Trajectory `i` is the fragments `order[offsets[i] : offsets[i + 1]]`, in that order.
-        first, last: For each trajectory, its first and its last fragment.
-        length: For each trajectory, its rows.
+        first, last: For each trajectory, as are all that follow: its first and its last fragment.
+        length: Its rows.
+        actor: An index into `actors`, which have the policy, the phase and the agent.
+        first_t: The `t` of its first step.
+        iteration, terminated, truncated, ended: Of its last step. The iteration is -1 for none.
+        missing: How many steps between its first and its last it lacks.
+        complete: Whether it has every step from the first to one that ends it.
+        repeats: Whether it starts at a `t` that an earlier trajectory of its actor and `eps_id` had passed. From `t` 0
+            that may be a new episode under an old id. From a later `t`, steps were stored twice.
     """
 
     def __init__(self, chunks: list[Chunk], cutter: Cutter, fragments: Fragments, labels: Array | None = None) -> None:
@@ -54,7 +60,6 @@ class Trajectories:
         self.actors, self.writers = cutter.actors, cutter.writers
         self.fragments = replace(fragments, t=stitched.t)
         self.trajectory = stitched.trajectory
-        self._repeats = stitched.repeats
         self.order = np.lexsort((stitched.t, stitched.trajectory))
         self.offsets = run_bounds(self.trajectory[self.order])
         self.first: Array = self.order[self.offsets[:-1]]
@@ -63,59 +68,21 @@ class Trajectories:
         self.length = np.diff(before[self.offsets])
         self.position = np.empty(len(fragments), np.int64)
         self.position[self.order] = before[:-1] - np.repeat(before[self.offsets[:-1]], np.diff(self.offsets))
+        first, last = self.first, self.last
+        self.actor, self.first_t, self.repeats = fragments.actor[first], stitched.t[first], stitched.repeats[first]
+        self.iteration = fragments.iteration[last]
+        self.terminated, self.truncated = fragments.terminated[last], fragments.truncated[last]
+        self.ended: Array = self.terminated | self.truncated
+        self.missing: Array = stitched.t[last] + fragments.rows[last] - self.first_t - self.length
+        self.complete: Array = (self.first_t == 0) & ~fragments.began_earlier[first] & (self.missing == 0) & self.ended
 
     def __len__(self) -> int:
         return len(self.length)
 
     @property
     def eps_id(self) -> pa.Array:
-        """Null where the data has none, and text if the files disagree on its type."""
+        """For each trajectory. Null where the data has none, and text if the files disagree on its type."""
         return self.fragments.eps_id.take(self.first)
-
-    @property
-    def actor(self) -> Array:
-        """An index into `actors`, which have the policy, the phase and the agent."""
-        return self.fragments.actor[self.first]
-
-    @property
-    def iteration(self) -> Array:
-        """The iteration of its last step, or -1 for none."""
-        return self.fragments.iteration[self.last]
-
-    @property
-    def first_t(self) -> Array:
-        return self.fragments.t[self.first]
-
-    @property
-    def missing(self) -> Array:
-        """How many steps between its first and its last it lacks."""
-        return np.asarray(self.fragments.t[self.last] + self.fragments.rows[self.last] - self.first_t - self.length)
-
-    @property
-    def terminated(self) -> Array:
-        return self.fragments.terminated[self.last]
-
-    @property
-    def truncated(self) -> Array:
-        return self.fragments.truncated[self.last]
-
-    @property
-    def ended(self) -> Array:
-        return self.fragments.ended[self.last]
-
-    @property
-    def complete(self) -> Array:
-        """Whether it has every step from the first to one that ends it."""
-        has_start = (self.first_t == 0) & ~self.fragments.began_earlier[self.first]
-        return np.asarray(has_start & (self.missing == 0) & self.ended)
-
-    @property
-    def repeats(self) -> Array:
-        """Whether it starts at a `t` that an earlier trajectory of its actor and `eps_id` had passed.
-
-        From `t` 0 that may be a new episode under an old id. From a later `t`, steps were stored twice.
-        """
-        return self._repeats[self.first]
 
     @cached_property
     def stretches(self) -> Stretches:

@@ -92,7 +92,7 @@ def _fragment_sums(index: Trajectories, gamma: float) -> Array:
 def _has_rewards(chunk: Chunk) -> bool:
     """Whether a chunk has one number for each step under `rewards`."""
     column = chunk.footer.columns.get("rewards")
-    return column is not None and column.dtype != "object" and set(column.shape) <= {1}
+    return column is not None and not column.holds_objects and set(column.shape) <= {1}
 
 
 def rewards_of(chunk: Chunk) -> Array:
