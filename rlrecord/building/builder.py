@@ -1,17 +1,19 @@
 """The one way to make a new dataset: tasks write files into a draft, which then becomes the destination."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple
 
-from rlrecord.building.draft import attempt_folder, files_in, new_draft
+from rlrecord.building.draft import ATTEMPTS_FOLDER, files_in, new_draft
 from rlrecord.building.tasks import OnAdvance, OnProgress, ProgressCounter, R, T, TaskRunner
 from rlrecord.errors import WriteError
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, PathLike
 
-_SHARE_IT = "Choose a destination that all nodes share, such as an s3:// URL."
+#: Each attempt leaves this file, which tells a task that had nothing to write from one whose files cannot be seen.
+_FINISHED = ".finished"
 
 
 class Attempt(NamedTuple, Generic[R]):
@@ -35,7 +37,7 @@ class DatasetBuilder:
 
     def compute(self, work: Callable[[T], R], tasks: Sequence[T]) -> list[R]:
         """Run tasks that write nothing, and do not count as progress."""
-        return self._run(partial(_without_advance, work), tasks, [0] * len(tasks))
+        return self._run(work, tasks, [0] * len(tasks))
 
     def write_files(self, write: Callable[[tuple[Location, T]], tuple[str, int]], plans: Sequence[T]) -> int:
         """Write a file for each plan, and return their bytes. Progress is counted in files.
@@ -48,12 +50,9 @@ class DatasetBuilder:
 
         def check_seen(written: tuple[str, int]) -> None:
             path, _ = written
-            with store.writing(self._draft):
-                if not store.exists(self._draft / path):
-                    raise WriteError(f"A file that another node wrote cannot be seen from this one. {_SHARE_IT}")
+            self._check_seen(self._draft / path, "A file that another node wrote cannot be seen from this one.")
 
-        tasks = [(self._draft, plan) for plan in plans]
-        files = self._run(partial(_without_advance, write), tasks, [1] * len(tasks), check_seen)
+        files = self._run(write, [(self._draft, plan) for plan in plans], [1] * len(plans), check_seen)
         return sum(size for _, size in files)
 
     def attempt(
@@ -65,25 +64,25 @@ class DatasetBuilder:
             write: Is given a task, its folder, and a function that it may tell of its progress.
             sizes: How much work each task is, such as the bytes that it reads. They add to the progress's total.
         """
-        return self._run(partial(_in_new_folder, write, self._draft), tasks, sizes)
+        advance: OnAdvance = self._progress.advance if self.runner.is_local else lambda amount: None
+        return self._run(partial(_in_new_folder, write, self._draft, advance), tasks, sizes)
 
     def keep(self, attempt: Attempt[Any]) -> None:
         """Make an attempt's files part of the dataset."""
         folder = attempt.folder
+        problem = f"{folder} was written on another machine and cannot be seen from this one."
+        self._check_seen(folder / _FINISHED, problem)
         with store.writing(self._draft):
-            if folder.is_local and not store.exists(folder):
-                raise WriteError(
-                    f"{folder} was written on another machine and cannot be seen from this one. {_SHARE_IT}"
-                )
             for path in files_in(folder):
                 store.move(folder / path, self._draft / path)
 
+    def _check_seen(self, file: Location, problem: str) -> None:
+        with store.writing(self._draft):
+            if not store.exists(file):
+                raise WriteError(f"{problem} Choose a destination that all nodes share, such as an s3:// URL.")
+
     def _run(
-        self,
-        work: Callable[[T, OnAdvance], R],
-        tasks: Sequence[T],
-        sizes: Sequence[int],
-        check: Callable[[R], None] = lambda result: None,
+        self, work: Callable[[T], R], tasks: Sequence[T], sizes: Sequence[int], check: Callable[[R], None] | None = None
     ) -> list[R]:
         results: dict[int, R] = {}
         finished = self._progress.done
@@ -91,14 +90,15 @@ class DatasetBuilder:
 
         def on_result(number: int, result: R) -> None:
             nonlocal finished
-            check(result)
+            if check:
+                check(result)
             results[number] = result
             finished += sizes[number]
             # A task that ran elsewhere, or said nothing of its progress, counts once it has finished.
             if finished > self._progress.done:
                 self._progress.advance(finished - self._progress.done)
 
-        self.runner.run(work, tasks, self._progress.advance, on_result)
+        self.runner.run(work, tasks, on_result)
         return [results[number] for number in range(len(tasks))]
 
 
@@ -111,13 +111,12 @@ def build_dataset(
         yield DatasetBuilder(draft, runner, progress)
 
 
-def _without_advance(work: Callable[[T], R], task: T, advance: OnAdvance) -> R:
-    return work(task)
-
-
 def _in_new_folder(
-    write: Callable[[T, Location, OnAdvance], R], draft: Location, task: T, advance: OnAdvance
+    write: Callable[[T, Location, OnAdvance], R], draft: Location, advance: OnAdvance, task: T
 ) -> Attempt[R]:
     # The folder is chosen where the task runs, so that a task that Ray runs again does not add to its earlier files.
-    folder = attempt_folder(draft)
-    return Attempt(folder, write(task, folder, advance))
+    folder = draft / ATTEMPTS_FOLDER / os.urandom(6).hex()
+    result = write(task, folder, advance)
+    with store.writing(draft):
+        store.put(folder / _FINISHED, [b""])
+    return Attempt(folder, result)

@@ -19,7 +19,8 @@ from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, UNFINISHED_SUFFIX, Location
 from rlrecord.storage.journal.appending import remove_if_empty
 
-_ATTEMPTS = ".parts"
+#: Files that are left under this folder of a draft do not become part of the dataset.
+ATTEMPTS_FOLDER = ".parts"
 # This file is gone if another program cleared the draft, even when a writer has made the folder again.
 _OWNER = ".owner"
 _DRAFT = r"\.[0-9a-f]{12}\.draft"
@@ -48,18 +49,13 @@ def new_draft(destination: Location) -> Iterator[Location]:
                 raise WriteError(
                     f"The unfinished files of {destination} were removed by another program. Run it again."
                 )
-            store.remove_tree(draft / _ATTEMPTS)
+            store.remove_tree(draft / ATTEMPTS_FOLDER)
             _check_empty(destination)
             store.remove(draft / _OWNER, and_empty_folder=False)
             if is_beside:
                 store.move(draft, destination)
             else:
                 _move_in(draft, destination)
-
-
-def attempt_folder(draft: Location) -> Location:
-    """A new folder in the draft. Files that are left in it do not become part of the dataset."""
-    return draft / _ATTEMPTS / os.urandom(6).hex()
 
 
 def files_in(folder: Location) -> list[str]:
@@ -93,10 +89,8 @@ def _clear_earlier_drafts(destination: Location) -> None:
     """Remove the drafts that dead programs left, and the files that they had begun to move in."""
     drafts = [destination / name for name in store.names_in(destination) if re.fullmatch(_DRAFT, name)]
     if destination.is_local:
-        beside = re.escape(_prefix(destination)) + _DRAFT
-        drafts += [
-            destination.parent / name for name in store.names_in(destination.parent) if re.fullmatch(beside, name)
-        ]
+        parent, beside = destination.parent, re.escape(_prefix(destination)) + _DRAFT
+        drafts += [parent / name for name in store.names_in(parent) if re.fullmatch(beside, name)]
     for draft in drafts:
         try:
             with _locked(draft) if draft.is_local else contextlib.nullcontext():

@@ -1,8 +1,8 @@
-"""What a way of running tasks has to offer, the way that needs no cluster, and counting a job's progress."""
+"""Running a job's tasks without a cluster, and counting its progress."""
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -13,43 +13,24 @@ OnAdvance = Callable[[int], None]
 OnProgress = Callable[[int, int], None]
 
 
-class TaskRunner(Protocol):
-    """Runs a job's tasks: `LocalRunner` in this process, and `ray_data.tasks.RayRunner` on a cluster."""
+class TaskRunner:
+    """Runs a job's tasks one after the other, in this process. `ray_data.tasks.RayRunner` runs them on a cluster."""
+
+    is_local = True
 
     def count_cpus(self) -> int | None:
         """How many tasks can run at once, or None if they run one by one and dividing a job gains nothing."""
+        return None
 
-    def run(
-        self,
-        work: Callable[[T, OnAdvance], R],
-        tasks: Sequence[T],
-        advance: OnAdvance,
-        on_result: Callable[[int, R], None],
-    ) -> None:
+    def run(self, work: Callable[[T], R], tasks: Sequence[T], on_result: Callable[[int, R], None]) -> None:
         """Call `work` for each task. However this ends, no task is still running afterwards.
 
         Args:
             work: May be pickled, as may the tasks and results, and may be called again if its process dies.
-            advance: Hears what `work` says of its progress, but only from tasks that run in this process.
             on_result: Called in this process with each task's index and result, in any order.
         """
-
-
-class LocalRunner:
-    """Runs tasks one after the other, in this process."""
-
-    def count_cpus(self) -> None:
-        return None
-
-    def run(
-        self,
-        work: Callable[[T, OnAdvance], R],
-        tasks: Sequence[T],
-        advance: OnAdvance,
-        on_result: Callable[[int, R], None],
-    ) -> None:
         for number, task in enumerate(tasks):
-            on_result(number, work(task, advance))
+            on_result(number, work(task))
 
 
 class ProgressCounter:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rlrecord.building.tasks import LocalRunner, TaskRunner
+from rlrecord.building.tasks import TaskRunner
 from rlrecord.errors import ConfigError, RLRecordError
 
 
@@ -20,7 +20,7 @@ def check_options(progress: Any, **flags: Any) -> None:
 def choose_runner(ray: bool, failure: type[RLRecordError]) -> TaskRunner:
     """Ray is imported only if it is asked for. `failure` is the error that the job raises if Ray fails it."""
     if not ray:
-        return LocalRunner()
+        return TaskRunner()
     from rlrecord.ray_data.tasks import RayRunner
 
     return RayRunner(failure)

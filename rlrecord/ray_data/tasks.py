@@ -6,19 +6,21 @@ from typing import Any
 
 import ray
 
-from rlrecord.building.tasks import OnAdvance, R, T
+from rlrecord.building.tasks import R, T, TaskRunner
 from rlrecord.errors import RLRecordError
 
 #: Each `ray.wait` looks at every task that it is given, so no more than these are submitted at a time.
 _MAX_SUBMITTED = 1000
 
 
-class RayRunner:
-    """A `TaskRunner` with a Ray task for each task. It connects as `ray.init()` does, unless the caller has already.
+class RayRunner(TaskRunner):
+    """Runs each task as a Ray task. It connects as `ray.init()` does, unless the caller has already.
 
     Args:
         failure: What to raise if Ray cannot finish a task, or a task raises an error that is not rlrecord's.
     """
+
+    is_local = False
 
     def __init__(self, failure: type[RLRecordError]) -> None:
         self._failure = failure
@@ -28,13 +30,7 @@ class RayRunner:
             ray.init()
         return max(1, int(ray.cluster_resources().get("CPU", 1)))
 
-    def run(
-        self,
-        work: Callable[[T, OnAdvance], R],
-        tasks: Sequence[T],
-        advance: OnAdvance,
-        on_result: Callable[[int, R], None],
-    ) -> None:
+    def run(self, work: Callable[[T], R], tasks: Sequence[T], on_result: Callable[[int, R], None]) -> None:
         remote = ray.remote(_result_or_error)
         waiting = enumerate(tasks)
         submitted: dict[Any, int] = {}
@@ -57,8 +53,8 @@ class RayRunner:
                 ray.wait(list(submitted), num_returns=len(submitted), timeout=60)
 
 
-def _result_or_error(work: Callable[[T, OnAdvance], R], task: T) -> R | RLRecordError:
+def _result_or_error(work: Callable[[T], R], task: T) -> R | RLRecordError:
     try:
-        return work(task, lambda amount: None)
+        return work(task)
     except RLRecordError as error:
         return error  # Raised, it would reach the user inside a remote traceback.

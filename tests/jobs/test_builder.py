@@ -9,6 +9,8 @@ import rlrecord
 from rlrecord.building.builder import build_dataset
 from rlrecord.jobs.options import choose_runner
 from rlrecord.storage.files import store
+from rlrecord.storage.files.location import Location
+from tests.support.rllib_json import steps, write_lines
 
 
 @pytest.fixture(params=["local", "ray"])
@@ -91,3 +93,20 @@ def test_a_task_that_ray_runs_again_leaves_its_first_files_out(tmp_path, on_ray)
     with build_dataset(tmp_path / "new", None, on_ray, None) as builder:
         builder.keep(*builder.attempt(write, [None], [1]))
     assert os.listdir(tmp_path / "new" / "policy=a") == ["second.parquet"]
+
+
+def test_a_task_without_steps_does_not_fail_a_conversion_on_ray(tmp_path, ray_cluster):
+    write_lines(tmp_path / "json" / "a" / "1.json", steps(1))
+    write_lines(tmp_path / "json" / "b" / "1.json")
+    assert rlrecord.convert(tmp_path / "json", tmp_path / "new", ray=True) == rlrecord.Conversion(steps=3, files=2)
+    assert (len(rlrecord.open(tmp_path / "new")), os.listdir(tmp_path / "new")) == (3, ["policy=default_policy"])
+    assert rlrecord.convert(tmp_path / "json", tmp_path / "new").already_done
+
+
+def test_a_conversion_to_a_url_that_the_nodes_do_not_share_fails_and_leaves_nothing(tmp_path, ray_cluster):
+    source, url = write_lines(tmp_path / "a.json", steps(1)), f"memory://{tmp_path.name}/new"
+    with pytest.raises(rlrecord.WriteError, match="all nodes share"):
+        rlrecord.convert(source, url, ray=True)
+    assert store.find(Location.parse(url).parent) == []
+    assert rlrecord.convert(source, url).steps == len(rlrecord.open(url)) == 3
+    store.remove_tree(Location.parse(url))

@@ -6,7 +6,7 @@ import pytest
 import rlrecord
 from rlrecord.building.builder import build_dataset
 from rlrecord.building.draft import new_draft
-from rlrecord.building.tasks import LocalRunner
+from rlrecord.building.tasks import TaskRunner
 from rlrecord.storage.files.location import Location
 from tests.storage.steps import restore, states_during
 from tests.support.numbered import leftovers, numbers_in, write_numbered
@@ -74,13 +74,15 @@ def test_a_draft_that_was_removed_and_begun_again_is_not_published(tmp_path):
 
 
 def test_only_the_attempt_that_is_kept_counts(tmp_path):
-    def write(is_seen, folder, advance):
-        if is_seen:
+    def write(has_steps, folder, advance):
+        if has_steps:
             fill(folder)
 
-    with build_dataset(tmp_path / "dest", None, LocalRunner(), None) as builder:
-        _, kept, unseen = builder.attempt(write, [True, True, False], [1, 1, 1])
+    with build_dataset(tmp_path / "dest", None, TaskRunner(), None) as builder:
+        _, kept, empty, unseen = builder.attempt(write, [True, True, False, True], [1] * 4)
         builder.keep(kept)
+        builder.keep(empty)
+        shutil.rmtree(unseen.folder.path)
         with pytest.raises(rlrecord.WriteError, match="all nodes share"):
             builder.keep(unseen)
     assert (numbers_in(tmp_path / "dest"), leftovers(tmp_path / "dest")) == ([0, 1], [])
