@@ -6,25 +6,20 @@ Results go to standard output; progress, warnings and errors go to standard erro
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rlrecord.building.tasks import OnProgress, ProgressCounter
 from rlrecord.common.plain import plain
-from rlrecord.common.text import safe
+from rlrecord.common.text import safe, show
 
 _NARROWEST_WRAPPED = 24
-_MOST_ITEMS = 8
 _UNBOUNDED = 10**6
-
-
-class Advance(Protocol):
-    def __call__(self, amount: float = 1, *, total: float | None = None) -> None:
-        """Add to the work done, and correct the total if one is given."""
 
 
 def say(text: str) -> None:
@@ -75,18 +70,6 @@ def print_fields(fields: Mapping[str, Any], *, title: str | None = None) -> None
     print_table(["", ""], [(name, show(value)) for name, value in fields.items() if value is not None], title=title)
 
 
-def show(value: Any) -> str:
-    """A value for people to read."""
-    if value is None:
-        return ""
-    if getattr(value, "ndim", 0):
-        return show(value.tolist()) if value.size <= _MOST_ITEMS else f"{value.dtype}{list(value.shape)}"
-    if isinstance(value, list):
-        items = [f"{item:.4g}" if isinstance(item, float) else show(item) for item in value[:_MOST_ITEMS]]
-        return f"[{', '.join(items)}{', ...' if len(value) > _MOST_ITEMS else ''}]"
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-
 def show_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
@@ -96,7 +79,7 @@ def show_bytes(count: float) -> str:
 
 
 @contextlib.contextmanager
-def progress(description: str, total: float | None = None) -> Iterator[Advance]:
+def progress(description: str, total: int | None = None) -> Iterator[OnProgress]:
     """A bar that disappears when the work is done. It is drawn only if standard error is a terminal."""
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -104,12 +87,15 @@ def progress(description: str, total: float | None = None) -> Iterator[Advance]:
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
     bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(safe(description), total=total)
-
-    def advance(amount: float = 1, *, total: float | None = None) -> None:
-        bar.update(task, advance=amount, total=total)
-
     with bar if console.is_terminal else contextlib.nullcontext():
-        yield advance
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+@contextlib.contextmanager
+def watch_chunks(description: str, total: int) -> Iterator[Callable[[], None]]:
+    """A bar for a pass over a scan's chunks, as `watched_by` takes it."""
+    with progress(description, total) as on_progress:
+        yield ProgressCounter(on_progress, total).advance
 
 
 class _Console(Console):

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib
 import os
 import pkgutil
 import signal
@@ -14,12 +13,19 @@ from typing import Annotated, Any
 import typer
 
 from rlrecord._version import __version__
-from rlrecord.cli import commands, console
+from rlrecord.cli import console
 from rlrecord.errors import RLRecordError, RLRecordWarning
+
+#: For each command, the module in `commands` that has it.
+_COMMANDS = {
+    **dict.fromkeys(["info", "schema", "head", "plot", "episodes"], "queries"),
+    **dict.fromkeys(["convert", "compact", "verify", "recover"], "jobs"),
+    "export": "export",
+}
 
 
 def build_app(first_argument: str | None = None) -> typer.Typer:
-    """The program, with a command for each module in `commands`.
+    """The program, with all of its commands.
 
     If the argument names a command, the app has only that one, which starts sooner.
     """
@@ -32,9 +38,8 @@ def build_app(first_argument: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_program_options)
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [first_argument] if first_argument in names else names:
-        app.command(name)(_guarded(importlib.import_module(f"{commands.__name__}.{name}").run))
+    for name in [first_argument] if first_argument in _COMMANDS else sorted(_COMMANDS):
+        app.command(name)(_guarded(pkgutil.resolve_name(f"rlrecord.cli.commands.{_COMMANDS[name]}:run_{name}")))
     return app
 
 

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 #: The first parameter of a command under `reads_dataset`. The class itself would be slow to import.
 DatasetArgument: TypeAlias = "Dataset"
 PathsArgument = Annotated[
-    list[str],
-    typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.", show_default=False),
+    list[str], typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Leave out what fails its checksum, with a warning.")]
@@ -90,7 +89,7 @@ def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
         from rlrecord.dataset.progress import watched_by
 
         data = open_dataset(**{parameter.name: arguments[parameter.name] for parameter in (paths, *shared)})
-        with watched_by(console.progress):
+        with watched_by(console.watch_chunks):
             command(data, **{parameter.name: arguments[parameter.name] for parameter in declared})
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *particular, *shared)]

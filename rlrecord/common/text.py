@@ -2,6 +2,8 @@
 
 from typing import Any
 
+_MOST_ITEMS = 8
+
 
 def safe(value: Any) -> str:
     """With control characters, direction overrides and the like spelled out, as in `\\x1b`."""
@@ -9,6 +11,18 @@ def safe(value: Any) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def show(value: Any) -> str:
+    """A value for people to read."""
+    if value is None:
+        return ""
+    if getattr(value, "ndim", 0):
+        return show(value.tolist()) if value.size <= _MOST_ITEMS else f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, list):
+        items = [f"{item:.4g}" if isinstance(item, float) else show(item) for item in value[:_MOST_ITEMS]]
+        return f"[{', '.join(items)}{', ...' if len(value) > _MOST_ITEMS else ''}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def count(number: int, noun: str) -> str:

@@ -6,24 +6,22 @@ The command line reads the tables at every start, so they only name the modules,
 from typing import NamedTuple
 
 
-class RowFormat(NamedTuple):
-    """An export format that is one stream of text, with a row for each step or trajectory."""
+class ExportFormat(NamedTuple):
+    """A format that `export` writes: one stream of text with a row for each step or trajectory, or whole batches.
 
-    #: A `protocols.WriteRows`, as "module:function".
+    A writer of rows is called as `write(file, names, blocks, escape=...)`, as `text_files.write_csv` is. It writes the
+    rows of the blocks, whose columns are `names`. With `escape`, the text may reach a terminal.
+
+    A writer of batches is called as `write(scan, destination, storage_options=..., advance=...)`. It makes its files
+    itself, leaves nothing after a failure, and tells `advance` of each further number of steps.
+    """
+
+    #: As "module:function".
     writer: str
     #: The endings of a file's name that choose this format, the usual one first.
-    suffixes: tuple[str, ...]
-
-
-class DatasetFormat(NamedTuple):
-    """An export format that holds whole batches or episodes, in files that its writer makes."""
-
-    #: A `protocols.WriteDataset`, as "module:function".
-    writer: str
-    #: What it writes and where, for the message that refuses other options.
-    writes: str
-    #: As for a `RowFormat`.
     suffixes: tuple[str, ...] = ()
+    #: Set only for a writer of batches: what it writes and where, for the message that refuses other options.
+    writes_batches: str | None = None
 
 
 #: Modules that are each a `protocols.SourceFormat`. The first that recognises a source converts it. RLlib's files have
@@ -33,10 +31,11 @@ SOURCE_FORMATS = {
 }
 
 #: By the name that `--format` takes.
-EXPORT_FORMATS: dict[str, RowFormat | DatasetFormat] = {
-    "csv": RowFormat("rlrecord.interchange.text_files:write_csv", (".csv",)),
-    "jsonl": RowFormat("rlrecord.interchange.text_files:write_jsonl", (".jsonl", ".ndjson")),
-    "rllib-json": DatasetFormat(
-        "rlrecord.interchange.rllib_files.export:export_rllib_json", "whole batches to a .json file or a new folder"
+EXPORT_FORMATS = {
+    "csv": ExportFormat("rlrecord.interchange.text_files:write_csv", (".csv",)),
+    "jsonl": ExportFormat("rlrecord.interchange.text_files:write_jsonl", (".jsonl", ".ndjson")),
+    "rllib-json": ExportFormat(
+        "rlrecord.interchange.rllib_files.export:export_rllib_json",
+        writes_batches="whole batches to a .json file or a new folder",
     ),
 }

@@ -1,18 +1,13 @@
-"""What a format in the tables of `formats.py` has to offer, and what it is given."""
+"""What a module in `formats.SOURCE_FORMATS` has to offer, and what it is given."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from rlrecord.building.builder import Attempt, DatasetBuilder
 from rlrecord.building.bulk_writer import BulkWriter
-from rlrecord.building.tasks import OnAdvance
 from rlrecord.interchange.files import SourceFile
-from rlrecord.storage.files.location import Location, PathLike
-
-if TYPE_CHECKING:
-    from rlrecord.dataset.scan import Scan
-    from rlrecord.dataset.tables.blocks import ValueBlock
+from rlrecord.storage.files.location import Location
 
 
 class ConversionTask(NamedTuple):
@@ -66,15 +61,3 @@ class SourceFormat(Protocol):
 
     def convert_files(self, whole: ConversionTask, builder: DatasetBuilder) -> Converted:
         """Write the steps by `builder.attempt`, in tasks that divide the files and each use their own `writer`."""
-
-
-class WriteRows(Protocol):
-    def __call__(self, file: TextIO, names: Sequence[str], blocks: Iterable["ValueBlock"], *, escape: bool) -> None:
-        """Write the rows of `blocks`, whose columns are `names`. With `escape`, the text may reach a terminal."""
-
-
-class WriteDataset(Protocol):
-    def __call__(
-        self, scan: "Scan", destination: PathLike, *, storage_options: Mapping[str, Any] | None, advance: OnAdvance
-    ) -> object:
-        """Write the selected steps, leaving nothing after a failure, and tell `advance` of each further number."""

@@ -121,9 +121,8 @@ def convert(
             builder.keep(attempt)
     for notice in converted.notices:
         warnings.warn(notice, RLRecordWarning, stacklevel=2)
-    return Conversion(
-        converted.steps, len(files), converted.skipped_lines, converted.skipped_files, converted.cut_short
-    )
+    left_out = (converted.skipped_lines, converted.skipped_files, converted.cut_short)
+    return Conversion(converted.steps, len(files), *left_out)
 
 
 def _format_of(sources: list[Location]) -> SourceFormat:

@@ -80,12 +80,8 @@ def _read_steps(chunk: Chunk, schema: pa.Schema, tensors: dict[str, Column]) -> 
     if chunk.rows:
         plain = tables.chunk_table(chunk, pa.schema([field for field in schema if field.name not in tensors]))
         arrays = tables.chunk_arrays(chunk, tensors, list(tensors))
-        yield pa.table(
-            {
-                name: ArrowTensorArray.from_numpy(arrays[name]) if name in tensors else plain[name]
-                for name in schema.names
-            }
-        )
+        as_tensors = {name: ArrowTensorArray.from_numpy(arrays[name]) for name in tensors}
+        yield pa.table({name: as_tensors[name] if name in tensors else plain[name] for name in schema.names})
 
 
 def _is_tensor(scan: Scan, column: Column) -> bool:

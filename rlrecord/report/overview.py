@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 from typing import Any
 
+from rlrecord.common.text import show
 from rlrecord.dataset.dataset import Dataset, scan_of
 
 
@@ -45,7 +46,7 @@ def space_text(space: dict[str, Any] | None) -> str | None:
     match space:
         case {"type": "Box", "dtype": dtype, "shape": shape, "low": low, "high": high}:
             is_uniform = not isinstance(low, list) and not isinstance(high, list)
-            bounds = f", {_bound_text(low)} to {_bound_text(high)}" if is_uniform else ""
+            bounds = f", {show(low)} to {show(high)}" if is_uniform else ""
             return f"Box({dtype}{shape}{bounds})"
         case {"type": "Discrete" | "MultiBinary" as kind, "n": size} | {"type": "MultiDiscrete" as kind, "nvec": size}:
             return f"{kind}({size})"
@@ -54,7 +55,3 @@ def space_text(space: dict[str, Any] | None) -> str | None:
         case {"type": "Dict", "spaces": spaces}:
             return f"Dict({', '.join(f'{key}: {space_text(inner)}' for key, inner in spaces)})"
     return None if space is None else str(space.get("repr", space))
-
-
-def _bound_text(bound: Any) -> str:
-    return f"{bound:.6g}" if isinstance(bound, float) else "" if bound is None else str(bound)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rlrecord
-from rlrecord.interchange.formats import EXPORT_FORMATS, SOURCE_FORMATS, DatasetFormat, RowFormat
+from rlrecord.interchange.formats import EXPORT_FORMATS, SOURCE_FORMATS, ExportFormat
 from tests.support.cli import run_cli
 from tests.support.rllib_json import steps, write_lines
 
@@ -46,8 +46,10 @@ def test_a_source_without_steps_and_a_mix_of_formats_are_refused(source, tmp_pat
 
 
 def test_an_export_format_gets_all_that_export_does(tmp_path, monkeypatch):
-    monkeypatch.setitem(EXPORT_FORMATS, "toy", RowFormat(f"{TOY}:write_rows", (".toy",)))
-    monkeypatch.setitem(EXPORT_FORMATS, "count", DatasetFormat(f"{TOY}:write_count", "a number to a file"))
+    monkeypatch.setitem(EXPORT_FORMATS, "toy", ExportFormat(f"{TOY}:write_rows", (".toy",)))
+    monkeypatch.setitem(
+        EXPORT_FORMATS, "count", ExportFormat(f"{TOY}:write_count", writes_batches="a number to a file")
+    )
     # The command reads its choices as it is imported. Setting the entry first makes the test's end restore it.
     monkeypatch.setitem(sys.modules, "rlrecord.cli.commands.export", None)
     monkeypatch.delitem(sys.modules, "rlrecord.cli.commands.export")

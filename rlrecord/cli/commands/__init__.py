@@ -1,5 +1,5 @@
-"""One module for each command, named as the command is, with a function `run`.
+"""The commands. Each is a function `run_NAME` in one of these modules, and has its name in the table of `main.py`.
 
 A command holds only its arguments and its printing. `--help` imports them all, so each imports what is slow inside
-`run`.
+its function.
 """

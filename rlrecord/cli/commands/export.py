@@ -6,24 +6,21 @@ import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TextIO
+from typing import Annotated, Literal, TextIO
 
 import typer
 
+from rlrecord.building.tasks import ProgressCounter
 from rlrecord.cli import console
-from rlrecord.cli.options import ColumnsOption, StorageOptions, parse_storage_options, reads_dataset
+from rlrecord.cli.options import ColumnsOption, DatasetArgument, StorageOptions, parse_storage_options, reads_dataset
 from rlrecord.cli.output import new_file, refuse_to_replace
 from rlrecord.errors import ConfigError
-from rlrecord.interchange.formats import EXPORT_FORMATS, DatasetFormat
-
-if TYPE_CHECKING:
-    from rlrecord.dataset.dataset import Dataset
-    from rlrecord.interchange.protocols import WriteDataset, WriteRows
+from rlrecord.interchange.formats import EXPORT_FORMATS
 
 
 @reads_dataset
-def run(
-    data: "Dataset",
+def run_export(
+    data: DatasetArgument,
     output: Annotated[
         str | None,
         typer.Option(
@@ -47,29 +44,29 @@ def run(
     output = None if output == "-" else output
     format_name = file_format or _format_of(output)
     export_format = EXPORT_FORMATS[format_name]
-    if isinstance(export_format, DatasetFormat):
+    write = pkgutil.resolve_name(export_format.writer)
+    if export_format.writes_batches:
         if output is None or columns or summary:
             raise ConfigError(
-                f"--format {format_name} writes {export_format.writes}. "
+                f"--format {format_name} writes {export_format.writes_batches}. "
                 "Name it with --output, and leave out --column and --summary."
             )
         refuse_to_replace(Path(output), overwrite=overwrite)
-        write_dataset: WriteDataset = pkgutil.resolve_name(export_format.writer)
-        with console.progress("Exporting", len(data)) as advance:
-            write_dataset(scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance)
+        with console.progress("Exporting", len(data)) as progress:
+            advance = ProgressCounter(progress, len(data)).advance
+            write(scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance)
         return
     if summary and columns:
         raise ConfigError("--column chooses among the columns of steps. Leave it out with --summary.")
     # A bar would be drawn over rows that go to the same terminal.
-    watcher = None if output is None and sys.stdout.isatty() else console.progress
+    watcher = None if output is None and sys.stdout.isatty() else console.watch_chunks
     with _opened(output, overwrite) as file, watched_by(watcher):
         if summary:
             block = frame_block(data.summary())
             names, blocks = list(block), iter([block])
         else:
             names, blocks = step_blocks(scan_of(data), columns or None)
-        write_rows: WriteRows = pkgutil.resolve_name(export_format.writer)
-        write_rows(file, names, blocks, escape=output is None or file.isatty())
+        write(file, names, blocks, escape=output is None or file.isatty())
 
 
 def _format_of(output: str | None) -> str:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -11,8 +10,8 @@ from rlrecord.building.builder import DatasetBuilder, build_dataset
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan, warn_of_damage
-from rlrecord.dataset.tables.infos import expand
-from rlrecord.dataset.tables.typed import common_type, witnesses
+from rlrecord.dataset.tables.infos import Expanded, expand, key_types
+from rlrecord.dataset.tables.typed import typed, witnesses
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.format.leaves import INFO_COLUMNS
@@ -97,7 +96,7 @@ def compact(
             raise ConfigError(f"{scan.name} has no steps, so there is nothing to compact.")
         plans = plan_compaction(index_trajectories(scan), file_bytes)
         if typed_infos:
-            plans = _with_typed_infos(plans, scan.chunks, builder)
+            _add_info_fields(plans, scan.chunks, builder)
         size = builder.write_files(write_file, plans)
     return Compaction(scan.rows, len(files), len(plans), sum(file.size for file in scan.sources), size)
 
@@ -113,24 +112,18 @@ def _check_apart(sources: list[Location], destination: Location) -> None:
             )
 
 
-def _with_typed_infos(plans: list[FilePlan], chunks: list[Chunk], builder: DatasetBuilder) -> list[FilePlan]:
-    """The plans with a column for each key of the infos. Every file of a policy gets the keys of all of them."""
-    samples: dict[str, dict[str, list[list[Any]]]] = {}
-    for chunk, by_key in zip(chunks, builder.compute(_info_samples, chunks), strict=True):
-        for name, values in by_key.items():
-            samples.setdefault(str(chunk.policy_id), {}).setdefault(name, []).append(values)
-    policy_fields = {
-        policy: [pa.field(name, common_type(values)) for name, values in by_key.items()]
-        for policy, by_key in samples.items()
-    }
-    typed = []
+def _add_info_fields(plans: list[FilePlan], chunks: list[Chunk], builder: DatasetBuilder) -> None:
+    """Give the plans a column for each key of the infos. Every file of a policy gets the keys of all of them."""
+    samples: dict[str, list[Expanded]] = {}
+    for chunk, sample in zip(chunks, builder.compute(_info_sample, chunks), strict=True):
+        samples.setdefault(str(chunk.policy_id), []).append(sample)
+    policy_types = {policy: key_types(of_policy) for policy, of_policy in samples.items()}
     for plan in plans:
-        fields = policy_fields.get(str(plan.footer.policy_id), [])
-        # An info that was written as a dict of arrays has its columns already.
-        typed.append(replace(plan, info_fields=[field for field in fields if field.name not in plan.footer.columns]))
-    return typed
+        for name, kind in policy_types.get(str(plan.footer.policy_id), {}).items():
+            if name not in plan.footer.columns:  # An info that was written as a dict of arrays has its columns already.
+                plan.info_fields.append(pa.field(name, kind))
 
 
-def _info_samples(chunk: Chunk) -> dict[str, list[Any]]:
-    """For each key of the chunk's infos, a few values that show which type it needs."""
-    return {name: witnesses(array) for name, array in expand(chunk, INFO_COLUMNS).items()}
+def _info_sample(chunk: Chunk) -> Expanded:
+    """For each key of the chunk's infos, a few values that need the type that all of them do."""
+    return {name: typed(witnesses(array)) for name, array in expand(chunk, INFO_COLUMNS).items()}

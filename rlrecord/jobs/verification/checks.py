@@ -1,17 +1,26 @@
-"""What `verify` can find from footers and listings alone: lost or doubled batches, unlike schemas, and leftovers."""
+"""What `verify` looks for in readable files: lost or doubled batches and steps, unlike schemas, and leftovers."""
 
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from rlrecord.common.arrays import Array, changes
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories.index import Trajectories
+from rlrecord.dataset.trajectories.stitching import episode_codes
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import DAMAGED_SUFFIX, JOURNAL_FOLDER, UPLOAD_SUFFIX, Location, writer_of
 from rlrecord.storage.source import Source
 
 #: The kinds of finding that are no fault.
 NOTE_KINDS = ("journal", "id", "start")
+#: How many trajectories with gaps, and how many with repeats, get a finding each. The rest are counted.
+_MOST_NAMED = 20
+#: The columns that tell a copy of a step from another step.
+_COMPARED = ("obs", "actions", "rewards")
 
 
 class Finding(NamedTuple):
@@ -61,31 +70,79 @@ def check_schemas(scan: Scan) -> Iterator[Finding]:
             by_policy.setdefault(str(source.footer.policy_id), []).append(source)
     for policy, (first, *others) in by_policy.items():
         fields = set(first.footer.schema)
-        odd = [source for source in others if set(source.footer.schema) != fields]
-        if odd:
+        if odd := [source for source in others if set(source.footer.schema) != fields]:
             changed = {field.name for source in odd for field in fields ^ set(source.footer.schema)}
             shown = sorted(name for name in changed if not name.startswith("_"))
-            yield Finding(
-                "schema",
-                f"The files of policy {policy!r} differ in {shown}, "
-                f"first {odd[0].location}. rlrecord reads them all; for other programs, run rlrecord compact.",
-            )
+            problem = f"The files of policy {policy!r} differ in {shown}, first {odd[0].location}."
+            yield Finding("schema", f"{problem} rlrecord reads them all; for other programs, run rlrecord compact.")
 
 
 def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:
     if journals := {source.location for source in scan.sources if source.is_journal}:
-        yield Finding(
-            "journal",
-            f"Unsealed journals of {root}: {len(journals)}. If their writers are dead, run rlrecord recover.",
-        )
+        remedy = "If their writers are dead, run rlrecord recover."
+        yield Finding("journal", f"Unsealed journals of {root}: {len(journals)}. {remedy}")
     for folder in dict.fromkeys([root / JOURNAL_FOLDER, Location.parse(root.journal_folder())]):
         for name in store.find(folder):
             if name.endswith(DAMAGED_SUFFIX):
                 yield Finding("journal", f"{folder / name} was set aside by recover. Delete it when it is not needed.")
             elif name.endswith(UPLOAD_SUFFIX):
-                yield Finding(
-                    "journal", f"An upload by writer {writer_of(name)} has not finished; its files are hidden."
-                )
+                writer = writer_of(name)
+                yield Finding("journal", f"An upload by writer {writer} has not finished; its files are hidden.")
+
+
+def check_trajectories(index: Trajectories) -> Iterator[Finding]:
+    if not len(index):
+        return
+    is_copy = index.repeats & (index.first_t > 0)
+    is_copy[_copies(index, index.repeats & ~is_copy)] = True
+    missing, first_t = index.missing, index.first_t
+    for number in np.flatnonzero(missing)[:_MOST_NAMED]:
+        fragments = index.fragments.take(index.fragments_of(number))
+        ends = (fragments.t + fragments.rows)[:-1]
+        first_gap = ends[ends != fragments.t[1:]][0]
+        yield Finding("gap", f"{_name(index, number)} lacks steps: {missing[number]}, the first at t={first_gap}.")
+    for number in np.flatnonzero(is_copy)[:_MOST_NAMED]:
+        yield Finding("repeat", f"{_name(index, number)} has steps twice, from t={first_t[number]}.")
+    if (more := np.count_nonzero(missing) - _MOST_NAMED) > 0:
+        yield Finding("gap", f"{more} more trajectories lack steps.")
+    if (more := np.count_nonzero(is_copy) - _MOST_NAMED) > 0:
+        yield Finding("repeat", f"{more} more trajectories have steps twice.")
+    if count := np.count_nonzero(index.repeats & ~is_copy):
+        yield Finding("id", f"Trajectories with the eps_id of an earlier one, but other steps: {count}.")
+    if count := np.count_nonzero((first_t > 0) & ~is_copy):
+        yield Finding("start", f"Trajectories that start after t=0: {count}.")
+
+
+def _name(index: Trajectories, number: int) -> str:
+    first = index.first[number]
+    actor, eps_id = index.actors[index.fragments.actor[first]], index.fragments.eps_id[first].as_py()
+    agent = "" if actor.agent_id is None else f", agent {actor.agent_id!r}"
+    episode = "An episode" if eps_id is None else f"Episode {eps_id!r}"
+    file = index.chunks[index.fragments.chunk[first]].source.location
+    return f"{episode} (policy {actor.policy_id!r}{agent}) in {file}"
+
+
+def _copies(index: Trajectories, restarts: Array) -> Array:
+    """Of the trajectories that start an id anew, those that equal the one before it in the last step that both have."""
+    episode = episode_codes(index.fragments)[index.first]
+    order = np.lexsort((index.first, index.fragments.written_at[index.first], index.actor, episode))
+    later = np.flatnonzero(restarts[order] & ~changes(episode[order], index.actor[order]))
+    new, old = order[later], order[later - 1]
+    position = np.minimum(index.length[new], index.length[old]) - 1
+    hashes = dict(_fingerprints(index, np.append(new, old), np.tile(position, 2)))
+    copies: Array = new[[hashes[pair] == hashes[len(new) + pair] for pair in range(len(new))]]
+    return copies
+
+
+def _fingerprints(index: Trajectories, trajectory: Array, position: Array) -> Iterator[tuple[int, int]]:
+    """For each step that a trajectory and a position name, its index among them and a hash of its values."""
+    chunks, rows = index.locate(trajectory, position)
+    for number in np.unique(chunks):
+        chunk, in_chunk = index.chunks[number], np.flatnonzero(chunks == number)
+        names = sorted(name for name, column in chunk.footer.columns.items() if column.path[0] in _COMPARED)
+        columns = [array.take(rows[in_chunk]).to_pylist() for array in chunk.arrow(names).values()]
+        for step, *values in zip(in_chunk.tolist(), *columns, strict=True):
+            yield step, hash(repr(values))
 
 
 def _show_numbers(numbers: list[int]) -> str:

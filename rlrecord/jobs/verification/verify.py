@@ -6,10 +6,11 @@ from typing import Any
 
 from rlrecord.building.tasks import OnProgress, ProgressCounter
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import DatasetNotFoundError, FormatError, ReadError, RLRecordError
 from rlrecord.jobs.options import check_options
-from rlrecord.jobs.verification.checks import NOTE_KINDS, Finding, check_batches, check_schemas, find_leftovers
-from rlrecord.jobs.verification.trajectories import check_trajectories, index_env_steps
+from rlrecord.jobs.verification import checks
+from rlrecord.jobs.verification.checks import NOTE_KINDS, Finding
 from rlrecord.storage.files.location import POLICY_PREFIX, Location
 from rlrecord.storage.footers import open_files
 from rlrecord.storage.listing import Listed, Listing, Paths, is_policy_folder, list_dataset, map_at_once, parse_paths
@@ -56,10 +57,7 @@ class Verification:
 
 
 def verify(
-    path: Paths,
-    *,
-    storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    path: Paths, *, storage_options: Mapping[str, Any] | None = None, progress: Callable[[int, int], None] | None = None
 ) -> Verification:
     """Check checksums and schemas, and look for gaps and repeats. It reads everything, and changes nothing.
 
@@ -99,14 +97,16 @@ def verify(
     files = {source.location for source in sources} | {file.location for file in listing.files.values()}
     # Part of a dataset lacks batches by design, and a damaged file explains those that it held.
     is_whole = not findings and not any(map(_is_part, parse_paths(path, storage_options)))
-    findings += check_batches(sources, is_whole)
+    findings += checks.check_batches(sources, is_whole)
     rows = trajectories = 0
     for root, groups in groups_by_root.items():
         scan = Scan(groups, name=str(root))
-        index = index_env_steps(scan)
+        # A learner draws the same steps again and again, and leaves others out, so its trajectories are never whole.
+        env_steps = Scan([(source, group) for source, group in groups if not source.footer.origin.batches_are_draws])
+        index = index_trajectories(env_steps)
         rows += scan.rows
         trajectories += len(index)
-        findings += [*check_schemas(scan), *find_leftovers(root, scan), *check_trajectories(index)]
+        findings += [*checks.check_schemas(scan), *checks.find_leftovers(root, scan), *checks.check_trajectories(index)]
     problems = [finding for finding in findings if finding.kind not in NOTE_KINDS]
     notes = [finding for finding in findings if finding.kind in NOTE_KINDS]
     return Verification(len(files), rows, trajectories, problems, notes)
@@ -116,9 +116,8 @@ def _is_part(path: Location) -> bool:
     """Whether a path names a policy's folder or some files, rather than whole datasets."""
     if path.fs.isdir(path.path):
         return is_policy_folder(path)
-    return path.name.endswith(".parquet") or any(
-        name.startswith(POLICY_PREFIX) for name in (path.name, path.parent.name)
-    )
+    names = (path.name, path.parent.name)
+    return path.name.endswith(".parquet") or any(name.startswith(POLICY_PREFIX) for name in names)
 
 
 def _check_files(

@@ -1,0 +1,142 @@
+"""The commands that run a job: `convert`, `compact`, `verify` and `recover`."""
+
+import dataclasses
+from typing import Annotated, Literal
+
+import typer
+
+from rlrecord.cli import console
+from rlrecord.cli.options import Json, PathsArgument, SkipDamaged, StorageOptions, parse_storage_options
+from rlrecord.common.text import count
+
+DestArgument = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")]
+
+
+def run_convert(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.")],
+    destination: DestArgument,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
+    infos_with: Annotated[
+        Literal["obs", "new_obs"] | None,
+        typer.Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
+    ] = None,
+    tuples: Annotated[
+        list[str] | None,
+        typer.Option("--tuple", metavar="NAME", help="A value of a Tuple space, if a warning asks. Can be repeated."),
+    ] = None,
+    max_line_bytes: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB"),
+    ] = None,
+    ray: Annotated[bool, typer.Option("--ray", help="Spread the files over a Ray cluster.")] = False,
+    storage_option: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Turn RLlib's own JSON or Parquet recordings into a dataset."""
+    from rlrecord.interchange.rllib_files.parsing.limits import MAX_LINE_BYTES
+    from rlrecord.jobs.convert import convert
+    from rlrecord.storage.files.location import redact
+
+    with console.progress("Converting") as progress:
+        result = convert(
+            sources,
+            destination,
+            storage_options=parse_storage_options(storage_option),
+            skip_bad=skip_bad,
+            infos_with=infos_with,
+            tuples=tuples or (),
+            max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
+            ray=ray,
+            progress=progress,
+        )
+    what = f"{count(result.steps, 'step')} from {count(result.files, 'file')}"
+    if as_json:
+        console.print_json(dataclasses.asdict(result))
+    elif result.already_done:
+        console.say(f"{redact(destination)} already holds these {what}. Nothing was changed.")
+    else:
+        skipped = {"bad line": result.skipped_lines, "damaged file": result.skipped_files, "cut line": result.cut_short}
+        notes = "".join(f" Skipped {count(number, noun)}." for noun, number in skipped.items() if number)
+        console.say(f"Converted {what} into {redact(destination)}.{notes}")
+
+
+def run_compact(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files, globs or URLs.")],
+    dest: DestArgument,
+    typed_infos: Annotated[
+        bool, typer.Option("--typed-infos", help="Add a Parquet column for each key of the infos, for SQL.")
+    ] = False,
+    file_mib: Annotated[
+        int, typer.Option("--file-mib", min=1, help="About how much goes in a file, in MiB before compression.")
+    ] = 256,
+    ray: Annotated[bool, typer.Option("--ray", help="Write the files on a Ray cluster.")] = False,
+    storage_option: StorageOptions = None,
+    skip_damaged: SkipDamaged = False,
+    as_json: Json = False,
+) -> None:
+    """Merge recordings into large files with whole episodes together. The sources are not changed."""
+    from rlrecord.jobs.compaction.compact import compact
+
+    with console.progress("Compacting") as progress:
+        done = compact(
+            sources,
+            dest,
+            storage_options=parse_storage_options(storage_option),
+            file_bytes=file_mib * 2**20,
+            typed_infos=typed_infos,
+            skip_damaged=skip_damaged,
+            ray=ray,
+            progress=progress,
+        )
+    if as_json:
+        console.print_json(done._asdict())
+    else:
+        files = f"{done.files:,}, from {done.files_before:,}"
+        size = f"{console.show_bytes(done.bytes)}, from {console.show_bytes(done.bytes_before)}"
+        console.print_fields({"rows": f"{done.rows:,}", "files": files, "size": size})
+
+
+def run_verify(paths: PathsArgument, storage_option: StorageOptions = None, as_json: Json = False) -> None:
+    """Check checksums and schemas, and look for gaps and repeats. Exits with 1 if there is a problem."""
+    from rlrecord.jobs.verification.verify import verify
+
+    with console.progress("Checking") as progress:
+        report = verify(paths, storage_options=parse_storage_options(storage_option), progress=progress)
+    counts = {"files": report.files, "rows": report.rows, "trajectories": report.trajectories}
+    if as_json:
+        problems = [problem._asdict() for problem in report.problems]
+        notes = [note._asdict() for note in report.notes]
+        console.print_json({"ok": report.ok, **counts, "problems": problems, "notes": notes})
+    else:
+        for note in report.notes:
+            console.say(f"note: {note.message}")
+        for problem in report.problems:
+            console.say(f"{problem.kind}: {problem.message}")
+        checked = ", ".join(f"{name} {number:,}" for name, number in counts.items())
+        console.say(f"Checked: {checked}. Problems: {len(report.problems) or 'none'}.")
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def run_recover(
+    paths: PathsArgument,
+    force: Annotated[
+        bool, typer.Option("--force", help="Take for dead the writers that cannot be checked, such as other hosts'.")
+    ] = False,
+    storage_option: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Seal the journals of dead writers, and leave live ones alone. Exits with 1 if something needs your attention."""
+    from rlrecord.jobs.recover import recover
+
+    with console.progress("Recovering") as progress:
+        outcomes = recover(paths, storage_options=parse_storage_options(storage_option), force=force, progress=progress)
+    if as_json:
+        console.print_json([outcome._asdict() for outcome in outcomes])
+    elif outcomes:
+        rows = [(outcome.status, outcome.rows or None, outcome.file, outcome.detail) for outcome in outcomes]
+        console.print_table(["status", "rows", "file", "detail"], rows)
+    else:
+        console.say("Nothing to recover.")
+    if any(outcome.status in ("salvaged", "unsure", "failed") for outcome in outcomes):
+        raise typer.Exit(1)

@@ -1,0 +1,201 @@
+"""The commands that show what a recording holds: `info`, `schema`, `head`, `plot` and `episodes`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rlrecord.cli import console
+from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
+from rlrecord.cli.output import new_file
+from rlrecord.errors import ConfigError, QueryError
+
+_MOST_AGENTS = 8
+_LEADING_COLUMNS = ("eps_id", "agent_id", "t")
+_ROWS_IN_A_TABLE = 50
+_DETAILS = ("truncated", "first_t", "writer_id")
+
+
+@reads_dataset
+def run_info(data: DatasetArgument, as_json: Json = False) -> None:
+    """Describe a recording from its footers: steps, policies, spaces, iterations and size."""
+    from rlrecord.report.overview import overview_of, space_text, transforms_text
+
+    facts = overview_of(data)
+    if as_json:
+        console.print_json(facts)
+        return
+    run, iterations = facts["run"], facts["iterations"]
+    journals = f", and {facts['journals']:,} journals that are not sealed yet" if facts["journals"] else ""
+    console.print_fields(
+        {
+            "steps": f"{facts['steps']:,}",
+            "phases": ", ".join(f"{phase} ({steps:,})" for phase, steps in facts["phases"].items()) or None,
+            "iterations": iterations and f"{iterations['first']} to {iterations['last']}",
+            "env": run.get("env"),
+            "algorithm": run.get("algorithm"),
+            "API stack": run.get("api_stack"),
+            "source": run.get("source"),
+            "written": facts["written"] and " to ".join(f"{time:%Y-%m-%d %H:%M:%S} UTC" for time in facts["written"]),
+            "writers": facts["writers"],
+            "files": f"{facts['files']:,}{journals}",
+            "size": console.show_bytes(facts["bytes"]),
+            "metadata": run.get("user") or None,
+        },
+        title=facts["path"],
+    )
+    for policy in facts["policies"]:
+        agents = policy["agents"]
+        more = f", and {len(agents) - _MOST_AGENTS:,} more" if len(agents) > _MOST_AGENTS else ""
+        console.say("")
+        console.print_fields(
+            {
+                "steps": f"{policy['steps']:,}",
+                "agents": ", ".join(map(str, agents[:_MOST_AGENTS])) + more or None,
+                "observations": space_text(policy.get("observation_space")),
+                "actions": space_text(policy.get("action_space")),
+                "transforms": transforms_text(policy.get("transforms")) or None,
+            },
+            title=f"policy {policy['policy_id']}",
+        )
+
+
+@reads_dataset
+def run_schema(
+    data: DatasetArgument,
+    infos: Annotated[bool, typer.Option(help="List the keys of the infos too, which takes reading them.")] = True,
+    as_json: Json = False,
+) -> None:
+    """List each policy's columns, with their dtypes and shapes."""
+    from rlrecord.report.schema import schema_of
+
+    policies = schema_of(data, with_infos=infos)
+    if as_json:
+        console.print_json(policies)
+        return
+    for number, policy in enumerate(policies):
+        rows = []
+        for column in policy["columns"]:
+            shape = str(column["shape"] or "").replace("-1", "any")
+            rows.append((column["name"], column["dtype"], shape, column["per"], column["stored"]))
+        rows += [(key["name"], key["type"], "", "step", "a key of the JSON") for key in policy.get("info_keys", ())]
+        if number:
+            console.say("")
+        header = ["column", "dtype", "shape", "per", "stored as"]
+        console.print_table(header, rows, title=f"policy {policy['policy_id']}")
+
+
+@reads_dataset
+def run_head(
+    data: DatasetArgument,
+    rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many steps.")] = 10,
+    columns: ColumnsOption = None,
+    as_json: Json = False,
+) -> None:
+    """Show the first steps, with a column for each key of their infos."""
+    from rlrecord.dataset.dataset import scan_of
+    from rlrecord.dataset.tables.blocks import block_rows, step_blocks
+    from rlrecord.dataset.value_filters import first_rows
+
+    names, blocks = step_blocks(first_rows(scan_of(data), rows), columns or None)
+    if not columns:
+        names = list(dict.fromkeys([*(name for name in _LEADING_COLUMNS if name in names), *names]))
+    steps = [row for block in blocks for row in block_rows({name: block[name] for name in names})]
+    if as_json:
+        console.print_json([dict(zip(names, row, strict=True)) for row in steps])
+    else:
+        console.print_table(["", *names], [(number, *row) for number, row in enumerate(steps)])
+
+
+@reads_dataset
+def run_plot(
+    data: DatasetArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, which is replaced if it exists."),
+    ] = None,
+    show: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--show",
+            "-s",
+            metavar="NAME",
+            help="return, length, actions, or a numeric column such as new_infos.speed or final_info.score. "
+            "Can be repeated. By default return and length.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw returns, lengths or infos over the iterations, or the distribution of actions."""
+    from rlrecord.report.drawing import draw
+    from rlrecord.report.panels import panels_of
+
+    if output is None and not as_json:
+        raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")
+    if output is not None and output.suffix.lower() not in (".png", ".svg"):
+        raise ConfigError(f"The name {str(output)!r} ends in neither .png nor .svg. Choose one of the two.")
+    panels = panels_of(data, show or ["return", "length"])
+    if output is not None:
+        with new_file(output, overwrite=True) as path:
+            draw(panels, path, output.suffix.lower().removeprefix("."))
+    if as_json:
+        console.print_json([panel.to_json() for panel in panels])
+    else:
+        console.say(f"Wrote {output}")
+
+
+@reads_dataset
+def run_episodes(
+    data: DatasetArgument,
+    rows: Annotated[
+        int | None,
+        typer.Option("--rows", "-n", min=0, help=f"How many. By default {_ROWS_IN_A_TABLE}, or all with --json."),
+    ] = None,
+    sort: Annotated[str | None, typer.Option(metavar="NAME", help="Order by this column, largest first.")] = None,
+    ascending: Annotated[bool, typer.Option("--ascending", help="Sort the smallest first.")] = False,
+    complete: Annotated[bool, typer.Option("--complete", help="Only trajectories that have every step.")] = False,
+    columns: ColumnsOption = None,
+    as_json: Json = False,
+) -> None:
+    """List the trajectories, one for each episode and agent, with length, return and final info."""
+    from rlrecord.dataset.tables.blocks import block_rows, frame_block
+
+    summary = data.summary()
+    names = [name for wanted in columns for name in _named(summary, wanted)] if columns else list(summary)
+    if complete:
+        summary = summary[summary["complete"]]
+    if sort is not None:
+        summary = _sorted(summary, sort, ascending)
+    limit = rows if rows is not None else len(summary) if as_json else _ROWS_IN_A_TABLE
+    block = frame_block(summary[list(dict.fromkeys(names))].head(limit))
+    if as_json:
+        console.print_json([dict(zip(block, row, strict=True)) for row in block_rows(block)])
+        return
+    block = block if columns else _condensed(block)
+    console.print_table(list(block), block_rows(block))
+    if limit < len(summary):
+        console.say(f"{limit:,} of {len(summary):,} trajectories. Choose how many with -n.")
+
+
+def _condensed(block: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """For a table: one column `end` for the two flags, and no column that is a detail or is empty."""
+    flags = zip(block["terminated"], block["truncated"], strict=True)
+    block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in flags]
+    shown = [name for name, values in block.items() if name not in _DETAILS and set(map(type, values)) != {type(None)}]
+    return {"end" if name == "terminated" else name: block[name] for name in shown}
+
+
+def _named(summary: Any, wanted: str) -> list[str]:
+    """The column of this name, or all under it, such as each key of `final_info`."""
+    names = [name for name in summary if name == wanted or name.startswith(f"{wanted}.")]
+    if not names:
+        raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(summary)}.")
+    return names
+
+
+def _sorted(summary: Any, name: str, ascending: bool) -> Any:
+    names = _named(summary, name)
+    try:
+        return summary.sort_values(names, ascending=ascending, kind="stable")
+    except (TypeError, ValueError) as error:
+        raise QueryError(f"{name!r} holds lists, which have no order. Sort by numbers or text.") from error
