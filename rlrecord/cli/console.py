@@ -7,7 +7,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -27,12 +27,9 @@ def say(text: str) -> None:
     print(_printable(text))
 
 
-def warn(message: Any) -> None:
-    _complain("warning", "bold yellow", message)
-
-
-def error(message: Any) -> None:
-    _complain("error", "bold red", message)
+def complain(kind: Literal["warning", "error"], message: Any) -> None:
+    style = "bold red" if kind == "error" else "bold yellow"
+    _console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)), soft_wrap=True)
 
 
 def print_json(document: Any) -> None:
@@ -111,10 +108,6 @@ def _console(*, stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = _UNBOUNDED
     return console
-
-
-def _complain(kind: str, style: str, message: Any) -> None:
-    _console(stderr=True).print(Text.assemble((f"{kind}: ", style), safe(message)), soft_wrap=True)
 
 
 def _printable(text: str) -> str:

@@ -18,9 +18,9 @@ from rlrecord.errors import RLRecordError, RLRecordWarning
 
 #: For each command, the module in `commands` that has it.
 _COMMANDS = {
-    **dict.fromkeys(["info", "schema", "head", "plot", "episodes"], "queries"),
+    **dict.fromkeys(["info", "schema", "head", "episodes"], "queries"),
     **dict.fromkeys(["convert", "compact", "verify", "recover"], "jobs"),
-    "export": "export",
+    **dict.fromkeys(["export", "plot"], "export"),
 }
 
 
@@ -74,7 +74,7 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", RLRecordWarning)
-                warnings.showwarning = lambda message, *_, **__: console.warn(message)
+                warnings.showwarning = lambda message, *_, **__: console.complain("warning", message)
                 command(**arguments)
             sys.stdout.flush()
         except (typer.Exit, typer.Abort, typer.BadParameter):
@@ -84,12 +84,12 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(128 + signal.SIGPIPE) from None
         except KeyboardInterrupt:
-            console.error("Interrupted.")
+            console.complain("error", "Interrupted.")
             raise typer.Exit(128 + signal.SIGINT) from None
         except Exception as error:
             if os.environ.get("RLRECORD_TRACEBACK"):
                 raise
-            console.error(_explain(error))
+            console.complain("error", _explain(error))
             raise typer.Exit(1) from None
 
     return run

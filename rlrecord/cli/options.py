@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
-import typer
+from typer import Argument, Option
 
 from rlrecord.cli import console
 from rlrecord.errors import ConfigError
@@ -17,23 +17,20 @@ if TYPE_CHECKING:
 
 #: The first parameter of a command under `reads_dataset`. The class itself would be slow to import.
 DatasetArgument: TypeAlias = "Dataset"
-PathsArgument = Annotated[
-    list[str], typer.Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.")
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-SkipDamaged = Annotated[bool, typer.Option("--skip-damaged", help="Leave out what fails its checksum, with a warning.")]
+PathsArgument = Annotated[list[str], Argument(metavar="PATH", help="Folders, files, globs or URLs of recordings.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+SkipDamaged = Annotated[bool, Option("--skip-damaged", help="Leave out what fails its checksum, with a warning.")]
 StorageOptions = Annotated[
-    list[str] | None,
-    typer.Option("--storage-option", metavar="KEY=VALUE", help="For a URL's file system. Can be repeated."),
+    list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="For a URL's file system. Can be repeated.")
 ]
 ColumnsOption = Annotated[
     list[str] | None,
-    typer.Option("--column", "-c", metavar="NAME", help="Only this column, or key of an info. Can be repeated."),
+    Option("--column", "-c", metavar="NAME", help="Only this column, or key of an info. Can be repeated."),
 ]
 
 
 def _filter_option(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, rich_help_panel="Filters (each can be repeated)")
+    return Option(name, metavar=metavar, help=text, rich_help_panel="Filters (each can be repeated)")
 
 
 def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
@@ -45,15 +42,11 @@ def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
             # The option itself may be a secret, so it is not repeated.
             raise ConfigError(f"--storage-option number {number} is not of the form KEY=VALUE, such as anon=true.")
         is_credential = re.search("key|secret|token|password|user", key) and not value.startswith("{")
-        parsed[key] = value if is_credential else _json_or_text(value)
+        try:
+            parsed[key] = value if is_credential else json.loads(value)
+        except ValueError:
+            parsed[key] = value
     return parsed or None
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 def open_dataset(

@@ -88,9 +88,7 @@ def _datasets(location: Location) -> list[Location]:
             raise DatasetNotFoundError(
                 f"{location} does not exist. Check the path, which should be the one that was recorded to."
             )
-        tops = [
-            folder.parent if folder.name == JOURNAL_FOLDER or is_policy_folder(folder) else folder for folder in folders
-        ]
+        tops = [path.parent if path.name == JOURNAL_FOLDER or is_policy_folder(path) else path for path in folders]
         return [root for top in tops for root in _datasets_under(top)]
 
 

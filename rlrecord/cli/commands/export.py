@@ -1,20 +1,27 @@
-"""`rlrecord export`."""
+"""The commands that make a file, which appears whole or not at all: `export` and `plot`."""
 
 import contextlib
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
-import typer
+from typer import Option
 
 from rlrecord.building.tasks import ProgressCounter
 from rlrecord.cli import console
-from rlrecord.cli.options import ColumnsOption, DatasetArgument, StorageOptions, parse_storage_options, reads_dataset
-from rlrecord.cli.output import new_file, refuse_to_replace
-from rlrecord.errors import ConfigError
+from rlrecord.cli.options import (
+    ColumnsOption,
+    DatasetArgument,
+    Json,
+    StorageOptions,
+    parse_storage_options,
+    reads_dataset,
+)
+from rlrecord.errors import ConfigError, WriteError
 from rlrecord.interchange.formats import EXPORT_FORMATS
 
 
@@ -23,17 +30,15 @@ def run_export(
     data: DatasetArgument,
     output: Annotated[
         str | None,
-        typer.Option(
-            "--output", "-o", metavar="PATH", help="A file, or a folder for rllib-json. Else standard output."
-        ),
+        Option("--output", "-o", metavar="PATH", help="A file, or a folder for rllib-json. Else standard output."),
     ] = None,
     file_format: Annotated[
         Literal[tuple(EXPORT_FORMATS)] | None,  # type: ignore[valid-type]
-        typer.Option("--format", "-f", help="By default what the file's name says, or else csv."),
+        Option("--format", "-f", help="By default what the file's name says, or else csv."),
     ] = None,
     columns: ColumnsOption = None,
-    summary: Annotated[bool, typer.Option("--summary", help="A row for each trajectory, not for each step.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+    summary: Annotated[bool, Option("--summary", help="A row for each trajectory, not for each step.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
     storage_option: StorageOptions = None,
 ) -> None:
     """Write steps as CSV or JSON Lines, or as JSON that RLlib's own reader reads."""
@@ -51,7 +56,7 @@ def run_export(
                 f"--format {format_name} writes {export_format.writes_batches}. "
                 "Name it with --output, and leave out --column and --summary."
             )
-        refuse_to_replace(Path(output), overwrite=overwrite)
+        _refuse_to_replace(Path(output), overwrite=overwrite)
         with console.progress("Exporting", len(data)) as progress:
             advance = ProgressCounter(progress, len(data)).advance
             write(scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance)
@@ -69,6 +74,43 @@ def run_export(
         write(file, names, blocks, escape=output is None or file.isatty())
 
 
+@reads_dataset
+def run_plot(
+    data: DatasetArgument,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="A .png or .svg file, which is replaced if it exists."),
+    ] = None,
+    show: Annotated[
+        list[str] | None,
+        Option(
+            "--show",
+            "-s",
+            metavar="NAME",
+            help="return, length, actions, or a numeric column such as new_infos.speed or final_info.score. "
+            "Can be repeated. By default return and length.",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Draw returns, lengths or infos over the iterations, or the distribution of actions."""
+    from rlrecord.report.drawing import draw
+    from rlrecord.report.panels import panels_of
+
+    if output is None and not as_json:
+        raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")
+    if output is not None and output.suffix.lower() not in (".png", ".svg"):
+        raise ConfigError(f"The name {str(output)!r} ends in neither .png nor .svg. Choose one of the two.")
+    panels = panels_of(data, show or ["return", "length"])
+    if output is not None:
+        with _new_file(output, overwrite=True) as path:
+            draw(panels, path, output.suffix.lower().removeprefix("."))
+    if as_json:
+        console.print_json([panel.to_json() for panel in panels])
+    else:
+        console.say(f"Wrote {output}")
+
+
 def _format_of(output: str | None) -> str:
     """The name of the format that the output's suffix stands for."""
     suffix = ".csv" if output is None else Path(output).suffix.lower()
@@ -83,9 +125,36 @@ def _format_of(output: str | None) -> str:
 def _opened(output: str | None, overwrite: bool) -> Iterator[TextIO]:
     """A new file for UTF-8 text, or standard output if there is no `output`."""
     if output is not None:
-        with new_file(Path(output), overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
+        with _new_file(Path(output), overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
             yield file
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     yield sys.stdout
+
+
+def _refuse_to_replace(path: Path, *, overwrite: bool) -> None:
+    if path.is_file() and not overwrite:
+        raise ConfigError(f"{path} exists. Choose another name, or add --overwrite.")
+
+
+@contextlib.contextmanager
+def _new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yields where to write what becomes `path` if the block succeeds. A device or a pipe is written to directly."""
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder; expected the name of a file.")
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    _refuse_to_replace(path, overwrite=overwrite)
+    target = path.resolve()
+    temporary = target.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        temporary.touch()
+    except OSError as error:
+        raise WriteError(f"Cannot write {path}: {error.strerror}. Choose a folder that can be written to.") from error
+    try:
+        yield temporary
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -3,32 +3,31 @@
 import dataclasses
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Exit, Option
 
 from rlrecord.cli import console
 from rlrecord.cli.options import Json, PathsArgument, SkipDamaged, StorageOptions, parse_storage_options
 from rlrecord.common.text import count
 
-DestArgument = Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")]
+DestArgument = Annotated[str, Argument(metavar="DEST", help="A new or empty folder, or a URL.")]
 
 
 def run_convert(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.")],
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.")],
     destination: DestArgument,
-    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
+    skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
     infos_with: Annotated[
         Literal["obs", "new_obs"] | None,
-        typer.Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
+        Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
     ] = None,
     tuples: Annotated[
         list[str] | None,
-        typer.Option("--tuple", metavar="NAME", help="A value of a Tuple space, if a warning asks. Can be repeated."),
+        Option("--tuple", metavar="NAME", help="A value of a Tuple space, if a warning asks. Can be repeated."),
     ] = None,
     max_line_bytes: Annotated[
-        int | None,
-        typer.Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB"),
+        int | None, Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB")
     ] = None,
-    ray: Annotated[bool, typer.Option("--ray", help="Spread the files over a Ray cluster.")] = False,
+    ray: Annotated[bool, Option("--ray", help="Spread the files over a Ray cluster.")] = False,
     storage_option: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
@@ -61,15 +60,13 @@ def run_convert(
 
 
 def run_compact(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files, globs or URLs.")],
+    sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Folders, files, globs or URLs.")],
     dest: DestArgument,
     typed_infos: Annotated[
-        bool, typer.Option("--typed-infos", help="Add a Parquet column for each key of the infos, for SQL.")
+        bool, Option("--typed-infos", help="Add a Parquet column for each key of the infos, for SQL.")
     ] = False,
-    file_mib: Annotated[
-        int, typer.Option("--file-mib", min=1, help="About how much goes in a file, in MiB before compression.")
-    ] = 256,
-    ray: Annotated[bool, typer.Option("--ray", help="Write the files on a Ray cluster.")] = False,
+    file_mib: Annotated[int, Option(min=1, help="About how much goes in a file, in MiB before compression.")] = 256,
+    ray: Annotated[bool, Option("--ray", help="Write the files on a Ray cluster.")] = False,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
     as_json: Json = False,
@@ -115,13 +112,13 @@ def run_verify(paths: PathsArgument, storage_option: StorageOptions = None, as_j
         checked = ", ".join(f"{name} {number:,}" for name, number in counts.items())
         console.say(f"Checked: {checked}. Problems: {len(report.problems) or 'none'}.")
     if not report.ok:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def run_recover(
     paths: PathsArgument,
     force: Annotated[
-        bool, typer.Option("--force", help="Take for dead the writers that cannot be checked, such as other hosts'.")
+        bool, Option("--force", help="Take for dead the writers that cannot be checked, such as other hosts'.")
     ] = False,
     storage_option: StorageOptions = None,
     as_json: Json = False,
@@ -139,4 +136,4 @@ def run_recover(
     else:
         console.say("Nothing to recover.")
     if any(outcome.status in ("salvaged", "unsure", "failed") for outcome in outcomes):
-        raise typer.Exit(1)
+        raise Exit(1)

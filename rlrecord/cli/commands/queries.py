@@ -1,14 +1,12 @@
-"""The commands that show what a recording holds: `info`, `schema`, `head`, `plot` and `episodes`."""
+"""The commands that show what a recording holds: `info`, `schema`, `head` and `episodes`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
-from rlrecord.cli.output import new_file
-from rlrecord.errors import ConfigError, QueryError
+from rlrecord.errors import QueryError
 
 _MOST_AGENTS = 8
 _LEADING_COLUMNS = ("eps_id", "agent_id", "t")
@@ -63,7 +61,7 @@ def run_info(data: DatasetArgument, as_json: Json = False) -> None:
 @reads_dataset
 def run_schema(
     data: DatasetArgument,
-    infos: Annotated[bool, typer.Option(help="List the keys of the infos too, which takes reading them.")] = True,
+    infos: Annotated[bool, Option(help="List the keys of the infos too, which takes reading them.")] = True,
     as_json: Json = False,
 ) -> None:
     """List each policy's columns, with their dtypes and shapes."""
@@ -88,7 +86,7 @@ def run_schema(
 @reads_dataset
 def run_head(
     data: DatasetArgument,
-    rows: Annotated[int, typer.Option("--rows", "-n", min=0, help="How many steps.")] = 10,
+    rows: Annotated[int, Option("--rows", "-n", min=0, help="How many steps.")] = 10,
     columns: ColumnsOption = None,
     as_json: Json = False,
 ) -> None:
@@ -108,52 +106,14 @@ def run_head(
 
 
 @reads_dataset
-def run_plot(
-    data: DatasetArgument,
-    output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, which is replaced if it exists."),
-    ] = None,
-    show: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--show",
-            "-s",
-            metavar="NAME",
-            help="return, length, actions, or a numeric column such as new_infos.speed or final_info.score. "
-            "Can be repeated. By default return and length.",
-        ),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Draw returns, lengths or infos over the iterations, or the distribution of actions."""
-    from rlrecord.report.drawing import draw
-    from rlrecord.report.panels import panels_of
-
-    if output is None and not as_json:
-        raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")
-    if output is not None and output.suffix.lower() not in (".png", ".svg"):
-        raise ConfigError(f"The name {str(output)!r} ends in neither .png nor .svg. Choose one of the two.")
-    panels = panels_of(data, show or ["return", "length"])
-    if output is not None:
-        with new_file(output, overwrite=True) as path:
-            draw(panels, path, output.suffix.lower().removeprefix("."))
-    if as_json:
-        console.print_json([panel.to_json() for panel in panels])
-    else:
-        console.say(f"Wrote {output}")
-
-
-@reads_dataset
 def run_episodes(
     data: DatasetArgument,
     rows: Annotated[
-        int | None,
-        typer.Option("--rows", "-n", min=0, help=f"How many. By default {_ROWS_IN_A_TABLE}, or all with --json."),
+        int | None, Option("--rows", "-n", min=0, help=f"How many. By default {_ROWS_IN_A_TABLE}, or all with --json.")
     ] = None,
-    sort: Annotated[str | None, typer.Option(metavar="NAME", help="Order by this column, largest first.")] = None,
-    ascending: Annotated[bool, typer.Option("--ascending", help="Sort the smallest first.")] = False,
-    complete: Annotated[bool, typer.Option("--complete", help="Only trajectories that have every step.")] = False,
+    sort: Annotated[str | None, Option(metavar="NAME", help="Order by this column, largest first.")] = None,
+    ascending: Annotated[bool, Option("--ascending", help="Sort the smallest first.")] = False,
+    complete: Annotated[bool, Option("--complete", help="Only trajectories that have every step.")] = False,
     columns: ColumnsOption = None,
     as_json: Json = False,
 ) -> None:
@@ -165,7 +125,11 @@ def run_episodes(
     if complete:
         summary = summary[summary["complete"]]
     if sort is not None:
-        summary = _sorted(summary, sort, ascending)
+        sort_by = _named(summary, sort)
+        try:
+            summary = summary.sort_values(sort_by, ascending=ascending, kind="stable")
+        except (TypeError, ValueError) as error:
+            raise QueryError(f"{sort!r} holds lists, which have no order. Sort by numbers or text.") from error
     limit = rows if rows is not None else len(summary) if as_json else _ROWS_IN_A_TABLE
     block = frame_block(summary[list(dict.fromkeys(names))].head(limit))
     if as_json:
@@ -191,11 +155,3 @@ def _named(summary: Any, wanted: str) -> list[str]:
     if not names:
         raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(summary)}.")
     return names
-
-
-def _sorted(summary: Any, name: str, ascending: bool) -> Any:
-    names = _named(summary, name)
-    try:
-        return summary.sort_values(names, ascending=ascending, kind="stable")
-    except (TypeError, ValueError) as error:
-        raise QueryError(f"{name!r} holds lists, which have no order. Sort by numbers or text.") from error

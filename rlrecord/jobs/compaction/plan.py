@@ -8,6 +8,7 @@ that agree on their layout and context become one part, which is also a batch.
 import itertools
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +57,26 @@ class FilePlan:
 
 def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
     """A plan for each new file, which holds about `file_bytes` before compression."""
+    # The files are named, and their batches numbered, as one writer would do it.
+    writer_id, clock, batch_ids = os.urandom(6).hex(), time.time_ns() // 1000, itertools.count()
+    plans: list[FilePlan] = []
+    for kind, pieces, begins_group, begins_part in _divide(index, file_bytes):
+        layouts: dict[Layout, int] = {}
+        groups: list[list[PartEntry]] = []
+        for start, stop in _spans(begins_part):
+            if begins_group[start]:
+                groups.append([])
+            groups[-1].append(_entry(index, pieces[start:stop], next(batch_ids), layouts))
+        segment = segment_name(clock, writer_id, len(plans))
+        run = kind.run | {"compacted": True}
+        footer = Footer(writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
+        chunks = {number: index.chunks[number] for number in np.unique(pieces["chunk"]).tolist()}
+        plans.append(FilePlan(f"{policy_folder(kind.policy_id)}/{segment}.parquet", footer, pieces, chunks))
+    return plans
+
+
+def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Array, Array, Array]]:
+    """For each new file: its kind, its pieces, and masks of those that begin a row group and that begin a part."""
     file_kinds, kind_of_chunk = streams_of(index.chunks)
     contexts: dict[Any, int] = {}
     pieces = np.concatenate([_pieces_of(index, number, contexts) for number in range(len(index.chunks))])
@@ -68,7 +89,6 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
     rigid_number = np.where(pieces["is_rigid"], np.arange(len(pieces)), -1)
     begins_part = changes(pieces["context"], is_numbered, rigid_number)
     sizes = np.array(list(map(_row_bytes, index.chunks)))[pieces["chunk"]] * pieces["rows"]
-    planner = _Planner(index)
     for start, stop in _spans(changes(pieces["file_kind"])):
         file_kind, of_kind = file_kinds[pieces["file_kind"][start]], slice(start, stop)
         begins_episode = changes(pieces["episode"][of_kind])
@@ -77,49 +97,24 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
         for first, last in _spans(begins_file):
             file = slice(start + first, start + last)
             begins_group = _breaks(sizes[file], changes(pieces["episode"][file]), ROW_GROUP_BYTES)
-            planner.add(file_kind, pieces[file], begins_group, begins_part[file] | begins_group)
-    return planner.plans
+            yield file_kind, pieces[file], begins_group, begins_part[file] | begins_group
 
 
-class _Planner:
-    """Names the files and numbers their batches as one writer would."""
-
-    def __init__(self, index: Trajectories) -> None:
-        self.plans: list[FilePlan] = []
-        self._index = index
-        self._writer_id = os.urandom(6).hex()
-        self._clock = time.time_ns() // 1000
-        self._batch_ids = itertools.count()
-
-    def add(self, kind: FileKind, pieces: Array, begins_group: Array, begins_part: Array) -> None:
-        """Plan the next file. The masks say which of its pieces begin a row group, and which a part."""
-        layouts: dict[Layout, int] = {}
-        groups: list[list[PartEntry]] = []
-        for start, stop in _spans(begins_part):
-            if begins_group[start]:
-                groups.append([])
-            groups[-1].append(self._entry(pieces[start:stop], layouts))
-        segment = segment_name(self._clock, self._writer_id, len(self.plans))
-        run = kind.run | {"compacted": True}
-        footer = Footer(self._writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
-        chunks = {number: self._index.chunks[number] for number in np.unique(pieces["chunk"]).tolist()}
-        self.plans.append(FilePlan(f"{policy_folder(kind.policy_id)}/{segment}.parquet", footer, pieces, chunks))
-
-    def _entry(self, pieces: Array, layouts: dict[Layout, int]) -> PartEntry:
-        """The footer's entry for the part that these pieces become. Its layout is added to the file's `layouts`."""
-        first = pieces[0]
-        chunk = self._index.chunks[first["chunk"]]
-        original: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
-        actors = (self._index.actors[actor] for actor in dict.fromkeys(pieces["actor"].tolist()))
-        return original._replace(
-            batch_id=next(self._batch_ids),
-            position=0,
-            parts=1,
-            layout=layouts.setdefault(chunk.footer.layouts[original.layout], len(layouts)),
-            rows=int(pieces["rows"].sum()),
-            env_steps=original.env_steps if first["is_rigid"] and original.parts == 1 else None,
-            agents=original.agents if first["is_rigid"] else list(dict.fromkeys(actor.agent_id for actor in actors)),
-        )
+def _entry(index: Trajectories, pieces: Array, batch_id: int, layouts: dict[Layout, int]) -> PartEntry:
+    """The footer's entry for the part that these pieces become. Its layout is added to the file's `layouts`."""
+    first = pieces[0]
+    chunk = index.chunks[first["chunk"]]
+    original: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
+    actors = (index.actors[actor] for actor in dict.fromkeys(pieces["actor"].tolist()))
+    return original._replace(
+        batch_id=batch_id,
+        position=0,
+        parts=1,
+        layout=layouts.setdefault(chunk.footer.layouts[original.layout], len(layouts)),
+        rows=int(pieces["rows"].sum()),
+        env_steps=original.env_steps if first["is_rigid"] and original.parts == 1 else None,
+        agents=original.agents if first["is_rigid"] else list(dict.fromkeys(actor.agent_id for actor in actors)),
+    )
 
 
 def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:

@@ -82,18 +82,15 @@ def verify(
         (False, ['gap'])
     """
     check_options(progress)
-    findings: list[Finding] = []
-
-    def on_error(error: RLRecordError) -> None:
-        findings.append(Finding("file", f"{error.problem}."))
-
+    errors: list[RLRecordError] = []
     try:
-        listing = list_dataset(path, storage_options, on_error)
+        listing = list_dataset(path, storage_options, errors.append)
     except DatasetNotFoundError:
-        if not findings:
+        if not errors:
             raise
-        return Verification(0, 0, 0, findings, [])  # The dataset's only journal has no whole batch.
-    groups_by_root, sources = _check_files(listing, on_error, progress)
+        listing = Listing()  # The dataset's only journal has no whole batch.
+    groups_by_root, sources = _check_files(listing, errors, progress)
+    findings = [Finding("file", f"{error.problem}.") for error in errors]
     files = {source.location for source in sources} | {file.location for file in listing.files.values()}
     # Part of a dataset lacks batches by design, and a damaged file explains those that it held.
     is_whole = not findings and not any(map(_is_part, parse_paths(path, storage_options)))
@@ -121,9 +118,12 @@ def _is_part(path: Location) -> bool:
 
 
 def _check_files(
-    listing: Listing, on_error: Callable[[RLRecordError], None], progress: OnProgress | None
+    listing: Listing, errors: list[RLRecordError], progress: OnProgress | None
 ) -> tuple[dict[Location, list[tuple[Source, int]]], list[Source]]:
-    """The readable row groups of each dataset, in a scan's order, and every source that could be opened."""
+    """The readable row groups of each dataset, in a scan's order, and every source that could be opened.
+
+    What is wrong with the files is added to `errors`.
+    """
     files: dict[Location, Listed | Source] = {**listing.files, **listing.journalled}
     keys = sorted(files, key=lambda key: key.path)
     counter = ProgressCounter(progress, len(keys))
@@ -135,9 +135,8 @@ def _check_files(
 
     by_root: dict[Location, list[tuple[Source, int]]] = {}
     sources = []
-    for key, (source, groups, errors) in zip(keys, map_at_once(check, keys, keys), strict=True):
-        for error in errors:
-            on_error(error)
+    for key, (source, groups, file_errors) in zip(keys, map_at_once(check, keys, keys), strict=True):
+        errors += file_errors
         if source is not None:
             sources.append(source)
             root = key.parent.parent if key.parent.name.startswith(POLICY_PREFIX) else key.parent
