@@ -13,15 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from rlrecord._version import __version__
-from rlrecord.cli import console
+from rlrecord.cli import commands, console
 from rlrecord.errors import RLRecordError, RLRecordWarning
-
-#: For each command, the module in `commands` that has it.
-_COMMANDS = {
-    **dict.fromkeys(["info", "schema", "head", "episodes"], "queries"),
-    **dict.fromkeys(["convert", "compact", "verify", "recover"], "jobs"),
-    **dict.fromkeys(["export", "plot"], "export"),
-}
 
 
 def build_app(first_argument: str | None = None) -> typer.Typer:
@@ -38,8 +31,12 @@ def build_app(first_argument: str | None = None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_program_options)
-    for name in [first_argument] if first_argument in _COMMANDS else sorted(_COMMANDS):
-        app.command(name)(_guarded(pkgutil.resolve_name(f"rlrecord.cli.commands.{_COMMANDS[name]}:run_{name}")))
+    modules = (
+        pkgutil.resolve_name(f"{commands.__name__}.{info.name}") for info in pkgutil.iter_modules(commands.__path__)
+    )
+    functions = {name: value for module in modules for name, value in vars(module).items() if name.startswith("run_")}
+    for name in functions.keys() & {f"run_{first_argument}"} or sorted(functions):
+        app.command(name.removeprefix("run_"))(_guarded(functions[name]))
     return app
 
 

@@ -1,5 +1,5 @@
-"""The commands. Each is a function `run_NAME` in one of these modules, and has its name in the table of `main.py`.
+"""The commands. Each is a function `run_NAME` in any module here, where `main.py` finds it.
 
-A command holds only its arguments and its printing. `--help` imports them all, so each imports what is slow inside
-its function.
+A command holds only its arguments and its printing. Every start imports them all, so each imports what is slow
+inside its function.
 """
