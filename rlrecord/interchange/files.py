@@ -1,25 +1,14 @@
-"""The files to convert, and opening what is inside them without writing anything."""
+"""The files to convert, and opening them on any file system."""
 
-import contextlib
-import gzip
 import io
-import lzma
 import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
 
 from rlrecord.errors import ReadError
-from rlrecord.storage.files.location import Location
+from rlrecord.storage.files.location import Location, driver_errors
 
-#: What reading a damaged archive raises.
-ARCHIVE_ERRORS = (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile)
-
-_BUFFER_BYTES = 2**20
-
-#: Equal for files that may continue each other's trajectories.
-FileSeries = tuple[str | None, ...]
+BUFFER_BYTES = 2**20
 
 
 class FileNames(NamedTuple):
@@ -35,13 +24,6 @@ class FileNames(NamedTuple):
         return names[-1].endswith(self.suffixes) and not is_hidden and not self.passes_over(names[-1])
 
 
-# With output="logdir", recordings lie among the files of Tune and of checkpoints.
-_TUNE_FILE = re.compile(
-    r"(params|result|rllib_checkpoint|metadata|trial_metadata|(experiment_state|basic-variant-state).*)\.json"
-)
-RLLIB_FILES = FileNames((".json", ".jsonl", ".ndjson", ".parquet", ".gz", ".zip"), _TUNE_FILE.fullmatch)
-
-
 class SourceFile(NamedTuple):
     location: Location
     size: int
@@ -49,13 +31,6 @@ class SourceFile(NamedTuple):
     stamp: str
     #: For a zip file, the members that are among the source files themselves.
     extracted: frozenset[str] = frozenset()
-
-
-class SourceContent(NamedTuple):
-    """A file, or a member of an archive, with any compression undone."""
-
-    name: str
-    stream: IO[bytes]
 
 
 def natural_key(name: str) -> list[Any]:
@@ -66,47 +41,32 @@ def natural_key(name: str) -> list[Any]:
 def open_file(file: SourceFile) -> IO[bytes]:
     location = file.location
     if location.is_local:
-        return open(location.path, "rb", _BUFFER_BYTES)
-    return io.BufferedReader(_RemoteFile(location), _BUFFER_BYTES)
+        return open(location.path, "rb", BUFFER_BYTES)
+    with driver_errors(location, ReadError, "read"):
+        return io.BufferedReader(_RemoteFile(location, location.fs.open(location.path, "rb")), BUFFER_BYTES)
 
 
-def contents(file: SourceFile, stream: IO[bytes]) -> Iterator[SourceContent]:
-    """What one of RLlib's files holds, judged by its first bytes and not by its name."""
-    name = str(file.location)
-    if not peek(stream).startswith(b"PK"):
-        yield SourceContent(name, _without_gzip(stream))
-        return
-    with zipfile.ZipFile(stream) as archive:
-        members = [member for member in archive.infolist() if RLLIB_FILES.accepts(member.filename)]
-        if not members:
-            raise zipfile.BadZipFile(f"it holds no file that ends in {', '.join(RLLIB_FILES.suffixes[:-1])}")
-        for member in sorted(members, key=lambda member: natural_key(member.filename)):
-            if member.filename in file.extracted:
-                continue
-            try:
-                inner = archive.open(member)
-            except (RuntimeError, NotImplementedError) as error:  # A password, or an unknown compression.
-                raise zipfile.BadZipFile(str(error)) from None
-            with inner:
-                yield SourceContent(f"{name}/{member.filename}", _without_gzip(_buffered(inner)))
+class RawReader(io.RawIOBase):
+    """A function that reads up to so many bytes, as the stream that `io.BufferedReader` needs."""
 
-
-def peek(stream: IO[bytes]) -> bytes:
-    """The next four bytes, which stay unread."""
-    return cast(io.BufferedReader, stream).peek(4)[:4]
-
-
-class _RemoteFile(io.RawIOBase):
-    """A file of any file system, whose driver's errors become `ReadError`s without credentials."""
-
-    def __init__(self, location: Location) -> None:
-        self._location = location
-        self._file: Any = None
-        with self._reading():
-            self._file = location.fs.open(location.path, "rb")
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
 
     def readable(self) -> bool:
         return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class _RemoteFile(RawReader):
+    """An open file of any file system, whose driver's errors become `ReadError`s without credentials."""
+
+    def __init__(self, location: Location, file: Any) -> None:
+        super().__init__(driver_errors(location, ReadError, "read")(file.read))
+        self._file = file
 
     def seekable(self) -> bool:
         return True
@@ -114,43 +74,6 @@ class _RemoteFile(io.RawIOBase):
     def seek(self, offset: int, whence: int = 0) -> int:
         return int(self._file.seek(offset, whence))
 
-    def readinto(self, buffer: Any) -> int:
-        with self._reading():
-            data = self._file.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
     def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        self._file.close()
         super().close()
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise ReadError(f"Cannot read {self._location}: {self._location.explain(error)}.") from None
-
-
-def _without_gzip(stream: IO[bytes]) -> IO[bytes]:
-    return _buffered(gzip.GzipFile(fileobj=stream)) if peek(stream).startswith(b"\x1f\x8b") else stream
-
-
-class _EagerReader(io.RawIOBase):
-    """Hands on what a decompressor has ready, so that damage further on does not take whole lines with it."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._stream.read1(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-
-def _buffered(stream: Any) -> IO[bytes]:
-    return io.BufferedReader(_EagerReader(stream), _BUFFER_BYTES)

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from rlrecord.errors import DatasetNotFoundError, ReadError, RLRecordError
+from rlrecord.errors import DatasetNotFoundError, ReadError
 from rlrecord.interchange.files import FileNames, SourceFile, natural_key
-from rlrecord.storage.files.location import Location
+from rlrecord.storage.files.location import Location, driver_errors
 
 
 def find_files(sources: list[Location], destination: Location, names: FileNames) -> list[SourceFile]:
@@ -17,21 +17,16 @@ def find_files(sources: list[Location], destination: Location, names: FileNames)
     """
     by_real_path: dict[str, SourceFile] = {}
     for source in sources:
-        try:
+        with driver_errors(source, ReadError, "list"):
             files = [file for file in _files_at(source, names) if not f"{file.location}/".startswith(f"{destination}/")]
-        except RLRecordError:
-            raise
-        except Exception as error:  # Each file system's driver has errors of its own.
-            raise ReadError(f"Cannot list {source}: {source.explain(error)}.") from None
         if not files:
             raise DatasetNotFoundError(
                 f"{source} holds no file that ends in {', '.join(names.suffixes)}, outside the destination. "
                 "Check the path, or name the files themselves."
             )
         for file in sorted(files, key=lambda file: natural_key(file.location.path)):
-            by_real_path.setdefault(
-                os.path.realpath(file.location.path) if source.is_local else str(file.location), file
-            )
+            real_path = os.path.realpath(file.location.path) if source.is_local else str(file.location)
+            by_real_path.setdefault(real_path, file)
     return list(by_real_path.values())
 
 

@@ -14,8 +14,7 @@ from ray.rllib.algorithms.bc import BCConfig
 import rlrecord
 from rlrecord.building import bulk_writer
 from rlrecord.interchange.rllib_files.columns import gather
-from rlrecord.interchange.rllib_files.convert import source_files
-from rlrecord.interchange.rllib_files.series import divide
+from rlrecord.interchange.rllib_files.convert import divide, source_files
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location
 from tests.support import old_stack, students

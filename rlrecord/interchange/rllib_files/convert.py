@@ -1,25 +1,28 @@
 """RLlib's own files as a `SourceFormat`. They declare no types, so they are read until all tasks agree on them."""
 
+import contextlib
 from functools import partial
 
 from rlrecord.building.builder import Attempt, DatasetBuilder
 from rlrecord.common.text import count
 from rlrecord.errors import ConversionError
-from rlrecord.interchange.copies import without_copies
-from rlrecord.interchange.files import RLLIB_FILES, SourceFile
+from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.finding import find_files
 from rlrecord.interchange.protocols import ConversionTask, Converted
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.columns.nesting import find_clash, show_path
+from rlrecord.interchange.rllib_files.columns.gather import FileSeries, series_of
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.parsing.archives import RLLIB_FILES, without_copies
+from rlrecord.interchange.rllib_files.parsing.leaves import NUMERIC
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
-from rlrecord.interchange.rllib_files.parsing.records import NUMERIC
-from rlrecord.interchange.rllib_files.series import by_series, divide
+from rlrecord.interchange.rllib_files.parsing.reading import read_source_records
+from rlrecord.interchange.rllib_files.parsing.records import find_clash, show_path
 from rlrecord.interchange.rllib_files.task import TaskResult, run_task
 from rlrecord.storage.files.location import Location
 
 #: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
 _MAX_ATTEMPTS = 4
+_TASKS_PER_CPU = 4
 #: In the files of one env, these columns have one shape and type, and so are of none of the uneven kinds.
 _EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
 _UNEVEN_KINDS = ("ragged", "json")
@@ -32,11 +35,11 @@ def recognises(source: Location) -> bool:
 def source_files(sources: list[Location], destination: Location) -> list[SourceFile]:
     """The files to read, a series at a time."""
     files = find_files(sources, destination, RLLIB_FILES)
-    return without_copies([file for series in by_series(files) for file in series])
+    return without_copies([file for series in _by_series(files) for file in series])
 
 
 def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
-    plan, attempts = _attempt_until_types_agree(whole, builder)
+    plan, attempts = _attempt_until_agreed(whole, builder)
     results = [attempt.result for attempt in attempts]
     problems = Problems(whole.skip_bad)
     for result in results:
@@ -52,9 +55,7 @@ def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
     return Converted(attempts, steps, notices, first_problem, problems.lines, problems.files, len(problems.cut_short))
 
 
-def _attempt_until_types_agree(
-    whole: ConversionTask, builder: DatasetBuilder
-) -> tuple[TypePlan, list[Attempt[TaskResult]]]:
+def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tuple[TypePlan, list[Attempt[TaskResult]]]:
     """Each task writes with the types that it has seen so far, and is run again if others prove them wrong."""
     cpus = builder.runner.count_cpus()
     task_files = divide(whole.files, cpus, whole.max_line_bytes) if cpus else [whole.files]
@@ -68,11 +69,11 @@ def _attempt_until_types_agree(
         for attempt in attempts.values():
             plan.merge(attempt.result.plan)
         # Steps that have to be counted cannot be divided within a series.
-        was_cut = cpus is not None and plan.takes_turns and task_files != by_series(whole.files)
+        was_cut = cpus is not None and plan.takes_turns and task_files != _by_series(whole.files)
         if plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
             # The types were learned from rows that were really columns, or from the wrong `t`.
             plan = TypePlan(plan.tuples.without_guesses(), takes_turns=plan.takes_turns)
-            task_files = by_series(whole.files) if was_cut else task_files
+            task_files = _by_series(whole.files) if was_cut else task_files
             todo, attempts = list(range(len(task_files))), {}
         else:
             _check_nesting(plan)
@@ -80,6 +81,38 @@ def _attempt_until_types_agree(
         if not todo:
             return plan, list(attempts.values())
     raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _by_series(files: list[SourceFile]) -> list[list[SourceFile]]:
+    grouped: dict[FileSeries, list[SourceFile]] = {}
+    for file in files:
+        grouped.setdefault(series_of(file), []).append(file)
+    return list(grouped.values())
+
+
+def divide(files: list[SourceFile], cpus: int, max_line_bytes: int) -> list[list[SourceFile]]:
+    """The files of each task. A series stays together and in order, unless its files hold `t` themselves."""
+    task_bytes = sum(file.size for file in files) / (cpus * _TASKS_PER_CPU)
+    task_files: list[list[SourceFile]] = []
+    for series in _by_series(files):
+        may_cut = len(series) > 1 and _has_t(series[0], max_line_bytes)
+        task_files.append([])
+        size = 0
+        for file in series:
+            if may_cut and task_files[-1] and size >= task_bytes:
+                task_files.append([])
+                size = 0
+            task_files[-1].append(file)
+            size += file.size
+    return task_files
+
+
+def _has_t(file: SourceFile, max_line_bytes: int) -> bool:
+    records = read_source_records(file, Tuples(), Problems(skip_bad=True), max_line_bytes, lambda _: None)
+    with contextlib.closing(records):
+        for first, _, _ in records:
+            return all(("t",) in steps.leaves for steps in first.policies.values())
+    return False
 
 
 def _check_nesting(plan: TypePlan) -> None:

@@ -15,7 +15,7 @@ from rlrecord.common.plain import plain
 from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, RLRecordWarning
-from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.format.dtypes import is_small_float
 from rlrecord.format.leaves import INFO_COLUMNS, is_sequence_state
 from rlrecord.interchange.rllib_files.parsing.packed import pack
@@ -73,13 +73,15 @@ def export_rllib_json(
 
 
 def _lines(scan: Scan, advance: Callable[[int], None]) -> Iterator[bytes]:
-    keys = {policy_id: _keys_of_all_parts(scan, policy_id) for policy_id in scan.policies}
-    is_multi_agent = len(scan.policies) > 1
+    keys = {policy_id: _keys_to_write(scan, policy_id) for policy_id in scan.policies}
     # Without a column for them, agents that share a policy could not be told apart again.
     with_agents = len(scan.agents) > 1
     unreported = scan.rows
     for batch in scan.batches():
-        for parts, env_steps in _without_repeated_policies(batch):
+        # A line holds a policy once, so a batch that repeats one is divided.
+        is_one_line = len({part.policy_id for part in batch.parts}) == len(batch.parts)
+        env_steps = batch.env_steps if is_one_line else None
+        for parts in [batch.parts] if is_one_line else [[part] for part in batch.parts]:
             policies: dict[str, dict[str, Any]] = {}
             rows = []
             for part in parts:
@@ -89,7 +91,7 @@ def _lines(scan: Scan, advance: Callable[[int], None]) -> Iterator[bytes]:
                     rows.append(count)
             if not policies:
                 continue
-            if is_multi_agent or list(policies) != [DEFAULT_POLICY]:
+            if len(scan.policies) > 1 or list(policies) != [DEFAULT_POLICY]:
                 record = {"type": "MultiAgentBatch", "count": env_steps or max(rows), "policy_batches": policies}
             else:
                 record = {"type": "SampleBatch", **policies[DEFAULT_POLICY]}
@@ -99,51 +101,31 @@ def _lines(scan: Scan, advance: Callable[[int], None]) -> Iterator[bytes]:
             unreported -= steps
 
 
-def _keys_of_all_parts(scan: Scan, policy_id: Id) -> set[Id]:
-    """The columns that all of a policy's parts have. `JsonReader` joins lines, and fails if their keys differ."""
-    layouts = {
-        chunk.footer.layouts[entry.layout]
-        for chunk in scan.chunks
-        if chunk.policy_id == policy_id
-        for entry in chunk.entries
-    }
+def _keys_to_write(scan: Scan, policy_id: Id) -> set[Id]:
+    """The columns to write: those in all of a policy's parts. `JsonReader` cannot join lines whose keys differ."""
+    chunks = (chunk for chunk in scan.chunks if chunk.policy_id == policy_id)
+    layouts = {chunk.footer.layouts[entry.layout] for chunk in chunks for entry in chunk.entries}
     keys = [{leaf.path[0] for leaf in layout.leaves} for layout in layouts]
     common = set.intersection(*keys)
-    if left_out := sorted(map(str, set.union(*keys) - common)):
-        warnings.warn(
-            f"Left out {', '.join(left_out)} of policy {policy_id!r}: some steps have none, and RLlib cannot join "
-            "batches whose columns differ.",
-            RLRecordWarning,
-            stacklevel=2,
-        )
-    return common
-
-
-def _without_repeated_policies(batch: Batch) -> list[tuple[list[Part], int | None]]:
-    """The parts and env steps of each line. A line holds a policy once, so a batch that repeats one is divided."""
-    if len({part.policy_id for part in batch.parts}) == len(batch.parts):
-        return [(batch.parts, batch.env_steps)]
-    return [([part], None) for part in batch.parts]
+    if uneven := set.union(*keys) - common:
+        left_out = ", ".join(sorted(map(str, uneven)))
+        reason = "some steps have none, and RLlib cannot join batches whose columns differ"
+        warnings.warn(f"Left out {left_out} of policy {policy_id!r}: {reason}.", RLRecordWarning, stacklevel=2)
+    # A `SampleBatch` computes `dones` itself, and `JsonReader` would take it for `terminateds`.
+    return common - ({"type", "dones"} if "terminateds" in common else {"type"})
 
 
 def _columns(part: Part, keys: set[Id], with_agents: bool) -> dict[str, Any]:
     """The part's columns among `keys`, without padding."""
-    # A `SampleBatch` computes `dones` itself, and `JsonReader` would take it for `terminateds`.
-    columns = {
-        key: value
-        for key, value in part.columns.items()
-        if key in keys and key != "type" and not (key == "dones" and "terminateds" in keys)
-    }
+    columns = {key: value for key, value in part.columns.items() if key in keys}
     if part.padding is not None and columns:
         is_real = np.arange(part.padding.length) < np.asarray(part.columns["seq_lens"])[:, None]
         for key, value in columns.items():
             if not is_sequence_state(key):
                 columns[key] = map_tree(partial(_unpadded, is_real, part.padding.stacked), value)
     if with_agents and columns:
-        agents = part.agent_id
-        columns.setdefault(
-            "agent_id", agents if isinstance(agents, np.ndarray | list) else [agents] * _count_rows(columns)
-        )
+        is_per_row = isinstance(part.agent_id, np.ndarray | list)
+        columns.setdefault("agent_id", part.agent_id if is_per_row else [part.agent_id] * _count_rows(columns))
     return columns
 
 
@@ -165,11 +147,10 @@ def _count_rows(columns: dict[str, Any]) -> int:
 
 def _as_json(name: str, column: Any) -> Any:
     """Observations are packed, as by `JsonWriter`, and so is whatever `JsonReader` could not rebuild from lists."""
-    if name not in INFO_COLUMNS and (
-        name in ("obs", "new_obs") or isinstance(column, dict | tuple) or _is_uneven(column)
-    ):
-        return pack(map_tree(_packable, column))
-    return plain(column)
+    if name in INFO_COLUMNS:
+        return plain(column)
+    needs_packing = name in ("obs", "new_obs") or isinstance(column, dict | tuple) or _is_uneven(column)
+    return pack(map_tree(_packable, column)) if needs_packing else plain(column)
 
 
 def _is_uneven(rows: Any) -> bool:

@@ -26,8 +26,7 @@ _NAN = (None, "null")
 
 def to_array(rows: list[Any]) -> Array:
     """Numbers of one shape become an array of those; anything else, an array of one object for each row."""
-    array = _numbers(rows)
-    if array is not None:
+    if (array := _numbers(rows)) is not None:
         return array
     limits.check_nesting(rows)
     if all(isinstance(row, list | np.ndarray) for row in rows):
@@ -52,9 +51,7 @@ def narrowed(floats: Array) -> Array:
 
 def _numbers(rows: list[Any]) -> Array | None:
     """Rows of numbers, or of evenly nested lists of them, as one array; other rows as None."""
-    if not rows:
-        return np.empty(0, np.float32)
-    if isinstance(rows[0], np.ndarray | np.generic):
+    if rows and isinstance(rows[0], np.ndarray | np.generic):
         return _stacked(rows)
     shape, flat = [len(rows)], rows
     while flat and type(flat[0]) is list:

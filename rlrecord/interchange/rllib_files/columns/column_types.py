@@ -30,11 +30,6 @@ class ColumnType(NamedTuple):
     has_huge_ints: bool = False
 
     @property
-    def stored(self) -> tuple[Any, ...]:
-        """The fields that decide how values are written."""
-        return self.kind, self.dtype, self.shape
-
-    @property
     def ragged_shape(self) -> tuple[int, ...] | None:
         """A row's shape without its first dimension, or None for a row that has none."""
         return self.shape if self.kind == "ragged" else self.shape[1:] if self.shape else None
@@ -57,16 +52,17 @@ def type_of(array: Array, path: SourcePath) -> ColumnType:
     if types == {np.ndarray} and all(row is not None and row.ndim and row.dtype != object for row in array):
         # An empty list says nothing about what the others hold.
         rows = [row for row in array if len(row)] or array[:1]
-        return functools.reduce(widen, (_array_type(row, "ragged") for row in rows))
+        return functools.reduce(functools.partial(widen, path), (_array_type(row, "ragged") for row in rows))
     return _TEXT if types == {str} else _JSON
 
 
-def widen(a: ColumnType, b: ColumnType) -> ColumnType:
-    """The narrowest type that holds the values of both. JSON holds any."""
+def widen(path: SourcePath, a: ColumnType, b: ColumnType) -> ColumnType:
+    """The narrowest type that holds a leaf's values of both types. JSON holds any."""
     if a == b:
         return a
     if not {a.kind, b.kind} <= {"array", "ragged"}:
-        return _JSON
+        # The old API stack numbers its episodes, and the new one names them.
+        return _TEXT if path == ("eps_id",) and _TEXT in (a, b) else _JSON
     kind, shape = a.kind, a.shape
     if (kind, shape) != (b.kind, b.shape):
         if a.ragged_shape is None or a.ragged_shape != b.ragged_shape:
@@ -80,12 +76,6 @@ def widen(a: ColumnType, b: ColumnType) -> ColumnType:
         elif has_huge_ints:
             return _JSON
     return ColumnType(kind, dtype.name, shape, has_negatives, has_huge_ints)
-
-
-def widen_for(path: SourcePath, a: ColumnType, b: ColumnType) -> ColumnType:
-    wider = widen(a, b)
-    # The old API stack numbers its episodes, and the new one names them.
-    return _TEXT if path == ("eps_id",) and wider == _JSON and _TEXT in (a, b) else wider
 
 
 def cast_to_type(array: Array, target: ColumnType) -> Array:
@@ -109,12 +99,10 @@ def cast_to_type(array: Array, target: ColumnType) -> Array:
 def concatenate_typed(arrays: list[Array], path: SourcePath) -> Array:
     """The arrays end to end, in a type that changes no value. NumPy's promotion would round large ints."""
     first = arrays[0]
-    if len(arrays) == 1:
-        return first
     if any(array.dtype != first.dtype or array.shape[1:] != first.shape[1:] for array in arrays):
-        target = functools.reduce(functools.partial(widen_for, path), (type_of(array, path) for array in arrays))
+        target = functools.reduce(functools.partial(widen, path), (type_of(array, path) for array in arrays))
         arrays = [cast_to_type(array, target) for array in arrays]
-    return np.concatenate(arrays)
+    return first if len(arrays) == 1 else np.concatenate(arrays)
 
 
 def example_of(column: ColumnType) -> Array:
@@ -147,11 +135,11 @@ class TypePlan:
         types = self.types.setdefault(policy_id, dict(seen))
         self.optional.setdefault(policy_id, set()).update(optional, types.keys() ^ seen.keys())
         for path, column in seen.items():
-            types[path] = widen_for(path, types.get(path, column), column)
+            types[path] = widen(path, types.get(path, column), column)
         for path in seen:
             # The writer stores a frame once only if both columns have one dtype.
             if path[0] == "obs" and (twin := ("new_obs", *path[1:])) in types:
-                wider = widen(types[path], types[twin])
+                wider = widen(path, types[path], types[twin])
                 if wider.kind == types[path].kind == types[twin].kind:
                     types[path] = types[twin] = wider
 
@@ -167,7 +155,8 @@ class TypePlan:
         types, optional = self.types[policy_id], self.optional[policy_id]
         # Optional columns come last, so a derived `t` that turns out to be one is stored as before.
         is_t_last = next(reversed(types)) == ("t",) and optional == {("t",)}
-        return [(path, column.stored) for path, column in types.items()], set() if is_t_last else set(optional)
+        stored = [(path, column.kind, column.dtype, column.shape) for path, column in types.items()]
+        return stored, set() if is_t_last else set(optional)
 
 
 def _array_type(array: Array, kind: str) -> ColumnType:

@@ -1,7 +1,7 @@
 """What a recording implies but does not hold: each step's `t`, and the info at its other end.
 
-`fragments` cuts a batch's rows where a trajectory breaks off, `Deriver` finds each fragment's place in its
-trajectory, and `infos` fills in the infos from that.
+`fragments` cuts a batch's rows where a trajectory breaks off, and `Deriver` finds each fragment's place in its
+trajectory. RLlib's JSON holds one info for each step, so the other is taken from the neighbouring step.
 """
 
 from collections import OrderedDict
@@ -9,13 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from rlrecord.common.arrays import Array
+from rlrecord.common.arrays import Array, ranges
 from rlrecord.format.batch import Id
-from rlrecord.interchange.files import FileSeries
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.columns.evidence import end_flags, may_be_same, scalar_column, skips_turns
-from rlrecord.interchange.rllib_files.columns.fragments import SourceFragment, SourceTrajectory, cut_fragments
-from rlrecord.interchange.rllib_files.columns.infos import NewInfoFiller, shift_infos
+from rlrecord.interchange.rllib_files.columns.fragments import (
+    SourceFragment,
+    SourceTrajectory,
+    cut_fragments,
+    end_flags,
+    may_be_same,
+    scalar_column,
+    skips_turns,
+)
+from rlrecord.interchange.rllib_files.columns.gather import FileSeries, Gathered
 from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourceLeaves
 
 #: A derived `t` where the data does not tell.
@@ -36,42 +42,38 @@ class Deriver:
 
     def __init__(self, infos_with: str | None) -> None:
         self.repeats = self.echoes = 0
-        self._infos_with, self._infos = infos_with, NewInfoFiller()
+        self._infos_with = infos_with
         self._series: FileSeries = ()
         self._skipped = 0
         #: By policy, what `_skipped` was when one of its trajectories last ended.
         self._skipped_at_end: dict[Id, int] = {}
         #: The latest fragment under each key, oldest first.
         self._latest: OrderedDict[tuple[Any, ...], SourceFragment] = OrderedDict()
+        #: For the batch before and this one: the column and row where a trajectory's last step lacks its new info.
+        self._waited: dict[tuple[Any, ...], tuple[Array, int]] = {}
+        self._waiting: dict[tuple[Any, ...], tuple[Array, int]] = {}
 
-    def complete(self, policies: dict[Id, PolicyRows], series: FileSeries, skipped: int) -> set[Id]:
-        """Add to the leaves. Returns the policies whose `t` is derived, and so may be `UNKNOWN_T`.
+    def complete(self, gathered: Gathered) -> None:
+        """Add to the leaves of its policies. Input that was skipped before it may have held steps of any trajectory."""
+        self._series, self._skipped = gathered.series, gathered.skipped
+        self._waited, self._waiting = self._waiting, {}
+        for policy_id, steps in gathered.policies.items():
+            self._complete(policy_id, steps)
 
-        Args:
-            series: The series of files that the batch is from.
-            skipped: A count of what was left out before this batch, which may have held steps of any trajectory.
-        """
-        self._series, self._skipped = series, skipped
-        self._infos.begin_batch()
-        return {policy_id for policy_id, steps in policies.items() if self._complete(policy_id, steps)}
-
-    def _complete(self, policy_id: Id, steps: PolicyRows) -> bool:
-        leaves = steps.leaves
+    def _complete(self, policy_id: Id, steps: PolicyRows) -> None:
         # Up to Ray 2.2, whose batches had `dones`, a row's info was the one that its step returned.
-        is_early = ("dones",) in leaves and ("terminateds",) not in leaves
+        is_early = ("dones",) in steps.leaves and ("terminateds",) not in steps.leaves
         infos_with = self._infos_with or ("new_obs" if is_early else "obs")
-        _rename_dones(leaves)
+        leaves = steps.leaves = _without_dones(steps.leaves)
         fragments = cut_fragments(policy_id, steps)
         if self._skipped_at_end.get(policy_id, 0) != self._skipped:
             self._doubt_starts_after_skipping(policy_id, steps, fragments)
         self._follow(fragments)
         if ("infos",) in leaves and ("new_infos",) not in leaves:
-            (self._infos.add_new_infos if infos_with == "obs" else shift_infos)(leaves, fragments)
+            (self._add_new_infos if infos_with == "obs" else _shift_infos)(leaves, fragments)
         has_episodes = leaves.keys() & {("eps_id",), ("terminateds",), ("truncateds",)}
-        if ("t",) in leaves or not has_episodes or _may_be_shuffled(steps, fragments):
-            return False
-        leaves["t",] = _count_t(steps.rows, fragments)
-        return True
+        if ("t",) not in leaves and has_episodes and not _may_be_shuffled(steps, fragments):
+            leaves["t",], steps.has_derived_t = _count_t(steps.rows, fragments), True
 
     def _doubt_starts_after_skipping(self, policy_id: Id, steps: PolicyRows, fragments: list[SourceFragment]) -> None:
         """The episodes up to the policy's next end may have begun in a line that was skipped."""
@@ -124,6 +126,25 @@ class Deriver:
             trajectory = SourceTrajectory(fragment.first_obs)
         fragment.t, fragment.trajectory = t, trajectory
 
+    def _add_new_infos(self, leaves: SourceLeaves, fragments: list[SourceFragment]) -> None:
+        """For a source whose `infos` came with `obs`, as RLlib's do from Ray 2.3 on.
+
+        A step's new info is the next step's info. So a fragment's last step waits for the fragment that continues it,
+        in this batch or the next. RLlib never wrote the info that ended an episode, which stays None.
+        """
+        infos = leaves["infos",]
+        new_infos = leaves["new_infos",] = np.roll(infos, -1)
+        for fragment in fragments:
+            if fragment.t == 0:
+                infos[fragment.start] = _unwrapped(infos[fragment.start])
+            waiting = self._waiting.pop(fragment.key, None) or self._waited.pop(fragment.key, None)
+            if fragment.continues and waiting:
+                column, row = waiting
+                column[row] = infos[fragment.start]
+            new_infos[fragment.last] = None
+            if not fragment.has_ended:
+                self._waiting[fragment.key] = (new_infos, fragment.last)
+
 
 def set_env_t_aside(policies: dict[Id, PolicyRows], plan: TypePlan) -> None:
     """The old API stack's `t` is the env's step that brought `new_obs`, so it skips where agents take turns.
@@ -170,24 +191,35 @@ def _may_be_shuffled(steps: PolicyRows, fragments: list[SourceFragment]) -> bool
 
 
 def _count_t(rows: int, fragments: list[SourceFragment]) -> Array:
-    starts = np.array([fragment.start for fragment in fragments])
-    lengths = np.diff(starts, append=rows)
-    first_t = np.repeat([fragment.t for fragment in fragments], lengths)
-    counted = first_t + np.arange(rows) - np.repeat(starts, lengths)
-    return np.where(first_t == UNKNOWN_T, UNKNOWN_T, counted)
+    first_t = np.array([fragment.t for fragment in fragments])
+    lengths = np.diff([fragment.start for fragment in fragments], append=rows)
+    return np.where(np.repeat(first_t == UNKNOWN_T, lengths), UNKNOWN_T, ranges(first_t, lengths))
 
 
-def _rename_dones(leaves: SourceLeaves) -> None:
+def _without_dones(leaves: SourceLeaves) -> SourceLeaves:
     """`dones` becomes `terminateds`, as in `JsonReader`. Beside those it is kept only if it says more than they do."""
-    dones = leaves.get(("dones",))
-    if dones is None:
-        return
     if ("terminateds",) not in leaves:
-        renamed = {("terminateds",) if path == ("dones",) else path: value for path, value in leaves.items()}
-        leaves.clear()
-        leaves.update(renamed)
-        return
+        return {("terminateds",) if path == ("dones",) else path: value for path, value in leaves.items()}
     # A `SampleBatch` computes `dones` from the other two, and refuses a column of that name.
-    del leaves["dones",]
-    if not np.array_equal(dones, end_flags(leaves, len(dones))):
+    dones = leaves.pop(("dones",), None)
+    if dones is not None and not np.array_equal(dones, end_flags(leaves, len(dones))):
         leaves["source_dones",] = dones
+    return leaves
+
+
+def _shift_infos(leaves: SourceLeaves, fragments: list[SourceFragment]) -> None:
+    """For a source whose `infos` are really the new infos: name them so, and give each step that of the one before."""
+    new_infos = leaves["new_infos",] = leaves["infos",]
+    infos = leaves["infos",] = np.roll(new_infos, 1)
+    for fragment in fragments:
+        infos[fragment.start] = fragment.trajectory.last_new_info if fragment.continues else None
+        fragment.trajectory.last_new_info = None if fragment.has_ended else new_infos[fragment.last]
+
+
+def _unwrapped(info: Any) -> Any:
+    """From an env's second episode on, RLlib holds a single agent's reset info as `{env_id: {"agent0": info}}`."""
+    if type(info) is dict and len(info) == 1:
+        ((env_id, agents),) = info.items()
+        if str(env_id).isdigit() and type(agents) is dict and list(agents) == ["agent0"]:
+            return agents["agent0"]
+    return info

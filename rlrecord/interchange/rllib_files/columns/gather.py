@@ -1,6 +1,7 @@
 """Joining the records of a source into batches that are worth writing, under today's column names."""
 
 import itertools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.interchange.files import FileSeries
+from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, chained, narrowed, to_array
 from rlrecord.interchange.rllib_files.columns.column_types import concatenate_typed
 from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord
@@ -18,6 +19,17 @@ from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourceP
 GATHER_BYTES = 2**21
 #: pandas turns ints into floats. An action that is one whole number is a discrete one.
 _WHOLE = {(name,) for name in ("t", "eps_id", "agent_index", "unroll_id", "actions", "prev_actions")}
+#: `JsonWriter` names its files after their worker, and the new API stack's recorder its folders.
+_WRITER = re.compile(r"(?P<folder>.*)/(?:output-[^/]*_worker-(?P<old>\d+)_\d+\.[^/]*|run-(?P<new>[^/-]+)-\d+/[^/]*)")
+
+#: What `series_of` gives.
+FileSeries = tuple[str | None, ...]
+
+
+def series_of(file: SourceFile) -> FileSeries:
+    """The same for files that may continue each other: those of one worker, or else those of one folder."""
+    match = _WRITER.fullmatch(str(file.location))
+    return match.groups() if match else (str(file.location.parent),)
 
 
 @dataclass
@@ -28,6 +40,7 @@ class Gathered:
         origin: Where the first record is, for messages.
         env_steps: Their sum, or None for records that are not of a `MultiAgentBatch`.
         skipped: How many bad lines and damaged files were skipped before the first record.
+        policies: Each policy's steps, with an array for each leaf, once `joined` has been called.
     """
 
     origin: str
@@ -35,6 +48,7 @@ class Gathered:
     env_steps: int | None
     skipped: int
     size: int = 0
+    policies: dict[Id, PolicyRows] = field(default_factory=dict)
     _steps: dict[Id, list[PolicyRows]] = field(default_factory=dict)
 
     def accepts(self, record: SourceRecord, size: int) -> bool:
@@ -58,10 +72,11 @@ class Gathered:
             if steps.rows:
                 self._steps.setdefault(policy_id, []).append(steps)
 
-    def take(self) -> dict[Id, PolicyRows]:
-        """The steps of each policy, with an array for each leaf."""
-        by_policy, self._steps = self._steps, {}
-        return {policy_id: _joined(records) for policy_id, records in by_policy.items()}
+    def joined(self) -> "Gathered":
+        """Replace the records that were added by `policies`."""
+        self.policies = {policy_id: _joined(records) for policy_id, records in self._steps.items()}
+        self._steps.clear()
+        return self
 
 
 def _joined(records: list[PolicyRows]) -> PolicyRows:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlrecord.format.batch import Id
-from rlrecord.interchange.rllib_files.columns.nesting import show_path
 from rlrecord.interchange.rllib_files.parsing import limits
-from rlrecord.interchange.rllib_files.parsing.records import SourcePath
+from rlrecord.interchange.rllib_files.parsing.records import SourcePath, show_path
 
 #: The columns whose rows are samples of a space, and so may nest. Each maps to the one that names that space.
 SPACES = {"obs": "obs", "new_obs": "obs", "actions": "actions", "prev_actions": "actions"}
@@ -66,10 +65,8 @@ class Tuples:
 
     def in_doubt(self) -> list[str]:
         """The values that no line decided, and whose steps would get other numbers as tuples."""
-        paths = (
-            path for policy_id, path, length in self._guessed if length > 1 and (policy_id, path) not in self._rows
-        )
-        return sorted(set(map(name_of, paths)))
+        undecided = {(policy_id, path) for policy_id, path, length in self._guessed if length > 1} - self._rows
+        return sorted({name_of(path) for _, path in undecided})
 
     def merge(self, other: "Tuples") -> None:
         self._named |= other._named

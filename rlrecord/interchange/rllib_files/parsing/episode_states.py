@@ -25,7 +25,7 @@ def read_episode(data: bytes, budget: Budget) -> tuple[dict[str, Any], dict[str,
         limits.check_nesting(state)
         return _episode(state)
     except msgpack.StackError:
-        raise limits.too_deep() from None
+        raise BadRecord(limits.TOO_DEEP) from None
     except (ValueError, TypeError, LookupError, AttributeError, zlib.error, msgpack.UnpackException) as error:
         raise BadRecord(f"it is not an episode in msgpack ({type(error).__name__}: {str(error)[:100]})") from None
 

@@ -9,8 +9,8 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
-from rlrecord.interchange.files import peek
 from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.parsing.archives import peek
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
 
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -31,20 +31,18 @@ def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]
     else:
         read = stream.readline
     while line := read(min(max_bytes + 1, _READ_BYTES)):
-        if line.endswith(b"\n") and len(line) <= max_bytes:
-            yield line.removeprefix(codecs.BOM_UTF8)
-            continue
-        reads, size = [line], len(line)
-        while not line.endswith(b"\n") and size <= max_bytes and (line := read(_READ_BYTES)):
-            reads.append(line)
-            size += len(line)
-        if size <= max_bytes:
-            line = b"".join(reads)
+        size = len(line)
+        if not line.endswith(b"\n"):
+            reads = [line]
+            while not line.endswith(b"\n") and size <= max_bytes and (line := read(_READ_BYTES)):
+                reads.append(line)
+                size += len(line)
+            line = b"".join(reads) if size <= max_bytes else line
             reads.clear()
+        if size <= max_bytes:
             # Files that were joined end to end have a mark wherever one began.
             yield line.removeprefix(codecs.BOM_UTF8)
             continue
-        reads.clear()
         yield BadRecord(f"it is longer than the limit of {max_bytes:,} bytes, which --max-line-bytes raises")
         while line and not line.endswith(b"\n"):
             line = read(_READ_BYTES)
@@ -57,12 +55,12 @@ def parse_json(text: bytes | str) -> Any:
             return orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
-            raise limits.too_deep() from None
+            raise BadRecord(limits.TOO_DEEP) from None
     # Python's own parser is slower, but knows NaN, Infinity, lone surrogates and ints of any size.
     try:
         return json.loads(text.decode() if isinstance(text, bytes) else text)
     except RecursionError:
-        raise limits.too_deep() from None
+        raise BadRecord(limits.TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise BadRecord(
             f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}); "

@@ -1,23 +1,40 @@
-"""One policy's columns in one record, unpacked and taken apart into leaves."""
+"""One record, from whichever of RLlib's writers, as each policy's unpacked and checked leaves.
+
+| Record | Written by |
+|---|---|
+| A `SampleBatch`: a list, or one packed value, for each column | `JsonWriter`, `DatasetWriter` |
+| A `MultiAgentBatch`: such a batch for each policy | The same two |
+| An episode in msgpack | The new API stack's recorder |
+| One step: a value for each column | That recorder without `output_write_episodes`, and users' scripts |
+"""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from rlrecord.format.batch import Id
+from rlrecord.common.arrays import Array, object_array
+from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, to_array, whole_numbers
-from rlrecord.interchange.rllib_files.columns.nesting import show_path
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES, Tuples, has_unlike_items
 from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.parsing.episode_states import read_episode
+from rlrecord.interchange.rllib_files.parsing.json_lines import parse_json
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.parsing.records import NUMERIC, PolicyRows, SourceLeaves, SourcePath
-from rlrecord.interchange.rllib_files.parsing.row_counts import count_rows
+from rlrecord.interchange.rllib_files.parsing.records import (
+    PolicyRows,
+    SourceLeaves,
+    SourcePath,
+    SourceRecord,
+    show_path,
+)
 
 #: The columns with one plain value for each step, by which a record's steps are counted.
 COUNTED_COLUMNS = ("terminateds", "dones", "eps_id", "t", "rewards")
+#: The columns that must hold a number or a bool for each step.
+NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
 #: An object with none of these is not a recording.
 MAIN_COLUMNS = ("obs", "actions", "rewards")
 
@@ -64,7 +81,7 @@ class LeafReader:
             else:
                 self._add((name,), value, steps)
         self._tuples.note_order(policy_id, columns)
-        return count_rows(leaves)
+        return _count_rows(leaves)
 
     def _unpacked(self, value: Any) -> Any:
         """`JsonWriter` packs each of its `compress_columns` as one value."""
@@ -81,7 +98,7 @@ class LeafReader:
             steps: The number of steps, given where a list may be a tuple of columns.
         """
         if len(path) > limits.MAX_NESTING:
-            raise limits.too_deep()
+            raise BadRecord(limits.TOO_DEEP)
         if isinstance(value, np.ndarray) and value.ndim:
             if value.dtype.kind in NUMBER_KINDS:
                 self._leaves[path] = value
@@ -119,6 +136,59 @@ class LeafReader:
             self._leaves[path] = array = to_array(rows)
             if len(path) == 1 and path[0] in NUMERIC and array.dtype == object:
                 self._leaves[path] = _only_numbers(path[0], rows)
+
+
+def read_record(record: Any, reader: LeafReader) -> SourceRecord:
+    """The steps in one parsed line or one row of a table. Raises `BadRecord`, and may change `record`."""
+    # Ray Data wraps an item that is not a dict, and once wrapped all.
+    if type(record) is dict and len(record) == 1 and record.keys() <= {"value", "item"}:
+        (record,) = record.values()
+        record = parse_json(record) if type(record) is str else record
+    if type(record) is bytes:
+        columns, spaces = read_episode(record, reader.budget)
+        return read_steps(columns, reader)._replace(spaces=spaces)
+    if type(record) is not dict:
+        what = "list" if isinstance(record, list) else "single value"
+        raise BadRecord(f"it is a {what}, but each line must be one object: a batch or a step")
+    kind = record.pop("type") if record.get("type") in ("SampleBatch", "MultiAgentBatch") else None
+    if kind == "MultiAgentBatch" or "policy_batches" in record:
+        return _read_multi_agent(record, reader)
+    # A batch may lack its `type` and a step may have one, so a column that is a scalar in a step decides.
+    counted = record.get(first_present(record, COUNTED_COLUMNS))
+    is_batch = kind is not None if counted is None else isinstance(counted, list | np.ndarray) or is_packed(counted)
+    if is_batch:
+        return SourceRecord({DEFAULT_POLICY: reader.read(record, DEFAULT_POLICY, may_have_tuples=True)})
+    if "rewards" in record and record["rewards"] is None:  # pandas writes NaN as null.
+        record["rewards"] = math.nan
+    return read_steps({name: None if value is None else [value] for name, value in record.items()}, reader)
+
+
+def read_steps(columns: dict[str, Any], reader: LeafReader) -> SourceRecord:
+    """Steps of one policy, with a list or an array of rows under each name. `module_id` names the policy."""
+    # The new API stack writes these as null for a single agent.
+    for name in ("agent_id", "module_id"):
+        if type(columns.get(name)) is list and all(row is None for row in columns[name]):
+            del columns[name]
+    if isinstance(columns.get("type"), list) and columns["type"][0] == "SampleBatch":
+        del columns["type"]
+    policy_id = DEFAULT_POLICY if (modules := columns.pop("module_id", None)) is None else modules[0]
+    if not isinstance(policy_id, str | int | np.integer):
+        raise BadRecord(f"module_id is {policy_id!r:.60}, but must be a string or an int")
+    policy_id = policy_id if isinstance(policy_id, str) else int(policy_id)
+    return SourceRecord({policy_id: reader.read(columns, policy_id, may_have_tuples=False)})
+
+
+def _read_multi_agent(record: dict[str, Any], reader: LeafReader) -> SourceRecord:
+    batches, count = record.get("policy_batches"), record.get("count")
+    if type(batches) is not dict or not all(isinstance(batch, dict | None) for batch in batches.values()):
+        raise BadRecord("it is a MultiAgentBatch, but has no policy_batches with an object for each policy")
+    # In a table, a policy that a batch lacks is null.
+    policies = {name: reader.read(batch, name, may_have_tuples=True) for name, batch in batches.items() if batch}
+    if count is None:
+        count = max((steps.rows for steps in policies.values()), default=0)
+    if type(count) not in (int, float) or not 0 <= count < limits.MAX_ENV_STEPS:
+        raise BadRecord(f"count is {count!r:.60}, but must be a number of steps")
+    return SourceRecord(policies, int(count))
 
 
 def first_present(columns: dict[str, Any], names: tuple[str, ...]) -> str | None:
@@ -160,13 +230,49 @@ def _as_columns(rows: list[Any]) -> Any:
 
 def _only_numbers(name: str, rows: list[Any]) -> Any:
     """A `NUMERIC` column that did not become numbers is bad, unless it is rewards with NaN written as null."""
-    if name == "rewards" and all(isinstance(row, int | float) or _is_null(row) for row in rows):
-        array = to_array([math.nan if _is_null(row) else row for row in rows])
-        if array.dtype != object:
-            return array
+    filled = [math.nan if row is None or (isinstance(row, str) and row == "null") else row for row in rows]
+    is_filled = name == "rewards" and all(isinstance(row, int | float) for row in filled)
+    if is_filled and (array := to_array(filled)).dtype != object:
+        return array
     odd = next((row for row in rows if not isinstance(row, int | float | np.generic)), rows[0])
     raise BadRecord(f"{name} holds {odd!r:.60}, but must hold a number or a bool for each step")
 
 
-def _is_null(row: Any) -> bool:
-    return row is None or (isinstance(row, str) and row == "null")
+def _count_rows(leaves: SourceLeaves) -> PolicyRows:
+    """The leaves with their number of rows. Raises `BadRecord` if they do not agree on it."""
+    if (seq_lens := leaves.get(("seq_lens",))) is not None:
+        if len(seq_lens):
+            return _count_sequence_rows(leaves, to_array(seq_lens) if type(seq_lens) is list else seq_lens)
+        del leaves["seq_lens",]
+    if not leaves:
+        raise BadRecord("its columns hold no values")
+    lengths = set(map(len, leaves.values()))
+    if len(lengths) > 1:
+        first = ("rewards",) if ("rewards",) in leaves else next(iter(leaves))
+        rows = len(leaves[first])
+        other = next(path for path, leaf in leaves.items() if len(leaf) != rows)
+        raise BadRecord(f"{show_path(first)} has {rows} rows but {show_path(other)} has {len(leaves[other])}")
+    return PolicyRows(lengths.pop(), leaves)
+
+
+def _count_sequence_rows(leaves: SourceLeaves, seq_lens: Array) -> PolicyRows:
+    """A recurrent policy's batch has a row for each sequence in `seq_lens` and `state_in_*`.
+
+    Its other leaves have a row for each step, and may be zero-padded to one length for all sequences.
+    """
+    if seq_lens.ndim != 1 or seq_lens.dtype.kind not in "iuf" or not ((seq_lens > 0) & (seq_lens < 2**31)).all():
+        raise BadRecord("seq_lens must hold a number of steps above 0 for each sequence")
+    seq_lens = leaves["seq_lens",] = seq_lens.astype(np.int32)
+    rows, sequences = int(seq_lens.sum()), len(seq_lens)
+    per_sequence = set()
+    for path, leaf in leaves.items():
+        if path == ("seq_lens",) or (path[0].startswith("state_in") and len(leaf) == sequences):
+            per_sequence.add(path)
+        elif len(leaf) != rows:
+            padded_length, rest = divmod(len(leaf), sequences)
+            if rest or padded_length < seq_lens.max():
+                raise BadRecord(f"seq_lens adds up to {rows} rows but {show_path(path)} has {len(leaf)}")
+            # JSON forgot that the batch was zero-padded. Padding is not steps.
+            is_step = (np.arange(padded_length) < seq_lens[:, None]).reshape(-1)
+            leaves[path] = object_array(leaf)[is_step].tolist() if type(leaf) is list else leaf[is_step]
+    return PolicyRows(rows, leaves, frozenset(per_sequence))

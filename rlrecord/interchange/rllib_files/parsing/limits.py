@@ -12,6 +12,8 @@ MAX_NESTING = 50
 MAX_ENV_STEPS = 2**40
 #: How many Python objects one packed value may hold. The numbers in an array do not count.
 MAX_PACKED_OBJECTS = 2**22
+TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+TOO_MANY_OBJECTS = f"a packed value holds more than the limit of {MAX_PACKED_OBJECTS:,} Python objects"
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, np.ndarray)
 
@@ -24,26 +26,20 @@ class Budget:
     """The bytes that one record may still unpack to."""
 
     def __init__(self, max_line_bytes: int) -> None:
-        self._limit = UNPACKED_PER_LINE * max_line_bytes
+        self.limit = UNPACKED_PER_LINE * max_line_bytes
         self.spent = 0
 
     @property
     def left(self) -> int:
-        return self._limit - self.spent
+        return self.limit - self.spent
 
     def check(self, size: int) -> None:
         if size > self.left:
-            raise BadRecord(
-                f"it unpacks to more than the limit of {self._limit:,} bytes, which --max-line-bytes raises"
-            )
+            raise BadRecord(f"it unpacks to more than the limit of {self.limit:,} bytes, which --max-line-bytes raises")
 
     def spend(self, size: int) -> None:
         self.check(size)
         self.spent += size
-
-
-def too_deep() -> BadRecord:
-    return BadRecord(f"it is nested more than {MAX_NESTING} levels deep")
 
 
 def check_nesting(value: Any) -> None:
@@ -57,7 +53,7 @@ def check_nesting(value: Any) -> None:
             level = list(chain.from_iterable(_items(item) for item in level if isinstance(item, _CONTAINERS)))
         else:
             return
-    raise too_deep()
+    raise BadRecord(TOO_DEEP)
 
 
 def check_infos(rows: list[Any]) -> None:
@@ -79,14 +75,10 @@ def check_expansion(value: Any, budget: Budget) -> None:
             return
         objects += sum(len(_items(item)) for item in level)
         if objects > MAX_PACKED_OBJECTS:
-            raise too_many_objects()
+            raise BadRecord(TOO_MANY_OBJECTS)
         keys = (key for item in level if isinstance(item, dict) for key in item)
         level = [*keys, *chain.from_iterable(map(_items, level))]
-    raise too_deep()
-
-
-def too_many_objects() -> BadRecord:
-    return BadRecord(f"a packed value holds more than the limit of {MAX_PACKED_OBJECTS:,} Python objects")
+    raise BadRecord(TOO_DEEP)
 
 
 def _items(container: Any) -> Any:

@@ -56,17 +56,9 @@ class _Unbuilt:
     built: Any = None
 
 
-class _Template(NamedTuple):
-    """A pickle of one array, without its numbers."""
-
-    head: bytes
-    tail: bytes
-    dtype: DType
-    shape: tuple[int, ...]
-
-
-#: By the pickle's length. A column's pickles mostly differ only in their numbers, so few need parsing.
-_templates: dict[int, _Template] = {}
+#: By the length of a pickle of one array: the bytes before and after its numbers, its dtype and its shape.
+#: A column's pickles mostly differ only in their numbers, so few need parsing.
+_templates: dict[int, tuple[bytes, bytes, DType, tuple[int, ...]]] = {}
 
 
 def unpickle(data: bytes | memoryview, budget: Budget) -> Any:
@@ -150,7 +142,7 @@ class _Machine:
         try:
             for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
                 if count > _MAX_OPCODES:
-                    raise limits.too_many_objects()
+                    raise BadRecord(limits.TOO_MANY_OBJECTS)
                 if opcode.name in _LITERALS:
                     self._stack.append(argument)
                     if type(argument) in (bytes, bytearray):
@@ -250,7 +242,7 @@ def _look_up(module: Any, name: Any) -> _Name:
     if type(module) is not str or type(name) is not str:
         raise ValueError("a name is not text")
     full = f"{module}.{name}"
-    name = _ALIASES.get(full) or full.replace("numpy.core.", "numpy._core.").replace("__builtin__.", "builtins.")
+    name = full.replace("numpy.core.", "numpy._core.").replace("__builtin__.", "builtins.")
     if name not in _FUNCTIONS and name != "numpy.ndarray":
         raise BadRecord(
             f"a packed value names {full[:200]}, which was refused and not run: "
@@ -292,11 +284,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "builtins.bytes": _to_bytes,
     "builtins.bytearray": lambda *arguments: bytearray(_to_bytes(*arguments)),
     "_codecs.encode": _to_bytes,
-}
-# Around version 1.0, Ray pickled arrays through a function of its own.
-_ALIASES = {
-    "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": "numpy._core.numeric._frombuffer",
-    "ray.cloudpickle.cloudpickle._numpy_frombuffer": "numpy._core.numeric._frombuffer",
+    # Around version 1.0, Ray pickled arrays through a function of its own.
+    "ray.cloudpickle.cloudpickle_fast._numpy_frombuffer": array_from_bytes,
+    "ray.cloudpickle.cloudpickle._numpy_frombuffer": array_from_bytes,
 }
 
 
@@ -306,5 +296,4 @@ def _remember(data: bytes | memoryview, array: Array, payload: Any, end: int) ->
     if is_view and array.flags.c_contiguous and len(data) - len(payload) < _AROUND_NUMBERS:
         if len(_templates) >= 4096:
             _templates.clear()
-        head, tail = bytes(data[: end - len(payload)]), bytes(data[end:])
-        _templates[len(data)] = _Template(head, tail, array.dtype, array.shape)
+        _templates[len(data)] = bytes(data[: end - len(payload)]), bytes(data[end:]), array.dtype, array.shape

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import pyarrow as pa
 
 from rlrecord.errors import ReadError, RLRecordError
-from rlrecord.interchange import files
-from rlrecord.interchange.files import ARCHIVE_ERRORS, SourceFile
-from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
+from rlrecord.interchange.files import SourceFile, open_file
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.parsing.archives import ARCHIVE_ERRORS, contents, peek
 from rlrecord.interchange.rllib_files.parsing.json_lines import is_cut_short, parse_json, read_lines
-from rlrecord.interchange.rllib_files.parsing.leaves import LeafReader
+from rlrecord.interchange.rllib_files.parsing.leaves import LeafReader, read_record, read_steps
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
-from rlrecord.interchange.rllib_files.parsing.problems import Problems, Where
+from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.ray_tables import PARQUET_MAGIC, TableRows, read_table
-from rlrecord.interchange.rllib_files.parsing.record_kinds import read_record, read_steps
 from rlrecord.interchange.rllib_files.parsing.records import SourceRecord
 from rlrecord.interchange.rllib_files.parsing.short_lines import read_together
 
@@ -28,35 +26,30 @@ _PROGRESS_BYTES = 2**19
 #: What NumPy and pyarrow raise when a table's values are not what its schema declares.
 _TABLE_ERRORS = (pa.ArrowException, ValueError, TypeError, LookupError, AttributeError)
 
-
-class FoundRecord(NamedTuple):
-    """A record, its size in bytes as read and as unpacked, and where it begins."""
-
-    record: SourceRecord
-    size: int
-    where: Where
+#: A record, its size in bytes as read and as unpacked, and where it begins, for messages.
+FoundRecord = tuple[SourceRecord, int, str]
 
 
 def read_source_records(
-    file: SourceFile, plan: TypePlan, problems: Problems, max_line_bytes: int, advance: Callable[[int], None]
+    file: SourceFile, tuples: Tuples, problems: Problems, max_line_bytes: int, advance: Callable[[int], None]
 ) -> Generator[FoundRecord, None, None]:
     """The good records, in order. `problems` is told of the others, and `advance` of each further count of bytes."""
     done = unreported = 0
     try:
-        with files.open_file(file) as stream:
-            for content in files.contents(file, stream):
-                reader = _ContentReader(content.name, plan.tuples, problems, max_line_bytes)
-                read = reader.table_records if files.peek(content.stream) == PARQUET_MAGIC else reader.line_records
-                for record in read(content.stream):
-                    unreported += record.size
-                    yield record
+        with open_file(file) as stream:
+            for name, content in contents(file, stream):
+                reader = _ContentReader(name, tuples, problems, max_line_bytes)
+                read = reader.table_records if peek(content) == PARQUET_MAGIC else reader.line_records
+                for record, size, where in read(content):
+                    unreported += size
+                    yield record, size, where
                     del record  # It may be large, and would stay in memory while the next is read.
                     if unreported > _PROGRESS_BYTES and stream.seekable():
                         position = min(max(done, stream.tell()), file.size)
                         advance(position - done)
                         done, unreported = position, 0
     except ARCHIVE_ERRORS as error:
-        problems.report(Where(str(file.location)), f"the archive cannot be read ({error})", ends_file=True)
+        problems.report(str(file.location), f"the archive cannot be read ({error})", ends_file=True)
     except RLRecordError:
         raise
     except OSError as error:
@@ -81,20 +74,20 @@ class _ContentReader:
         lines_read = 0
         try:
             for run in _runs(read_lines(stream, self.max_line_bytes)):
-                budget, where = Budget(self.max_line_bytes), Where(self.name, "line", lines_read + 1)
+                budget, where = Budget(self.max_line_bytes), f"{self.name}, line {lines_read + 1}"
                 record = read_together(run, self.tuples, budget) if len(run) > 1 else None
                 if record and self.problems.accepts(record, where, self.tuples, quietly=True):
-                    yield FoundRecord(record, sum(map(len, run)) + budget.spent, where)
+                    yield record, sum(map(len, run)) + budget.spent, where
                     lines_read += len(run)
                     continue
                 for line in run:
                     lines_read += 1
-                    yield from self._line_record(line, Where(self.name, "line", lines_read))
+                    yield from self._line_record(line, f"{self.name}, line {lines_read}")
         except (*ARCHIVE_ERRORS, UnicodeDecodeError) as error:
             cause = f"the file is damaged here ({error})"
-            self.problems.report(Where(self.name, "line", lines_read + 1), cause, ends_file=True)
+            self.problems.report(f"{self.name}, line {lines_read + 1}", cause, ends_file=True)
 
-    def _line_record(self, line: bytes | BadRecord, where: Where) -> Iterator[FoundRecord]:
+    def _line_record(self, line: bytes | BadRecord, where: str) -> Iterator[FoundRecord]:
         if isinstance(line, BadRecord):
             self.problems.report(where, line)
             return
@@ -104,7 +97,7 @@ class _ContentReader:
             parsed = parse_json(line)
         except BadRecord as error:
             if is_cut_short(line):
-                self.problems.cut_short.append(str(where))
+                self.problems.cut_short.append(where)
             else:
                 self.problems.report(where, error)
             return
@@ -116,7 +109,7 @@ class _ContentReader:
             return
         del parsed
         if self.problems.accepts(record, where, self.tuples):
-            yield FoundRecord(record, len(line) + budget.spent, where)
+            yield record, len(line) + budget.spent, where
 
     def table_records(self, stream: IO[bytes]) -> Iterator[FoundRecord]:
         number = 1
@@ -129,11 +122,11 @@ class _ContentReader:
                     yield from filter(None, records)
                 number += rows.batch.num_rows
         except BadRecord as error:
-            self.problems.report(Where(self.name), error, ends_file=True)
+            self.problems.report(self.name, error, ends_file=True)
 
     def _table_record(self, rows: TableRows, row: int | None, number: int) -> FoundRecord | None:
         """One of the rows, or with `row=None` all of them. None if that is bad, which is reported only for one row."""
-        budget, where = Budget(self.max_line_bytes), Where(self.name, "row", number)
+        budget, where = Budget(self.max_line_bytes), f"{self.name}, row {number}"
         reader = LeafReader(self.tuples, budget)
         try:
             if row is None:
@@ -146,7 +139,7 @@ class _ContentReader:
                 self.problems.report(where, error if isinstance(error, BadRecord) else misfit)
             return None
         is_accepted = self.problems.accepts(record, where, self.tuples, quietly=row is None)
-        return FoundRecord(record, size + budget.spent, where) if is_accepted else None
+        return (record, size + budget.spent, where) if is_accepted else None
 
 
 def _runs(lines: Iterator[bytes | BadRecord]) -> Iterator[list[Any]]:

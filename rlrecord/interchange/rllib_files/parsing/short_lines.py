@@ -19,10 +19,10 @@ from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, chaine
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.parsing import limits
 from rlrecord.interchange.rllib_files.parsing.json_lines import has_long_ints
-from rlrecord.interchange.rllib_files.parsing.leaves import COUNTED_COLUMNS, MAIN_COLUMNS, first_present
+from rlrecord.interchange.rllib_files.parsing.leaves import COUNTED_COLUMNS, MAIN_COLUMNS, NUMERIC, first_present
 from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.parsing.records import NUMERIC, PolicyRows, SourcePath, SourceRecord
+from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord
 
 _MULTI_AGENT = operator.itemgetter("type", "count", "policy_batches")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
@@ -45,16 +45,13 @@ def read_together(lines: list[bytes], tuples: Tuples, budget: Budget) -> SourceR
             by_policy, env_steps = {DEFAULT_POLICY: records}, None
         policies = {name: _Joiner(name, tuples, budget).join(batches) for name, batches in by_policy.items()}
         return SourceRecord(policies, env_steps)
-    except (_NotPlain, BadRecord, orjson.JSONDecodeError):
+    except (_NotPlain, BadRecord, orjson.JSONDecodeError, KeyError):  # A `MultiAgentBatch` may lack a key.
         return None
 
 
 def _by_policy(records: list[dict[str, Any]]) -> tuple[dict[Id, list[Any]], int]:
     """The batches of each policy in `MultiAgentBatch` lines, and the sum of the lines' env steps."""
-    try:
-        kinds, counts, policies = zip(*map(_MULTI_AGENT, records), strict=True)
-    except KeyError:
-        raise _NotPlain from None
+    kinds, counts, policies = zip(*map(_MULTI_AGENT, records), strict=True)
     _require(kinds.count(kinds[0]) == len(kinds) and _types(policies) == {dict})
     _require(_types(counts) == {int} and min(counts) >= 0 and max(counts) < limits.MAX_ENV_STEPS)
     batches: dict[Id, list[Any]] = {}
@@ -91,8 +88,7 @@ class _Joiner:
         kinds = _types(values)
         if kinds == {list}:
             _require(list(map(len, values)) == self._lengths)
-            rows = chained(values)
-            self._leaves[path] = _infos(rows) if path[0] in INFO_COLUMNS else self._of_lists(path, values, rows)
+            self._leaves[path] = self._of_lists(path, values)
         elif kinds == {str} and path[0] not in INFO_COLUMNS:
             arrays = self._unpacked(values)
             _require(list(map(len, arrays)) == self._lengths)
@@ -102,8 +98,13 @@ class _Joiner:
             for key, inner in _by_key(values).items():
                 self._add((*path, key), inner)
 
-    def _of_lists(self, path: SourcePath, values: Sequence[Any], rows: list[Any]) -> Any:
-        """The leaf for a column that is a list in each batch. `rows` are those lists end to end."""
+    def _of_lists(self, path: SourcePath, values: Sequence[Any]) -> Any:
+        """The leaf for a column that is a list in each batch."""
+        rows = chained(values)
+        if path[0] in INFO_COLUMNS:
+            _require(_types(rows) == {dict})
+            limits.check_infos(rows)
+            return rows
         if is_packed(rows[0]):
             arrays = self._unpacked(rows)
             _require(len(set(map(len, arrays))) == 1)
@@ -130,12 +131,6 @@ class _Joiner:
         _require(all(shape and dtype.kind in NUMBER_KINDS for dtype, shape in forms))
         _require(len({(dtype, shape[1:]) for dtype, shape in forms}) == 1)
         return arrays
-
-
-def _infos(rows: list[Any]) -> list[Any]:
-    _require(_types(rows) == {dict})
-    limits.check_infos(rows)
-    return rows
 
 
 def _by_key(objects: Sequence[Any]) -> dict[str, tuple[Any, ...]]:
