@@ -158,3 +158,13 @@ def test_one_bad_row_does_not_take_its_table_with_it(tmp_path):
             0,
             2,
         ]
+
+
+@pytest.mark.parametrize("module_id", [["a"], {"a": 1}, b"\xff"], ids=["list", "struct", "bytes"])
+def test_a_module_id_that_is_no_name_makes_a_bad_row(tmp_path, module_id):
+    table = pa.Table.from_pylist(one_by_one(steps(module_id=[None, module_id, None])))
+    file = write_table(tmp_path / "a.parquet", table)
+    with pytest.raises(rlrecord.ConversionError, match=r"row 2: module_id is .*, but must be a string or an int"):
+        converted(file)
+    with pytest.warns(rlrecord.RLRecordWarning, match="1 bad line.*row 2"):
+        assert converted(file, skip_bad=True).to_numpy()["t"].tolist() == [0, 2]

@@ -115,7 +115,7 @@ class _ContentReader:
         number = 1
         try:
             for rows in read_table(stream, self.max_line_bytes):
-                if rows.are_alike_steps and (together := self._table_record(rows, None, number)):
+                if together := self._table_record(rows, None, number):
                     yield together
                 else:
                     records = (self._table_record(rows, row, number + row) for row in range(rows.batch.num_rows))
@@ -125,14 +125,16 @@ class _ContentReader:
             self.problems.report(self.name, error, ends_file=True)
 
     def _table_record(self, rows: TableRows, row: int | None, number: int) -> FoundRecord | None:
-        """One of the rows, or with `row=None` all of them. None if that is bad, which is reported only for one row."""
+        """One row, or with `row=None` all of them. None if they are unlike or bad, which only a single row reports."""
         budget, where = Budget(self.max_line_bytes), f"{self.name}, row {number}"
         reader = LeafReader(self.tuples, budget)
         try:
-            if row is None:
+            if row is not None:
+                record, size = read_record(rows.record(row, budget), reader), rows.batch.nbytes // rows.batch.num_rows
+            elif rows.are_alike_steps:
                 record, size = read_steps(rows.columns(budget), reader), rows.batch.nbytes
             else:
-                record, size = read_record(rows.record(row, budget), reader), rows.batch.nbytes // rows.batch.num_rows
+                return None
         except (BadRecord, *_TABLE_ERRORS) as error:
             if row is not None:
                 misfit = f"its values do not fit its schema ({str(error)[:200]})"
