@@ -159,3 +159,17 @@ def test_the_repeated_end_of_a_finished_agent_is_reported_and_is_no_whole_trajec
     with pytest.warns(rlrecord.RLRecordWarning, match="repeats 2 steps of agents that had finished"):
         columns = convert_lines(tmp_path, turns(1, 0, [0], ends=False), turns(1, 1, t), turns(1, 1, t))
     assert columns["t"].tolist() == [0, 1, 2, 1, 2]
+
+
+@pytest.mark.filterwarnings("error::rlrecord.RLRecordWarning")
+@pytest.mark.parametrize("infos_with", ["obs", "new_obs"])
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_source_may_count_t_from_minus_one(tmp_path, infos_with, cut):
+    first, rest = steps(1, -1, cut, ends=False, infos=infos(-1, cut)), steps(1, cut, 3, infos=infos(cut, 3))
+    other = steps(2, 0, 1, infos=infos(0, 1))  # Between the two, so that they are not one fragment.
+    lines = [{**line, "eps_id": [f"episode {number}" for number in line["eps_id"]]} for line in (first, other, rest)]
+    columns = convert_lines(tmp_path, *lines, infos_with=infos_with)
+    is_first = columns["eps_id"] == "episode 1"
+    assert columns["t"][is_first].tolist() == [-1, 0, 1, 2]
+    new_infos = columns["new_infos"][is_first].tolist()
+    assert None not in new_infos[:-1] and new_infos[:-1] == columns["infos"][is_first].tolist()[1:]

@@ -102,7 +102,8 @@ class Deriver:
     def _place_after(self, previous: SourceFragment, fragment: SourceFragment) -> None:
         """A fragment with the key of an earlier one continues it, repeats it, or begins anew."""
         trajectory, t = previous.trajectory, fragment.source_t
-        next_t = UNKNOWN_T if previous.t == UNKNOWN_T else previous.t + previous.last - previous.start + 1
+        is_unknown = previous.t == UNKNOWN_T and previous.source_t is None  # A source's own `t` may be -1.
+        next_t = UNKNOWN_T if is_unknown else previous.t + previous.last - previous.start + 1
         if previous.has_ended and fragment.last_step and fragment.last_step == previous.last_step:
             # While an episode goes on, the old API stack writes a finished agent's last fragment again in each batch.
             rows = fragment.last - fragment.start + 1
@@ -118,7 +119,7 @@ class Deriver:
             fragment.continues, t = True, next_t
         else:  # The episode is written again from its start, or else steps are missing.
             t = 0 if fragment.first_obs == trajectory.first_obs else UNKNOWN_T
-        if t == 0:
+        if t == 0 and not fragment.continues:
             # The new API stack, whose episodes have names and no `agent_index`, writes earlier steps again with each
             # sample unless `output_max_rows_per_file` is set.
             _, eps_id, agent_index, _ = fragment.key
