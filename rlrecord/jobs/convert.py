@@ -15,7 +15,7 @@ from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.formats import SOURCE_FORMATS
 from rlrecord.interchange.protocols import ConversionTask, SourceFormat
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES
-from rlrecord.interchange.rllib_files.parsing.limits import MAX_LINE_BYTES
+from rlrecord.interchange.rllib_files.limits import MAX_LINE_BYTES
 from rlrecord.jobs.options import choose_runner
 from rlrecord.storage.files.location import Location, PathLike
 from rlrecord.storage.listing import Paths, parse_paths

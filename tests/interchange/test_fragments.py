@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rlrecord.interchange.rllib_files.columns.fragments import cut_fragments
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows
+from rlrecord.interchange.rllib_files.records import PolicyRows
 
 
 def cut(**columns):

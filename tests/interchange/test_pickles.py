@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlrecord
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import unpack
 from rlrecord.interchange.rllib_files.parsing.pickles import unpickle
 from tests.support.rllib_json import convert_lines, steps

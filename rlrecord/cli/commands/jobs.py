@@ -32,7 +32,7 @@ def run_convert(
     as_json: Json = False,
 ) -> None:
     """Turn RLlib's own JSON or Parquet recordings into a dataset."""
-    from rlrecord.interchange.rllib_files.parsing.limits import MAX_LINE_BYTES
+    from rlrecord.interchange.rllib_files.limits import MAX_LINE_BYTES
     from rlrecord.jobs.convert import convert
     from rlrecord.storage.files.location import redact
 

@@ -16,7 +16,7 @@ from rlrecord.interchange.rllib_files.parsing.archives import RLLIB_FILES, witho
 from rlrecord.interchange.rllib_files.parsing.leaves import NUMERIC
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.reading import read_source_records
-from rlrecord.interchange.rllib_files.parsing.records import find_clash, show_path
+from rlrecord.interchange.rllib_files.records import find_clash, show_path
 from rlrecord.interchange.rllib_files.task import TaskResult, run_task
 from rlrecord.storage.files.location import Location
 

@@ -20,7 +20,7 @@ from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T, Deriver, 
 from rlrecord.interchange.rllib_files.columns.gather import GATHER_BYTES, Gathered, series_of
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.reading import read_source_records
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, find_clash, nest_paths
+from rlrecord.interchange.rllib_files.records import PolicyRows, find_clash, nest_paths
 from rlrecord.storage.files.location import Location
 
 #: A longer record is written as several batches, so that the writer's copies of it stay small.

@@ -1,5 +1,5 @@
 """Giving parsed values their types and nesting, and deriving the columns that RLlib leaves out.
 
 `gather` joins records into batches, `derive` adds `t` and infos to those, and `column_types` settles one type for each
-column. Of `parsing`, this package imports only `records` and `limits`, which import nothing from either.
+column. This package imports nothing from `parsing`.
 """

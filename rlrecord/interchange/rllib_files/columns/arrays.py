@@ -12,7 +12,7 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.layout import WIDE_BYTES
-from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files import limits
 
 #: Up to here, a float64 holds every int exactly.
 MAX_EXACT_INT = 2**53

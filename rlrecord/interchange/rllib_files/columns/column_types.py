@@ -11,7 +11,7 @@ from rlrecord.format.batch import Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, NUMBER_KINDS
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
-from rlrecord.interchange.rllib_files.parsing.records import SourcePath
+from rlrecord.interchange.rllib_files.records import SourcePath
 
 
 class ColumnType(NamedTuple):

@@ -12,17 +12,10 @@ import numpy as np
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.format.batch import Id
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
-from rlrecord.interchange.rllib_files.columns.fragments import (
-    SourceFragment,
-    SourceTrajectory,
-    cut_fragments,
-    end_flags,
-    may_be_same,
-    scalar_column,
-    skips_turns,
-)
+from rlrecord.interchange.rllib_files.columns.evidence import end_flags, may_be_same, scalar_column, skips_turns
+from rlrecord.interchange.rllib_files.columns.fragments import SourceFragment, SourceTrajectory, cut_fragments
 from rlrecord.interchange.rllib_files.columns.gather import FileSeries, Gathered
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourceLeaves
+from rlrecord.interchange.rllib_files.records import PolicyRows, SourceLeaves
 
 #: A derived `t` where the data does not tell.
 UNKNOWN_T = -1

@@ -13,7 +13,7 @@ from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, chained, narrowed, to_array
 from rlrecord.interchange.rllib_files.columns.column_types import concatenate_typed
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord
+from rlrecord.interchange.rllib_files.records import PolicyRows, SourcePath, SourceRecord
 
 #: How many bytes of records make a batch, counted as read and as unpacked.
 GATHER_BYTES = 2**21

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rlrecord.format.batch import Id
-from rlrecord.interchange.rllib_files.parsing import limits
-from rlrecord.interchange.rllib_files.parsing.records import SourcePath, show_path
+from rlrecord.interchange.rllib_files import limits
+from rlrecord.interchange.rllib_files.records import SourcePath, show_path
 
 #: The columns whose rows are samples of a space, and so may nest. Each maps to the one that names that space.
 SPACES = {"obs": "obs", "new_obs": "obs", "actions": "actions", "prev_actions": "actions"}

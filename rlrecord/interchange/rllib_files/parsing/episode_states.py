@@ -9,8 +9,7 @@ import msgpack
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.interchange.rllib_files.parsing import limits
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.limits import TOO_DEEP, BadRecord, Budget, check_nesting
 from rlrecord.interchange.rllib_files.parsing.pickles import array_from_bytes, parse_plain_dtype, unpickle
 from rlrecord.spaces.bounds import bounds_to_json
 
@@ -22,10 +21,10 @@ def read_episode(data: bytes, budget: Budget) -> tuple[dict[str, Any], dict[str,
     budget.spend(len(data))
     try:
         state = msgpack.unpackb(data, object_hook=lambda item: _numpy(item, budget), strict_map_key=False)
-        limits.check_nesting(state)
+        check_nesting(state)
         return _episode(state)
     except msgpack.StackError:
-        raise BadRecord(limits.TOO_DEEP) from None
+        raise BadRecord(TOO_DEEP) from None
     except (ValueError, TypeError, LookupError, AttributeError, zlib.error, msgpack.UnpackException) as error:
         raise BadRecord(f"it is not an episode in msgpack ({type(error).__name__}: {str(error)[:100]})") from None
 

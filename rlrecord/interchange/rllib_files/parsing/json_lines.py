@@ -9,9 +9,8 @@ from typing import IO, Any
 import numpy as np
 import orjson
 
-from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.limits import TOO_DEEP, BadRecord
 from rlrecord.interchange.rllib_files.parsing.archives import peek
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
 
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _READ_BYTES = 2**24
@@ -55,12 +54,12 @@ def parse_json(text: bytes | str) -> Any:
             return orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
-            raise BadRecord(limits.TOO_DEEP) from None
+            raise BadRecord(TOO_DEEP) from None
     # Python's own parser is slower, but knows NaN, Infinity, lone surrogates and ints of any size.
     try:
         return json.loads(text.decode() if isinstance(text, bytes) else text)
     except RecursionError:
-        raise BadRecord(limits.TOO_DEEP) from None
+        raise BadRecord(TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise BadRecord(
             f"it is not valid JSON ({error.msg.removesuffix(' at')} at character {error.pos + 1}); "

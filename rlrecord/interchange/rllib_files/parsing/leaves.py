@@ -18,18 +18,11 @@ from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, to_array, whole_numbers
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES, Tuples, has_unlike_items
-from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.limits import MAX_ENV_STEPS, MAX_NESTING, TOO_DEEP, BadRecord, Budget, check_infos
 from rlrecord.interchange.rllib_files.parsing.episode_states import read_episode
 from rlrecord.interchange.rllib_files.parsing.json_lines import parse_json
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.parsing.records import (
-    PolicyRows,
-    SourceLeaves,
-    SourcePath,
-    SourceRecord,
-    show_path,
-)
+from rlrecord.interchange.rllib_files.records import PolicyRows, SourceLeaves, SourcePath, SourceRecord, show_path
 
 #: The columns with one plain value for each step, by which a record's steps are counted.
 COUNTED_COLUMNS = ("terminateds", "dones", "eps_id", "t", "rewards")
@@ -97,8 +90,8 @@ class LeafReader:
         Args:
             steps: The number of steps, given where a list may be a tuple of columns.
         """
-        if len(path) > limits.MAX_NESTING:
-            raise BadRecord(limits.TOO_DEEP)
+        if len(path) > MAX_NESTING:
+            raise BadRecord(TOO_DEEP)
         if isinstance(value, np.ndarray) and value.ndim:
             if value.dtype.kind in NUMBER_KINDS:
                 self._leaves[path] = value
@@ -126,7 +119,7 @@ class LeafReader:
         if rows and is_packed(rows[0]):
             rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
         if path[0] in INFO_COLUMNS:
-            limits.check_infos(rows)
+            check_infos(rows)
             self._leaves[path] = rows
         elif rows and (path[0] in SPACES or path[0].startswith("state_")) and (columns := _as_columns(rows)):
             self._add(path, columns, None)
@@ -186,7 +179,7 @@ def _read_multi_agent(record: dict[str, Any], reader: LeafReader) -> SourceRecor
     policies = {name: reader.read(batch, name, may_have_tuples=True) for name, batch in batches.items() if batch}
     if count is None:
         count = max((steps.rows for steps in policies.values()), default=0)
-    if type(count) not in (int, float) or not 0 <= count < limits.MAX_ENV_STEPS:
+    if type(count) not in (int, float) or not 0 <= count < MAX_ENV_STEPS:
         raise BadRecord(f"count is {count!r:.60}, but must be a number of steps")
     return SourceRecord(policies, int(count))
 

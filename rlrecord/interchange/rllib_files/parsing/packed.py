@@ -9,7 +9,7 @@ from typing import Any
 import lz4.frame
 import pyarrow as pa
 
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.pickles import LARGE_BYTES, unpickle
 
 #: How base64 spells the magic number of an LZ4 frame.

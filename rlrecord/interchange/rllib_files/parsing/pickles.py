@@ -21,8 +21,8 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.dtypes import DType
-from rlrecord.interchange.rllib_files.parsing import limits
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files import limits
+from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
 
 #: From this size on, it pays not to copy a pickle.
 LARGE_BYTES = 2**16

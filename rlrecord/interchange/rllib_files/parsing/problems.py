@@ -7,8 +7,8 @@ from rlrecord.errors import ConversionError
 from rlrecord.format.batch import Id
 from rlrecord.format.leaves import is_text
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord, show_path
+from rlrecord.interchange.rllib_files.limits import BadRecord
+from rlrecord.interchange.rllib_files.records import PolicyRows, SourcePath, SourceRecord, show_path
 
 _EXAMPLES = 3
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from rlrecord.errors import RLRecordError
 from rlrecord.format.footer import FOOTER_KEY
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
+from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.pickles import unpickle
 
 PARQUET_MAGIC = b"PAR1"

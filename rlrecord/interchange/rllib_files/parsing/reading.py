@@ -9,14 +9,14 @@ import pyarrow as pa
 from rlrecord.errors import ReadError, RLRecordError
 from rlrecord.interchange.files import SourceFile, open_file
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.archives import ARCHIVE_ERRORS, contents, peek
 from rlrecord.interchange.rllib_files.parsing.json_lines import is_cut_short, parse_json, read_lines
 from rlrecord.interchange.rllib_files.parsing.leaves import LeafReader, read_record, read_steps
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.ray_tables import PARQUET_MAGIC, TableRows, read_table
-from rlrecord.interchange.rllib_files.parsing.records import SourceRecord
 from rlrecord.interchange.rllib_files.parsing.short_lines import read_together
+from rlrecord.interchange.rllib_files.records import SourceRecord
 
 #: Short lines are read so many bytes at a time.
 RUN_BYTES = 2**17

@@ -17,12 +17,11 @@ from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, chained, to_array
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
-from rlrecord.interchange.rllib_files.parsing import limits
+from rlrecord.interchange.rllib_files.limits import MAX_ENV_STEPS, MAX_NESTING, BadRecord, Budget, check_infos
 from rlrecord.interchange.rllib_files.parsing.json_lines import has_long_ints
 from rlrecord.interchange.rllib_files.parsing.leaves import COUNTED_COLUMNS, MAIN_COLUMNS, NUMERIC, first_present
-from rlrecord.interchange.rllib_files.parsing.limits import BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.parsing.records import PolicyRows, SourcePath, SourceRecord
+from rlrecord.interchange.rllib_files.records import PolicyRows, SourcePath, SourceRecord
 
 _MULTI_AGENT = operator.itemgetter("type", "count", "policy_batches")
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
@@ -53,7 +52,7 @@ def _by_policy(records: list[dict[str, Any]]) -> tuple[dict[Id, list[Any]], int]
     """The batches of each policy in `MultiAgentBatch` lines, and the sum of the lines' env steps."""
     kinds, counts, policies = zip(*map(_MULTI_AGENT, records), strict=True)
     _require(kinds.count(kinds[0]) == len(kinds) and _types(policies) == {dict})
-    _require(_types(counts) == {int} and min(counts) >= 0 and max(counts) < limits.MAX_ENV_STEPS)
+    _require(_types(counts) == {int} and min(counts) >= 0 and max(counts) < MAX_ENV_STEPS)
     batches: dict[Id, list[Any]] = {}
     for policy_batches in policies:
         for policy_id, batch in policy_batches.items():
@@ -94,7 +93,7 @@ class _Joiner:
             _require(list(map(len, arrays)) == self._lengths)
             self._leaves[path] = np.concatenate(arrays)
         else:
-            _require(path[0] not in INFO_COLUMNS and len(path) < limits.MAX_NESTING)
+            _require(path[0] not in INFO_COLUMNS and len(path) < MAX_NESTING)
             for key, inner in _by_key(values).items():
                 self._add((*path, key), inner)
 
@@ -103,7 +102,7 @@ class _Joiner:
         rows = chained(values)
         if path[0] in INFO_COLUMNS:
             _require(_types(rows) == {dict})
-            limits.check_infos(rows)
+            check_infos(rows)
             return rows
         if is_packed(rows[0]):
             arrays = self._unpacked(rows)
