@@ -60,7 +60,7 @@ def _seq_lens(part: EncodedPart) -> Array:
 
 def _context_and_extras(footer: Footer, entries: list[PartEntry], parts: Sequence[EncodedPart]) -> dict[str, pa.Array]:
     rows = np.array([part.rows for part in parts])
-    total = int(rows.sum())
+    starts, total = np.cumsum(rows) - rows, int(rows.sum())
 
     def ints(per_part: list[Any]) -> pa.Array:
         missing = np.repeat([value is None for value in per_part], rows) if None in per_part else None
@@ -70,10 +70,10 @@ def _context_and_extras(footer: Footer, entries: list[PartEntry], parts: Sequenc
     phase_codes = np.array([phases.setdefault(entry.phase, len(phases)) for entry in entries], np.int32)
     extras = [part.extras for part in parts if part.extras is not None]
     extras_codes = np.full(total, -1, np.int32)
-    extras_codes[(np.cumsum(rows) - rows)[[part.extras is not None for part in parts]]] = np.arange(len(extras))
+    extras_codes[starts[[part.extras is not None for part in parts]]] = np.arange(len(extras))
     return {
         "policy_id": coded_strings(np.zeros(total, np.int32), [str(footer.policy_id)]),
-        "agent_id": _agent_column(parts, total),
+        "agent_id": _agent_column(parts, starts, total),
         "phase": coded_strings(np.repeat(phase_codes, rows), list(phases)),
         "iteration": ints([entry.iteration for entry in entries]),
         "writer_id": coded_strings(np.zeros(total, np.int32), [footer.writer_id]),
@@ -83,15 +83,11 @@ def _context_and_extras(footer: Footer, entries: list[PartEntry], parts: Sequenc
     }
 
 
-def _agent_column(parts: Sequence[EncodedPart], total_rows: int) -> pa.Array:
+def _agent_column(parts: Sequence[EncodedPart], starts: Array, total_rows: int) -> pa.Array:
     code_of: dict[str, int] = {}
     codes = np.empty(total_rows, np.int32)
-    start = 0
-    for part in parts:
+    for part, start in zip(parts, starts.tolist(), strict=True):
         agents = [-1 if agent is None else code_of.setdefault(str(agent), len(code_of)) for agent in part.agents]
-        per_row = part.buffers[-1]
-        codes[start : start + part.rows] = (
-            np.take(agents, np.frombuffer(per_row[0], np.int32)) if per_row else agents[0]
-        )
-        start += part.rows
+        rows, per_row = slice(start, start + part.rows), part.buffers[-1]
+        codes[rows] = np.take(agents, np.frombuffer(per_row[0], np.int32)) if per_row else agents[0]
     return coded_strings(codes, list(code_of))

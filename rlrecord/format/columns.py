@@ -1,7 +1,7 @@
 """A file's columns: which ones a layout needs, and how leaves of different forms share one."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -10,14 +10,12 @@ import pyarrow as pa
 from rlrecord.common.arrays import Array
 from rlrecord.format.codecs import CODECS, codec_for
 from rlrecord.format.codecs.base import Codec, FitsFloat
-from rlrecord.format.dtypes import parse_dtype
+from rlrecord.format.dtypes import MAX_EXACT_INT, parse_dtype
 from rlrecord.format.layout import CONTEXT_COLUMNS, EXTRAS_COLUMN, NOTES_PREFIX, KeyPath, Layout, Leaf
 
 #: The other context columns are text. `written_at` is not a timestamp, on which RLlib's own Parquet input fails.
 CONTEXT_NUMBERS = ("iteration", "batch_id", "written_at")
 CONTEXT_FIELDS = [pa.field(name, pa.int64() if name in CONTEXT_NUMBERS else pa.string()) for name in CONTEXT_COLUMNS]
-#: A float64 holds every int up to this size exactly.
-MAX_EXACT_INT = 2**53
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ class Column:
 def arrow_schema(columns: Iterable[Column]) -> pa.Schema:
     """The schema of a file with these columns: they come first, then context, then side columns."""
     columns = list(columns)
-    notes = [NOTES_PREFIX + column.name for column in columns if column.codec.has_notes]
+    notes = [NOTES_PREFIX + column.name for column in columns if column.codec.is_json]
     written = [pa.field(column.name, column.arrow_type) for column in columns]
     return pa.schema([*written, *CONTEXT_FIELDS, *(pa.field(name, pa.string()) for name in (*notes, EXTRAS_COLUMN))])
 
@@ -99,12 +97,10 @@ def columns_of(layout: Layout) -> dict[str, Column]:
     return columns
 
 
-def merge_columns(
-    old: Mapping[str, Column], new: Mapping[str, Column], fits_float: FitsFloat
-) -> dict[str, Column] | None:
+def merge_columns(old: dict[str, Column], new: dict[str, Column], fits_float: FitsFloat) -> dict[str, Column] | None:
     """Columns that hold the parts of both, or None if some column cannot."""
     merged = {}
-    for name, column in {**old, **new}.items():
+    for name, column in (old | new).items():
         shared = merge_column(old[name], column, fits_float) if name in old and name in new else column.nullable()
         if shared is None:
             return None

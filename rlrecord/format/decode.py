@@ -14,7 +14,7 @@ from rlrecord.format.codecs.base import valid_rows, validity_buffer
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import parse_dtype
 from rlrecord.format.footer import Footer
-from rlrecord.format.layout import NOTES_PREFIX
+from rlrecord.format.layout import NOTES_PREFIX, dotted
 
 Arrays = Mapping[str, pa.Array]
 
@@ -61,11 +61,9 @@ def nest(flat: Mapping[str, Any], columns: Mapping[str, Column]) -> dict[str, An
     """Leaves by column name, such as `obs.camera`, put back into their dicts and tuples."""
     leaves = []
     for name, value in flat.items():
-        column = columns.get(name)
-        if column is not None and column.nesting and not name.startswith("user."):
-            leaves.append((column.path, ("dict", *column.nesting), value))
-        else:
-            leaves.append(((name,), ("dict",), value))
+        column = None if name.startswith("user.") else columns.get(name)
+        path, nesting = (column.path, column.nesting) if column and column.nesting else ((name,), ())
+        leaves.append((path, ("dict", *nesting), value))
     nested: dict[str, Any] = _nest(leaves, ())
     return nested
 
@@ -84,7 +82,7 @@ def _nest(leaves: Iterable[tuple[Sequence[Any], Sequence[str], Any]], above: tup
         elif len(below) == 1:
             _, _, nested[key] = below[0]
         else:
-            name = ".".join(map(str, (*above, key)))
+            name = dotted((*above, key))
             raise QueryError(f"{name} is nested in some rows and not in others. Choose one policy, or use batches().")
     if container == "tuple" and list(nested) == list(range(len(nested))):
         return tuple(nested.values())

@@ -11,6 +11,8 @@ DType = np.dtype[Any]
 
 #: How the names of bfloat16 and the 8-bit floats begin, in `ml_dtypes` and in torch.
 SMALL_FLOATS = ("bfloat", "float8")
+#: A float64 holds every int up to this size exactly.
+MAX_EXACT_INT = 2**53
 #: For the floats whose NaNs have a payload, which a cast has to keep.
 _MANTISSA_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7, "float8_e5m2": 2}
 

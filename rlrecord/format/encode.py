@@ -18,7 +18,7 @@ from rlrecord.format.codecs import codec_for
 from rlrecord.format.codecs.base import Buffer as Buffer
 from rlrecord.format.codecs.base import Codec
 from rlrecord.format.dtypes import raw_bytes
-from rlrecord.format.layout import NOTHING, Layout, Leaf, layout_of
+from rlrecord.format.layout import NOTHING, Layout, layout_of
 from rlrecord.format.leaves import Leaves, is_text, outline, take_apart
 from rlrecord.format.objects import values
 
@@ -63,13 +63,18 @@ def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.OnUnst
     leaves = take_apart(part)
     reserved = outline(part.reserved) if part.reserved else NOTHING
     layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
-    buffers: list[Sequence[Buffer]] = [
-        (np.ascontiguousarray(rows),) if codec is None else _encode_leaf(codec, leaf, rows, layout, leaves, report)
-        for codec, leaf, rows in zip(_leaf_codecs(layout), layout.leaves, leaves.values, strict=True)
-    ]
+    buffers: list[Sequence[Buffer]] = []
+    for codec, leaf, rows in zip(_leaf_codecs(layout), layout.leaves, leaves.values, strict=True):
+        if codec is None:
+            buffers.append((np.ascontiguousarray(rows),))
+        else:
+            followed = leaves.values[layout.index[leaf.follows]] if leaf.follows else None
+            buffers.append(codec.encode(leaf, rows, followed, report) if leaf.form.per != "part" and len(rows) else ())
     agents, agent_buffers = _encode_agents(part, leaves)
     buffers.append(agent_buffers)
-    return EncodedPart(layout, leaves.rows, agents, buffers, _encode_extras(part, batch_extras, layout, leaves, report))
+    extras = _extras(part, batch_extras, layout, leaves)
+    text = values.to_text(values.split(extras, "extras", report)).decode() if extras else None
+    return EncodedPart(layout, leaves.rows, agents, buffers, text)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,14 +83,6 @@ def _leaf_codecs(layout: Layout) -> list[Codec | None]:
     codecs = [codec_for(leaf.form) for leaf in layout.leaves]
     is_plain = [leaf.form.is_array and leaf.form.per != "part" and not leaf.follows for leaf in layout.leaves]
     return [None if plain and codec.journals_raw else codec for codec, plain in zip(codecs, is_plain, strict=True)]
-
-
-def _encode_leaf(
-    codec: Codec, leaf: Leaf, rows: Any, layout: Layout, leaves: Leaves, report: values.OnUnstorable
-) -> Sequence[Buffer]:
-    if leaf.form.per == "part" or not len(rows):
-        return ()
-    return codec.encode(leaf, rows, leaves.values[layout.index[leaf.follows]] if leaf.follows else None, report)
 
 
 def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequence[Buffer]]:
@@ -136,10 +133,8 @@ def _checked_id(value: Any, name: str) -> Id:
     raise BatchError(f"{name} is {value!r}; expected a string or a 64-bit int.")
 
 
-def _encode_extras(
-    part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves, report: values.OnUnstorable
-) -> str | None:
-    """The JSON of what the part needs besides its rows to come back exactly, or None if it needs nothing."""
+def _extras(part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves) -> dict[str, Any]:
+    """What the part needs besides its rows to come back exactly, which is often nothing."""
     extras = {
         "batch": batch_extras,
         "part": part.extras,
@@ -147,5 +142,4 @@ def _encode_extras(
         "padding_values": {str(index): value for index, value in leaves.padding_values.items()},
         "leaves": {str(index): leaves.values[index] for index in layout.per_part},
     }
-    extras = {key: value for key, value in extras.items() if value}
-    return values.dumps(extras, "extras", report).decode() if extras else None
+    return {key: value for key, value in extras.items() if value}

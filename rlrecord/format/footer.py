@@ -1,6 +1,6 @@
 """The JSON under a file's `rlrecord` footer key."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,10 +11,36 @@ from rlrecord.errors import VersionError, damaged
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.layout import Layout, parse_layout
-from rlrecord.format.origin import ORIGINS, Origin
 
 FORMAT_VERSION = 1
 FOOTER_KEY = b"rlrecord"
+
+
+class Origin(NamedTuple):
+    """What follows from where a file's rows came from, which its footer names under `run.source`.
+
+    Readers ask for these properties and never for the name, so a new source needs only its line in `ORIGINS`.
+    The defaults hold for a `Writer`, and for a source that this version does not know.
+
+    Attributes:
+        episodes_stay_with_writer: No writer continues another's episode, so an id that two of them use is two episodes.
+        batches_are_draws: Each batch is drawn afresh, as from a replay buffer. It does not continue the one before,
+            and steps recur or are missing by design.
+        null_t_began_earlier: A null `t` marks an episode whose start the recording lacks.
+        units_may_be_unknown: If a file does not say whether its actions are normalised, they may be.
+    """
+
+    episodes_stay_with_writer: bool = False
+    batches_are_draws: bool = False
+    null_t_began_earlier: bool = False
+    units_may_be_unknown: bool = False
+
+
+ORIGINS = {
+    "env_runner": Origin(episodes_stay_with_writer=True),
+    "learner": Origin(batches_are_draws=True),
+    "converted": Origin(null_t_began_earlier=True, units_may_be_unknown=True),
+}
 
 
 class PartEntry(NamedTuple):
@@ -82,30 +108,20 @@ class Footer:
         return [frozenset(part.iteration for part in group if part.rows) for group in self.row_groups]
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "version": FORMAT_VERSION,
-            "writer_id": self.writer_id,
-            "segment": self.segment,
-            "policy_id": self.policy_id,
-            "run": self.run,
-            "policy": self.policy,
-            "columns": list(map(asdict, self.columns.values())),
-            "layouts": [orjson.Fragment(layout.text) for layout in self.layouts],
-            "row_groups": [list(map(tuple, group)) for group in self.row_groups],
-        }
+        document = {field.name: getattr(self, field.name) for field in fields(self)}
+        document["columns"] = list(map(asdict, self.columns.values()))
+        document["layouts"] = [orjson.Fragment(layout.text) for layout in self.layouts]
+        document["row_groups"] = [list(map(tuple, group)) for group in self.row_groups]
+        return {"version": FORMAT_VERSION, **document}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Footer":
-        return cls(
-            document["writer_id"],
-            document["segment"],
-            document["policy_id"],
-            dict(document["run"]),
-            dict(document["policy"]),
-            {column["name"]: Column.from_json(column) for column in document["columns"]},
-            [parse_layout(orjson.dumps(layout)) for layout in document["layouts"]],
-            [list(map(PartEntry._make, group)) for group in document["row_groups"]],
-        )
+        writer_id, segment, policy_id = document["writer_id"], document["segment"], document["policy_id"]
+        run, policy = dict(document["run"]), dict(document["policy"])
+        columns = {column["name"]: Column.from_json(column) for column in document["columns"]}
+        layouts = [parse_layout(orjson.dumps(layout)) for layout in document["layouts"]]
+        row_groups = [list(map(PartEntry._make, group)) for group in document["row_groups"]]
+        return cls(writer_id, segment, policy_id, run, policy, columns, layouts, row_groups)
 
 
 def check_version(document: Any, file: str) -> None:

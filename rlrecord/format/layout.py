@@ -96,16 +96,9 @@ class Layout:
         #: The wide leaves of single bytes, which compress well.
         self.images = [i for i, dtype in dtypes.items() if forms[i].is_wide and dtype.itemsize == 1]
         #: Whether every array has a dtype that Python's buffer protocol knows.
-        self.has_plain_dtypes = all(
-            dtype.char in "?bBhHiIlLqQefd" and not is_small_float(dtype) for dtype in dtypes.values()
-        )
-        document = {
-            "policy_id": policy_id,
-            "tree": tree,
-            "leaves": list(map(_leaf_to_json, self.leaves)),
-            "reserved": {"tree": reserved[0], "leaves": list(map(_leaf_to_json, self.reserved))},
-        }
-        self.text = orjson.dumps(document)
+        self.has_plain_dtypes = all(d.char in "?bBhHiIlLqQefd" and not is_small_float(d) for d in dtypes.values())
+        document = {"policy_id": policy_id, **_outline_to_json(tree, self.leaves)}
+        self.text = orjson.dumps(document | {"reserved": _outline_to_json(reserved[0], self.reserved)})
         #: The keys, if nothing is nested.
         self._flat_keys = [key for key, _ in tree[1]] if all(type(node) is int for _, node in tree[1]) else None
 
@@ -116,19 +109,20 @@ class Layout:
         """A part's columns from the value of each leaf."""
         if self._flat_keys is not None:
             return dict(zip(self._flat_keys, leaves, strict=True))
-        columns: dict[str, Any] = _nest(self.tree, leaves)
-        return columns
+        return {key: _nest(node, leaves) for key, node in self.tree[1]}
 
 
-@functools.lru_cache(maxsize=1024)
-def layout_of(policy_id: Id, tree: Tree, forms: tuple[Form, ...], reserved: Outline) -> Layout:
-    return Layout(policy_id, tree, forms, reserved)
+layout_of = functools.lru_cache(maxsize=1024)(Layout)
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_layout(text: bytes) -> Layout:
     document = orjson.loads(text)
     return layout_of(document["policy_id"], *_outline_from_json(document), _outline_from_json(document["reserved"]))
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
 
 
 def is_side_column(name: str) -> bool:
@@ -138,24 +132,24 @@ def is_side_column(name: str) -> bool:
 
 def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
     """The leaves of a tree, each with a column name that is free."""
-    leaves: list[Leaf] = []
-    names: dict[KeyPath, str] = {}
     places = list(_walk(tree, (), ()))
+    form_at = {path: form for (path, _), form in zip(places, forms, strict=True)}
+    name_at: dict[KeyPath, str] = {}
     taken: set[str] = set()
     for path, _ in places:
-        name = ".".join(map(str, path))
+        name = dotted(path)
         # DuckDB ignores the case of column names.
         if name.lower() in _TAKEN_NAMES or name.startswith(NOTES_PREFIX) or not name:
             name = f"user.{name}"
         while name in taken:
             name += "~"
         taken.add(name)
-        names[path] = name
-    form_at = {path: form for (path, _), form in zip(places, forms, strict=True)}
+        name_at[path] = name
+    leaves = []
     for path, nesting in places:
         form, obs_path = form_at[path], ("obs", *path[1:])
         follows = path[0] == "new_obs" and form.is_wide and form.per == "step" and form_at.get(obs_path) == form
-        leaves.append(Leaf(names[path], path, nesting[1:], form, names[obs_path] if follows else None))
+        leaves.append(Leaf(name_at[path], path, nesting[1:], form, name_at[obs_path] if follows else None))
     return tuple(leaves)
 
 
@@ -182,10 +176,11 @@ def _frozen(node: Any) -> Any:
     return tuple(map(_frozen, node)) if type(node) is list else node
 
 
-def _leaf_to_json(leaf: Leaf) -> dict[str, Any]:
-    defaults = Form._field_defaults
-    form = {key: value for key, value in leaf.form._asdict().items() if key not in defaults or defaults[key] != value}
-    return {"name": leaf.name, **form}
+def _outline_to_json(tree: Tree, leaves: Sequence[Leaf]) -> dict[str, Any]:
+    """The tree, and each leaf's name and form. A field that has its default is left out."""
+    defaults = Form._field_defaults.items()
+    forms = ([("name", leaf.name), *leaf.form._asdict().items()] for leaf in leaves)
+    return {"tree": tree, "leaves": [dict(item for item in form if item not in defaults) for form in forms]}
 
 
 def _outline_from_json(document: dict[str, Any]) -> Outline:

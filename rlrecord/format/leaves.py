@@ -12,8 +12,8 @@ from rlrecord.common.arrays import Array
 from rlrecord.errors import BatchError
 from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Padding, Part
-from rlrecord.format.dtypes import DType, dtype_name, is_number, raw_bytes
-from rlrecord.format.layout import Form, KeyPath, Outline, Tree
+from rlrecord.format.dtypes import MAX_EXACT_INT, DType, dtype_name, is_number, raw_bytes
+from rlrecord.format.layout import Form, KeyPath, Outline, Tree, dotted
 from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
@@ -55,28 +55,25 @@ def take_apart(part: Part) -> Leaves:
 @functools.lru_cache(maxsize=1024)
 def _flat_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, ...]], ...]) -> Outline | None:
     """The outline of a flat batch of arrays, unless their values have a say in it."""
-    kinds = {
-        dtype.kind for key, (dtype, _) in zip(keys, arrays, strict=True) if key not in INFO_COLUMNS or dtype.kind != "O"
-    }
-    if "seq_lens" in keys or kinds & set("OUT"):
-        return None
-    stand_ins = {
-        key: np.broadcast_to(np.zeros((), dtype), shape) for key, (dtype, shape) in zip(keys, arrays, strict=True)
-    }
+    stand_ins = {}
+    for key, (dtype, shape) in zip(keys, arrays, strict=True):
+        if key == "seq_lens" or dtype.kind in "UT" or (dtype.kind == "O" and key not in INFO_COLUMNS):
+            return None
+        stand_ins[key] = np.broadcast_to(np.zeros((), dtype), shape)
     leaves = _take_apart(stand_ins, None)
     return leaves.tree, tuple(leaves.forms)
 
 
 def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:
     tree, paths, values = _flatten(columns)
+    if padding is not None or ("seq_lens",) in paths:
+        return _take_apart_sequences(tree, paths, values, padding)
     lengths = list(map(len, values))
-    if padding is None and ("seq_lens",) not in paths:
-        rows = lengths[0] if lengths else 0
-        if lengths.count(rows) != len(lengths):
-            other = next(index for index, length in enumerate(lengths) if length != rows)
-            raise _length_error(f"{_dotted(paths[0])} has {rows} rows", paths[other], lengths[other])
-        return Leaves(tree, list(map(_form_of, values, paths)), values, rows, {})
-    return _take_apart_sequences(tree, paths, values, padding)
+    rows = lengths[0] if lengths else 0
+    if lengths.count(rows) != len(lengths):
+        other = next(index for index, length in enumerate(lengths) if length != rows)
+        raise _length_error(f"{dotted(paths[0])} has {rows} rows", paths[other], lengths[other])
+    return Leaves(tree, list(map(_form_of, values, paths)), values, rows, {})
 
 
 def outline(examples: Mapping[str, Any]) -> Outline:
@@ -90,13 +87,9 @@ def _form_of(value: Any, path: KeyPath) -> Form:
     if type(value) is not list and value.dtype.kind != "O":
         form = _array_form(value.dtype, value.shape[1:])
         if form is None:
-            raise BatchError(
-                f"{_dotted(path)} has the dtype {value.dtype}, which cannot be stored. "
-                "Pass its fields as a dict of plain arrays."
-            )
-        if form.kind != "text" or is_text(value.tolist()):
-            return form
-        return form._replace(kind="array")
+            remedy = "Pass its fields as a dict of plain arrays."
+            raise BatchError(f"{dotted(path)} has the dtype {value.dtype}, which cannot be stored. {remedy}")
+        return form if form.kind != "text" or is_text(value.tolist()) else form._replace(kind="array")
     is_list = type(value) is list
     if path[0] not in INFO_COLUMNS and (is_list or value.ndim == 1):
         types = set(map(type, value))
@@ -117,7 +110,7 @@ def _flatten(columns: Mapping[str, Any]) -> tuple[Tree, list[KeyPath], list[Any]
 def _add_leaves(node: Any, path: KeyPath, paths: list[KeyPath], values: list[Any]) -> tuple[Any, ...]:
     """Append the leaves under a dict or tuple to `paths` and `values`, and return its children in the tree."""
     if len(path) > MAX_DEPTH:
-        raise BatchError(f"{_dotted(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        raise BatchError(f"{dotted(path[:1])} is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     children: list[Any] = []
     for key, value in enumerate(node) if isinstance(node, tuple) else node.items():
         if type(key) is not str or not key.isascii():
@@ -125,9 +118,8 @@ def _add_leaves(node: Any, path: KeyPath, paths: list[KeyPath], values: list[Any
         child_path = (*path, key)
         if type(value) is not np.ndarray or not value.ndim or value.dtype.kind == "T":
             if isinstance(value, Mapping | tuple):
-                container = (
-                    "tuple" if isinstance(value, tuple) else "ordered_dict" if type(value) is OrderedDict else "dict"
-                )
+                mapping = "ordered_dict" if type(value) is OrderedDict else "dict"
+                container = "tuple" if isinstance(value, tuple) else mapping
                 children.append((key, (container, _add_leaves(value, child_path, paths, values))))
                 continue
             value = _as_rows(value, child_path)
@@ -142,7 +134,7 @@ def _checked_key(key: Any, path: KeyPath) -> str | int:
         return str.__str__(key)
     if path and isinstance(key, int | np.integer) and abs(int(key)) < 2**63:
         return int(key)
-    where = f"a key of {_dotted(path)}: those are strings or ints" if path else "a column name: those are strings"
+    where = f"a key of {dotted(path)}: those are strings or ints" if path else "a column name: those are strings"
     raise BatchError(f"{key!r} cannot be {where}. Rename it.")
 
 
@@ -151,14 +143,14 @@ def _as_rows(value: Any, path: KeyPath) -> Any:
     if isinstance(value, list | deque):
         return _from_list(list(value), path)
     if np.ma.is_masked(value):
-        raise BatchError(f"{_dotted(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
+        raise BatchError(f"{dotted(path)} is a masked array. Fill it, and pass the mask as a column of its own.")
     if isinstance(value, np.ndarray | range):
         value = np.asarray(value)
     elif is_foreign_array(value):
         value = _from_foreign(value, path)
     if not isinstance(value, np.ndarray) or not value.ndim:
         raise BatchError(
-            f"{_dotted(path)} is a single {type(value).__name__}, but a column has a value for each row. "
+            f"{dotted(path)} is a single {type(value).__name__}, but a column has a value for each row. "
             "Pass an array or a list, also for a batch of one step."
         )
     return value.astype(object) if value.dtype.kind == "T" else value
@@ -171,23 +163,23 @@ def _from_foreign(value: Any, path: KeyPath) -> Array:
     try:
         return to_numpy(value)
     except CONVERSION_ERRORS as error:
-        raise BatchError(f"{_dotted(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
+        raise BatchError(f"{dotted(path)} cannot be read as an array ({error}). Convert it to NumPy first.") from error
 
 
 def _from_list(rows: list[Any], path: KeyPath) -> Any:
     """Numbers become an array, as in a `SampleBatch`, if that changes no value."""
     if path[0] in INFO_COLUMNS:
-        return list(rows)
+        return rows
     if rows and is_foreign_array(rows[0]):
         rows = [_from_foreign(row, path) if is_foreign_array(row) else row for row in rows]
     try:
         array = np.array(rows)
     except (ValueError, TypeError, RuntimeError):
-        return list(rows)
-    may_have_rounded_ints = array.dtype == np.float64 and bool((np.abs(array) >= 2**53).any())
+        return rows
+    may_have_rounded_ints = array.dtype == np.float64 and bool((np.abs(array) >= MAX_EXACT_INT).any())
     if may_have_rounded_ints and any(isinstance(x, int | np.integer) for x in np.array(rows, dtype=object).flat):
-        return list(rows)
-    return array if is_number(array.dtype) else list(rows)
+        return rows
+    return array if is_number(array.dtype) else rows
 
 
 @functools.lru_cache(maxsize=1024)
@@ -222,18 +214,15 @@ def _take_apart_sequences(tree: Tree, paths: list[KeyPath], values: list[Any], p
     sequences = len(seq_lens)
     # A sequence without steps has no first row to hold its values.
     per_sequence = "sequence" if sequences and seq_lens.all() else "part"
-    is_state = [
-        path == ("seq_lens",) or (is_sequence_state(path[0]) and len(value) == sequences)
-        for path, value in zip(paths, values, strict=True)
-    ]
+    is_state = [is_sequence_state(path[0]) and len(rows) == sequences for path, rows in zip(paths, values, strict=True)]
     rows, expected = int(seq_lens.sum()), f"seq_lens adds up to {seq_lens.sum()} rows"
     if not sequences and not all(is_state):
         first = is_state.index(False)
         rows = len(values[first])
-        expected = f"{_dotted(paths[first])} has {rows} rows"
+        expected = f"{dotted(paths[first])} has {rows} rows"
     is_step = None
     if padding is not None:
-        is_step = (np.arange(padding.length) < seq_lens[:, None]).reshape(-1)
+        is_step = real_rows(seq_lens, padding)
         expected += f" in {sequences} sequences padded to {padding.length}"
     forms, padding_values = [], {}
     for index, (path, value) in enumerate(zip(paths, values, strict=True)):
@@ -281,6 +270,12 @@ def _padded_rows(value: Any, sequences: int, padding: Padding | None) -> Any:
     return None
 
 
+def real_rows(seq_lens: Array, padding: Padding) -> Array:
+    """Which rows of a padded leaf are steps, with its sequences end to end."""
+    real: Array = np.arange(padding.length) < seq_lens[:, None]
+    return real.reshape(-1)
+
+
 def _select(rows: Any, mask: Array) -> Any:
     return [rows[index] for index in np.flatnonzero(mask)] if type(rows) is list else rows[mask]
 
@@ -294,10 +289,6 @@ def _is_blank(rows: Any) -> bool:
 
 def _length_error(expected: str, path: KeyPath, length: int) -> BatchError:
     return BatchError(
-        f"{expected} but {_dotted(path)} has {length}. Every column needs one value for each step; "
+        f"{expected} but {dotted(path)} has {length}. Every column needs one value for each step; "
         "nothing of this batch was written."
     )
-
-
-def _dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Padding, Part
@@ -13,6 +14,7 @@ from rlrecord.format.codecs.base import LeafDecoder, as_written
 from rlrecord.format.decode import Arrays
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, Form, Layout
+from rlrecord.format.leaves import real_rows
 from rlrecord.format.objects import values
 
 
@@ -52,7 +54,7 @@ def decode_parts(footer: Footer, group: int, arrays: Arrays, wanted: Sequence[bo
         text = next(stored_extras) if entry.rows else entry.extras
         if not is_wanted:
             continue
-        extras = values.loads(text) if text else {}
+        extras = values.join(*orjson.loads(text)) if text else {}
         layout, rows = footer.layouts[entry.layout], slice(start, start + entry.rows)
         padding = Padding(*extras["padding"]) if "padding" in extras else None
         if entry.rows:
@@ -70,20 +72,16 @@ def take_rows(part: Part, layout: Layout, kept: Array) -> Part:
     """Some steps of a decoded part. What belongs to its sequences or to the whole is left out."""
     steps = padded_steps = np.flatnonzero(kept)
     if part.padding is not None:
-        padded_steps = np.flatnonzero(_real_rows(part.columns["seq_lens"], part.padding))[steps]
-    leaves: list[Any] = []
-    left_out = set()
-    for leaf in layout.leaves:
-        value: Any = None
-        if leaf.form.per == "step" and leaf.path[0] in part.columns:
-            value = functools.reduce(operator.getitem, leaf.path, part.columns)  # type: ignore[arg-type]
+        padded_steps = np.flatnonzero(real_rows(part.columns["seq_lens"], part.padding))[steps]
+    left_out = {leaf.path[0] for leaf in layout.leaves if leaf.form.per != "step" or leaf.path[0] not in part.columns}
+    leaves: list[Any] = [None] * len(layout.leaves)
+    for index, leaf in enumerate(layout.leaves):
+        if leaf.path[0] not in left_out:
+            value: Any = functools.reduce(operator.getitem, leaf.path, part.columns)  # type: ignore[arg-type]
             if leaf.form.padded and part.padding and part.padding.stacked:
                 value = value.reshape(len(value) * part.padding.length, *value.shape[2:])
             rows = padded_steps if leaf.form.padded else steps
-            value = [value[row] for row in rows] if type(value) is list else value[rows]
-        else:
-            left_out.add(leaf.path[0])
-        leaves.append(value)
+            leaves[index] = [value[row] for row in rows] if type(value) is list else value[rows]
     columns = {key: value for key, value in layout.nest(leaves).items() if key not in left_out}
     agents = part.agent_id[steps] if isinstance(part.agent_id, np.ndarray) else part.agent_id
     return Part(columns, part.policy_id, agents)
@@ -94,17 +92,11 @@ def _rebuild(layout: Layout, leaves: list[Any], padding: Padding | None, extras:
     for index, value in extras.get("leaves", {}).items():
         leaves[int(index)] = value
     if padding is not None:
-        real = _real_rows(leaves[layout.index["seq_lens"]], padding)
+        real = real_rows(leaves[layout.index["seq_lens"]], padding)
         for index, leaf in enumerate(layout.leaves):
             if leaf.form.padded and leaves[index] is not None:
                 leaves[index] = _pad(leaves[index], real, padding, extras.get("padding_values", {}).get(str(index)))
     return layout.nest(leaves)
-
-
-def _real_rows(seq_lens: Array, padding: Padding) -> Array:
-    """Which rows of a padded leaf are steps, with its sequences end to end."""
-    real: Array = np.arange(padding.length) < seq_lens[:, None]
-    return real.reshape(-1)
 
 
 def _pad(rows: Any, real: Array, padding: Padding, filling: Any) -> Any:

@@ -8,8 +8,7 @@ import pyarrow as pa
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.frames import Frame
-from rlrecord.dataset.tables.typed import cast_typed
+from rlrecord.dataset.tables.frames import Frame, join_keys
 
 #: The values of some rows under each column's name, with None where a row has none.
 ValueBlock = dict[str, list[Any]]
@@ -27,9 +26,8 @@ def step_blocks(scan: Scan, columns: Iterable[str] | None) -> tuple[list[str], I
     def blocks() -> Iterator[ValueBlock]:
         for _, chunk in each_chunk(scan.chunks, "Reading"):
             flat, expanded = tables.chunk_table(chunk, frame.flat), infos.expand(chunk, frame.prefixes)
-            arrays: dict[str, Any] = dict(zip(flat.column_names, flat.columns, strict=True))
-            arrays |= {name: cast_typed(expanded.get(name), kind, chunk.rows) for name, kind in types.items()}
-            arrays |= frame.read_cells(chunk)
+            arrays = dict(zip(flat.column_names, flat.columns, strict=True))
+            arrays |= join_keys([(chunk.rows, expanded)], types) | frame.read_cells(chunk)
             row_values = 1 + len(names) + sum(getattr(arrays[name][0], "size", 1) for name in frame.cells)
             block_size = max(1, _BLOCK_VALUES // row_values)
             for start in range(0, chunk.rows, block_size):

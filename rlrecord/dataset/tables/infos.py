@@ -1,6 +1,6 @@
 """Infos as typed columns, one for each key: `new_infos.outcome.score`."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import pyarrow as pa
@@ -73,15 +73,12 @@ def with_absent_keys(scan: Scan, prefixes: Iterable[str], types: dict[str, pa.Da
         if prefix not in INFO_COLUMNS and not any(is_under(name, prefix) for name in types):
             expanded = next(filter(None, (expand(chunk, [prefix]) for chunk in whole.chunks)), None)
             if expanded is None:
-                raise _unknown_key(prefix, list(scan_key_types(whole, INFO_COLUMNS)))
+                keys = list(scan_key_types(whole, INFO_COLUMNS))
+                more = f", and {len(keys) - _MOST_KEYS_LISTED} more" if len(keys) > _MOST_KEYS_LISTED else ""
+                listed = f"The keys are: {', '.join(keys[:_MOST_KEYS_LISTED])}{more}" if keys else "They have no keys"
+                raise QueryError(f"The infos have no key {prefix!r}. {listed}.")
             types = types | key_types([expanded])
     return types
-
-
-def _unknown_key(name: str, keys: Sequence[str]) -> QueryError:
-    more = f", and {len(keys) - _MOST_KEYS_LISTED} more" if len(keys) > _MOST_KEYS_LISTED else ""
-    listed = f"The keys are: {', '.join(keys[:_MOST_KEYS_LISTED])}{more}" if keys else "They have no keys"
-    return QueryError(f"The infos have no key {name!r}. {listed}.")
 
 
 def _may_hold(name: str, prefixes: Collection[str]) -> bool:

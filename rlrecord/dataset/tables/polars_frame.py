@@ -11,8 +11,7 @@ from rlrecord.common.arguments import ColumnNames
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.frames import Frame
-from rlrecord.dataset.tables.typed import cast_typed
+from rlrecord.dataset.tables.frames import Frame, join_keys
 from rlrecord.errors import QueryError
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import is_float, is_number, parse_dtype
@@ -20,35 +19,34 @@ from rlrecord.format.dtypes import is_float, is_number, parse_dtype
 
 def to_polars(scan: Scan, columns: ColumnNames) -> Any:
     try:
+        import polars as pl
         from polars.io.plugins import register_io_source
     except ImportError as error:
         raise QueryError("to_polars() needs polars. Install it with: pip install 'rlrecord[polars]'") from error
     source = _PolarsSource(scan, Frame(scan, columns))
-    return register_io_source(source.frames, schema=source.schema)
+    return register_io_source(source.frames, schema=pl.DataFrame(source.empty).schema)
 
 
 class _PolarsSource:
     """A scan as a source for polars, which reads no more than a query's columns, predicate and limit need."""
 
     def __init__(self, scan: Scan, frame: Frame) -> None:
-        import polars as pl
-
         self._scan = scan
         self._cells = tables.common_columns(scan, frame.cells)
         self._keys = frame.key_types()
         self._stored = pa.schema([*frame.flat, *tables.table_schema(self._cells, frame.cells)])
         empty = self._shaped(self._stored.empty_table())
         empty |= {name: pa.array([], kind) for name, kind in self._keys.items()}
-        self.schema = pl.DataFrame(pa.table({name: empty[name] for name in frame.names(self._keys)})).schema
+        self.empty = pa.table({name: empty[name] for name in frame.names(self._keys)})
 
     def frames(self, columns: list[str] | None, predicate: Any, limit: int | None, _: int | None) -> Iterator[Any]:
         """A frame for each chunk. The predicate's columns are read first, and the others only if a row passes."""
         import polars as pl
 
-        names = list(self.schema) if columns is None else columns
+        names = self.empty.column_names if columns is None else columns
         tested = [] if predicate is None else list(dict.fromkeys(predicate.meta.root_names()))
         # Polars cannot count the rows of a frame without columns.
-        read_first = tested or names or list(self.schema)[-1:]
+        read_first = tested or names or self.empty.column_names[-1:]
         read_later = [name for name in names if name not in read_first]
         rows_left = math.inf if limit is None else limit
         for chunk in self._scan.chunks:
@@ -59,23 +57,18 @@ class _PolarsSource:
             # A limit that comes with a predicate counts the rows before it.
             rows = int(min(chunk.rows, rows_left))
             rows_left -= rows
-            frame = self._read(chunk, read_first).head(rows)
+            frame = pl.DataFrame(self._read(chunk, read_first)).head(rows)
             if predicate is not None and frame.filter(predicate).is_empty():
                 continue
             if read_later:
-                frame = frame.hstack(self._read(chunk, read_later).head(rows))
+                frame = frame.hstack(pl.DataFrame(self._read(chunk, read_later)).head(rows))
             yield (frame if predicate is None else frame.filter(predicate)).select(map(pl.selectors.by_name, names))
-        yield pl.DataFrame(schema={name: self.schema[name] for name in names})
+        yield pl.DataFrame(self.empty.select(names))
 
-    def _read(self, chunk: Chunk, names: list[str]) -> Any:
-        import polars as pl
-
-        keys = [name for name in names if name in self._keys]
-        stored = pa.schema([self._stored.field(name) for name in names if name not in self._keys])
-        arrays = self._shaped(tables.chunk_table(chunk, stored))
-        expanded = infos.expand(chunk, keys)
-        arrays |= {name: cast_typed(expanded.get(name), self._keys[name], chunk.rows) for name in keys}
-        return pl.DataFrame(pa.table(arrays))
+    def _read(self, chunk: Chunk, names: list[str]) -> pa.Table:
+        types = {name: self._keys[name] for name in names if name in self._keys}
+        stored = tables.chunk_table(chunk, pa.schema([self._stored.field(name) for name in names if name not in types]))
+        return pa.table(self._shaped(stored) | join_keys([(chunk.rows, infos.expand(chunk, types))], types))
 
     def _shaped(self, table: pa.Table) -> dict[str, pa.Array]:
         return {name: _as_tensors(table[name].combine_chunks(), self._cells.get(name)) for name in table.column_names}

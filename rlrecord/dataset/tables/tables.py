@@ -27,8 +27,7 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
             if name in source.footer.columns:
                 policy_of.setdefault(source.footer.columns[name], str(source.footer.policy_id))
         for column in policy_of:
-            merged = _merge(common.get(name, column), column)
-            if merged is None:
+            if (merged := _merge(common.get(name, column), column)) is None:
                 raise _incompatible(name, policy_of)
             common[name] = merged
         if name in common and not all(name in source.footer.columns for source in scan.sources):
@@ -97,9 +96,8 @@ def _incompatible(name: str, policy_of: dict[Column, str]) -> QueryError:
 
     kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in policy_of.items())
     choose = "Choose one with filter(policy_id=...)" if len(set(policy_of.values())) > 1 else "Read it with batches()"
-    return QueryError(
-        f"The column {name!r} has types that fit no one table: {kinds}. {choose}, or leave the column out."
-    )
+    remedy = f"{choose}, or leave the column out."
+    return QueryError(f"The column {name!r} has types that fit no one table: {kinds}. {remedy}")
 
 
 def _cast(array: pa.Array, field: pa.Field, chunk: Chunk) -> pa.Array:

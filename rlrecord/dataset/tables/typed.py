@@ -4,6 +4,7 @@ Bools, ints and floats widen into each other, unless an int is too large for a f
 become lists. Values that share no such type become text: strings as they are, the rest as JSON.
 """
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Sequence
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.plain import plain
-from rlrecord.format.columns import MAX_EXACT_INT
+from rlrecord.format.dtypes import MAX_EXACT_INT
 
 _BOOLS = (bool, np.bool_)
 _INTS = (int, np.integer, np.bool_)
@@ -90,10 +91,8 @@ def _numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
     if all(issubclass(kind, _INTS) for kind in kinds):
         ints = values if kinds == {int} else [None if value is None else int(value) for value in values]
         for kind in (pa.int64(), pa.uint64()):
-            try:
+            with contextlib.suppress(OverflowError, pa.ArrowInvalid):
                 return pa.array(ints, kind)
-            except (OverflowError, pa.ArrowInvalid):
-                continue
         return None
     has_ints = any(issubclass(kind, _INTS) for kind in kinds)
     if has_ints and any(isinstance(value, _INTS) and abs(int(value)) > MAX_EXACT_INT for value in values):

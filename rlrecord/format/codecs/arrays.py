@@ -52,8 +52,9 @@ class _NumberCodec(Codec):
         return replace(merged, encoding=ListCodec.name, shape=(-1, *a.shape[1:]) if only_lengths_differ else (-1,))
 
     def arrow_type(self, column: "Column") -> pa.DataType:
-        """The type of one number."""
-        return pa.from_numpy_dtype(np.dtype(column.stored))
+        number = pa.from_numpy_dtype(np.dtype(column.stored))
+        list_size = math.prod(column.shape) if self.is_fixed_tensor else -1
+        return number if self.is_scalar else pa.list_(pa.field("element", number), list_size)
 
     def parquet_encodings(self, column: "Column") -> dict[str, str]:
         path = column.name if self.is_scalar else f"{column.name}.list.element"
@@ -84,9 +85,6 @@ class FixedListCodec(_NumberCodec):
     def takes(self, form: Form) -> bool:
         return form.is_array and form.per == "step" and form.row_bytes > 0
 
-    def arrow_type(self, column: "Column") -> pa.DataType:
-        return pa.list_(pa.field("element", super().arrow_type(column)), math.prod(column.shape))
-
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         return [pa.FixedSizeListArray.from_arrays(pa.array(_joined(column, leaves)), type=column.arrow_type)]
 
@@ -102,9 +100,6 @@ class ListCodec(_NumberCodec):
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
         """Encodes a ragged leaf. Arrays are raw."""
         return np.array([row.size for row in rows], np.int64), np.concatenate([row.reshape(-1) for row in rows])
-
-    def arrow_type(self, column: "Column") -> pa.DataType:
-        return pa.list_(pa.field("element", super().arrow_type(column)))
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         sizes = [
@@ -154,9 +149,8 @@ class BytesCodec(Codec):
         values = [pa.py_buffer(buffers[-1]) for _, _, buffers in leaves]
         kind, width = column.arrow_type, column.row_bytes
         if present is None:
-            return [
-                pa.chunked_array([pa.Array.from_buffers(kind, len(data) // width, [None, data]) for data in values])
-            ]
+            arrays = [pa.Array.from_buffers(kind, len(data) // width, [None, data]) for data in values]
+            return [pa.chunked_array(arrays)]
         # The memory of null rows is never read, so it is left untouched.
         data = pa.allocate_buffer(len(present) * width)
         rows = np.frombuffer(data, np.uint8).reshape(-1, width)
@@ -190,10 +184,8 @@ def unrepeated_rows(new_obs: Array, obs: Array) -> Array:
     run_rows = max(16, 2**19 // width)
     for start in range(0, rows - 1, run_rows):
         stop = min(start + run_rows, rows - 1)
-        if new_buffer[start * width : stop * width].equals(obs_buffer[(start + 1) * width : (stop + 1) * width]):
-            kept[start:stop] = False
-        else:
-            kept[start:stop] = (new_obs[start:stop] != obs[start + 1 : stop + 1]).any(axis=1)
+        repeats = new_buffer[start * width : stop * width].equals(obs_buffer[(start + 1) * width : (stop + 1) * width])
+        kept[start:stop] = False if repeats else (new_obs[start:stop] != obs[start + 1 : stop + 1]).any(axis=1)
     return kept
 
 

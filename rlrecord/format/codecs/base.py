@@ -39,9 +39,8 @@ class Codec(Protocol):
         is_scalar: Whether a row is one number.
         is_fixed_tensor: Whether each row, null or not, is decoded to `Column.row_bytes`, which a reader must limit.
         is_text: Whether a row is one string.
-        is_json: Whether a row is stored as JSON text.
         holds_objects: Whether rows are decoded to Python objects. Only then may a file claim the dtype `object`.
-        has_notes: Whether a column has the side column `_types.<name>`, of strings.
+        is_json: Whether a row is stored as JSON text, with its note in the side column `_types.<name>`.
         stores_numbers: Whether Parquet holds the values as numbers of the dtype `Column.stored`.
     """
 
@@ -51,9 +50,8 @@ class Codec(Protocol):
     is_scalar: bool = False
     is_fixed_tensor: bool = False
     is_text: bool = False
-    is_json: bool = False
     holds_objects: bool = False
-    has_notes: bool = False
+    is_json: bool = False
     stores_numbers: bool = False
 
     def takes(self, form: Form) -> bool:

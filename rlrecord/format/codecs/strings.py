@@ -1,17 +1,15 @@
 """The encodings that Parquet holds as strings: `text`, and `json` for infos and other objects.
 
-In the journal, text is an Arrow string array's three buffers. Objects are the four of `EncodedObjects`, or none if
+In the journal, text is an Arrow string array's three buffers. Objects are the four of `encode_objects`, or none if
 all rows are `{}`.
 """
 
-import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,7 +18,7 @@ from rlrecord.errors import BatchError
 from rlrecord.format.codecs import base
 from rlrecord.format.codecs.base import Buffer, Codec, LeafBuffers, LeafDecoder
 from rlrecord.format.layout import Form, Leaf
-from rlrecord.format.objects.object_column import decode_objects, encode_objects
+from rlrecord.format.objects.object_column import encode_objects, objects_decoder
 from rlrecord.format.objects.values import OnUnstorable
 
 if TYPE_CHECKING:
@@ -74,10 +72,10 @@ class JsonCodec(_StringCodec):
     """Any object in each row, as JSON text with a note on what the text cannot say."""
 
     name = "json"
-    is_json = has_notes = True
+    is_json = True
 
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
-        return encode_objects(rows if type(rows) is list else rows.tolist(), leaf.name, report) or ()
+        return encode_objects(rows if type(rows) is list else rows.tolist(), leaf.name, report)
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         encoded = [buffers for _, _, buffers in leaves if buffers]
@@ -93,10 +91,10 @@ class JsonCodec(_StringCodec):
         return [texts, _assemble_notes(encoded, filled)]
 
     def decode(self, column: "Column", array: pa.Array, notes: pa.Array | None) -> Array:
-        return object_array(_JsonRows(array, notes).decode(slice(0, len(array))))
+        return object_array(objects_decoder(array, notes)(slice(0, len(array))))
 
     def leaf_decoder(self, column: "Column", form: Form, array: pa.Array, notes: pa.Array | None) -> LeafDecoder:
-        decode = _JsonRows(array, notes).decode
+        decode = objects_decoder(array, notes)
         if form.per == "step":
             return lambda rows: base.as_written(decode(rows), form)
         begins_sequence = base.valid_rows(array)
@@ -113,32 +111,3 @@ def _assemble_notes(encoded: list[Sequence[Buffer]], filled: Array) -> pa.Array:
     codes = np.full(len(filled), -1, np.int32)
     codes[filled] = np.concatenate(runs)
     return base.coded_strings(codes, [note.decode() for note in code_of if note])
-
-
-class _JsonRows:
-    """A JSON column with its notes, prepared once so that any run of its rows is cheap to decode."""
-
-    def __init__(self, texts: pa.Array, notes: pa.Array | None) -> None:
-        texts = pc.fill_null(texts, "null") if texts.null_count else texts
-        self._joined = memoryview(pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), ",")[0].as_buffer())
-        self._starts = np.zeros(len(texts) + 1, np.int64)
-        np.cumsum(pc.binary_length(texts).to_numpy() + 1, out=self._starts[1:])
-        self._noted_rows: list[int] = []
-        self._codes: list[int] = []
-        self._notes: list[Any] = []
-        if notes is not None and notes.null_count < len(notes):
-            encoded = notes.drop_null().dictionary_encode()
-            self._noted_rows = np.flatnonzero(base.valid_rows(notes)).tolist()
-            self._codes = encoded.indices.to_numpy().tolist()
-            self._notes = list(map(orjson.loads, encoded.dictionary.to_pylist()))
-
-    def decode(self, rows: slice) -> list[Any]:
-        start, stop = rows.start, rows.stop
-        if start == stop:
-            return []
-        noted = slice(bisect.bisect_left(self._noted_rows, start), bisect.bisect_left(self._noted_rows, stop))
-        rows_by_code: dict[int, list[int]] = {code: [] for code in set(self._codes[noted])}
-        for row, code in zip(self._noted_rows[noted], self._codes[noted], strict=True):
-            rows_by_code[code].append(row - start)
-        texts = self._joined[self._starts[start] : self._starts[stop] - 1]
-        return decode_objects(texts, [(self._notes[code], indices) for code, indices in rows_by_code.items()])

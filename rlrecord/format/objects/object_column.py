@@ -5,12 +5,15 @@ the note for each *signature* (keys and types) that it meets, and lets orjson wr
 """
 
 import array
+import bisect
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rlrecord.format.dtypes import parse_dtype
 from rlrecord.format.objects import values
@@ -29,25 +32,15 @@ _flat_notes: dict[Any, bytes] = {}
 _nested_notes: dict[Any, bytes] = {}
 
 
-class EncodedObjects(NamedTuple):
-    #: A byte for each row, 0 where it is `{}`. The rest is about the other rows alone.
-    filled: bytes
-    #: Each row's text and a newline.
-    texts: bytes
-    #: Each distinct note and a newline.
-    notes: bytes
-    #: Each row's index into the notes, as int32.
-    codes: bytes
-
-
-def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) -> EncodedObjects | None:
-    """The rows' texts and notes, or None if every row is `{}`, as the infos of many envs are."""
+def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) -> tuple[bytes, ...]:
+    """The four buffers of the rows' texts and notes, or none if every row is `{}`, as the infos of many envs are."""
+    # A byte for each row, 0 where it is `{}`. The other buffers are about the other rows alone.
     if list(map(type, rows)).count(dict) == len(rows):
         filled = bytes(map(bool, rows))
     else:
         filled = bytes([type(row) is not dict or bool(row) for row in rows])
     if 1 not in filled:
-        return None
+        return ()
     rows = list(itertools.compress(rows, filled))
     texts, notes = _encode_flat_dicts(rows)
     if _UNKNOWN in notes:
@@ -56,24 +49,41 @@ def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) 
                 texts[index], notes[index] = _encode_row(rows[index], name, report)
     code_of = dict(zip(dict.fromkeys(notes), itertools.count()))
     codes = bytes(4 * len(notes)) if len(code_of) == 1 else array.array("i", map(code_of.__getitem__, notes)).tobytes()
-    return EncodedObjects(filled, b"\n".join([*texts, b""]), b"\n".join([*code_of, b""]), codes)
+    # A line for each row's text, a line for each distinct note, and each row's index into the notes, as int32.
+    return filled, b"\n".join([*texts, b""]), b"\n".join([*code_of, b""]), codes
 
 
-def decode_objects(texts: Any, notes: Iterable[tuple[Any, list[int]]]) -> list[Any]:
-    """The rows that `encode_objects` was given.
+def objects_decoder(texts: pa.Array, notes: pa.Array | None) -> Callable[[slice], list[Any]]:
+    """Prepares a column of texts and one of notes, so that any run of their rows is cheap to turn back into objects."""
+    texts = pc.fill_null(texts, "null") if texts.null_count else texts
+    joined = memoryview(pc.binary_join(pa.ListArray.from_arrays([0, len(texts)], texts), ",")[0].as_buffer())
+    starts = np.zeros(len(texts) + 1, np.int64)
+    np.cumsum(pc.binary_length(texts).to_numpy() + 1, out=starts[1:])
+    noted_rows, codes, parsed_notes = [], [], []
+    if notes is not None and notes.null_count < len(notes):
+        encoded = notes.drop_null().dictionary_encode()
+        noted_rows = np.flatnonzero(notes.is_valid().to_numpy(zero_copy_only=False)).tolist()
+        codes = encoded.indices.to_numpy().tolist()
+        parsed_notes = list(map(orjson.loads, encoded.dictionary.to_pylist()))
 
-    Args:
-        texts: A buffer with every row's text, joined by commas.
-        notes: Each distinct note, parsed, with the rows that have it.
-    """
-    rows: list[Any] = orjson.loads(b"".join((b"[", texts, b"]")))
-    for note, indices in notes:
-        if type(note) is dict and len(indices) > 4:
-            _join_dicts([rows[index] for index in indices], note)
-        else:
-            for index in indices:
-                rows[index] = values.join(rows[index], note)
-    return rows
+    def decode(rows: slice) -> list[Any]:
+        start, stop = rows.start, rows.stop
+        if start == stop:
+            return []
+        objects: list[Any] = orjson.loads(b"".join((b"[", joined[starts[start] : starts[stop] - 1], b"]")))
+        noted = slice(bisect.bisect_left(noted_rows, start), bisect.bisect_left(noted_rows, stop))
+        indices_by_code: dict[int, list[int]] = {code: [] for code in set(codes[noted])}
+        for row, code in zip(noted_rows[noted], codes[noted], strict=True):
+            indices_by_code[code].append(row - start)
+        for code, indices in indices_by_code.items():
+            if type(note := parsed_notes[code]) is dict and len(indices) > 4:
+                _join_dicts([objects[index] for index in indices], note)
+            else:
+                for index in indices:
+                    objects[index] = values.join(objects[index], note)
+        return objects
+
+    return decode
 
 
 def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
@@ -126,9 +136,8 @@ def _signature(value: Any, depth: int) -> Any:
     elif kind is list or kind is tuple:
         signature, items = [kind], value
     elif kind is np.ndarray:
-        is_small = (
-            value.dtype.type in _SCALARS and value.dtype.isnative and 0 < value.size <= values.MAX_ARRAY_ITEMS_IN_TEXT
-        )
+        is_plain = value.dtype.type in _SCALARS and value.dtype.isnative
+        is_small = is_plain and 0 < value.size <= values.MAX_ARRAY_ITEMS_IN_TEXT
         return (kind, value.dtype.type, value.shape) if is_small else None
     else:
         return kind if kind in _SCALARS else None
@@ -151,13 +160,11 @@ def _join_dicts(rows: list[dict[str, Any]], note: dict[str, Any]) -> None:
     """`values.join` for many dicts with one note, a key at a time."""
     for key, item_note in note.items():
         column = [row[key] for row in rows]
-        joined: Any
         if type(item_note) is dict:
             _join_dicts(column, item_note)
-            continue
-        if type(item_note) is str:
-            joined = np.array(column, parse_dtype(item_note))
+        elif type(item_note) is str:
+            for row, item in zip(rows, np.array(column, parse_dtype(item_note)), strict=True):
+                row[key] = item
         else:
-            joined = [values.join(item, item_note) for item in column]
-        for row, item in zip(rows, joined, strict=True):
-            row[key] = item
+            for row, item in zip(rows, column, strict=True):
+                row[key] = values.join(item, item_note)

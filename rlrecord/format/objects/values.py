@@ -33,15 +33,6 @@ def to_text(plain: Any) -> bytes:
     return orjson.dumps(plain, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def dumps(value: Any, key: str, report: OnUnstorable) -> bytes:
-    """Both halves of a value in one JSON text."""
-    return to_text(split(value, key, report))
-
-
-def loads(text: bytes | str) -> Any:
-    return join(*orjson.loads(text))
-
-
 def split(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...] = ()) -> tuple[Any, Any]:
     """What `to_text` should write for `value`, and its type note, or None if it needs none."""
     kind = type(value)
@@ -127,7 +118,7 @@ def _split_scalar(value: Any) -> tuple[Any, Any]:
 def _split_other(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...]) -> tuple[Any, Any] | None:
     """`split` for containers, arrays and subclasses. None if the value cannot be stored."""
     if isinstance(value, Mapping):
-        return _split_mapping(value, key, report, parents)
+        return _split_dict(value, key, report, parents)
     if isinstance(value, np.ndarray):
         return _split_array(value, key, report, parents)
     for tag, collection in _COLLECTIONS.items():
@@ -151,9 +142,7 @@ def _split_other(value: Any, key: str, report: OnUnstorable, parents: tuple[int,
     return None
 
 
-def _split_mapping(
-    value: Mapping[Any, Any], key: str, report: OnUnstorable, parents: tuple[int, ...]
-) -> tuple[Any, Any]:
+def _split_dict(value: Mapping[Any, Any], key: str, report: OnUnstorable, parents: tuple[int, ...]) -> tuple[Any, Any]:
     plain, notes = {}, {}
     if type(value) is not OrderedDict and all(type(k) is str and _split_str(k)[1] is None for k in value):
         for name, item in value.items():

@@ -1,8 +1,7 @@
 """Writing one of `compact`'s files from its plan."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +13,6 @@ from rlrecord.dataset.tables.infos import expand
 from rlrecord.dataset.tables.typed import cast_typed
 from rlrecord.format.codecs.arrays import byte_rows, unrepeated_rows
 from rlrecord.format.codecs.base import valid_rows
-from rlrecord.format.columns import arrow_schema
-from rlrecord.format.footer import Footer
 from rlrecord.format.layout import EXTRAS_COLUMN
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.jobs.compaction.plan import FilePlan
@@ -24,24 +21,14 @@ from rlrecord.storage.files.location import Location
 from rlrecord.storage.parquet.writing import encode_file
 
 
-@dataclass(frozen=True)
-class _WideFooter(Footer):
-    """A footer whose schema ends with the typed infos, which only other programs read."""
-
-    info_fields: list[pa.Field]
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        return pa.schema([*arrow_schema(self.columns.values()), *self.info_fields])
-
-
 class _CompactedFile:
     """The content of one planned file. It reads each chunk that it needs once, and keeps only the planned rows."""
 
     def __init__(self, plan: FilePlan) -> None:
         self._plan = plan
-        described = {field.name: getattr(plan.footer, field.name) for field in fields(Footer)}
-        self.footer = _WideFooter(**described, info_fields=plan.info_fields)
+        self.footer = replace(plan.footer)
+        # The copy's cached schema ends with the typed infos, which only other programs read.
+        vars(self.footer)["schema"] = pa.schema([*plan.footer.schema, *plan.info_fields])
         pieces = plan.pieces
         first_rows = np.cumsum(pieces["rows"], dtype=np.int64) - pieces["rows"]
         group_starts = np.cumsum([0, *self.footer.group_rows])
@@ -75,12 +62,8 @@ class _CompactedFile:
         rows = ranges(pieces["start"], pieces["rows"])
         schema = self._plan.footer.schema
         stored = chunk.arrow(schema.names)
-        arrays = {
-            field.name: stored.pop(field.name).take(rows).cast(field.type)
-            if field.name in stored
-            else pa.nulls(len(rows), field.type)
-            for field in schema
-        }
+        arrays = {f.name: stored.pop(f.name).take(rows).cast(f.type) for f in schema if f.name in stored}
+        arrays |= {f.name: pa.nulls(len(rows), f.type) for f in schema if f.name not in arrays}
         arrays[EXTRAS_COLUMN] = _only(arrays[EXTRAS_COLUMN], np.repeat(pieces["is_rigid"], pieces["rows"]))
         if self._plan.info_fields:
             infos = expand(chunk, INFO_COLUMNS, rows)

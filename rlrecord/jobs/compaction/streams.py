@@ -75,13 +75,11 @@ def _schemas(chunks: list[Chunk]) -> tuple[list[ColumnsByName], list[int]]:
     if others:
         pairs = ((first[name], other[name]) for other in others for name in first.keys() & other.keys())
         clashing = sorted({a.name for a, b in pairs if merge_column(a, b, fits_float) is None})
-        warnings.warn(
-            f"The columns {clashing} of policy {chunks[0].policy_id!r} have types that fit no "
-            f"one schema, so its files have {len(schemas)}. Nothing is lost. Read them with rlrecord.open, or "
-            "compact the sources apart.",
-            RLRecordWarning,
-            stacklevel=2,
+        message = (
+            f"The columns {clashing} of policy {chunks[0].policy_id!r} have types that fit no one schema, so its files "
+            f"have {len(schemas)}. Nothing is lost. Read them with rlrecord.open, or compact the sources apart."
         )
+        warnings.warn(message, RLRecordWarning, stacklevel=2)
     return schemas, [index_of[tuple(chunk.footer.columns.values())] for chunk in chunks]
 
 
