@@ -1,8 +1,11 @@
-"""What the policy could have done, and what the env was given."""
+"""What the policy could have done, and what the env was given.
+
+`rlrecord.spaces` imports Gymnasium, which no other query needs, so it is imported only once there is a space to read.
+"""
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +17,10 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.errors import QueryError
 from rlrecord.format.decode import nest
-from rlrecord.format.layout import KeyPath
-from rlrecord.spaces.bounds import bounds_from_json
 
 INPUTS = "action_dist_inputs"
 
-Space = dict[str, Any]
-
-_KNOWN = re.compile(
+_READABLE_DISTRIBUTIONS = re.compile(
     r"(Torch|Tf)?(Categorical|DiagGaussian|SquashedGaussian|Multi(Categorical|(Action)?Distribution))(Partial)?"
 )
 #: RLlib's squashed Gaussian clips the logarithm of its deviation to these.
@@ -29,7 +28,7 @@ _LOG_STD_BOUNDS = (-5, 2)
 
 
 class Gaussian(NamedTuple):
-    """Each `[rows, *action shape]`."""
+    """The distribution of a Box of floats. Both arrays are `[rows, *action shape]`."""
 
     mean: Array
     std: Array
@@ -50,6 +49,7 @@ def env_actions(scan: Scan) -> Any:
 
 
 def _policy(scan: Scan, chunk: Chunk) -> dict[str, Any]:
+    """The policy's description in the chunk's own file, or else in another."""
     return chunk.footer.policy or scan.describe_policy(chunk.policy_id)
 
 
@@ -57,51 +57,37 @@ def _join(scan: Scan, noun: str, read: Callable[[Chunk], Any]) -> Any:
     """The nested arrays of all chunks, end to end."""
     chunks = [chunk for _, chunk in each_chunk(scan.chunks, "Reading actions")]
     # Without rows, any row group of the policy still gives the shapes.
-    pieces = [read(chunk) for chunk in chunks or [Chunk(source, 0) for source in scan.sources[:1]]]
-    if not pieces:
+    values = [read(chunk) for chunk in chunks or [Chunk(source, 0) for source in scan.sources[:1]]]
+    if not values:
         raise QueryError(f"No policy meets all the filters, so there are no {noun}.")
-    shapes = [_map(lambda rows: list(rows.shape[1:]), piece) for piece in pieces]
-    kinds = {f"{shape} for policy {chunk.policy_id!r}" for shape, chunk in zip(shapes, chunks, strict=False)}
+    shapes = [_map_arrays(lambda rows: list(rows.shape[1:]), value) for value in values]
     if any(shape != shapes[0] for shape in shapes):
+        kinds = {f"{shape} for policy {chunk.policy_id!r}" for shape, chunk in zip(shapes, chunks, strict=True)}
         raise QueryError(
             f"The {noun} have shapes that fit no one array: {'; '.join(sorted(kinds))}. "
             "Choose one with filter(policy_id=...)."
         )
-    return _map(lambda *rows: tables.concatenate(rows)[: scan.rows], *pieces)
+    return _map_arrays(lambda *rows: tables.concatenate(rows)[: scan.rows], *values)
 
 
-def _map(function: Callable[..., Any], *values: Any) -> Any:
+def _map_arrays(function: Callable[..., Any], *values: Any) -> Any:
+    """As `map_tree`, but a `Gaussian` stays one."""
     first = values[0]
     if isinstance(first, dict):
-        return {key: _map(function, *(value[key] for value in values)) for key in first}
+        return {key: _map_arrays(function, *(value[key] for value in values)) for key in first}
     if isinstance(first, tuple):
-        items = [_map(function, *same) for same in zip(*values, strict=True)]
-        return Gaussian(*items) if isinstance(first, Gaussian) else tuple(items)
+        mapped = [_map_arrays(function, *same) for same in zip(*values, strict=True)]
+        return Gaussian(*mapped) if isinstance(first, Gaussian) else tuple(mapped)
     return function(*values)
 
 
-def _leaves(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
-    """In the order in which RLlib flattens them, with a Dict's keys sorted."""
-    if space["type"] not in ("Dict", "Tuple"):
-        yield path, space
-        return
-    items = sorted(space["spaces"], key=lambda item: item[0]) if space["type"] == "Dict" else enumerate(space["spaces"])
-    for key, inner in items:
-        yield from _leaves(inner, (*path, key))
-
-
-def _nested(space: Space, found: dict[KeyPath, Any], path: KeyPath = ()) -> Any:
-    if space["type"] == "Dict":
-        return {key: _nested(inner, found, (*path, key)) for key, inner in space["spaces"]}
-    if space["type"] == "Tuple":
-        return tuple(_nested(inner, found, (*path, key)) for key, inner in enumerate(space["spaces"]))
-    return found[path]
-
-
 def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any:
+    """Probabilities or a `Gaussian` for each leaf of the action space, nested as the space is."""
+    from rlrecord.spaces import documents, structure, units
+
     subject = f"policy {chunk.policy_id!r}"
     name = policy.get("action_distribution") or "Categorical"
-    if not _KNOWN.fullmatch(name):
+    if not _READABLE_DISTRIBUTIONS.fullmatch(name):
         raise QueryError(
             f"The actions of {subject} were drawn from a {name}; expected a categorical or a Gaussian "
             f"distribution. Its parameters are in to_numpy({INPUTS!r})."
@@ -114,28 +100,32 @@ def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any
         )
     stored = chunk.numpy([INPUTS])[INPUTS]
     inputs = np.ma.filled(stored.astype(np.float64), np.nan).reshape(len(stored), math.prod(column.shape))
-    space = policy.get("action_space") or _guess_space(chunk, inputs.shape[1], subject)
-    leaves = dict(_leaves(space))
+    document = policy.get("action_space") or _guess_space(chunk, inputs.shape[1], subject)
+    space = documents.partial_space_from_json(document)
+    leaves = dict(structure.leaves(space, sorted_keys=True))  # RLlib lays out the inputs in this order.
     sizes = {path: _input_sizes(leaf, subject) for path, leaf in leaves.items()}
     if (expected := sum(map(sum, sizes.values()))) != inputs.shape[1]:
         raise QueryError(
             f"The action space of {subject} needs {expected} values of {INPUTS!r} in each row, but there are "
             f"{inputs.shape[1]}. They are in to_numpy({INPUTS!r})."
         )
-    pieces = iter(np.split(inputs, np.cumsum([size for own in sizes.values() for size in own])[:-1], axis=1))
-    scales = env_units and _is_normalized(policy, chunk)
-    found: dict[KeyPath, Any] = {}
+    block_ends = np.cumsum([size for leaf_sizes in sizes.values() for size in leaf_sizes])
+    blocks = iter(np.split(inputs, block_ends[:-1], axis=1))
+    rescales = env_units and _is_normalized(policy, chunk)
+    by_path: dict[structure.LeafPath, Any] = {}
     for path, leaf in leaves.items():
-        own = [next(pieces) for _ in sizes[path]]
-        if _is_continuous(leaf):
-            mean, log_std = (piece.reshape(len(piece), *leaf["shape"]) for piece in own)
-            found[path] = _gaussian(mean, log_std, leaf, "Squashed" in name, env_units, scales)
+        parameters = [next(blocks) for _ in sizes[path]]
+        if structure.is_continuous(leaf):
+            mean, log_std = (block.reshape(len(block), *leaf.shape) for block in parameters)
+            gaussian = _gaussian(mean, log_std, "Squashed" in name, env_units)
+            by_path[path] = _rescaled(gaussian, leaf) if rescales and units.is_scaled(leaf) else gaussian
         else:
-            found[path] = np.concatenate(list(map(_softmax, own)), axis=1)
-    return _nested(space, found)
+            by_path[path] = np.concatenate(list(map(_softmax, parameters)), axis=1)
+    return structure.nest_as(space, by_path)
 
 
-def _guess_space(chunk: Chunk, width: int, subject: str) -> Space:
+def _guess_space(chunk: Chunk, width: int, subject: str) -> dict[str, Any]:
+    """The JSON of the action space that fits the actions, and `width` distribution inputs in each row."""
     actions = chunk.footer.columns.get("actions")
     if actions is not None and "int" in actions.dtype and math.prod(actions.shape) == 1:
         return {"type": "Discrete", "n": width}
@@ -147,18 +137,17 @@ def _guess_space(chunk: Chunk, width: int, subject: str) -> Space:
     )
 
 
-def _input_sizes(leaf: Space, subject: str) -> list[int]:
-    """Of the logits of each choice, or of a Gaussian's mean and of its deviation."""
-    if leaf["type"] == "Discrete":
-        return [leaf["n"]]
-    if leaf["type"] == "MultiDiscrete":
-        return list(np.ravel(leaf["nvec"]).tolist())
-    if leaf["type"] != "Box":
-        raise QueryError(f"The actions of {subject} are {leaf['type']}; expected Discrete, MultiDiscrete or Box.")
-    if _is_continuous(leaf):
-        return [math.prod(leaf["shape"])] * 2
-    low, high = bounds_from_json(leaf)
-    return list((high.astype(np.int64) - low + 1).ravel().tolist())
+def _input_sizes(leaf: Any, subject: str) -> list[int]:
+    """How many inputs hold the logits of each choice, or a Gaussian's mean and then its deviation."""
+    from rlrecord.spaces import documents, flattening, structure
+
+    if choices := flattening.discrete_choices(leaf):
+        return [n for _, n in choices]
+    if structure.is_continuous(leaf):
+        return [math.prod(leaf.shape)] * 2
+    if (kind := documents.space_to_json(leaf)["type"]) != "Box":
+        raise QueryError(f"The actions of {subject} are {kind}; expected Discrete, MultiDiscrete or Box.")
+    return list((leaf.high.astype(np.int64) - leaf.low + 1).ravel().tolist())
 
 
 def _softmax(logits: Array) -> Array:
@@ -168,18 +157,19 @@ def _softmax(logits: Array) -> Array:
     return probabilities
 
 
-def _gaussian(mean: Array, log_std: Array, box: Space, is_squashed: bool, env_units: bool, scales: bool) -> Gaussian:
+def _gaussian(mean: Array, log_std: Array, is_squashed: bool, after_tanh: bool) -> Gaussian:
     std = np.exp(np.clip(log_std, *_LOG_STD_BOUNDS) if is_squashed else log_std)
-    if is_squashed and env_units:
-        mean, std = _moments_of_tanh(mean, std)
-    if not scales or not _is_bounded(box):
-        return Gaussian(mean, std)
-    low, high = (bound.astype(np.float64) for bound in bounds_from_json(box))
-    return Gaussian(low + (mean + 1) * (high - low) / 2, std * (high - low) / 2)
+    return _moments_of_tanh(mean, std) if is_squashed and after_tanh else Gaussian(mean, std)
 
 
-def _moments_of_tanh(mean: Array, std: Array) -> tuple[Array, Array]:
-    """By the trapezoid rule, on a grid that is fine enough for the widest deviation."""
+def _rescaled(gaussian: Gaussian, box: Any) -> Gaussian:
+    """From [-1, 1] to the Box's bounds. Unlike an action, a distribution is not clipped."""
+    low, high = box.low.astype(np.float64), box.high.astype(np.float64)
+    return Gaussian(low + (gaussian.mean + 1) * (high - low) / 2, gaussian.std * (high - low) / 2)
+
+
+def _moments_of_tanh(mean: Array, std: Array) -> Gaussian:
+    """The mean and deviation of a Gaussian's tanh, by the trapezoid rule on a grid that suits the widest deviation."""
     nodes = np.linspace(-6, 6, 161)
     weights = np.exp(-(nodes**2) / 2)
     centre, first, second = np.tanh(mean), np.zeros_like(mean), np.zeros_like(mean)
@@ -187,7 +177,7 @@ def _moments_of_tanh(mean: Array, std: Array) -> tuple[Array, Array]:
         offset = np.tanh(mean + node * std) - centre
         first += weight * offset
         second += weight * offset**2
-    return centre + first, np.sqrt(np.maximum(second - first**2, 0))
+    return Gaussian(centre + first, np.sqrt(np.maximum(second - first**2, 0)))
 
 
 def _env_actions(chunk: Chunk, policy: dict[str, Any], names: list[str]) -> Any:
@@ -195,34 +185,23 @@ def _env_actions(chunk: Chunk, policy: dict[str, Any], names: list[str]) -> Any:
     if actions is None:
         raise QueryError(f"Some steps of policy {chunk.policy_id!r} have no actions. Filter them out first.")
     is_normalized = _is_normalized(policy, chunk)
-    is_clipped = (policy.get("transforms") or {}).get("clipped_actions")
-    space = policy.get("action_space")
-    if space is None:
+    if policy.get("action_space") is None:
         return actions
-    leaves = dict(_leaves(space))
-    is_flattened = () not in leaves and isinstance(actions, np.ndarray)
-    found, at = {}, 0
-    for path, leaf in leaves.items():
-        if is_flattened:
-            shape = _shape(leaf)
-            rows = actions.reshape(len(actions), -1)[:, at : at + math.prod(shape)]
-            rows = rows.astype(leaf.get("dtype", "int64")).reshape(len(rows), *shape)
-            at += math.prod(shape)
-        else:
-            rows = actions
-            for key in path:
-                rows = rows[key]
-        if leaf["type"] == "Box":
-            low, high = bounds_from_json(leaf)
-            if is_normalized and _is_bounded(leaf):
-                rows = np.clip(low + (rows + 1) * (high - low) / 2, low, high) if _is_continuous(leaf) else low + rows
-            elif is_clipped and not is_normalized:
-                rows = np.clip(rows, low, high)
-        found[path] = rows
-    return _nested(space, found)
+    from rlrecord.spaces import documents, flattening, structure, units
+
+    space = documents.partial_space_from_json(policy["action_space"])
+    if structure.is_nested(space) and isinstance(actions, np.ndarray):
+        actions = flattening.unflatten(actions.reshape(len(actions), -1), space, flattening.OLD_STACK_ACTIONS)
+    actions = structure.map_leaves(units.to_env_units if is_normalized else lambda rows, _: rows, actions, space)
+    # Asked both to normalise and to clip, the old API stack does both, and the new one only normalises.
+    may_clip = not is_normalized or chunk.footer.run.get("api_stack") == "old"
+    if may_clip and (policy.get("transforms") or {}).get("clipped_actions"):
+        actions = structure.map_leaves(units.clip_to_bounds, actions, space)
+    return actions
 
 
 def _is_normalized(policy: dict[str, Any], chunk: Chunk) -> bool:
+    """Raises if the chunk has float actions and nothing says what the env made of them."""
     stated = (policy.get("transforms") or {}).get("normalized_actions")
     has_floats = any(c.path[0] == "actions" and "float" in c.dtype for c in chunk.footer.columns.values())
     is_unknown = stated is None and chunk.footer.origin.units_may_be_unknown
@@ -232,17 +211,3 @@ def _is_normalized(policy: dict[str, Any], chunk: Chunk) -> bool:
             "converted ones cannot. to_numpy('actions') has them as they were stored."
         )
     return bool(stated)
-
-
-def _shape(leaf: Space) -> tuple[int, ...]:
-    if leaf["type"] == "MultiBinary":
-        return tuple(np.atleast_1d(leaf["n"]).tolist())
-    return tuple(leaf["shape"] if leaf["type"] == "Box" else np.shape(leaf.get("nvec", 0)))
-
-
-def _is_continuous(leaf: Space) -> bool:
-    return bool(leaf["type"] == "Box" and "float" in leaf["dtype"])
-
-
-def _is_bounded(box: Space) -> bool:
-    return all(np.isfinite(bound).all() for bound in bounds_from_json(box))

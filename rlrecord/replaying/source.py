@@ -20,7 +20,7 @@ _OPTIONS = ("storage_options", "seed", "memory_budget")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReplaySource:
-    """Immutable and picklable. It prints without credentials.
+    """A dataset to replay, with the options for reading it. It is immutable, pickles, and prints no credentials.
 
     Attributes:
         origin: Absolute paths and URLs, which are listed anew by each `open`, or a `Dataset`.

@@ -1,6 +1,6 @@
 """One module's steps as batches of NumPy arrays, in the form that its learner takes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,8 @@ from rlrecord.dataset.trajectories.returns import Returns, rewards_of
 from rlrecord.dataset.trajectories.windows import cut_windows
 from rlrecord.format.decode import nest
 from rlrecord.replaying.checks import steps_without
-from rlrecord.spaces.forms import Converter, is_scaled, map_leaves
-
-BatchColumns = dict[str, Any]
+from rlrecord.replaying.columns import BatchColumns, full_batches
+from rlrecord.spaces.forms import Converter
 
 #: A step's value target is `RETURNS + DISCOUNT * V(observation number END of ValueTargets.observations)`.
 RETURNS, DISCOUNT, END = "value_targets", "_discount", "_end"
@@ -26,9 +25,10 @@ _DTYPES = {"rewards": np.float32, "terminateds": np.bool_, "truncateds": np.bool
 
 
 class ModuleNeeds(NamedTuple):
-    """For one module.
+    """What one module of the new API stack needs from a dataset.
 
     Attributes:
+        algorithm: Its algorithm's name, for messages.
         required: The columns without which it cannot train.
         read, optional: The columns that go into its batches; the optional ones if every step has them.
         returns: Whether it learns from discounted returns.
@@ -55,33 +55,22 @@ class ValueTargets:
     def __init__(self, scan: Scan, gamma: float) -> None:
         index = index_trajectories(scan)
         self._returns, self._gamma = Returns(index, gamma), gamma
-        self._numbers = {chunk.key: number for number, chunk in enumerate(scan.chunks)}
-        self._starts = index.chunk_starts
-        self._has_new_obs = not steps_without(scan, "new_obs")
+        self._chunk_numbers = {chunk.key: number for number, chunk in enumerate(scan.chunks)}
+        self._chunk_starts = index.chunk_starts
         fragments, last = index.fragments, index.stretches.last
-        last = np.sort(last[~fragments.terminated[last]])
-        numbers, rows = fragments.chunk[last], fragments.start[last] + fragments.rows[last] - 1
+        unfinished = np.sort(last[~fragments.terminated[last]])
+        chunk_numbers = fragments.chunk[unfinished]
+        last_rows = fragments.start[unfinished] + fragments.rows[unfinished] - 1
         #: The scan's number of the last row of each such trajectory, in rising order.
-        self._ends = self._starts[numbers] + rows
+        self._ends = self._chunk_starts[chunk_numbers] + last_rows
         self.observations = self._last_rewards = None
-        if len(last):
-            key = "new_obs" if self._has_new_obs else "obs"
-            names = scan.resolve(key)
-            columns = tables.common_columns(scan, names)
-            pieces = []
-            for number, own in zip(
-                np.unique(numbers), np.split(rows, np.flatnonzero(np.diff(numbers)) + 1), strict=True
-            ):
-                arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
-                if not self._has_new_obs:
-                    arrays["rewards"] = rewards_of(scan.chunks[number])
-                pieces.append({name: array[own] for name, array in arrays.items()})
-            found = nest({name: tables.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}, columns)
-            self.observations, self._last_rewards = found[key], found.get("rewards")
+        if len(unfinished):
+            self.observations, self._last_rewards = _read_ends(scan, chunk_numbers, last_rows)
 
     def __call__(self, chunk: Chunk, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        returns, discount, last_chunk, last_row = self._returns.of_chunk(self._numbers[chunk.key])
-        end = np.where(discount > 0, np.searchsorted(self._ends, self._starts[last_chunk] + last_row), 0)
+        """The columns `RETURNS`, `DISCOUNT` and `END` for a chunk's rows, as a sampler's `derive` gives them."""
+        returns, discount, last_chunk, last_row = self._returns.of_chunk(self._chunk_numbers[chunk.key])
+        end = np.where(discount > 0, np.searchsorted(self._ends, self._chunk_starts[last_chunk] + last_row), 0)
         if self._last_rewards is not None and self._gamma:
             # What followed the last step is unknown, so the value of its own observation stands in for it.
             discount = discount / self._gamma
@@ -89,12 +78,30 @@ class ValueTargets:
         return {RETURNS: returns.astype(np.float32), DISCOUNT: discount.astype(np.float32), END: end.astype(np.int32)}
 
 
+def _read_ends(scan: Scan, chunk_numbers: Array, rows: Array) -> tuple[Any, Array | None]:
+    """The `new_obs` of these rows of these chunks, and None. If some steps lack it, their `obs` and their rewards."""
+    key = "obs" if steps_without(scan, "new_obs") else "new_obs"
+    names = scan.resolve(key)
+    columns = tables.common_columns(scan, names)
+    rows_by_chunk = np.split(rows, np.flatnonzero(np.diff(chunk_numbers)) + 1)
+    taken = []
+    for number, chunk_rows in zip(np.unique(chunk_numbers), rows_by_chunk, strict=True):
+        arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
+        if key == "obs":
+            arrays["rewards"] = rewards_of(scan.chunks[number])
+        taken.append({name: array[chunk_rows] for name, array in arrays.items()})
+    ends = nest({name: tables.concatenate([arrays[name] for arrays in taken]) for name in taken[0]}, columns)
+    return ends[key], ends.get("rewards")
+
+
 class ModuleSteps:
-    """Picklable. An item is a step, or for a recurrent module a window of steps.
+    """Samples and converts one module's steps. It is picklable.
+
+    Its unit is a step, or for a recurrent module a window of steps.
 
     Attributes:
-        items: How many the dataset has.
-        batch_items: How many make about `batch_steps` steps, padding aside.
+        units: How many units the dataset has.
+        batch_units: How many units make about `batch_steps` steps, padding aside.
     """
 
     def __init__(
@@ -111,16 +118,16 @@ class ModuleSteps:
         self.window = None if needs.episodes else window
         self._keys = list(dict.fromkeys([*needs.read, *(k for k in needs.optional if not steps_without(scan, k))]))
         self.targets = ValueTargets(scan, gamma) if needs.returns and not needs.episodes else None
-        self.items = len(cut_windows(index_trajectories(scan), self.window).rows) if self.window else scan.rows
-        self.batch_items = max(1, batch_steps * self.items // scan.rows)
+        self.units = len(cut_windows(index_trajectories(scan), self.window).rows) if self.window else scan.rows
+        self.batch_units = max(1, batch_steps * self.units // scan.rows)
 
     def batches(
         self, *, seed: int | None, memory_budget: int, rank: int = 0, world_size: int = 1
     ) -> Iterator[BatchColumns]:
-        """Without end, and each item once in each epoch. For `needs.episodes` they hold whole trajectories."""
+        """Endless batches, with each unit once in each epoch. For `needs.episodes` they hold whole trajectories."""
         sampler = Sampler(
             self.scan,
-            self.batch_items,
+            self.batch_units,
             seed=seed,
             columns=self._keys,
             unit="trajectory" if self.needs.episodes else "step",
@@ -131,50 +138,27 @@ class ModuleSteps:
             memory_budget=memory_budget,
             derive=self.targets,
         )
-        return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_items))
+        return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_units))
 
-    def items_of(self, chunk: Chunk, seed: int) -> BatchColumns:
-        """All of one row group's, shuffled. A window ends where the row group does; a return does not."""
+    def units_of(self, chunk: Chunk, seed: int) -> BatchColumns:
+        """All the units of one chunk, shuffled. A window ends where the chunk does; a return does not."""
         scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
         options: dict[str, Any] = {"columns": self._keys, "window": self.window, "derive": self.targets}
-        (items,) = Sampler(scan, chunk.rows, seed=seed, prefetch=0, **options)
-        return self._converted(items)
+        (units,) = Sampler(scan, chunk.rows, seed=seed, prefetch=0, **options)
+        return self._converted(units)
 
     def final_observations(self) -> Any:
-        """What `END` points into, or None."""
+        """The converted observations that `END` points into, or None if every trajectory terminated."""
         stored = None if self.targets is None else self.targets.observations
         return None if stored is None else self._converter.observations(stored)
 
     def _converted(self, batch: BatchColumns) -> BatchColumns:
         lengths = {key: batch.pop(key) for key in ["lengths"] if key in batch}
-        if self.window:
+        if self.window:  # The converter takes a row for each step.
             batch = tree.map_structure(lambda rows: rows.reshape(-1, *rows.shape[2:]), batch)
         batch = self._converter(batch)
-        batch |= {
-            key: batch[key].astype(dtype, copy=False).reshape(-1) for key, dtype in _DTYPES.items() if key in batch
-        }
-        if self.needs.values_actions and self._converter.wanted.normalized_actions:
-            batch["actions"] = map_leaves(_clipped, batch["actions"], self._converter.wanted.action_space)
+        for key in batch.keys() & _DTYPES:
+            batch[key] = batch[key].astype(_DTYPES[key], copy=False).reshape(-1)
         if self.window:
             batch = tree.map_structure(lambda rows: rows.reshape(-1, self.window, *rows.shape[1:]), batch)
         return batch | lengths
-
-
-def full_batches(batches: Iterable[BatchColumns], size: int) -> Iterator[BatchColumns]:
-    """Fills an epoch's short last batch from the next epoch, so that no update rests on a few steps."""
-    held: list[BatchColumns] = []
-    count = 0
-    for batch in batches:
-        held.append(batch)
-        count += len(tree.flatten(batch)[0])
-        if count >= size:
-            leaves = [np.concatenate(x) if len(x) > 1 else x[0] for x in zip(*map(tree.flatten, held), strict=True)]
-            for start in range(0, count - size + 1, size):
-                yield tree.unflatten_as(batch, [rows[start : start + size] for rows in leaves])
-            count %= size
-            held = [tree.unflatten_as(batch, [rows[-count:] for rows in leaves])] if count else []
-
-
-def _clipped(rows: Array, leaf: Any) -> Array:
-    """A Gaussian policy's actions are recorded before RLlib clips them for the env."""
-    return np.clip(rows, -1, 1) if is_scaled(leaf) and leaf.dtype.kind == "f" else rows

@@ -7,6 +7,11 @@ import numpy as np
 from gymnasium import spaces
 
 from rlrecord.spaces.bounds import bounds_from_json, bounds_to_json
+from rlrecord.spaces.structure import leaves
+
+
+class UnknownLeaf(spaces.Space):  # type: ignore[misc]
+    """Stands for a leaf that cannot be rebuilt. In a flattened action it is taken for one integer."""
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
@@ -33,22 +38,26 @@ def space_to_json(space: Any) -> dict[str, Any]:
 
 
 def space_from_json(document: dict[str, Any] | None) -> Any:
-    """The space, or None if the document is missing or any part of it cannot be rebuilt."""
-    if document is None:
-        return None
+    """The space, or None if the document is missing or any leaf of it cannot be rebuilt."""
+    space = partial_space_from_json(document or {})
+    return None if any(isinstance(leaf, UnknownLeaf) for _, leaf in leaves(space)) else space
+
+
+def partial_space_from_json(document: dict[str, Any]) -> Any:
+    """The space, with an `UnknownLeaf` for each leaf that cannot be rebuilt."""
     match document:
         case {"type": "Box", "dtype": dtype, "shape": shape}:
             return spaces.Box(*bounds_from_json(document), tuple(shape), np.dtype(dtype).type)
-        case {"type": "Discrete", "n": n, "start": start}:
-            return spaces.Discrete(n, start=start)
-        case {"type": "MultiDiscrete", "dtype": dtype, "nvec": nvec, "start": start}:
-            return spaces.MultiDiscrete(nvec, np.dtype(dtype).type, start=start)
+        case {"type": "Discrete", "n": n}:
+            return spaces.Discrete(n, start=document.get("start", 0))
+        case {"type": "MultiDiscrete", "nvec": nvec}:
+            return spaces.MultiDiscrete(
+                nvec, np.dtype(document.get("dtype", "int64")).type, start=document.get("start")
+            )
         case {"type": "MultiBinary", "n": n}:
             return spaces.MultiBinary(n)
-        case {"type": "Tuple", "spaces": items}:
-            inner = [space_from_json(item) for item in items]
-            return None if any(space is None for space in inner) else spaces.Tuple(inner)
-        case {"type": "Dict", "spaces": items}:
-            by_key = OrderedDict((key, space_from_json(item)) for key, item in items)
-            return None if any(space is None for space in by_key.values()) else spaces.Dict(by_key)
-    return None
+        case {"type": "Tuple", "spaces": children}:
+            return spaces.Tuple(map(partial_space_from_json, children))
+        case {"type": "Dict", "spaces": children}:
+            return spaces.Dict(OrderedDict((key, partial_space_from_json(child)) for key, child in children))
+    return UnknownLeaf((), np.int64)

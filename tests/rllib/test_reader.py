@@ -27,11 +27,11 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 TORQUES = spaces.Box(0, 4, (1,), np.float32)
 
 
-def worker_of(config, source, *, own_spaces=(OBSERVATIONS, CHOICES), index=0, **options):
+def worker_of(config, source, *, policy_spaces=(OBSERVATIONS, CHOICES), index=0, **options):
     """A real worker, which is quicker to build than an algorithm."""
     if source is not None:
         config.offline_data(input_=rlrecord.input_from(source, **options))
-    config.environment(observation_space=own_spaces[0], action_space=own_spaces[1])
+    config.environment(observation_space=policy_spaces[0], action_space=policy_spaces[1])
     return RolloutWorker(
         env_creator=lambda _: None,
         default_policy_class=config.algo_class.get_default_policy_class(config),
@@ -131,7 +131,7 @@ class TestOnAWorker:
         store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES))
         read, original = set(), Chunk._read
         monkeypatch.setattr(Chunk, "_read", lambda chunk, wanted: read.update(out := original(chunk, wanted)) or out)
-        first_batch(old_stack(config_class), tmp_path, own_spaces=(OBSERVATIONS, TORQUES))
+        first_batch(old_stack(config_class), tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
         assert read == {"obs", "actions", *expected}
 
     def test_a_class_path_with_input_config(self, folder):
@@ -176,8 +176,8 @@ class TestOnAWorker:
         store(tmp_path, scripted([7], size=5, act=lambda obs: obs[:, :1]), spaces=None, policy_id="b")
         policies = {"a": PolicySpec(), "b": PolicySpec(observation_space=wide), "fixed": PolicySpec()}
         config = old_stack(CQLConfig, batch=28).multi_agent(policies=policies, policies_to_train=["a", "b"])
-        batch = first_batch(config, tmp_path, own_spaces=(OBSERVATIONS, TORQUES))
-        assert {name: own["obs"].shape for name, own in batch.policy_batches.items()} == {"a": (28, 3), "b": (28, 5)}
+        batch = first_batch(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
+        assert {name: rows["obs"].shape for name, rows in batch.policy_batches.items()} == {"a": (28, 3), "b": (28, 5)}
 
 
 class TestValues:
@@ -202,32 +202,35 @@ class TestValues:
         store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES), transforms=transforms)
         config = old_stack(BCConfig, batch=3).environment(normalize_actions=normalize, clip_actions=clip)
         config.offline_data(actions_in_input_normalized=says_normalized)
-        reader = worker_of(config, tmp_path, own_spaces=(OBSERVATIONS, TORQUES), unit="trajectory").input_reader
+        reader = worker_of(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES), unit="trajectory").input_reader
         for _epoch in range(2):
             assert reader.next()["actions"][:, 0].tolist() == expected
 
     @pytest.mark.parametrize("stored_flat", [False, True])
     @pytest.mark.parametrize("wanted_flat", [False, True])
     def test_nested_values_come_as_rllibs_preprocessor_would_give_them(self, tmp_path, stored_flat, wanted_flat):
-        own = (spaces.Dict({"door": spaces.Discrete(3), "view": OBSERVATIONS}), spaces.Tuple([CHOICES, TORQUES]))
+        nested_spaces = (
+            spaces.Dict({"door": spaces.Discrete(3), "view": OBSERVATIONS}),
+            spaces.Tuple([CHOICES, TORQUES]),
+        )
         door, view = np.array([2, 0]), np.array([[0.5, 0, 0], [0, 0, -1]], np.float32)
-        preprocessor = ModelCatalog.get_preprocessor_for_space(own[0])
+        preprocessor = ModelCatalog.get_preprocessor_for_space(nested_spaces[0])
         flat = {
             "obs": np.stack([preprocessor.transform({"door": d, "view": v}) for d, v in zip(door, view, strict=True)]),
             "actions": np.array([[1, 0.25], [0, -0.5]], np.float32),
         }
         nested = {"obs": {"door": door, "view": view}, "actions": (np.array([1, 0]), flat["actions"][:, 1:])}
-        store(tmp_path, flat if stored_flat else nested, spaces=own, transforms={"normalized_actions": True})
+        store(tmp_path, flat if stored_flat else nested, spaces=nested_spaces, transforms={"normalized_actions": True})
         config = old_stack(BCConfig, batch=2).experimental(
             _disable_preprocessor_api=not wanted_flat, _disable_action_flattening=not wanted_flat
         )
-        batch = first_batch(config, tmp_path, own_spaces=own, unit="trajectory")
+        batch = first_batch(config, tmp_path, policy_spaces=nested_spaces, unit="trajectory")
         assert_same({key: batch[key] for key in flat}, flat if wanted_flat else nested)
 
     def test_cql_values_the_action_that_the_env_got(self, tmp_path):
         columns = scripted([2], actions=np.array([[-3], [0.5]], np.float32))
         store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES), transforms={"normalized_actions": True})
-        batch = first_batch(old_stack(CQLConfig, batch=2), tmp_path, own_spaces=(OBSERVATIONS, TORQUES))
+        batch = first_batch(old_stack(CQLConfig, batch=2), tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
         assert sorted(batch["actions"][:, 0]) == [-1, 0.5]
 
     def test_text_episode_ids_become_ints(self, tmp_path):
@@ -241,7 +244,7 @@ class TestValues:
         store(tmp_path, columns, spaces=None, transforms={"normalized_actions": True}, fragment=2)
         model = {"use_lstm": True, "max_seq_len": 3, "lstm_cell_size": 4}
         model |= {"lstm_use_prev_action": True, "lstm_use_prev_reward": True}
-        batch = first_batch(old_stack(BCConfig, batch=12, model=model), tmp_path, own_spaces=(OBSERVATIONS, TORQUES))
+        batch = first_batch(old_stack(BCConfig, batch=12, model=model), tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
         assert batch["seq_lens"].tolist() == [3, 3, 1] * 2
         assert batch["prev_actions"][:, 0].tolist() == [0, 1, 1, 0, 1, 0, 0] * 2
         assert batch["prev_rewards"].tolist() == [0, 1, 2, 3, 4, 5, 6] * 2
@@ -284,7 +287,12 @@ class TestPostprocessing:
     def test_an_n_step_learner_folds_rewards(self, tmp_path):
         store(tmp_path, scripted([4], act=lambda obs: obs[:, :1]), spaces=None, fragment=1)
         config = old_stack(CQLConfig, batch=4, gamma=0.5, n_step=2)
-        assert first_batch(config, tmp_path, own_spaces=(OBSERVATIONS, TORQUES))["rewards"].tolist() == [0.5, 2, 3.5, 3]
+        assert first_batch(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))["rewards"].tolist() == [
+            0.5,
+            2,
+            3.5,
+            3,
+        ]
 
 
 def set_value(policy, value):

@@ -12,7 +12,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import rlrecord
-from rlrecord.replaying.steps import full_batches
+from rlrecord.replaying.columns import full_batches, stretch_lengths
 from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.algorithms import built
 from tests.support.students import module_of, next_batch, small
@@ -177,7 +177,9 @@ def test_only_the_needed_columns_are_decoded(tmp_path, monkeypatch, make, expect
     steps = play(SteeringLesson, 20)
     write(tmp_path, steps | {"infos": np.full(200, {"a": 1}), "vf_preds": steps["rewards"]}, SteeringLesson)
     names, read = set(), ParquetFile.read
-    monkeypatch.setattr(ParquetFile, "read", lambda file, group, own: names.update(own) or read(file, group, own))
+    monkeypatch.setattr(
+        ParquetFile, "read", lambda file, group, wanted: names.update(wanted) or read(file, group, wanted)
+    )
     with built(rlrecord.replay(small(make()), tmp_path)) as algorithm:
         algorithm.train()
     assert names == expected
@@ -213,3 +215,9 @@ def test_full_batches_keep_every_row_in_order(sizes):
     batches = ({"obs": {"a": np.arange(start, stop)}, "b": -np.arange(start, stop)} for start, stop in bounds)
     for number, batch in enumerate(itertools.islice(full_batches(batches, 4), 10)):
         assert batch["obs"]["a"].tolist() == (-batch["b"]).tolist() == list(range(4 * number, 4 * number + 4))
+
+
+def test_trajectories_are_cut_at_gaps_and_stay_apart_where_t_runs_on():
+    lengths, t = np.array([4, 2]), np.array([0, 1, 5, 6, 7, 8])
+    assert stretch_lengths(lengths, t).tolist() == [2, 2, 2]
+    assert stretch_lengths(lengths, None).tolist() == [4, 2]

@@ -10,7 +10,7 @@ from ray.rllib.algorithms.marwil.torch.marwil_torch_learner import MARWILTorchLe
 
 import rlrecord
 from rlrecord.dataset.scan import Scan
-from rlrecord.rllib.replaying.new_stack.stream import share_of
+from rlrecord.rllib.replaying.new_stack.stream import shard_of
 from tests.support.algorithms import built
 from tests.support.students import agreement, recurrent_bc, small, steering_error, trained_module
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
@@ -23,10 +23,10 @@ def keeping_learner():
         """Keeps what it trains on, and what its critic then makes of each `new_obs`."""
 
         def compute_losses(self, *, fwd_out, batch):
-            for module_id, own in batch.items():
+            for module_id, columns in batch.items():
                 with torch.no_grad():
-                    after = self.module[module_id].unwrapped().compute_values({"obs": own["new_obs"]})
-                kept = {key: value.numpy() for key, value in own.items()} | {"after": after.numpy()}
+                    after = self.module[module_id].unwrapped().compute_values({"obs": columns["new_obs"]})
+                kept = {key: value.numpy() for key, value in columns.items()} | {"after": after.numpy()}
                 vars(self).setdefault("kept", {}).setdefault(module_id, []).append(kept)
             return super().compute_losses(fwd_out=fwd_out, batch=batch)
 
@@ -49,9 +49,11 @@ def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
         assert agreement(trained_module(algorithm, "large"), Lesson) > 0.9
         assert agreement(trained_module(algorithm, "small"), WideLesson) > 0.85
 
-    assert [[len(batch["obs"]) for batch in own[key]] for own in kept for key in own] == [[64] * 90] * 4
+    assert [[len(batch["obs"]) for batch in by_module[key]] for by_module in kept for key in by_module] == [
+        [64] * 90
+    ] * 4
     row_of = {obs.tobytes(): row for row, obs in enumerate(large["obs"])}
-    batches = [batch for own in kept for batch in own["large"]]
+    batches = [batch for by_module in kept for batch in by_module["large"]]
     rows = [np.array([row_of[obs.tobytes()] for obs in batch["obs"]]) for batch in batches]
     assert len(np.unique(rows)) == 2 * 90 * 64
     assert len(set(rows[0] // 3000)) > 1, "A batch mixes row groups."
@@ -62,14 +64,14 @@ def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
 
 
 @pytest.mark.parametrize("learners", [1, 2, 3, 7])
-def test_shares_are_disjoint_equal_and_whole(tmp_path, learners):
+def test_shards_are_disjoint_equal_and_whole(tmp_path, learners):
     for episodes in (1, 30, 9):
         teach(tmp_path, episodes=episodes)
     chunks = Scan.open(tmp_path).chunks
-    shares = [share_of(chunks, rank, learners, seed=1) for rank in range(learners)]
-    assert {sum(map(len, share.values())) for share in shares} <= {400 // learners, 400 // learners + 1}
+    shards = [shard_of(chunks, rank, learners, seed=1) for rank in range(learners)]
+    assert {sum(map(len, shard.values())) for shard in shards} <= {400 // learners, 400 // learners + 1}
     for chunk in chunks:
-        assert sorted(row for share in shares for row in share.get(chunk.key, ())) == list(range(chunk.rows))
+        assert sorted(row for shard in shards for row in shard.get(chunk.key, ())) == list(range(chunk.rows))
 
 
 @pytest.mark.slow

@@ -34,8 +34,23 @@ def replay(
         seed: For the order of the steps. By default it is the config's.
         memory_budget: Bytes of steps that a reading process may hold. A larger dataset is streamed.
 
+    Returns:
+        The same `AlgorithmConfig`, ready for `build_algo()` or for Tune.
+
     Raises:
         ConfigError: Now for a bad argument, and when the algorithm is built if the dataset does not fit it.
+
+    Example:
+        This recording states no spaces, so the config gives them.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> from ray.rllib.algorithms.bc import BCConfig
+        >>> config = BCConfig().environment(observation_space=Box(0, 9, (2,)), action_space=Discrete(2))
+        >>> config = config.training(train_batch_size_per_learner=4)
+        >>> algorithm = rlrecord.replay(config, "runs/demo").build_algo()
+        >>> int(algorithm.train()["learners"]["default_policy"]["num_module_steps_trained"])
+        4
+        >>> algorithm.stop()
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"Expected an AlgorithmConfig, such as BCConfig(), found {type(config).__name__}.")
@@ -49,14 +64,15 @@ def replay(
 
 
 def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
-    given = config.input_
+    """The source that the config's `input_` stands for: an earlier `replay`'s, an `input_from`'s, or a path."""
+    input_ = config.input_
     earlier = config.input_config.get(SOURCE_ATTRIBUTE)
-    source = earlier if earlier is not None and given == str(earlier) else getattr(given, SOURCE_ATTRIBUTE, None)
+    source = earlier if earlier is not None and input_ == str(earlier) else getattr(input_, SOURCE_ATTRIBUTE, None)
     if isinstance(source, ReplaySource):
         return source.with_options(**options)
-    if isinstance(given, str | os.PathLike | list | tuple | Dataset) and given not in ("sampler", "dataset"):
-        return ReplaySource.of(given, **options)
+    if isinstance(input_, str | os.PathLike | list | tuple | Dataset) and input_ not in ("sampler", "dataset"):
+        return ReplaySource.of(input_, **options)
     raise ConfigError(
-        f"Expected a path to replay, or a path or an input_from(...) as the config's input_, found input_={given!r}. "
+        f"Expected a path to replay, or a path or an input_from(...) as the config's input_, found input_={input_!r}. "
         "Call rlrecord.replay(config, path)."
     )

@@ -8,20 +8,15 @@ import numpy as np
 from gymnasium import spaces
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
-from rlrecord.spaces.forms import NEW_STACK_OBSERVATIONS, flat_size, flatten, map_leaves
+from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, flat_size, flatten
+from rlrecord.spaces.structure import as_floats, map_leaves
 
 
 def encodable_space(space: Any) -> Any:
-    """The space itself if a default module takes it."""
+    """The space in which a default module gets these observations: the same object, if it takes them as they are."""
     if _keeps_shape(space):
         return as_floats(space)
     return spaces.Box(-math.inf, math.inf, (flat_size(space, NEW_STACK_OBSERVATIONS),), np.float32)
-
-
-def as_floats(space: Any) -> Any:
-    if isinstance(space, spaces.Box) and space.dtype.kind != "f":
-        return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32), dtype=np.float32)
-    return space
 
 
 class EncodableObservations(ConnectorV2):
@@ -62,6 +57,7 @@ class EncodableObservations(ConnectorV2):
 
 
 def encodable_connector(adapted: list[Any], is_multi_agent: bool, *args: Any) -> Any:
+    """The `env_to_module_connector` of a config whose observations `replay` adapts."""
     return EncodableObservations(adapted=adapted, multi_agent=is_multi_agent)
 
 

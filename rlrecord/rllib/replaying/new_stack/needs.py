@@ -10,11 +10,11 @@ from rlrecord.replaying.steps import ModuleNeeds
 
 _STEP = ("obs", "actions")
 _TRANSITION = (*_STEP, "rewards", "terminateds", "new_obs")
-_RLLIB_ALGORITHMS = "ray.rllib.algorithms."
+RLLIB_ALGORITHMS = "ray.rllib.algorithms."
 
 
 def module_needs(config: Any) -> ModuleNeeds:
-    """Given a module's own config."""
+    """What a module needs, judged by that module's config."""
     families = _families(config)
     values_actions = bool(families & {"cql", "iql"})
     returns = "marwil" in families and not values_actions and config.beta != 0
@@ -24,13 +24,13 @@ def module_needs(config: Any) -> ModuleNeeds:
     # A learner or an algorithm of the user's may want more than its base class.
     is_custom = not families or ray_compat.users_learner_class(config) is not None
     return ModuleNeeds(
-        getattr(config.algo_class, "__name__", "the algorithm"),
-        (*_STEP, "rewards", "terminateds") if returns else read,
-        read,
-        (*_TRANSITION, "truncateds", *(["t"] if episodes else [])) if is_custom or episodes else (),
-        returns,
-        values_actions,
-        episodes,
+        algorithm=getattr(config.algo_class, "__name__", "the algorithm"),
+        required=(*_STEP, "rewards", "terminateds") if returns else read,
+        read=read,
+        optional=(*_TRANSITION, "truncateds", *(["t"] if episodes else [])) if is_custom or episodes else (),
+        returns=returns,
+        values_actions=values_actions,
+        episodes=episodes,
     )
 
 
@@ -44,7 +44,7 @@ def check_offline(config: Any) -> None:
 
 
 def check_trainable(config: Any, needs: ModuleNeeds, action_space: Any) -> None:
-    """What RLlib's own CQL and IQL would pass over in silence, or fail on only in the first update."""
+    """Refuse what RLlib's CQL and IQL would pass over in silence, or fail on only in the first update."""
     if not needs.values_actions or ray_compat.users_learner_class(config) is not None:
         return
     if getattr(config, "n_step", 1) != 1:
@@ -60,5 +60,5 @@ def check_trainable(config: Any, needs: ModuleNeeds, action_space: Any) -> None:
 
 def _families(config: Any) -> set[str]:
     """The packages of RLlib's algorithms that the config derives from. Older versions of Ray have no IQL to import."""
-    modules = [own.__module__ for own in type(config).__mro__ if own.__module__.startswith(_RLLIB_ALGORITHMS)]
-    return {module.removeprefix(_RLLIB_ALGORITHMS).split(".")[0] for module in modules} - {"algorithm_config"}
+    modules = [cls.__module__ for cls in type(config).__mro__ if cls.__module__.startswith(RLLIB_ALGORITHMS)]
+    return {module.removeprefix(RLLIB_ALGORITHMS).split(".")[0] for module in modules} - {"algorithm_config"}

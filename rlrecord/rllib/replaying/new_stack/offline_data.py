@@ -14,19 +14,26 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
+from rlrecord.replaying.policies import SpacePair, match_policies, unmasked
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps
-from rlrecord.rllib.replaying.new_stack.connector import as_floats
-from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, Supply
+from rlrecord.replaying.stored_form import stored_form
+from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, ModuleInput
 from rlrecord.rllib.replaying.new_stack.needs import check_trainable, module_needs
 from rlrecord.rllib.replaying.new_stack.stream import LearnerStream
-from rlrecord.spaces.forms import NEW_STACK_OBSERVATIONS, Converter, ValueForm
+from rlrecord.spaces.comparing import is_flattened, same_space
+from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS
+from rlrecord.spaces.forms import Converter, ValueForm
+from rlrecord.spaces.structure import as_floats
+from rlrecord.spaces.units import clip_as_unsquashed
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
 SPACES_KEY = "rlrecord_spaces"
 
 
-class _Module(NamedTuple):
+class _TrainedModule(NamedTuple):
+    """A module to train, with its steps and its config, after they were checked against each other."""
+
     scan: Scan
     config: Any
     needs: ModuleNeeds
@@ -34,7 +41,10 @@ class _Module(NamedTuple):
 
 
 class ReplayData(OfflineData):
-    """RLlib makes it first, which checks the dataset. It then builds the learners, and sets `module_spec`."""
+    """Feeds an algorithm's learners from a dataset.
+
+    RLlib makes it first, which checks the dataset. RLlib then builds the learners, and sets `module_spec`.
+    """
 
     def __init__(self, config: Any) -> None:
         # The base class would open the path with Ray Data's own reader.
@@ -74,35 +84,33 @@ class ReplayData(OfflineData):
         return self._handle.batch()
 
     def _start(self, batch_steps: int) -> FeedHandle:
+        """Attach a feed of its shard of each module's steps to each learner."""
         handle, learners, is_remote = FeedHandle.new(), self.learner_handles, bool(self.config.num_learners)
         windows = ray.get(learners[0].apply.remote(_windows)) if is_remote else _windows(learners[0])
         seed = self.config.seed if self._source.seed is None else self._source.seed
-        # Learners must agree on their shares even where no seed is given.
+        # Learners must agree on their shards even where no seed is given.
         shared_seed = secrets.randbits(32) if seed is None else seed
         budget = max(1, (self._source.memory_budget or MEMORY_BUDGET) // len(self._modules))
-        supplies: list[dict[Id, Supply]] = [{} for _ in learners]
+        inputs: list[dict[Id, ModuleInput]] = [{} for _ in learners]
         for module_id, (scan, config, needs, _) in self._modules.items():
-            converter, window = self._converters[module_id], windows[module_id]
+            converter, window = self._converters[module_id], windows.get(module_id)
             if window:  # Only a built module tells whether it is recurrent.
                 checks.check_in_order(scan, "a recurrent module")
             steps = ModuleSteps(scan, needs, converter, gamma=config.gamma, batch_steps=batch_steps, window=window)
-            ranks = range(len(learners))
-            starts: list[Any]
-            if is_remote and not needs.episodes:
-                starts = [
-                    LearnerStream(steps, rank, len(ranks), shared_seed, seed is not None, budget) for rank in ranks
-                ]
-            else:
-                # Whole trajectories span row groups, so each learner reads its own shard of them.
-                batches = functools.partial(steps.batches, seed=seed, memory_budget=budget, world_size=len(ranks))
-                starts = [functools.partial(batches, rank=rank) for rank in ranks]
-            final = steps.final_observations()
-            for own, start in zip(supplies, starts, strict=True):
-                own[module_id] = Supply(start, final, needs.episodes)
+            final_observations = steps.final_observations()
+            for rank, learner_inputs in enumerate(inputs):
+                start: Any
+                if is_remote and not needs.episodes:
+                    start = LearnerStream(steps, rank, len(learners), shared_seed, seed is not None, budget)
+                else:
+                    # Whole trajectories span row groups, so each learner reads its own shard of them.
+                    shard = {"rank": rank, "world_size": len(learners)}
+                    start = functools.partial(steps.batches, seed=seed, memory_budget=budget, **shard)
+                learner_inputs[module_id] = ModuleInput(start, final_observations, needs.episodes)
         if is_remote:
-            ray.get([learner.apply.remote(handle.attach, own) for learner, own in zip(learners, supplies, strict=True)])
+            ray.get([learner.apply.remote(handle.attach, inputs[rank]) for rank, learner in enumerate(learners)])
         else:
-            handle.attach(learners[0], supplies[0])
+            handle.attach(learners[0], inputs[0])
         return handle
 
 
@@ -116,26 +124,27 @@ def recorded_policy(policy_of: dict[Id, Id], policies: list[Id], agent: Id, *arg
     )
 
 
-def _checked_modules(config: Any, scan: Scan) -> dict[Id, _Module]:
-    spaces = config.input_config[SPACES_KEY]
-    scans = checks.match_policies(checks.unmasked(scan), _trained_modules(config))
+def _checked_modules(config: Any, scan: Scan) -> dict[Id, _TrainedModule]:
+    spaces = {module_id: SpacePair(*pair) for module_id, pair in config.input_config[SPACES_KEY].items()}
+    scans = match_policies(unmasked(scan), _trained_modules(config))
     for module_id in config.policies:
-        if any(space is None for space in spaces.get(module_id, [None])):
+        if not spaces.get(module_id, SpacePair()).is_complete:
             raise ConfigError(
                 f"Expected spaces for the policy {module_id!r}, found none in the config or in {scan.name}. Give the "
                 "config an env, or Dict spaces by agent with a policy_mapping_fn, and call rlrecord.replay last."
             )
     modules = {}
-    for module_id, own in scans.items():
+    for module_id, module_scan in scans.items():
         module_config = config.get_config_for_module(module_id)
         needs = module_needs(module_config)
-        checks.check_columns(own, dict.fromkeys(needs.required, needs.algorithm))
+        checks.check_columns(module_scan, dict.fromkeys(needs.required, needs.algorithm))
         if "rewards" in needs.required:
-            checks.check_one_step(own, needs.algorithm)
+            checks.check_one_step(module_scan, needs.algorithm)
         if needs.returns or needs.episodes:
-            checks.check_in_order(own, needs.algorithm if needs.returns else "a learner connector")
-        modules[module_id] = _Module(own, module_config, needs, checks.stored_form(own, *spaces[module_id]))
-        check_trainable(module_config, needs, spaces[module_id][1])
+            checks.check_in_order(module_scan, needs.algorithm if needs.returns else "a learner connector")
+        stored = stored_form(module_scan, *spaces[module_id])
+        modules[module_id] = _TrainedModule(module_scan, module_config, needs, stored)
+        check_trainable(module_config, needs, spaces[module_id].action_space)
     return modules
 
 
@@ -151,12 +160,12 @@ def _trained_modules(config: Any) -> list[Id]:
     return trained
 
 
-def _converter(module_id: Id, module: _Module, spec: Any) -> Converter:
-    """Into what the module takes, or with connectors of the user's into what those take."""
+def _converter(module_id: Id, module: _TrainedModule, spec: Any) -> Converter:
+    """Converts steps into what the module takes, or with connectors of the user's into what those take."""
     stored, config = module.stored, module.config
     forms = (stored.observation_space, as_floats(stored.observation_space))
-    fits = any(checks.same_space(spec.observation_space, form, bounds=False) for form in forms)
-    is_flat = not fits and checks.is_flattened(spec.observation_space, stored.observation_space)
+    fits = any(same_space(spec.observation_space, form, bounds=False) for form in forms)
+    is_flat = not fits and is_flattened(spec.observation_space, stored.observation_space)
     if ray_compat.users_learner_connector(config) is not None:
         is_flat = is_flat and ray_compat.users_env_to_module_connector(config) is not None
     elif not (fits or is_flat):
@@ -165,17 +174,17 @@ def _converter(module_id: Id, module: _Module, spec: Any) -> Converter:
             f"{module.scan.name} has {stored.observation_space}. Use the env that was recorded. An env-to-module "
             "connector that does more than flatten needs a learner connector that does the same."
         )
-    if not checks.same_space(spec.action_space, stored.action_space, bounds=True):
+    if not same_space(spec.action_space, stored.action_space, bounds=True):
         raise ConfigError(
             f"Expected actions in the space of the module {module_id!r}, {spec.action_space}, but "
             f"{module.scan.name} has {stored.action_space}. Use the env that was recorded."
         )
-    flattening = NEW_STACK_OBSERVATIONS if is_flat else None
-    wanted = ValueForm(stored.observation_space, stored.action_space, flattening, None, bool(config.normalize_actions))
-    return Converter(stored, wanted, bool(config.actions_in_input_normalized))
+    clip = clip_as_unsquashed if module.needs.values_actions and config.normalize_actions else None
+    return Converter.for_config(config, stored, clip, flat_observations=NEW_STACK_OBSERVATIONS if is_flat else None)
 
 
-def _windows(learner: Any) -> dict[Id, int | None]:
-    """How many steps each module takes at a time, if it is recurrent."""
+def _windows(learner: Any) -> dict[Id, int]:
+    """How many steps each recurrent module takes at a time."""
     modules = {module_id: module.unwrapped() for module_id, module in learner.module.items()}
-    return {key: int(own.model_config["max_seq_len"]) if own.is_stateful() else None for key, own in modules.items()}
+    recurrent = {module_id: module for module_id, module in modules.items() if module.is_stateful()}
+    return {module_id: int(module.model_config["max_seq_len"]) for module_id, module in recurrent.items()}

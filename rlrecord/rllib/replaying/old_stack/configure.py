@@ -1,26 +1,24 @@
 """`input_from`, and `replay` on the old API stack: a `ParquetReader` as the input, and the settings that go with it."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ray.rllib.offline import IOContext
-from ray.rllib.policy.policy import PolicySpec
 
 from rlrecord.dataset.dataset import Dataset
-from rlrecord.dataset.scan import Scan
-from rlrecord.replaying.checks import dataset_spaces, match_policies, require_spaces
+from rlrecord.replaying.policies import SpacePair, first_known, match_policies, require_spaces
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.replaying.old_stack.feeds import Unit
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
+from rlrecord.rllib.replaying.policy_specs import policy_spec
 from rlrecord.storage.listing import Paths
 
 
 def replay_old_stack(config: Any, source: ReplaySource) -> None:
     """Each worker's reader checks the dataset against its policies when the algorithm is built."""
-    config.offline_data(input_=input_of(source, *getattr(config.input_, "choices", ())))
+    config.offline_data(input_=_input_of(source, *getattr(config.input_, "choices", ())))
     if config.env is None:
         _take_spaces(config, source)
     else:
@@ -38,12 +36,29 @@ def input_from(
     unit: Unit | None = None,
     columns: Sequence[str] | None = None,
 ) -> Callable[[IOContext], ParquetReader]:
-    """What `config.offline_data(input_=...)` takes on the old API stack. The arguments are `ParquetReader`'s."""
+    """A dataset as the input of the old API stack. The arguments are `ParquetReader`'s. Nothing is read yet.
+
+    Returns:
+        A function for `config.offline_data(input_=...)`, which makes a `ParquetReader` of a worker's `IOContext`.
+
+    Example:
+        This recording states no spaces, so the config gives them.
+
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> from ray.rllib.algorithms.bc import BCConfig
+        >>> config = BCConfig().api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+        >>> config = config.environment(observation_space=Box(0, 9, (2,)), action_space=Discrete(2))
+        >>> config = config.training(train_batch_size=5).offline_data(input_=rlrecord.input_from("runs/demo"))
+        >>> algorithm = config.build_algo()
+        >>> algorithm.train()["num_env_steps_trained"]
+        5
+        >>> algorithm.stop()
+    """
     source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
-    return input_of(source, *checked_choices(unit, columns))
+    return _input_of(source, *checked_choices(unit, columns))
 
 
-def input_of(
+def _input_of(
     source: ReplaySource, unit: Unit | None = None, columns: Sequence[str] = ()
 ) -> Callable[[IOContext], ParquetReader]:
     # A later `replay` takes these over. Checkpoints keep their names.
@@ -52,29 +67,24 @@ def input_of(
 
 
 def _take_spaces(config: Any, source: ReplaySource) -> None:
-    if config.observation_space is not None and config.action_space is not None:
+    """Fill in the dataset's spaces where neither the config nor a policy's spec has them."""
+    if SpacePair.of(config).is_complete:
         return
-    given = config.policies if isinstance(config.policies, dict) else dict.fromkeys(config.policies, ())
-    specs = {
-        name: copy.copy(spec) if isinstance(spec, PolicySpec) else PolicySpec(*spec) for name, spec in given.items()
-    }
-    lacking = [name for name, spec in specs.items() if spec.observation_space is None or spec.action_space is None]
+    specs = {name: policy_spec(config, name) for name in config.policies}
+    lacking = [name for name, spec in specs.items() if not SpacePair.of(spec).is_complete]
     if not lacking:
         return
     whole, trained = source.open(), config.policies_to_train
     if trained is not None and not callable(trained):  # A policy that is not trained need not be in the dataset.
         lacking = [name for name in lacking if name in trained or name in whole.policies]
     for name, scan in match_policies(whole, lacking).items():
-        _fill_spaces(specs[name] if config.is_multi_agent else config, config, scan)
+        holder = specs[name] if config.is_multi_agent else config
+        configured = first_known(SpacePair.of(holder), SpacePair.of(config))
+        for key, space in require_spaces(scan, configured)._asdict().items():
+            if getattr(configured, key) is None:
+                setattr(holder, key, space)
     if config.is_multi_agent:
         config.multi_agent(policies=specs)
-
-
-def _fill_spaces(holder: Any, config: Any, scan: Scan) -> None:
-    for index, key in enumerate(("observation_space", "action_space")):
-        if getattr(holder, key) is None and getattr(config, key) is None:
-            found = dataset_spaces(scan)[index]
-            setattr(holder, key, require_spaces(scan)[index] if found is None else found)
 
 
 def _evaluate_in_env(config: Any) -> None:

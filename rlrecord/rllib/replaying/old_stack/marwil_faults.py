@@ -46,10 +46,12 @@ def check_policy_count(worker: Any) -> None:
 
 
 def would_fail(config: Any, policies: int) -> bool:
+    """Whether RLlib's own training step would fail on a batch of so many policies."""
     return isinstance(config, MARWILConfig) and policies > 1 and not ray_compat.marwil_takes_several_policies()
 
 
 def _training_step(algorithm: Any) -> Any:
+    """MARWIL's training step, without the call that fails on a `MultiAgentBatch`."""
     workers, counters = algorithm.env_runner_group, ray_compat.step_counters(algorithm)
     batch = synchronous_parallel_sample(worker_set=workers)
     counters[NUM_AGENT_STEPS_SAMPLED] += batch.agent_steps()

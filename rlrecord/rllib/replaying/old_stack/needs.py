@@ -11,7 +11,7 @@ _ACTING_COLUMNS = ("action_logp", "action_dist_inputs", "vf_preds")
 
 
 class PolicyNeeds(NamedTuple):
-    """No other columns than these are decoded.
+    """What a feed must give one policy. No other columns than these are decoded.
 
     Attributes:
         required: For each column, who needs it.
@@ -36,7 +36,7 @@ class PolicyNeeds(NamedTuple):
 
 def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     config, views = policy.config, policy.view_requirements
-    # A policy's config is a plain dict, which no longer says whose it is.
+    # A policy's config is a plain dict, which does not name its algorithm.
     is_marwil, is_cql = "bc_logstd_coeff" in config, "min_q_weight" in config
     name = "CQL" if is_cql else ("MARWIL" if config["beta"] else "BC") if is_marwil else type(policy).__name__
     n_step = config.get("n_step") or 1
@@ -59,8 +59,8 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     required |= {view.data_col: "the model" for view in history.values() if not view.data_col.startswith("state_out")}
 
     # Mixed inputs are concatenated, so there every reader must give the columns that a sampler gives.
-    is_lean = (is_marwil or is_cql) and not isinstance(config["input"], dict)
-    if not is_lean:
+    takes_bare_steps = (is_marwil or is_cql) and not isinstance(config["input"], dict)
+    if not takes_bare_steps:
         optional += [key for key, view in views.items() if view.used_for_training or postprocess]
         optional += [view.data_col for view in history.values()]
     if not (is_marwil or is_cql) and config["output"] is None:  # With an output, RLlib keeps unused views too.
@@ -69,19 +69,19 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
         required |= {key: name for key in used if views[key].used_for_training or postprocess}
     optional += [key for key, view in views.items() if view.used_for_compute_actions and view.data_col is None]
 
-    folder = f"{name} with n_step={n_step}" if n_step != 1 else ""
-    sums_rewards = folder or estimators or ("MARWIL" if name == "MARWIL" else "")
+    n_step_user = f"{name} with n_step={n_step}" if n_step != 1 else ""
+    sums_rewards = n_step_user or estimators or ("MARWIL" if name == "MARWIL" else "")
     splits_episodes = bool(estimators and config["ope_split_batch_by_episode"])
     order_user = (
         (estimators if splits_episodes else "")
-        or (folder or "postprocess_inputs" if postprocess else "")
+        or (n_step_user or "postprocess_inputs" if postprocess else "")
         or ("the model" if history else "")
     )
     return PolicyNeeds(
         required,
         tuple(key for key in dict.fromkeys(optional) if key not in history),
         order_user,
-        prefers_order=not is_lean,
+        prefers_order=not takes_bare_steps,
         postprocess=postprocess,
         sums_rewards=sums_rewards,
         complete_only=splits_episodes and config["in_evaluation"],

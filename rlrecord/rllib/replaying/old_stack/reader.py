@@ -11,10 +11,11 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
-from rlrecord.replaying.checks import match_policies
+from rlrecord.replaying.policies import match_policies
 from rlrecord.replaying.source import ReplaySource
-from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReaderFeed, Reading, Unit, WrittenBatches
+from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed, Unit
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
+from rlrecord.rllib.replaying.old_stack.written import has_episodes, written_batches
 from rlrecord.storage.listing import Paths
 
 _OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
@@ -36,8 +37,17 @@ class ParquetReader(InputReader):
         unit: What to shuffle. By default steps, unless the algorithm or its model needs them in order.
         columns: Columns to deliver besides those that the algorithm needs, as for a custom loss.
 
+    Attributes:
+        ioctx: The reader's `IOContext`, which is an empty one by default.
+
     Raises:
         ConfigError: If the dataset does not fit the worker's policies.
+
+    Example:
+        >>> first_episode = rlrecord.open("runs/demo").filter(iteration=1)
+        >>> batch = rlrecord.ParquetReader(first_episode, unit="trajectory").next()
+        >>> batch["obs"].shape, batch["actions"].tolist()
+        ((3, 2), [0, 1, 0])
     """
 
     def __init__(
@@ -53,9 +63,9 @@ class ParquetReader(InputReader):
     ) -> None:
         self.ioctx = ioctx or IOContext()
         config, worker = self.ioctx.config, self.ioctx.worker
-        given = dict(zip(_OPTIONS, (path, storage_options, seed, memory_budget, unit, columns), strict=True))
+        arguments = dict(zip(_OPTIONS, (path, storage_options, seed, memory_budget, unit, columns), strict=True))
         options = _from_input_config(self.ioctx.input_config) if path is None else {}
-        options |= {name: value for name, value in given.items() if value is not None}
+        options |= {name: value for name, value in arguments.items() if value is not None}
         unit, columns = checked_choices(options.pop("unit", None), options.pop("columns", None))
         self._source = options["path"] if isinstance(path, ReplaySource) else ReplaySource.of(**options)
         self._scan = self._source.open()
@@ -65,7 +75,7 @@ class ParquetReader(InputReader):
         # The local worker samples only when it is asked to directly, so no rows are set aside for it.
         shards = max(workers, 1) if self.ioctx.worker_index else 1
         budget = self._source.memory_budget
-        reading = Reading(
+        self._options = ReadOptions(
             steps=max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1),
             seed=config.get("seed") if self._source.seed is None else self._source.seed,
             rank=(self.ioctx.worker_index - 1) % shards,
@@ -74,11 +84,12 @@ class ParquetReader(InputReader):
             unit=unit,
             columns=columns,
         )
-        self._written = WrittenBatches(self._scan, reading)
-        self._feeds: dict[Id, ReaderFeed] = {}
+        self._written = written_batches(self._scan, self._options)
+        self._feeds: dict[Id, RecordedFeed] = {}
         if worker is not None:
             check_policy_count(worker)
-            self._feeds = {name: PolicyFeed(scan, reading, worker.policy_map[name]) for name, scan in scans.items()}
+            for name, scan in scans.items():
+                self._feeds[name] = PolicyFeed(scan, self._options, worker.policy_map[name])
             # BC and MARWIL fail on a MultiAgentBatch, and give a SampleBatch their one policy's name themselves.
             is_named_later = isinstance(config, MARWILConfig) or DEFAULT_POLICY in self._feeds
             self._is_single = len(worker.policy_map) == 1 and is_named_later
@@ -87,22 +98,42 @@ class ParquetReader(InputReader):
                 "postprocess_inputs needs a policy, but this reader's IOContext has no worker. Give the config "
                 "input_=rlrecord.input_from(path), or turn postprocess_inputs off."
             )
-        elif unit is not None or self._written.has_episodes:
-            self._feeds = {name: ReaderFeed(scan, reading) for name, scan in scans.items()}
+        elif unit is not None or has_episodes(self._scan):
+            self._feeds = {name: RecordedFeed(scan, self._options) for name, scan in scans.items()}
             self._is_single = list(scans) == [DEFAULT_POLICY]
 
     def next(self) -> Any:
-        """At least `train_batch_size / num_env_runners` steps, as a `SampleBatch` or a `MultiAgentBatch`."""
+        """The next batch, of at least `train_batch_size / num_env_runners` steps. The dataset repeats for ever.
+
+        Returns:
+            A `SampleBatch`, whose columns are `[steps, ...]`, or a `MultiAgentBatch` with one for each policy.
+
+        Example:
+            >>> reader = rlrecord.ParquetReader("runs/demo")
+            >>> [reader.next().count for _ in range(3)]
+            [3, 2, 3]
+        """
         if not self._feeds:
-            batches = self._written.next()
+            batches, steps = [], 0
+            while steps < self._options.steps:
+                batches.append(next(self._written))
+                steps += max(batches[-1].count, 1)
             return batches[0] if len(batches) == 1 else concat_samples(batches)
-        own = {policy_id: feed.next() for policy_id, feed in self._feeds.items()}
+        by_policy = {policy_id: feed.next() for policy_id, feed in self._feeds.items()}
         if self._is_single:
-            return own.popitem()[1]
-        return MultiAgentBatch(own, max(batch.count for batch in own.values()))
+            return next(iter(by_policy.values()))
+        return MultiAgentBatch(by_policy, max(batch.count for batch in by_policy.values()))
 
     def read_all_files(self) -> Iterator[Any]:
-        """Each batch of the whole dataset once, as it was written."""
+        """Each batch of the whole dataset once, whatever the worker's shard.
+
+        Returns:
+            An iterator of the batches as they were written, as `Dataset.batches` gives them.
+
+        Example:
+            >>> [batch["t"].tolist() for batch in rlrecord.ParquetReader("runs/demo").read_all_files()]
+            [[0, 1, 2], [0, 1]]
+        """
         return Dataset(self._scan).batches()
 
     def __repr__(self) -> str:
@@ -115,6 +146,7 @@ def open_input(source: Any, unit: Unit | None, columns: Sequence[str], ioctx: IO
 
 
 def _policies_to_feed(worker: Any) -> list[Id]:
+    """The policies that the worker trains, or all of them if it trains none."""
     trained = worker.get_policies_to_train()
     return [policy_id for policy_id in worker.policy_map if policy_id in trained or not trained]
 
@@ -132,6 +164,7 @@ def _from_input_config(input_config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ...]]:
+    """The arguments `unit` and `columns`, checked, with the columns as a tuple."""
     if unit not in (None, "step", "trajectory"):
         raise ConfigError(f"unit is {unit!r}; expected 'step', 'trajectory' or None.")
     names = [columns] if isinstance(columns, str) else () if columns is None else columns

@@ -25,32 +25,34 @@ def with_views(columns: dict[str, Any], lengths: Array, policy: Any) -> Any:
         return SampleBatch(columns)
     columns = dict(columns)
     rows = np.arange(int(lengths.sum()))
-    first = np.repeat(np.cumsum(lengths) - lengths, lengths)
-    end = first + np.repeat(lengths, lengths)
-    sequence_starts = rows[(rows - first) % policy.config["model"]["max_seq_len"] == 0]
+    trajectory_start = np.repeat(np.cumsum(lengths) - lengths, lengths)
+    trajectory_end = trajectory_start + np.repeat(lengths, lengths)
+    sequence_starts = rows[(rows - trajectory_start) % policy.config["model"]["max_seq_len"] == 0]
     initial_states = {f"state_in_{i}": np.asarray(state) for i, state in enumerate(policy.get_initial_state())}
     for key, view in views.items():
-        at = rows
-        before: Any = 0
+        view_rows = rows
+        padding: Any = 0
         if key.startswith("state_in"):
-            at, before = sequence_starts, initial_states.get(key, 0)
-            columns["seq_lens"] = np.diff(at, append=len(rows)).astype(np.int32)
+            view_rows, padding = sequence_starts, initial_states.get(key, 0)
+            columns["seq_lens"] = np.diff(view_rows, append=len(rows)).astype(np.int32)
             shape = (len(rows), *view.space.shape)
             if getattr(columns.get(view.data_col), "shape", None) != shape:
                 # No state of such a model was recorded, so each sequence starts as an episode does.
-                columns[view.data_col] = np.broadcast_to(before, shape).astype(view.space.dtype)
-        sources = at[:, None] + np.asarray(view.shift_arr)
-        is_inside = (sources >= first[at, None]) & (sources < end[at, None])
+                columns[view.data_col] = np.broadcast_to(padding, shape).astype(view.space.dtype)
+        shifted = view_rows[:, None] + np.asarray(view.shift_arr)
+        is_inside = (shifted >= trajectory_start[view_rows, None]) & (shifted < trajectory_end[view_rows, None])
         if isinstance(view.shift, int):
-            sources, is_inside = sources[:, 0], is_inside[:, 0]
-        columns[key] = _take(columns[view.data_col], sources, is_inside, before)
+            shifted, is_inside = shifted[:, 0], is_inside[:, 0]
+        columns[key] = _take(columns[view.data_col], shifted, is_inside, padding)
     return SampleBatch(columns)
 
 
-def _take(value: Any, sources: Array, is_inside: Array, outside: Any) -> Any:
+def _take(value: Any, shifted: Array, is_inside: Array, padding: Any) -> Any:
+    """The rows `shifted` of a nested column, with `padding` for those that are outside their trajectory."""
+
     def take(leaf: Array) -> Array:
-        taken: Array = leaf.take(sources, axis=0, mode="clip")
-        taken[~is_inside] = outside
+        taken: Array = leaf.take(shifted, axis=0, mode="clip")
+        taken[~is_inside] = padding
         return taken
 
     return tree.map_structure(take, value)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -29,3 +31,8 @@ def test_a_space_that_cannot_be_rebuilt():
     document = space_to_json(spaces.Tuple([spaces.Text(5)]))
     assert document["spaces"][0]["repr"].startswith("Text(")
     assert space_from_json(document) is None
+
+
+def test_bounds_and_opening_a_dataset_need_no_gymnasium():
+    script = "import sys, rlrecord.spaces.bounds; rlrecord.open; assert 'gymnasium' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

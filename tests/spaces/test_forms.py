@@ -10,17 +10,15 @@ from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces import space_utils
 
-from rlrecord.spaces.forms import (
+from rlrecord.spaces.flattening import (
     NEW_STACK_OBSERVATIONS,
     OLD_STACK_ACTIONS,
     OLD_STACK_OBSERVATIONS,
-    Converter,
-    ValueForm,
     flatten,
-    leaves,
-    map_leaves,
     unflatten,
 )
+from rlrecord.spaces.forms import Converter, ValueForm
+from rlrecord.spaces.structure import leaves, map_leaves
 
 BOX = spaces.Box(np.array([0, -4], np.float32), np.array([10, 4], np.float32))
 UNSORTED = spaces.Dict(OrderedDict(z=spaces.Discrete(3), a=BOX))
@@ -56,8 +54,8 @@ def test_flattening_is_rllibs_and_can_be_undone(space, how):
     rows, columns = samples(space)
     flat = np.array([by_rllib(how, row, space) for row in rows], np.float32)
     np.testing.assert_array_equal(flatten(columns, space, how), flat)
-    found = unflatten(flat, space, how)
-    for (_, leaf), a, b in zip(leaves(space, True), tree.flatten(found), tree.flatten(columns), strict=True):
+    converted = unflatten(flat, space, how)
+    for (_, leaf), a, b in zip(leaves(space, True), tree.flatten(converted), tree.flatten(columns), strict=True):
         assert a.dtype == leaf.dtype
         np.testing.assert_array_equal(a, b)
 
@@ -89,13 +87,13 @@ def test_flat_nested_actions_come_out_as_the_env_got_them():
     converter = Converter(
         ValueForm(BOX, space, None, OLD_STACK_ACTIONS, True), ValueForm(BOX, space, None, None, False)
     )
-    found = converter.actions(space_utils.flatten_to_single_ndarray(row)[None])
+    converted = converter.actions(space_utils.flatten_to_single_ndarray(row)[None])
     expected = space_utils.unsquash_action(row, space_utils.get_base_struct_from_space(space))
-    np.testing.assert_equal(map_leaves(lambda rows, _: rows[0], found, space), expected)
+    np.testing.assert_equal(map_leaves(lambda rows, _: rows[0], converted, space), expected)
 
 
 def test_a_density_follows_its_actions_units():
     """Uniform on BOX is 1/80 in the env's units, and 1/4 on [-1, 1] x [-1, 1]."""
     converter = Converter(ValueForm(BOX, BOX, None, None, False), ValueForm(BOX, BOX, None, None, True))
-    found = converter({"action_prob": np.array([1 / 80]), "action_logp": np.log([1 / 80])})
-    np.testing.assert_allclose([found["action_prob"], np.exp(found["action_logp"])], 0.25, rtol=1e-6)
+    converted = converter({"action_prob": np.array([1 / 80]), "action_logp": np.log([1 / 80])})
+    np.testing.assert_allclose([converted["action_prob"], np.exp(converted["action_logp"])], 0.25, rtol=1e-6)
