@@ -153,6 +153,13 @@ def test_interleaved_agents_stream_as_summary_lists_them(tmp_path_factory, rando
     assert described == data.summary()[["agent_id", "return", "complete"]].values.tolist()
 
 
+@pytest.mark.parametrize("next_ends", [True, False])
+def test_an_episodes_end_in_a_later_file_is_not_joined_to_the_next_one_with_its_id(tmp_path, next_ends):
+    first = {"eps_id": [0], "t": [0], "rewards": [1.0], "terminateds": [False]}
+    second = {"eps_id": [0, 0], "t": [1, 0], "rewards": [2.0, 30.0], "terminateds": [True, next_ends]}
+    assert [episode["rewards"].tolist() for episode in written(tmp_path, first, second).episodes()] == [[1, 2], [30]]
+
+
 def test_episodes_hold_no_more_memory_for_more_data(tmp_path):
     def peak(files):
         t = np.arange(2001 * files) % 10

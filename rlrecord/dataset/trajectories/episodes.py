@@ -202,6 +202,9 @@ def _indexes_by_chunk(scan: Scan) -> Iterator[tuple[int, list[Trajectories]]]:
         fragments = cutter.cut(scan.chunks[number], number)
         local = Trajectories(scan.chunks, cutter, fragments)
         is_whole = local.complete[local.trajectory] & (fragments.t != NO_T)
+        # Steps that were written before the start of their trajectory may end an earlier episode with the same id.
+        before_start = np.arange(len(fragments)) < local.first[local.trajectory]
+        is_whole &= ~np.isin(local.trajectory, local.trajectory[before_start])
         return fragments.take(np.flatnonzero(is_whole == whole))
 
     spanning = Trajectories(scan.chunks, cutter, Fragments.join([cut(number, whole=False) for number in numbers]))

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
+from rlrecord.format.dtypes import MAX_EXACT_INT
 from rlrecord.format.layout import WIDE_BYTES
 from rlrecord.interchange.rllib_files import limits
 
-#: Up to here, a float64 holds every int exactly.
-MAX_EXACT_INT = 2**53
 #: NumPy's kinds of dtype for bools and numbers.
 NUMBER_KINDS = "biufc"
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import MAX_EXACT_INT
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, NUMBER_KINDS
+from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.records import SourcePath
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
+from rlrecord.format.dtypes import MAX_EXACT_INT
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.interchange.files import SourceFile
-from rlrecord.interchange.rllib_files.columns.arrays import MAX_EXACT_INT, chained, narrowed, to_array
+from rlrecord.interchange.rllib_files.columns.arrays import chained, narrowed, to_array
 from rlrecord.interchange.rllib_files.columns.column_types import concatenate_typed
 from rlrecord.interchange.rllib_files.records import PolicyRows, SourcePath, SourceRecord
 
