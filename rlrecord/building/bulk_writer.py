@@ -1,20 +1,17 @@
 """Writing a draft's files straight from memory. A draft is discarded unless it is finished, so it needs no journal."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, Self
-
-import pyarrow as pa
+from contextlib import AbstractContextManager
+from typing import Any
 
 from rlrecord.common import threads
-from rlrecord.format.assemble import assemble
 from rlrecord.format.batch import Batch
-from rlrecord.format.columns import Column
 from rlrecord.format.encode import EncodedPart
-from rlrecord.format.footer import Footer, PartEntry
-from rlrecord.storage.file_plan import MAX_FILE_BYTES, Slot, plan_files
+from rlrecord.format.footer import PartEntry
+from rlrecord.storage.file_plan import MAX_FILE_BYTES, PlannedPart, PreviousColumns, plan_files
 from rlrecord.storage.files import store
-from rlrecord.storage.files.location import Location, segment_name
+from rlrecord.storage.files.location import Location, policy_folder, segment_name
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.parquet.limits import MAX_PARTS
 from rlrecord.storage.parquet.writing import encode_file
@@ -25,7 +22,7 @@ _LEAF_BYTES = 400
 _LEAST_EARLY_BYTES = 4 * 2**20
 
 
-class BulkWriter:
+class BulkWriter(AbstractContextManager["BulkWriter"]):
     """Writes batches as Parquet files. It is a context manager, for use by one thread.
 
     It holds two segments at most: one is filled while the other is written. Batches are not copied, so the caller
@@ -41,8 +38,8 @@ class BulkWriter:
         self._pool = ThreadPoolExecutor(1, "rlrecord-bulk")
         #: Waits for the segment that is being written, and raises its error.
         self._wait: Callable[[], None] = lambda: None
-        self._latest_columns: dict[str, Mapping[str, Column]] = {}
-        self._held: list[Slot] = []
+        self._previous_columns: PreviousColumns = {}
+        self._held: list[PlannedPart] = []
         self.steps = self._bytes = self._batches = self._segments = 0
         self._ends_segment = False
 
@@ -64,13 +61,10 @@ class BulkWriter:
         for position, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             extras = None if part.rows else part.extras
             entry = PartEntry(self._batches, position, len(parts), 0, part.rows, *context, part.agents, extras)
-            self._held.append(Slot(entry, part.layout, size, part))
+            self._held.append(PlannedPart(entry, part.layout, size, part))
             self.steps += part.rows
         self._bytes += sum(sizes)
         self._batches += 1
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         # Also after an error the thread is awaited, or it would put a file into a draft that has been discarded.
@@ -88,24 +82,13 @@ class BulkWriter:
             self._held, self._bytes, self._ends_segment = [], 0, False
             self._segments += 1
 
-    def _write_segment(self, name: str, description: Mapping[str, Any], parts: list[Slot]) -> None:
-        for target, footer, groups in plan_files(name, description, parts, _encoded, self._latest_columns):
-            buffers = encode_file(_BulkFile(footer, groups))
+    def _write_segment(self, name: str, description: Mapping[str, Any], parts: list[PlannedPart]) -> None:
+        for file in plan_files(name, description, parts, _encoded, self._previous_columns):
+            buffers = encode_file(file)
             with store.writing(self._root):
-                store.put(self._root / target, buffers)
-            policy_folder, _, _ = target.partition("/")
-            self._latest_columns[policy_folder] = footer.columns
+                store.put(self._root / file.target, buffers)
+            self._previous_columns[policy_folder(file.footer.policy_id)] = file.footer.columns
 
 
-class _BulkFile(NamedTuple):
-    """A file as `encode_file` takes it, whose row groups are still encoded parts in memory."""
-
-    footer: Footer
-    groups: list[list[Slot]]
-
-    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        return assemble(self.footer, group, _encoded(self.groups[group]), names)
-
-
-def _encoded(parts: list[Slot]) -> list[EncodedPart]:
-    return [part.holder for part in parts]
+def _encoded(parts: list[PlannedPart]) -> list[EncodedPart]:
+    return [part.stored_in for part in parts]

@@ -2,19 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rlrecord.common.arrays import Array
+from rlrecord.format.assemble import assemble
 from rlrecord.format.columns import Column, are_exact_as_floats, columns_of, merge_columns
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
-from rlrecord.storage.files.location import policy_folder
+from rlrecord.storage.files.location import policy_folder, writer_of
 
 #: The sizes here count values before compression.
 MAX_FILE_BYTES = 64 * 2**20
@@ -25,10 +27,10 @@ _IMAGE_FACTOR = 3
 _ALWAYS_FLOAT = ("rewards", "prev_rewards")
 
 #: For each policy's folder, the columns of its latest file.
-KnownColumns = Mapping[str, Mapping[str, Column]]
+PreviousColumns = dict[str, Mapping[str, Column]]
 
 
-class Slot(NamedTuple):
+class PlannedPart(NamedTuple):
     """One part as files are planned: all that is known of it without loading its values."""
 
     #: Its entry in the footer, with 0 for its layout's index.
@@ -36,67 +38,75 @@ class Slot(NamedTuple):
     layout: Layout
     #: Its bytes, uncompressed.
     size: int
-    #: What a `Load` finds the values by.
-    holder: Any
+    #: Where a `Load` finds the values: a journal's record, or the encoded part itself.
+    stored_in: Any
 
 
 #: Gives the values of these parts, in order.
-Load = Callable[[list[Slot]], Iterable[EncodedPart]]
+Load = Callable[[list[PlannedPart]], Iterable[EncodedPart]]
 
 
-class PlannedFile(NamedTuple):
+@dataclass
+class PlannedFile:
     """One file that a segment will become, with the parts of each of its row groups."""
 
     #: Its path inside the dataset.
     target: str
     footer: Footer
-    groups: list[list[Slot]]
+    groups: list[list[PlannedPart]]
+    load: Load
+
+    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
+        return assemble(self.footer, group, list(self.load(self.groups[group])), names)
 
 
 def plan_files(
     segment: str,
     description: Mapping[str, Any],
-    slots: list[Slot],
+    parts: list[PlannedPart],
     load: Load,
-    known: KnownColumns,
+    previous: PreviousColumns,
     newest_apart: int = 0,
 ) -> list[PlannedFile]:
     """One file for each policy, and one more wherever a column changes to a type that cannot be shared.
 
     Args:
         description: The writer, and what it knew of the run and the policies.
-        known: The columns that each policy's first file keeps, if it can, so that the schema stays the same.
+        previous: The columns that each policy's first file keeps, if it can, so that the schema stays the same.
         newest_apart: How many of the newest iterations get their own row group, so that reading one skips the rest.
     """
-    by_policy: dict[Any, list[Slot]] = {}
-    for part in slots:
+    by_policy: dict[Any, list[PlannedPart]] = {}
+    for part in parts:
         if part.entry.rows:
             by_policy.setdefault(part.layout.policy_id, []).append(part)
     plans = [
         (policy_id, columns, file_parts)
-        for policy_id, parts in by_policy.items()
-        for columns, file_parts in _split_by_columns(parts, load, known.get(policy_folder(policy_id)))
+        for policy_id, policy_parts in by_policy.items()
+        for columns, file_parts in _split_by_columns(policy_parts, load, previous.get(policy_folder(policy_id)))
     ]
     # Parts without rows need no column, so the first file lists them all, whatever their policy.
-    empty = [part for part in slots if not part.entry.rows]
+    empty = [part for part in parts if not part.entry.rows]
     if empty and not plans:
         layout = empty[0].layout
-        plans = [(layout.policy_id, dict(known.get(policy_folder(layout.policy_id)) or columns_of(layout)), [])]
+        plans = [(layout.policy_id, dict(previous.get(policy_folder(layout.policy_id)) or columns_of(layout)), [])]
+    writer_id, run = description.get("writer_id") or writer_of(segment), description.get("run", {})
     files: list[PlannedFile] = []
     counts: dict[str, int] = {}
-    for policy_id, columns, parts in plans:
+    for policy_id, columns, file_parts in plans:
         folder = policy_folder(policy_id)
         # Some file systems take two folders that differ in case for one.
         count = counts[folder.lower()] = counts.get(folder.lower(), -1) + 1
         name = f"{segment}_{count:04}.parquet" if count else f"{segment}.parquet"
-        groups = _row_groups(parts, [] if files else empty, newest_apart)
-        files.append(PlannedFile(f"{folder}/{name}", _footer(segment, description, policy_id, columns, groups), groups))
+        groups = _row_groups(file_parts, [] if files else empty, newest_apart)
+        policy = description.get("policies", {}).get(str(policy_id), {})
+        footer = Footer(writer_id, segment, policy_id, run, policy, columns, *_layouts_and_entries(groups))
+        files.append(PlannedFile(f"{folder}/{name}", footer, groups, load))
     return files
 
 
 def _split_by_columns(
-    parts: list[Slot], load: Load, previous: Mapping[str, Column] | None
-) -> Iterator[tuple[dict[str, Column], list[Slot]]]:
+    parts: list[PlannedPart], load: Load, previous: Mapping[str, Column] | None
+) -> Iterator[tuple[dict[str, Column], list[PlannedPart]]]:
     """One policy's parts in runs that can share a file, each after the columns of that file."""
     fits_float = functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(parts, load, name)))
     columns, start = dict(previous or {}), 0
@@ -116,7 +126,7 @@ def _split_by_columns(
     yield columns, parts[start:]
 
 
-def _64_bit_ints(parts: list[Slot], load: Load, name: str) -> Iterator[Array]:
+def _64_bit_ints(parts: list[PlannedPart], load: Load, name: str) -> Iterator[Array]:
     """The values of each leaf of this name that has 64-bit ints. No other part is loaded."""
 
     def dtype_in(layout: Layout) -> str | None:
@@ -127,26 +137,23 @@ def _64_bit_ints(parts: list[Slot], load: Load, name: str) -> Iterator[Array]:
             yield np.frombuffer(buffers[-1], dtype_in(part.layout))
 
 
-def _footer(
-    segment: str, description: Mapping[str, Any], policy_id: Any, columns: dict[str, Column], groups: list[list[Slot]]
-) -> Footer:
+def _layouts_and_entries(groups: list[list[PlannedPart]]) -> tuple[list[Layout], list[list[PartEntry]]]:
+    """A file's distinct layouts, and each row group's footer entries, which refer to those by index."""
     layouts: dict[Layout, int] = {}
 
-    def entry_of(part: Slot) -> PartEntry:
+    def entry_of(part: PlannedPart) -> PartEntry:
         index = layouts.setdefault(part.layout, len(layouts))
         return part.entry._replace(layout=index) if index else part.entry
 
     entries = [list(map(entry_of, group)) for group in groups]
-    writer_id = description.get("writer_id") or segment.partition("-")[2].partition("-")[0]
-    policy = description.get("policies", {}).get(str(policy_id), {})
-    return Footer(writer_id, segment, policy_id, description.get("run", {}), policy, columns, list(layouts), entries)
+    return list(layouts), entries
 
 
-def _row_groups(parts: list[Slot], empty: list[Slot], newest_apart: int) -> list[list[Slot]]:
+def _row_groups(parts: list[PlannedPart], empty: list[PlannedPart], newest_apart: int) -> list[list[PlannedPart]]:
     """The parts in row groups of a limited size, with the empty ones where they were written among them."""
     firsts = [part for before, part in itertools.pairwise(parts) if part.entry.iteration != before.entry.iteration]
     begin_a_group = set(map(id, firsts[::-1][:newest_apart]))
-    groups: list[list[Slot]] = [[]]
+    groups: list[list[PlannedPart]] = [[]]
     size = 0
     for part in sorted([*parts, *empty], key=attrgetter("entry.batch_id", "entry.position")) if empty else parts:
         if part.entry.rows:

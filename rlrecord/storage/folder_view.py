@@ -36,9 +36,8 @@ class Listed(NamedTuple):
 
 
 class FolderView(NamedTuple):
-    files: list[Listed]
-    #: Each file that a journal is going to become, after the place where it will be.
-    journalled: list[tuple[Location, SegmentFile]]
+    #: Each file after its place. For a file that a journal is going to become, that is where it will be.
+    files: list[tuple[Location, Listed | SegmentFile]]
     #: Whether anything looks like one of RLlib's own recordings, which have to be converted first.
     has_rllib_files: bool
 
@@ -59,7 +58,7 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
         return segment <= latest_by_writer.get(writer_of(segment), "")
 
     walked = list(_walk(folder, is_deep))
-    journalled = []
+    files: list[tuple[Location, Listed | SegmentFile]] = []
     # By dataset and name: the segments whose files must not be read, and those whose journal went meanwhile.
     hidden, vanished = set(), set()
     for file in walked:
@@ -81,26 +80,32 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
                 vanished.add((root.path, segment_of(file.name)))
                 continue
             hidden.add((root.path, opened.name))
-            journalled += [(root / planned.target, planned) for planned in opened.files()]
+            files += [(root / planned.target, planned) for planned in opened.files()]
     if vanished:  # Their files may have come, and their markers gone, after the second pass.
         hidden -= vanished
         walked = list(_walk(folder, is_deep))
-    files = []
     for file in walked:
         segment = segment_of(file.name)
         is_hidden = bool(hidden) and (file.folder.parent.path, segment) in hidden
         if file.name.endswith(".parquet") and counts(segment) and not is_hidden:
-            files.append(listed_file(file.folder / file.name, file.info))
-    return FolderView(files, journalled, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked))
+            location = file.folder / file.name
+            files.append((location, listed_file(location, file.info)))
+    return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked))
 
 
 def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
     """Each file under a folder, with a dataset's journals before its Parquet files."""
     if folder.is_local:
         yield from _walk_local(folder, is_deep, set())
-    else:
-        yield from _files_in(Location.parse(folder.journal_folder()))
-        yield from _walk_remote(folder, is_deep)
+        return
+    yield from _files_in(Location.parse(folder.journal_folder()))
+    # Object stores list in the order of names, in which the journals come before the policies.
+    folder.fs.invalidate_cache()
+    for path, info in sorted(folder.fs.find(folder.path, detail=True).items()):
+        names = path.removeprefix(folder.path).lstrip("/").split("/")
+        is_wanted = is_deep or names[0].startswith((POLICY_PREFIX, JOURNAL_FOLDER))
+        if is_wanted and not any(name.startswith((".", "_")) and name != JOURNAL_FOLDER for name in names):
+            yield _WalkedFile(folder.at(path).parent, names[-1], info)
 
 
 def _walk_local(folder: Location, is_deep: bool, ancestors: set[str]) -> Iterator[_WalkedFile]:
@@ -127,16 +132,6 @@ def visible_entries(folder: Location) -> list[os.DirEntry[str]]:
             return [entry for entry in entries if not entry.name.startswith((".", "_"))]
     except (FileNotFoundError, NotADirectoryError):
         return []
-
-
-def _walk_remote(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
-    # Object stores list in the order of names, in which the journals come before the policies.
-    folder.fs.invalidate_cache()
-    for path, info in sorted(folder.fs.find(folder.path, detail=True).items()):
-        names = path.removeprefix(folder.path).lstrip("/").split("/")
-        is_wanted = is_deep or names[0].startswith((POLICY_PREFIX, JOURNAL_FOLDER))
-        if is_wanted and not any(name.startswith((".", "_")) and name != JOURNAL_FOLDER for name in names):
-            yield _WalkedFile(folder.at(path).parent, names[-1], info)
 
 
 def listed_file(location: Location, info: dict[str, Any] | None) -> Listed:

@@ -53,19 +53,14 @@ class Intake:
 
     def describe(self, run: Mapping[str, Any] | None, policies: Mapping[Any, Mapping[str, Any]] | None) -> None:
         """Add to the description. It is replaced and not changed, so whoever holds it may take their time."""
-        added: dict[str, Any] = {
-            "run": run or {},
-            "policies": {str(key): value for key, value in (policies or {}).items()},
-        }
-        plain, _ = values.split(added, "metadata", self._report)
+        policies = {str(policy_id): facts for policy_id, facts in (policies or {}).items()}
+        plain, _ = values.split({"run": run or {}, "policies": policies}, "metadata", self._report)
         added = orjson.loads(values.to_text(plain))
         old_run, old_policies = self.description["run"], self.description["policies"]
         libraries = old_run["libraries"] | added["run"].get("libraries", {})
         changed_policies = {key: old_policies.get(key, {}) | facts for key, facts in added["policies"].items()}
-        self.description = self.description | {
-            "run": old_run | added["run"] | {"libraries": libraries},
-            "policies": old_policies | changed_policies,
-        }
+        new_run = old_run | added["run"] | {"libraries": libraries}
+        self.description = self.description | {"run": new_run, "policies": old_policies | changed_policies}
 
     def encode(self, batch: Batch) -> list[EncodedPart]:
         parts = encode_batch(batch, self._report)
@@ -89,9 +84,8 @@ class Intake:
             raise BatchError(f"{problem}. Convert it to numbers, text, arrays, lists or dicts, or drop strict=True.")
         if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNINGS:
             self._warned_keys.add(key)
-            warnings.warn(
-                f"{problem}; its repr is stored instead. strict=True refuses it.", RLRecordWarning, stacklevel=2
-            )
+            message = f"{problem}; its repr is stored instead. strict=True refuses it."
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
 
 
 def _spelled_out(value: Any, depth: int = 0) -> Any:

@@ -4,12 +4,12 @@
 """
 
 import contextlib
+import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from fsspec.utils import glob_translate
@@ -37,33 +37,14 @@ _R = TypeVar("_R")
 _REMOTE_THREADS = 32
 
 
-@dataclass
-class Listing:
+class Listing(NamedTuple):
     """Each file once, under a key that is the same by whichever path or link it was reached."""
 
-    files: dict[Location, Listed] = field(default_factory=dict)
+    files: dict[Location, Listed]
     #: The files that journals are going to become.
-    journalled: dict[Location, SegmentFile] = field(default_factory=dict)
+    journalled: dict[Location, SegmentFile]
     #: The paths, fit to be shown.
-    name: str = ""
-
-    def add_view(self, view: FolderView, pattern: re.Pattern[str] | None) -> bool:
-        """Add a view's files, or those whose paths match `pattern`. Returns whether there were any."""
-        real_folders: dict[str, Location] = {}
-
-        def key(location: Location) -> Location:
-            folder, _, name = location.path.rpartition("/")
-            if folder not in real_folders:
-                real_folders[folder] = _resolve_links(location.parent)
-            return real_folders[folder] / name
-
-        files = {key(file.location): file for file in view.files if not pattern or pattern.match(file.location.path)}
-        journalled = {
-            key(target): file for target, file in view.journalled if not pattern or pattern.match(target.path)
-        }
-        self.files |= files
-        self.journalled |= journalled
-        return bool(files or journalled)
+    name: str
 
 
 class _FolderToList(NamedTuple):
@@ -76,30 +57,32 @@ class _FolderToList(NamedTuple):
 def list_dataset(paths: Paths, storage_options: Mapping[str, Any] | None, on_damage: OnDamage | None) -> Listing:
     """Everything under each path: a dataset, a policy's folder, a file, a folder of datasets, or a glob."""
     locations = parse_paths(paths, storage_options)
-    listing = Listing(name=", ".join(map(str, locations)))
     # The policies of a dataset are listed together, so that a batch is in all of them or none.
     views: dict[tuple[Location, bool], FolderView] = {}
+    found: list[tuple[Location, Listed | SegmentFile]] = []
     for location, matches in zip(locations, map_at_once(_expand, locations, locations), strict=True):
-        is_empty, has_rllib_files = True, False
+        count_before, has_rllib_files = len(found), False
         for match in matches:
             if isinstance(match, _FolderToList):
-                key = (match.folder, match.pattern is None)
+                key, pattern = (match.folder, match.pattern is None), match.pattern
                 with _list_errors(location):
                     view = views[key] = views.get(key) or view_folder(*key, on_damage)
-                is_empty &= not listing.add_view(view, match.pattern)
+                found += [(place, file) for place, file in view.files if not pattern or pattern.match(place.path)]
                 has_rllib_files |= view.has_rllib_files
             elif match.location.name.lower().endswith(RLLIB_SUFFIXES):
                 has_rllib_files = True
             else:
-                listing.files[_resolve_links(match.location.parent) / match.location.name] = match
-                is_empty = False
-        if is_empty:
+                found.append((match.location, match))
+        if len(found) == count_before:
             raise _nothing_in(location, has_rllib_files)
-    if listing.journalled:
-        # Two paths may have reached one segment, one before it was sealed and one after.
-        journalled = set(map(_segment_key, listing.journalled))
-        listing.files = {key: file for key, file in listing.files.items() if _segment_key(key) not in journalled}
-    return listing
+    real_folder = functools.cache(_resolve_links)
+    found = [(real_folder(place.parent) / place.name, file) for place, file in found]
+    files = {place: file for place, file in found if isinstance(file, Listed)}
+    journalled = {place: file for place, file in found if isinstance(file, SegmentFile)}
+    # Two paths may have reached one segment, one before it was sealed and one after.
+    if unsealed := {(place.parent, segment_of(place.name)) for place in journalled}:
+        files = {place: file for place, file in files.items() if (place.parent, segment_of(place.name)) not in unsealed}
+    return Listing(files, journalled, ", ".join(map(str, locations)))
 
 
 def parse_paths(paths: Paths, storage_options: Mapping[str, Any] | None) -> list[Location]:
@@ -149,18 +132,16 @@ def _expand(location: Location) -> list[Listed | _FolderToList]:
         if info is not None:
             is_file = os.path.isfile(location.path) if location.is_local else info["type"] == "file"
             if is_file and location.name.endswith(JOURNAL_SUFFIX):
-                raise ConfigError(
-                    f"{location} is a journal, which is read with its dataset. Give the dataset's folder."
-                )
+                remedy = "Give the dataset's folder."
+                raise ConfigError(f"{location} is a journal, which is read with its dataset. {remedy}")
             return [listed_file(location, info) if is_file else _folder_to_list(location)]
         if glob.has_magic(location.path) and not location.journal_folder().exists():
             return _glob(location)
         # Its first files may still be in a journal.
         if _folder_to_list(location).folder.journal_folder().exists():
             return [_folder_to_list(location)]
-        raise DatasetNotFoundError(
-            f"{location} does not exist. Check the path, which should be the one that was recorded to."
-        )
+        remedy = "Check the path, which should be the one that was recorded to."
+        raise DatasetNotFoundError(f"{location} does not exist. {remedy}")
 
 
 def _folder_to_list(folder: Location) -> _FolderToList:
@@ -199,16 +180,11 @@ def _resolve_links(folder: Location) -> Location:
     return folder.at(os.path.realpath(folder.path)) if folder.is_local else folder
 
 
-def _segment_key(file: Location) -> tuple[Location, str]:
-    return file.parent, segment_of(file.name)
-
-
 def _nothing_in(location: Location, has_rllib_files: bool) -> DatasetNotFoundError:
     if has_rllib_files:
         return DatasetNotFoundError(
             f"{location} holds JSON or archives, but no rlrecord files. If they are RLlib's recordings, "
             f"convert them first: rlrecord convert {location} DEST"
         )
-    return DatasetNotFoundError(
-        f"{location} holds no recording. Check the path, or wait until a batch has been written to it."
-    )
+    remedy = "Check the path, or wait until a batch has been written to it."
+    return DatasetNotFoundError(f"{location} holds no recording. {remedy}")

@@ -13,7 +13,7 @@ import numpy as np
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
 from rlrecord.storage.devices.staging import Staging
-from rlrecord.storage.devices.transfer import Cuda, Devices, has_device_columns
+from rlrecord.storage.devices.transfer import Cuda, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
@@ -77,7 +77,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._max_pending_bytes = max_pending_bytes
         self._journal_folder = self.location.journal_folder()
         self._sealer = Sealer(self.location, max_age_s)
-        self._devices: Devices = Cuda()
+        self._devices = Cuda()
         #: Made for the first batch with device tensors, so most writers never have one.
         self._staging: Staging | None = None
         self._pid = os.getpid()
@@ -263,8 +263,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 finally:
                     # After Ctrl-C the seal goes on, and a second close waits for it.
                     self._closed = self._is_closing and not self._sealer.journals
-                    if self._closed and self._folder:
-                        self._folder.close()
+                    if self._closed:
                         self._folder = None
         if self._recovery is not None:
             self._recovery.join()
@@ -319,7 +318,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         try:
             for journal in self._sealer.journals:
                 with contextlib.suppress(FileNotFoundError):  # It has just been sealed.
-                    disk.sync_file(journal.path)
+                    disk.sync(journal.path)
+                    disk.sync(journal.path.parent)
         except OSError as error:
             raise self._write_error(error) from error
 
@@ -332,10 +332,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def _append(self, record: list[Any], value_bytes: int, part_count: int) -> None:
         """Add a batch's record to the current journal or a new one, and queue that to be sealed if it is full."""
-        sealer = self._sealer
-        if sealer.current and (
-            sealer.current.is_torn or sealer.current.value_bytes + value_bytes > self._max_file_bytes
-        ):
+        sealer, current = self._sealer, self._sealer.current
+        if current and (current.is_torn or current.value_bytes + value_bytes > self._max_file_bytes):
             sealer.rotate()
         journal = sealer.current or self._begin_journal()
         batch_id, size_before = self._batches, journal.size
@@ -394,8 +392,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         """Tell the caller, once, that the files sealed so far are not where they were put."""
         if self._folder is None or not self._batches or not self._folder.has_vanished():
             return
-        vanished, self._folder = self._folder, self._watch_folder()
-        vanished.close()
+        self._folder = self._watch_folder()
         raise WriteError(
             f"{self.location} was deleted or moved while it was being written, with the files sealed until then. "
             "Batches that were still in the journal go to a new folder at the same path, as do later ones."

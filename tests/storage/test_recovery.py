@@ -200,7 +200,7 @@ def test_without_locks_only_force_takes_a_journal_and_a_live_writer_still_loses_
 
 def test_a_new_writer_recovers_without_waiting_for_it(tmp_path, monkeypatch):
     journal, go, real = dead_journal(tmp_path, range(2)), threading.Event(), recovery.publish_segment
-    monkeypatch.setattr(recovery, "publish_segment", lambda *arguments: go.wait() and real(*arguments))
+    monkeypatch.setattr(recovery, "publish_segment", lambda *args, **options: go.wait() and real(*args, **options))
     with rlrecord.Writer(tmp_path) as new:
         try:
             new.write_batch(numbered(2))

@@ -10,21 +10,20 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
+from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError
 from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Part
 from rlrecord.format.dtypes import DType, dtype_name
 from rlrecord.format.encode import encode_batch
 from rlrecord.format.leaves import is_sequence_state
-from rlrecord.storage.devices.transfer import MAX_STAGED_DEPTH, Devices, Wait, send_packed
+from rlrecord.storage.devices.transfer import MAX_STAGED_DEPTH, Cuda, Wait, send_packed
 from rlrecord.storage.files.location import policy_folder
 
 _ALIGNMENT = 64
 #: This is well below what file systems allow for a folder's name, which the writer checks.
 _SAFE_NAME_LENGTH = 128
-_SCALARS = frozenset(
-    {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.uint8, np.float32, np.float64}
-)
+_SCALARS = {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.uint8, np.float32, np.float64}
 
 
 class NotStageableError(Exception):
@@ -56,7 +55,7 @@ class Snapshot:
         NotStageableError: The batch does not pass those checks, or has a value that cannot be copied.
     """
 
-    def __init__(self, batch: Batch, devices: Devices) -> None:
+    def __init__(self, batch: Batch, devices: Cuda) -> None:
         self._devices = devices
         #: By device, each of the caller's tensors with what stands for it in the copy.
         self._tensors: dict[Any, list[tuple[Any, _ArrivingTensor]]] = {}
@@ -91,13 +90,8 @@ class Snapshot:
         if not isinstance(part.columns, Mapping):
             raise NotStageableError
         columns = {key: np.asarray(value) if type(value) is range else value for key, value in part.columns.items()}
-        return replace(
-            part,
-            columns=self._copy(columns, 0),
-            agent_id=self._copy(part.agent_id, 1),
-            extras=self._copy(part.extras, 1),
-            reserved=dict(part.reserved),
-        )
+        columns, agent_id, extras = self._copy(columns, 0), self._copy(part.agent_id, 1), self._copy(part.extras, 1)
+        return replace(part, columns=columns, agent_id=agent_id, extras=extras, reserved=dict(part.reserved))
 
     def _copy(self, value: Any, depth: int) -> Any:
         """A deep copy in which device tensors are replaced by stand-ins. It adds to the two counts of bytes."""
@@ -167,9 +161,9 @@ def _stand_in(part: Part) -> Part:
     lengths: list[int] = []
     columns = {}
     for key, value in part.columns.items():
-        is_state = is_sequence_state(key)
+        empty = functools.partial(_without_values, lengths=[] if is_sequence_state(key) else lengths)
         is_needed = key in ("seq_lens", "agent_id") and not isinstance(value, _ArrivingTensor)
-        columns[key] = value if is_needed else _without_values(value, [] if is_state else lengths)
+        columns[key] = value if is_needed else map_tree(empty, value)
     seq_lens = part.columns.get("seq_lens")
     if isinstance(seq_lens, _ArrivingTensor) and len(seq_lens.shape) == 1 and seq_lens.shape[0]:
         # Its values are not here yet, so take any that fit the other columns.
@@ -181,12 +175,8 @@ def _stand_in(part: Part) -> Part:
     return replace(part, columns=columns)
 
 
-def _without_values(value: Any, lengths: list[int]) -> Any:
-    """The same nesting, with an empty array of the same length for each leaf. It adds those to `lengths`."""
-    if isinstance(value, Mapping):
-        return {key: _without_values(item, lengths) for key, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(_without_values(item, lengths) for item in value)
+def _without_values(value: Any, lengths: list[int]) -> Array:
+    """An empty array of the same length as a leaf. It adds that length to `lengths`."""
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     if not shape:
         raise NotStageableError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rlrecord.errors import WriteError
 from rlrecord.format.batch import Batch
-from rlrecord.storage.devices.transfer import Devices, Wait
+from rlrecord.storage.devices.transfer import Cuda, Wait
 from rlrecord.storage.journal.sealer import finish_at_exit
 
 _MAX_BATCHES = 64
@@ -38,7 +38,7 @@ class Staging:
         max_bytes: For the staged batches and the idle buffers together. A larger batch is staged alone.
     """
 
-    def __init__(self, store: Callable[[Batch], None], max_bytes: int, devices: Devices) -> None:
+    def __init__(self, store: Callable[[Batch], None], max_bytes: int, devices: Cuda) -> None:
         self._store = store
         self._max_bytes = max_bytes
         self._devices = devices

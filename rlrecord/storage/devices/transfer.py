@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -16,34 +16,24 @@ MAX_STAGED_DEPTH = MAX_DEPTH - 4
 Wait = Callable[[], None]
 
 
-class Devices(Protocol):
-    """What staging needs of one kind of device. Buffers are one-dimensional `uint8` tensors."""
-
-    def in_use(self) -> bool:
-        """Whether this process can have any tensor on such a device. It is asked for every batch."""
-
-    def holds(self, value: Any) -> bool:
-        """Whether this is a dense tensor on such a device."""
-
-    def allocate(self, size: int, device: Any) -> Any:
-        """A host buffer that copies can fill while the caller goes on."""
-
-    def send(self, source: Any, target: Any) -> Wait:
-        """Start a copy that follows the work that the caller has queued so far."""
-
-
 class Cuda:
-    """Pinned buffers, and a side stream for each GPU so that copies overlap the caller's kernels."""
+    """All that staging needs of CUDA, so that tests can put a slow device in its place.
+
+    Buffers are pinned, one-dimensional `uint8` tensors. Each GPU has a side stream, so that copies overlap the
+    caller's kernels.
+    """
 
     def __init__(self) -> None:
         self._streams: dict[Any, Any] = {}
 
     def in_use(self) -> bool:
+        """Whether this process can have any tensor on a GPU. It is asked for every batch."""
         # Another thread may be in the middle of importing torch.
         is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
         return is_initialized is not None and bool(is_initialized())
 
     def holds(self, value: Any) -> bool:
+        """Whether this is a dense tensor on a GPU."""
         torch = sys.modules["torch"]
         # A subclass, such as a distributed tensor, may not keep its values in its own storage.
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or not value.is_cuda:
@@ -53,12 +43,14 @@ class Cuda:
         return value.layout is torch.strided and not value.is_quantized and not value.is_nested
 
     def allocate(self, size: int, device: Any) -> Any:
+        """A host buffer that copies can fill while the caller goes on."""
         torch = sys.modules["torch"]
         # Pinning needs a context, which it would otherwise create on GPU 0.
         with torch.cuda.device(device):
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def send(self, source: Any, target: Any) -> Wait:
+        """Start a copy that follows the work that the caller has queued so far."""
         cuda, device = sys.modules["torch"].cuda, source.device
         with cuda.device(device):
             if device not in self._streams:
@@ -79,12 +71,12 @@ class Cuda:
         return wait
 
 
-def has_device_columns(batch: Batch, devices: Devices) -> bool:
+def has_device_columns(batch: Batch, devices: Cuda) -> bool:
     """Whether any column is a device tensor, or a list that begins with one. The insides of infos are not searched."""
     return devices.in_use() and any(_has_device_leaf(part.columns, devices) for part in batch.parts)
 
 
-def _has_device_leaf(node: Any, devices: Devices, depth: int = 0) -> bool:
+def _has_device_leaf(node: Any, devices: Cuda, depth: int = 0) -> bool:
     if isinstance(node, Mapping | tuple):
         children = node if isinstance(node, tuple) else node.values()
         return depth < MAX_STAGED_DEPTH and any(
@@ -93,7 +85,7 @@ def _has_device_leaf(node: Any, devices: Devices, depth: int = 0) -> bool:
     return devices.holds(node[0] if type(node) is list and node else node)
 
 
-def send_packed(devices: Devices, tensors: Sequence[Any], offsets: Sequence[int], target: Any) -> Wait:
+def send_packed(devices: Cuda, tensors: Sequence[Any], offsets: Sequence[int], target: Any) -> Wait:
     """Start one copy of a device's tensors to these byte offsets of `target`.
 
     They are first gathered on the device, on the caller's own stream. Whatever the caller does to them

@@ -11,13 +11,12 @@ _MAX_BUFFERS_PER_CALL = 512
 
 
 class WatchedFolder:
-    """Holds a folder open, so that a new one at its path cannot pass for it."""
+    """Holds a folder open until this object is dropped, so that a new one at its path cannot pass for it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._fd = os.open(path, os.O_RDONLY)
-        self.close = weakref.finalize(self, os.close, self._fd)
-        self.close.atexit = False
+        weakref.finalize(self, os.close, self._fd).atexit = False
 
     def has_vanished(self) -> bool:
         try:
@@ -48,18 +47,13 @@ def read_into(fd: int, target: memoryview, offset: int) -> None:
         target, offset = target[count:], offset + count
 
 
-def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
+def sync(path: Path | str) -> None:
+    """Make a file's bytes, or the names in a folder, outlast a power cut."""
+    fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
     finally:
         os.close(fd)
-
-
-def sync_file(path: Path) -> None:
-    with open(path, "rb") as file:
-        os.fsync(file.fileno())
-    sync_folder(path.parent)
 
 
 def make_folder(folder: Path) -> None:
@@ -68,7 +62,7 @@ def make_folder(folder: Path) -> None:
         if not folder.parent.exists():
             make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        sync(folder.parent)
 
 
 def probe_folder(folder: Path) -> None:
@@ -82,17 +76,14 @@ def publish(path: Path, buffers: Sequence[Any]) -> None:
     make_folder(path.parent)
     temporary = temporary_name(path)
     try:
-        fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        try:
-            write_all(fd, buffers)
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb", buffering=0) as file:
+            write_all(file.fileno(), buffers)
+            os.fsync(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
 def temporary_name(path: Path) -> Path:

@@ -32,15 +32,8 @@ UNFINISHED_SUFFIX = ".unfinished"
 DAMAGED_SUFFIX = ".damaged"
 POLICY_PREFIX = "policy="
 
-_DRIVERS = {
-    "s3": "s3fs",
-    "s3a": "s3fs",
-    "gs": "gcsfs",
-    "gcs": "gcsfs",
-    "az": "adlfs",
-    "abfs": "adlfs",
-    "abfss": "adlfs",
-}
+_PROTOCOLS_BY_DRIVER = {"s3fs": ("s3", "s3a"), "gcsfs": ("gs", "gcs"), "adlfs": ("az", "abfs", "abfss")}
+_DRIVERS = {protocol: driver for driver, protocols in _PROTOCOLS_BY_DRIVER.items() for protocol in protocols}
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection_string", re.IGNORECASE)
 # A password may hold "/" and "@". Digits before a "/" are a port.
 _LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")

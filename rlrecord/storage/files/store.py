@@ -22,11 +22,9 @@ _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 
 def writing(location: Location) -> contextlib.AbstractContextManager[None]:
     """Turn a driver's errors into a `WriteError` without credentials."""
-    remedy = (
-        "Choose a folder that can be written to."
-        if location.is_local
-        else "Check that the bucket exists, and that storage_options allow writing and deleting there."
-    )
+    if location.is_local:
+        return driver_errors(location, WriteError, "write to", "Choose a folder that can be written to.")
+    remedy = "Check that the bucket exists, and that storage_options allow writing and deleting there."
     return driver_errors(location, WriteError, "write to", remedy)
 
 
@@ -54,8 +52,7 @@ def put(target: Location, buffers: Sequence[Any]) -> None:
 
 
 def get(file: Location) -> bytes:
-    data: bytes = _retried(file.fs.cat_file, file.path)
-    return data
+    return bytes(_retried(file.fs.cat_file, file.path))
 
 
 def move(source: Location, target: Location) -> None:
@@ -63,7 +60,7 @@ def move(source: Location, target: Location) -> None:
     if source.is_local:
         disk.make_folder(Path(target.parent.path))
         os.replace(source.path, target.path)
-        disk.sync_folder(Path(target.parent.path))
+        disk.sync(target.parent.path)
     elif _is_object_store(source):
         _retried(source.fs.cp_file, source.path, target.path)
         _remove_file(source)
@@ -76,7 +73,7 @@ def remove(file: Location, *, and_empty_folder: bool = True) -> None:
     _remove_file(file)
     if file.is_local:
         with contextlib.suppress(FileNotFoundError):
-            disk.sync_folder(Path(file.parent.path))
+            disk.sync(file.parent.path)
     if and_empty_folder and not _is_object_store(file):
         with contextlib.suppress(OSError):
             file.fs.rmdir(file.parent.path)

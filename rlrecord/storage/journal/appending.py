@@ -102,7 +102,7 @@ class Journal:
 
     def sync(self) -> None:
         os.fsync(self.fd)
-        disk.sync_folder(self.path.parent)
+        disk.sync(self.path.parent)
 
     def remove(self) -> None:
         """Delete a sealed journal for good, which moves its batches to its Parquet files."""
@@ -110,7 +110,7 @@ class Journal:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             self.path.unlink()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            disk.sync_folder(self.path.parent)
+            disk.sync(self.path.parent)
         self.close()
         remove_if_empty(self.path.parent)
 

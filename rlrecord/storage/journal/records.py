@@ -108,13 +108,6 @@ def unpack_part(record: JournalRecord, position: int, body: memoryview) -> Encod
     return EncodedPart(record.layouts[position], rows, agents, by_leaf, extras)
 
 
-def read_body(read: ReadBytes, record: JournalRecord, file: str) -> memoryview:
-    body = read(record.body_offset, record.body_size)
-    if zlib.crc32(body) != record.body_crc:
-        raise damaged(file, f"the batch at byte {record.body_offset} fails its checksum")
-    return memoryview(body)
-
-
 def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iterator[JournalRecord | DamageError]:
     """Each record, or what is wrong with it. Bodies are not read.
 

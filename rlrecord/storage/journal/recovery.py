@@ -9,15 +9,14 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from rlrecord.errors import DamageError, FormatError, RLRecordError
-from rlrecord.format.footer import PartEntry
-from rlrecord.storage.file_plan import KnownColumns
+from rlrecord.storage.file_plan import PreviousColumns
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import (
     DAMAGED_SUFFIX,
@@ -33,19 +32,15 @@ from rlrecord.storage.journal.appending import Journal, remove_if_empty
 from rlrecord.storage.journal.seal import marker_of, publish_segment, read_back
 from rlrecord.storage.journal.segment import Segment
 from rlrecord.storage.parquet.reading import ParquetFile
-from rlrecord.storage.source import Source
-
-Status = Literal["sealed", "salvaged", "cleared", "live", "unsure", "failed"]
 
 _log = logging.getLogger("rlrecord")
-_FORCE_HINT = "If you know that it is dead, run rlrecord recover with --force."
 
 
 class Recovered(NamedTuple):
     """What was done about one journal or leftover file."""
 
     file: str
-    status: Status
+    status: Literal["sealed", "salvaged", "cleared", "live", "unsure", "failed"]
     rows: int = 0
     detail: str = ""
 
@@ -130,9 +125,8 @@ def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool
     file = str(journal.path)
     damage: list[DamageError] = []
     # Checking every batch is slow, so it waits until the writer is known to be dead.
-    reason = None if force else _why_unsure(journal, is_explicit)
-    if reason:
-        return Recovered(file, "unsure", detail=f"{reason} {_FORCE_HINT}")
+    if not force and (reason := _why_unsure(journal, is_explicit)):
+        return Recovered(file, "unsure", 0, f"{reason} If you know that it is dead, run rlrecord recover with --force.")
     segment = read_back(journal, damage.append)
     if damage and not is_explicit:
         raise damage[0]
@@ -142,9 +136,8 @@ def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool
         return Recovered(file, "sealed", rows)
     kept = Location.parse(file + DAMAGED_SUFFIX)
     store.move(Location.parse(file), kept)
-    return Recovered(
-        file, "salvaged", rows, f"Damaged records left out: {len(damage)}. The journal is kept as {kept.name}."
-    )
+    detail = f"Damaged records left out: {len(damage)}. The journal is kept as {kept.name}."
+    return Recovered(file, "salvaged", rows, detail)
 
 
 def _why_unsure(journal: Journal, is_explicit: bool) -> str | None:
@@ -174,7 +167,7 @@ def _seal(root: Location, segment: Segment, *, keep_old: bool) -> int:
                 store.move(file, _set_aside_path(root, file))
             else:
                 store.remove(file, and_empty_folder=False)
-        published = publish_segment(root, segment, _known_columns(files, segment.name))
+        published = publish_segment(root, segment, _previous_columns(files, segment.name), is_retry=False)
         rows = sum(sum(file.footer.group_rows) for file in published)
     for file in files:
         if _segment_of_temporary(file) == segment.name:
@@ -205,27 +198,19 @@ def _rows_if_complete(old_files: list[Location], segment: Segment) -> int | None
                 file.check(group)
     except FormatError:
         return None
-    entries = _entries(files)
-    parts_by_batch = {entry.batch_id: entry.parts for entry in [*entries, *_entries(segment.files())]}
+    entries = [entry for file in files for group in file.footer.row_groups for entry in group]
+    journalled = [part.entry for part in segment.parts()]
+    parts_by_batch = {entry.batch_id: entry.parts for entry in [*entries, *journalled]}
     distinct_parts = {(entry.batch_id, entry.position) for entry in entries}
     is_complete = len(entries) == len(distinct_parts) == sum(parts_by_batch.values())
     return sum(entry.rows for entry in entries) if is_complete else None
 
 
-def _entries(files: Sequence[Source]) -> list[PartEntry]:
-    return [entry for file in files for group in file.footer.row_groups for entry in group]
-
-
-def _known_columns(files: list[Location], segment: str) -> KnownColumns:
+def _previous_columns(files: list[Location], segment: str) -> PreviousColumns:
     """The columns of the writer's latest files, which it would have kept to."""
-    latest = {
-        file.parent.name: file
-        for file in files
-        if file.name.endswith(".parquet")
-        and writer_of(file.name) == writer_of(segment)
-        and segment_of(file.name) < segment
-    }
-    columns = {}
+    earlier = [file for file in files if file.name.endswith(".parquet") and segment_of(file.name) < segment]
+    latest = {file.parent.name: file for file in earlier if writer_of(file.name) == writer_of(segment)}
+    columns: PreviousColumns = {}
     for folder, file in latest.items():
         with contextlib.suppress(FormatError):
             columns[folder] = _open(file).footer.columns
@@ -282,5 +267,5 @@ def _remove_orphans(root: Location) -> Iterator[Recovered]:
         if segment and not _has_journal(root, segment):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)
-                disk.sync_folder(Path(file.parent.path))
+                disk.sync(file.parent.path)
                 yield Recovered(str(file), "cleared", detail="It was half written, and its journal is gone.")

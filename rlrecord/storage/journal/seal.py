@@ -10,11 +10,11 @@ import os
 import orjson
 
 from rlrecord.errors import OnDamage
-from rlrecord.storage.file_plan import KnownColumns
+from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, UPLOAD_SUFFIX, Location
 from rlrecord.storage.journal.appending import Journal
-from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.journal.segment import Segment
 from rlrecord.storage.parquet.writing import encode_file
 
 
@@ -24,7 +24,7 @@ def read_back(journal: Journal, on_damage: OnDamage | None = None) -> Segment:
         fd = os.open(journal.path, os.O_RDONLY)  # A duplicate would share the lock, and could outlive the journal.
     except (FileNotFoundError, NotADirectoryError):
         fd = os.dup(journal.fd)
-    return Segment(Location.parse(journal.path), fd, on_damage)
+    return Segment(Location.parse(journal.path), fd, on_damage, earlier=())
 
 
 def marker_of(root: Location, segment: str) -> Location:
@@ -35,11 +35,9 @@ def marker_of(root: Location, segment: str) -> Location:
     return root / JOURNAL_FOLDER / f"{segment}{UPLOAD_SUFFIX}"
 
 
-def publish_segment(
-    root: Location, segment: Segment, known_columns: KnownColumns | None = None, *, is_retry: bool = False
-) -> list[SegmentFile]:
+def publish_segment(root: Location, segment: Segment, previous: PreviousColumns, is_retry: bool) -> list[PlannedFile]:
     """Write a segment's files. The caller removes the journal afterwards."""
-    files = segment.files(known_columns)
+    files = segment.plan(previous)
     marker = marker_of(root, segment.name) if len(files) > 1 and not root.is_local else None
     # If only the last reply was lost, a new marker would hide rows that readers have seen.
     if marker and is_retry and not store.exists(marker) and all(store.exists(root / file.target) for file in files):

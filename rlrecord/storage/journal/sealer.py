@@ -8,15 +8,15 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, MutableSet
+from collections.abc import Callable, MutableSet
 from typing import NoReturn, TypeVar
 
 from rlrecord.errors import WriteError
-from rlrecord.format.columns import Column, arrow_schema
-from rlrecord.storage.files.location import Location
+from rlrecord.format.columns import arrow_schema
+from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
+from rlrecord.storage.files.location import Location, policy_folder
 from rlrecord.storage.journal.appending import Journal
 from rlrecord.storage.journal.seal import publish_segment, read_back
-from rlrecord.storage.journal.segment import SegmentFile
 
 _T = TypeVar("_T")
 
@@ -51,7 +51,7 @@ class Sealer:
         #: Whether the latest seal failed, so that the next one may find some of its files in place.
         self._has_failed = False
         self._thread: threading.Thread | None = None
-        self._known_columns: dict[str, Mapping[str, Column]] = {}
+        self._previous_columns: PreviousColumns = {}
         self._warned_folders: set[str] = set()
         _sealers.add(self)
 
@@ -139,7 +139,7 @@ class Sealer:
     def _run(self) -> None:
         while (journal := self._next()) is not None:
             try:
-                files = publish_segment(self._root, read_back(journal), self._known_columns, is_retry=self._has_failed)
+                files = publish_segment(self._root, read_back(journal), self._previous_columns, self._has_failed)
                 journal.remove()
                 self._note_columns(files)
                 del files  # They hold the journal open.
@@ -169,16 +169,14 @@ class Sealer:
             self._thread = None
             return None
 
-    def _note_columns(self, files: list[SegmentFile]) -> None:
+    def _note_columns(self, files: list[PlannedFile]) -> None:
         """Keep each policy's columns for its next files, and warn once for a policy whose columns change."""
         for file in files:
-            folder = file.target.partition("/")[0]
-            earlier_columns = self._known_columns.get(folder)
-            self._known_columns[folder] = file.footer.columns
-            if earlier_columns is None or folder in self._warned_folders:
-                continue
+            folder = policy_folder(file.footer.policy_id)
+            earlier_columns = self._previous_columns.get(folder, file.footer.columns)
+            self._previous_columns[folder] = file.footer.columns
             changed = set(arrow_schema(earlier_columns.values())) ^ set(file.footer.schema)
-            if changed:
+            if changed and folder not in self._warned_folders:
                 self._warned_folders.add(folder)
                 names = sorted({field.name for field in changed if not field.name.startswith("_")})
                 self.notices.append(

@@ -5,21 +5,21 @@ Sealing writes these files out. Until then a scan reads the same tables straight
 
 import os
 import weakref
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from rlrecord.errors import DamageError, OnDamage, ReadError
-from rlrecord.format.assemble import assemble
+from rlrecord.errors import DamageError, OnDamage, ReadError, damaged
 from rlrecord.format.encode import EncodedPart
-from rlrecord.format.footer import Footer, check_version
+from rlrecord.format.footer import check_version
 from rlrecord.storage.cache import BoundedCache
-from rlrecord.storage.file_plan import KnownColumns, Slot, plan_files
+from rlrecord.storage.file_plan import PlannedFile, PlannedPart, PreviousColumns, plan_files
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location, segment_of
-from rlrecord.storage.journal.records import JournalRecord, read_body, read_records, unpack_part
+from rlrecord.storage.files.location import Location, driver_errors, segment_of
+from rlrecord.storage.journal.records import JournalRecord, read_records, unpack_part
 
 #: How many of the newest iterations get their own row group in a scan, so that reading one of them skips the rest.
 _NEWEST_ITERATIONS = 3
@@ -61,20 +61,13 @@ class Segment:
         content: A file descriptor, which the segment then owns, or the journal's bytes.
         on_damage: Told of each damaged record, which is then left out. Without it, damage is raised.
         earlier: The journal's first records, from an earlier reading.
-        newest_apart: How many of the newest iterations get their own row group.
     """
 
     def __init__(
-        self,
-        location: Location,
-        content: int | bytes,
-        on_damage: OnDamage | None = None,
-        earlier: Sequence[JournalRecord] = (),
-        newest_apart: int = 0,
+        self, location: Location, content: int | bytes, on_damage: OnDamage | None, earlier: Sequence[JournalRecord]
     ) -> None:
         self.location = location
         self.name = segment_of(location.name)
-        self._newest_apart = newest_apart
         self._content = _JournalBytes(content)
         self._records = list(earlier)
         start = earlier[-1].end if earlier else 0
@@ -96,13 +89,12 @@ class Segment:
 
     @classmethod
     def open(cls, location: Location, on_damage: OnDamage | None = None) -> "Segment":
-        """Open a journal for a scan. The newest iterations, which are asked for most, get small row groups."""
+        """Open a journal for a scan."""
         if not location.is_local:
-            return cls(location, location.fs.cat_file(location.path), on_damage, (), _NEWEST_ITERATIONS)
+            return cls(location, location.fs.cat_file(location.path), on_damage, earlier=())
         fd = os.open(location.path, os.O_RDONLY)
         stat = os.fstat(fd)
-        earlier = () if on_damage else _cached_records(location.path, stat)
-        segment = cls(location, fd, on_damage, earlier, _NEWEST_ITERATIONS)
+        segment = cls(location, fd, on_damage, earlier=() if on_damage else _cached_records(location.path, stat))
         if on_damage is None:
             _opened_journals.put(location.path, (stat, segment._records), len(segment._records))
         return segment
@@ -115,32 +107,36 @@ class Segment:
     def from_plain(cls, location: Location, content: bytes, offsets: Collection[int]) -> "Segment":
         """The segment that `to_plain` was called on, as `open` gave it, whatever has become of the journal since."""
         offsets = set(offsets)
-        records = [
-            record
-            for record in read_records(_JournalBytes(content).read, len(content), str(location))
-            if isinstance(record, JournalRecord) and record.body_offset in offsets
-        ]
-        return cls(location, content[: records[-1].end], earlier=records, newest_apart=_NEWEST_ITERATIONS)
+        in_journal = read_records(_JournalBytes(content).read, len(content), str(location))
+        kept = [record for record in in_journal if isinstance(record, JournalRecord) and record.body_offset in offsets]
+        return cls(location, content[: kept[-1].end], None, earlier=kept)
 
-    def files(self, known_columns: KnownColumns | None = None) -> list["SegmentFile"]:
-        """The files that these batches become. They keep to `known_columns` where their values allow it."""
-        parts = [Slot(*described, record) for record in self._records for described in record.entries]
-        planned = plan_files(self.name, self.description, parts, self.load, known_columns or {}, self._newest_apart)
-        return [SegmentFile(self, *file) for file in planned]
+    def parts(self) -> list[PlannedPart]:
+        return [PlannedPart(*described, record) for record in self._records for described in record.entries]
 
-    def load(self, parts: list[Slot]) -> Iterator[EncodedPart]:
+    def plan(self, previous_columns: PreviousColumns, newest_apart: int = 0) -> list[PlannedFile]:
+        """The files that these batches become. The arguments are as for `plan_files`."""
+        return plan_files(self.name, self.description, self.parts(), self._load, previous_columns, newest_apart)
+
+    def files(self) -> list["SegmentFile"]:
+        """Those files as a scan reads them. The newest iterations, which are asked for most, get small row groups."""
+        return [SegmentFile(**vars(file), segment=self) for file in self.plan({}, _NEWEST_ITERATIONS)]
+
+    def _load(self, parts: list[PlannedPart]) -> Iterator[EncodedPart]:
         """Each part's values. A record is read and checked once for all of its parts that follow each other."""
         record, body = None, memoryview(b"")
         for part in parts:
-            if part.holder is not record:
-                record, body = part.holder, self._body(part.holder)
-            yield unpack_part(part.holder, part.entry.position, body)
+            if part.stored_in is not record:
+                record, body = part.stored_in, self._body(part.stored_in)
+            yield unpack_part(part.stored_in, part.entry.position, body)
 
     def _body(self, record: JournalRecord) -> memoryview:
-        try:
-            return read_body(self._content.read, record, str(self.location))
-        except OSError as error:
-            raise ReadError(f"Cannot read {self.location}: {self.location.explain(error)}.") from error
+        """A record's body, after checking its checksum."""
+        with driver_errors(self.location, ReadError, "read"):
+            body = self._content.read(record.body_offset, record.body_size)
+        if zlib.crc32(body) != record.body_crc:
+            raise damaged(str(self.location), f"the batch at byte {record.body_offset} fails its checksum")
+        return memoryview(body)
 
 
 def _cached_records(path: str, stat: os.stat_result) -> list[JournalRecord]:
@@ -153,14 +149,10 @@ def _cached_records(path: str, stat: os.stat_result) -> list[JournalRecord]:
 
 
 @dataclass
-class SegmentFile:
+class SegmentFile(PlannedFile):
     """A `Source` for one of the files that a journal is going to become."""
 
     segment: Segment
-    #: The path of that file inside the dataset.
-    target: str
-    footer: Footer
-    groups: list[list[Slot]]
     is_journal = True
 
     @property
@@ -169,13 +161,10 @@ class SegmentFile:
 
     @property
     def size(self) -> int:
-        return sum(part.holder.body_size // part.entry.parts for group in self.groups for part in group)
+        return sum(part.stored_in.body_size // part.entry.parts for group in self.groups for part in group)
 
     def group_bytes(self, group: int) -> int:
         return sum(part.size for part in self.groups[group])
-
-    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        return assemble(self.footer, group, list(self.segment.load(self.groups[group])), names)
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         columns = {}
@@ -185,5 +174,5 @@ class SegmentFile:
         return columns
 
     def check(self, group: int) -> None:
-        for _ in self.segment.load(self.groups[group]):
+        for _ in self.load(self.groups[group]):
             pass

@@ -27,10 +27,9 @@ def chunk_range(chunk: Any) -> tuple[int, int]:
 
 def fill_in(footer: bytes, chunk_crcs: list[int]) -> bytes:
     """The footer with its blank checksums filled in."""
-    before, _, after = _around_crc(footer)
-    chunks = _BEFORE_CHUNK_CRCS + "".join(f"{crc:08x}" for crc in chunk_crcs).encode()
-    after = chunks + after[len(chunks) :]
-    return before + _crc(before, after) + after
+    before, marker, after = footer.rpartition(_BEFORE_CHUNK_CRCS)
+    digits = "".join(f"{crc:08x}" for crc in chunk_crcs).encode()
+    return _with_footer_crc(before + marker + digits + after[len(digits) :])
 
 
 def has_checksum(footer: bytes) -> bool:
@@ -39,15 +38,11 @@ def has_checksum(footer: bytes) -> bool:
 
 def is_intact(footer: bytes) -> bool:
     """Whether the footer has the checksum that it states."""
-    before, stated, after = _around_crc(footer)
-    return stated == _crc(before, after)
+    return footer == _with_footer_crc(footer)
 
 
-def _around_crc(footer: bytes) -> tuple[bytes, bytes, bytes]:
-    """The footer's bytes before its own checksum, the checksum's digits, and the bytes after it."""
+def _with_footer_crc(footer: bytes) -> bytes:
+    """The footer with the right digits for its own checksum, which covers the bytes before and after them."""
     start = footer.rfind(_BEFORE_FOOTER_CRC) + len(_BEFORE_FOOTER_CRC)
-    return footer[:start], footer[start : start + len(BLANK)], footer[start + len(BLANK) :]
-
-
-def _crc(before: bytes, after: bytes) -> bytes:
-    return b"%08x" % zlib.crc32(after, zlib.crc32(before))
+    before, after = footer[:start], footer[start + len(BLANK) :]
+    return b"%b%08x%b" % (before, zlib.crc32(after, zlib.crc32(before)), after)

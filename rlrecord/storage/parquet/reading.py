@@ -1,7 +1,6 @@
 """Reading a Parquet file: only the bytes that are asked for, and only after checking them."""
 
 import mmap
-import os
 import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
 from rlrecord.format.footer import FOOTER_KEY, Footer, check_version
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location
+from rlrecord.storage.files.location import Location, driver_errors
 from rlrecord.storage.parquet import checksums, limits
 from rlrecord.storage.parquet.thrift import parse_metadata
 
@@ -22,17 +21,9 @@ _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
 # One request gets most footers.
 _TAIL_GUESS = 2**16
-# What pyarrow and a malformed document raise.
-_MALFORMED = (
-    pa.ArrowException,
-    OSError,
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    RuntimeError,
-    OverflowError,
-)
+# What a malformed document raises, and then what pyarrow does too.
+_DOCUMENT_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
+_MALFORMED = (*_DOCUMENT_ERRORS, pa.ArrowException, OSError)
 
 
 @dataclass
@@ -66,15 +57,18 @@ class ParquetFile:
         return file
 
     def group_bytes(self, group: int) -> int:
-        size: int = self.metadata.row_group(group).total_byte_size
-        return size
+        """About what a row group's values come to without compression."""
+        return int(self.metadata.row_group(group).total_byte_size)
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
+        """Columns of a row group as they are stored, after checking their checksums."""
         schema = self.footer.schema
         indices = sorted(map(schema.get_field_index, names))
         image = self._fetch(group, indices)
         try:
-            self._check_decoded_sizes(group, names)
+            for column in filter(None, map(self.footer.columns.get, names)):
+                if column.codec.is_fixed_tensor:
+                    limits.check_decoded_size(self.footer.group_rows[group] * column.row_bytes, self.size)
             reader = pq.ParquetFile(pa.BufferReader(image), metadata=self.metadata, pre_buffer=False).reader
             # By index, because pyarrow takes a dot in a name for nesting.
             table = reader.read_row_group(group, column_indices=indices)
@@ -88,15 +82,10 @@ class ParquetFile:
         return dict(zip(table.column_names, columns, strict=True))
 
     def check(self, group: int) -> None:
-        """Verifies the checksums of a row group without decoding it."""
+        """Raise `DamageError` if any byte of a row group fails its checksum. Nothing is decoded."""
         self._fetch(group, range(self.metadata.num_columns))
         if not group and _read_bytes(self.location, 0, len(_MAGIC)) != _MAGIC:
             raise damaged(str(self.location), "it does not start as a Parquet file")
-
-    def _check_decoded_sizes(self, group: int, names: Collection[str]) -> None:
-        for column in filter(None, map(self.footer.columns.get, names)):
-            if column.codec.is_fixed_tensor:
-                limits.check_decoded_size(self.footer.group_rows[group] * column.row_bytes, self.size)
 
     def _check_footer(self) -> None:
         limits.check_footer(self.footer, self.size)
@@ -124,28 +113,23 @@ class ParquetFile:
 
 def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
     """Reads each range of the file to its place in `image`, which starts at the file's byte `base`."""
-    try:
-        if location.is_local:
-            fd = os.open(location.path, os.O_RDONLY)
-            try:
-                for start, end in ranges:
-                    disk.read_into(fd, image[start - base : end - base], start)
-            finally:
-                os.close(fd)
-        elif ranges:
-            starts, ends = map(list, zip(*ranges, strict=True))
-            answers = location.fs.cat_ranges([location.path] * len(ranges), starts, ends)
-            for (start, end), answer in zip(ranges, answers, strict=True):
-                if isinstance(answer, BaseException):
-                    raise answer
-                if len(answer) != end - start:
-                    raise EOFError
-                image[start - base : end - base] = answer
-    except EOFError:
-        raise damaged(str(location), "it is shorter than when it was opened") from None
-    except Exception as error:  # Each file system's driver has errors of its own.
-        cause = error if location.is_local else None
-        raise ReadError(f"Cannot read {location}: {location.explain(error)}.") from cause
+    with driver_errors(location, ReadError, "read"):
+        try:
+            if location.is_local:
+                with open(location.path, "rb", buffering=0) as file:
+                    for start, end in ranges:
+                        disk.read_into(file.fileno(), image[start - base : end - base], start)
+            elif ranges:
+                starts, ends = map(list, zip(*ranges, strict=True))
+                answers = location.fs.cat_ranges([location.path] * len(ranges), starts, ends)
+                for (start, end), answer in zip(ranges, answers, strict=True):
+                    if isinstance(answer, BaseException):
+                        raise answer
+                    if len(answer) != end - start:
+                        raise EOFError
+                    image[start - base : end - base] = answer
+        except EOFError:
+            raise damaged(str(location), "it is shorter than when it was opened") from None
 
 
 def _read_bytes(location: Location, start: int, end: int) -> bytes:
@@ -171,10 +155,8 @@ def _read_footer(location: Location, size: int) -> bytes:
     length = len(tail) - checksums.footer_start(tail)
     if not tail.endswith(_MAGIC) or length + len(_MAGIC) > size:
         raise damaged(str(location), "it does not end in a Parquet footer")
-    if length > limits.MAX_FOOTER_BYTES:
-        raise damaged(
-            str(location), f"it claims a footer of {length:,} bytes, and the limit is {limits.MAX_FOOTER_BYTES:,}"
-        )
+    if length > (limit := limits.MAX_FOOTER_BYTES):
+        raise damaged(str(location), f"it claims a footer of {length:,} bytes, and the limit is {limit:,}")
     return tail[-length:] if length <= len(tail) else _read_bytes(location, size - length, size)
 
 

@@ -20,9 +20,7 @@ from rlrecord.storage.parquet.checksums import BLANK, chunk_range, fill_in, foot
 _PAGE_BYTES = 3 * 2**20
 _WITH_STATISTICS = ("eps_id", "iteration")
 # Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
-_PAGE_ROWS = (
-    {"max_rows_per_page": 2**20} if "max_rows_per_page" in inspect.signature(pq.ParquetWriter).parameters else {}
-)
+_LIMITS_PAGE_ROWS = "max_rows_per_page" in inspect.signature(pq.ParquetWriter).parameters
 
 
 class FileContent(Protocol):
@@ -55,13 +53,9 @@ def encode_file(file: FileContent) -> list[Any]:
     # Every reader decodes it anew, so its copy of the footer is without what grows with the file.
     description = {key: value for key, value in document.items() if key not in ("layouts", "row_groups")}
     schema = footer.schema.with_metadata({FOOTER_KEY: orjson.dumps(description)})
-    checksums = {"footer": BLANK, "chunks": BLANK * len(names) * len(footer.row_groups)}
-    writer.add_key_value_metadata(
-        {
-            b"ARROW:schema": base64.b64encode(schema.serialize()),
-            FOOTER_KEY: orjson.dumps(document | {"crc32": checksums}),
-        }
-    )
+    document["crc32"] = {"footer": BLANK, "chunks": BLANK * len(names) * len(footer.row_groups)}
+    arrow_schema = base64.b64encode(schema.serialize())
+    writer.add_key_value_metadata({b"ARROW:schema": arrow_schema, FOOTER_KEY: orjson.dumps(document)})
     writer.close()
     data = memoryview(sink.getvalue()).cast("B")
     start = footer_start(data)
@@ -94,5 +88,5 @@ def _options(footer: Footer) -> dict[str, Any]:
         "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",
         "write_page_checksum": True,
         "store_schema": False,
-        **_PAGE_ROWS,
+        **({"max_rows_per_page": 2**20} if _LIMITS_PAGE_ROWS else {}),
     }
