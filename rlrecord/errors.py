@@ -171,5 +171,5 @@ class RLRecordWarning(UserWarning):
         ...     warnings.simplefilter("always")
         ...     writer.write({"infos": [{"env": object()}]})
         >>> print(caught[0].message)
-        infos.env holds a object, which cannot be stored; its repr is stored instead. strict=True refuses it.
+        infos.env holds an object, which cannot be stored; its repr is stored instead. strict=True refuses it.
     """

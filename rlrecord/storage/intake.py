@@ -79,7 +79,9 @@ class Intake:
 
     def _report(self, key: str, value: Any) -> None:
         """Warn once for each key, or refuse if strict, that a value can be stored only as its `repr`."""
-        problem = f"{key} holds a {type(value).__name__}, which cannot be stored"
+        kind = type(value).__name__
+        article = "an" if kind.lower().startswith(tuple("aeio")) else "a"  # A "u" is mostly spoken as in "a UUID".
+        problem = f"{key} holds {article} {kind}, which cannot be stored"
         if self._strict:
             raise BatchError(f"{problem}. Convert it to numbers, text, arrays, lists or dicts, or drop strict=True.")
         if key not in self._warned_keys and len(self._warned_keys) < _MAX_WARNINGS:

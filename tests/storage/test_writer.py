@@ -255,3 +255,10 @@ def test_metadata_that_json_lacks_is_not_nulled(tmp_path):
         writer.write({"rewards": [1.0]})
     expected = {"mean": list(range(376)), "clip": {"at": "inf"}, "seed": str(2**100), "out": str(tmp_path), "n": 3}
     assert rlrecord.open(tmp_path).metadata["user"] == expected
+
+
+@pytest.mark.parametrize("words", ["an object", "an Env", "a Sensor", "a UUID"])
+def test_the_warning_for_an_unstorable_value_has_the_article_of_its_type(tmp_path, words):
+    value = type(words.split()[1], (), {})()
+    with pytest.warns(rlrecord.RLRecordWarning, match=f"x holds {words},"), rlrecord.Writer(tmp_path) as writer:
+        writer.write({"infos": [{"x": value}]})
