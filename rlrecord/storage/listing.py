@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from fsspec.utils import glob_translate
@@ -37,14 +38,15 @@ _R = TypeVar("_R")
 _REMOTE_THREADS = 32
 
 
-class Listing(NamedTuple):
+@dataclass
+class Listing:
     """Each file once, under a key that is the same by whichever path or link it was reached."""
 
-    files: dict[Location, Listed]
+    files: dict[Location, Listed] = field(default_factory=dict)
     #: The files that journals are going to become.
-    journalled: dict[Location, SegmentFile]
+    journalled: dict[Location, SegmentFile] = field(default_factory=dict)
     #: The paths, fit to be shown.
-    name: str
+    name: str = ""
 
 
 class _FolderToList(NamedTuple):
