@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
-from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError
 from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Batch, Part
@@ -161,9 +160,9 @@ def _stand_in(part: Part) -> Part:
     lengths: list[int] = []
     columns = {}
     for key, value in part.columns.items():
-        empty = functools.partial(_without_values, lengths=[] if is_sequence_state(key) else lengths)
+        is_state = is_sequence_state(key)
         is_needed = key in ("seq_lens", "agent_id") and not isinstance(value, _ArrivingTensor)
-        columns[key] = value if is_needed else map_tree(empty, value)
+        columns[key] = value if is_needed else _without_values(value, [] if is_state else lengths)
     seq_lens = part.columns.get("seq_lens")
     if isinstance(seq_lens, _ArrivingTensor) and len(seq_lens.shape) == 1 and seq_lens.shape[0]:
         # Its values are not here yet, so take any that fit the other columns.
@@ -175,8 +174,12 @@ def _stand_in(part: Part) -> Part:
     return replace(part, columns=columns)
 
 
-def _without_values(value: Any, lengths: list[int]) -> Array:
-    """An empty array of the same length as a leaf. It adds that length to `lengths`."""
+def _without_values(value: Any, lengths: list[int]) -> Any:
+    """The same nesting, with an empty array of the same length for each leaf. It adds those to `lengths`."""
+    if isinstance(value, Mapping):
+        return {key: _without_values(item, lengths) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(_without_values(item, lengths) for item in value)
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     if not shape:
         raise NotStageableError
