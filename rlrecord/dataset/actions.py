@@ -6,6 +6,7 @@
 import math
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,26 +41,21 @@ def action_probs(scan: Scan, *, env_units: bool) -> Any:
             f"Action probabilities come from the column {INPUTS!r}, which this dataset lacks; not every algorithm "
             f"has it. The columns are: {', '.join(scan.names)}."
         )
-    return _join(scan, "action distributions", lambda chunk: _distributions(chunk, _policy(scan, chunk), env_units))
+    return _join(scan, "action distributions", partial(_distributions, env_units=env_units))
 
 
 def env_actions(scan: Scan) -> Any:
-    names = scan.resolve("actions")
-    return _join(scan, "actions", lambda chunk: _env_actions(chunk, _policy(scan, chunk), names))
+    return _join(scan, "actions", partial(_env_actions, names=scan.resolve("actions")))
 
 
-def _policy(scan: Scan, chunk: Chunk) -> dict[str, Any]:
-    """The policy's description in the chunk's own file, or else in another."""
-    return chunk.footer.policy or scan.describe_policy(chunk.policy_id)
-
-
-def _join(scan: Scan, noun: str, read: Callable[[Chunk], Any]) -> Any:
-    """The nested arrays of all chunks, end to end."""
+def _join(scan: Scan, noun: str, read: Callable[[Chunk, dict[str, Any]], Any]) -> Any:
+    """The nested arrays of all chunks, end to end. `read` gets the policy as its file or else another describes it."""
     chunks = [chunk for _, chunk in each_chunk(scan.chunks, "Reading actions")]
     # Without rows, any row group of the policy still gives the shapes.
-    values = [read(chunk) for chunk in chunks or [Chunk(source, 0) for source in scan.sources[:1]]]
-    if not values:
+    chunks = chunks or [Chunk(source, 0) for source in scan.sources[:1]]
+    if not chunks:
         raise QueryError(f"No policy meets all the filters, so there are no {noun}.")
+    values = [read(chunk, chunk.footer.policy or scan.describe_policy(chunk.policy_id)) for chunk in chunks]
     shapes = [_map_arrays(lambda rows: list(rows.shape[1:]), value) for value in values]
     if any(shape != shapes[0] for shape in shapes):
         kinds = {f"{shape} for policy {chunk.policy_id!r}" for shape, chunk in zip(shapes, chunks, strict=True)}
@@ -117,7 +113,8 @@ def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any
         parameters = [next(blocks) for _ in sizes[path]]
         if structure.is_continuous(leaf):
             mean, log_std = (block.reshape(len(block), *leaf.shape) for block in parameters)
-            gaussian = _gaussian(mean, log_std, "Squashed" in name, env_units)
+            std = np.exp(np.clip(log_std, *_LOG_STD_BOUNDS) if "Squashed" in name else log_std)
+            gaussian = _moments_of_tanh(mean, std) if "Squashed" in name and env_units else Gaussian(mean, std)
             by_path[path] = _rescaled(gaussian, leaf) if rescales and units.is_scaled(leaf) else gaussian
         else:
             by_path[path] = np.concatenate(list(map(_softmax, parameters)), axis=1)
@@ -155,11 +152,6 @@ def _softmax(logits: Array) -> Array:
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
     probabilities: Array = weights / weights.sum(axis=1, keepdims=True)
     return probabilities
-
-
-def _gaussian(mean: Array, log_std: Array, is_squashed: bool, after_tanh: bool) -> Gaussian:
-    std = np.exp(np.clip(log_std, *_LOG_STD_BOUNDS) if is_squashed else log_std)
-    return _moments_of_tanh(mean, std) if is_squashed and after_tanh else Gaussian(mean, std)
 
 
 def _rescaled(gaussian: Gaussian, box: Any) -> Gaussian:

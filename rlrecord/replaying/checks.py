@@ -1,13 +1,23 @@
-"""Whether the steps of one policy have what a learner needs: its columns, single steps, and trajectories."""
+"""Whether the steps of one policy fit a learner: its columns, single steps, trajectories, and its spaces."""
 
-from collections.abc import Iterable, Mapping
+import math
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlrecord.dataset.scan import Scan
-from rlrecord.errors import ConfigError
+from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY
+from rlrecord.format.footer import Footer
+from rlrecord.spaces import flattening
+from rlrecord.spaces.documents import space_from_json
+from rlrecord.spaces.flattening import Flattening
+from rlrecord.spaces.forms import ValueForm
+from rlrecord.spaces.structure import is_nested, leaves, same_space
+from rlrecord.spaces.units import is_scaled
 
 
 def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
@@ -18,7 +28,7 @@ def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
     """
     for key, user in needed.items():
         if lacking := steps_without(scan, key):
-            keys = dict.fromkeys(str(c.path[0]) for source in scan.sources for c in source.footer.columns.values())
+            keys = dict.fromkeys(str(column.path[0]) for column in scan.written_columns)
             fault = f"lacks it in {lacking} of {scan.rows} steps" if key in keys else f"has only {listed(keys)}"
             raise ConfigError(
                 f"Expected the column {key!r}, which {user} needs, but {subject_of(scan)} {fault}. "
@@ -32,9 +42,8 @@ def steps_without(scan: Scan, key: str) -> int:
     for chunk in scan.chunks:
         layout_has_key = [any(leaf.path[0] == key for leaf in layout.leaves) for layout in chunk.footer.layouts]
         if not all(layout_has_key[entry.layout] for entry in chunk.entries):
-            parts, selected = chunk.footer.row_groups[chunk.group], chunk.mask
-            without = np.repeat([not layout_has_key[part.layout] for part in parts], [part.rows for part in parts])
-            lacking += int((without if selected is None else without & selected).sum())
+            part_lacks_key = np.array([not layout_has_key[entry.layout] for entry in chunk.all_entries])
+            lacking += int(part_lacks_key[chunk.part_of_rows()].sum())
     return lacking
 
 
@@ -56,6 +65,110 @@ def check_in_order(scan: Scan, user: str) -> None:
             f"Expected trajectories, since {user} needs steps in order, but {subject_of(scan)} has train batches "
             "(source='learner'), whose rows do not say which episode they are from. Record the env runners instead."
         )
+
+
+def stored_form(scan: Scan, observation_space: Any, action_space: Any) -> ValueForm:
+    """How a scan of one policy holds its values, after checking each file's spaces and shapes against a config's.
+
+    The config's observation space may be the flattened form of the dataset's, and may have other bounds.
+    """
+    footers = [source.footer for source in scan.sources]
+    # Files that describe themselves alike are judged once.
+    distinct = {(repr(f.policy), f.run.get("api_stack"), tuple(f.columns.values())): f for f in footers}
+    forms: dict[tuple[Any, ...], ValueForm] = {}
+    for footer in distinct.values():
+        form = _form_of(footer, observation_space, action_space, subject_of(scan))
+        forms.setdefault((form.flat_observations, form.flat_actions, form.normalized_actions), form)
+    if len(forms) > 1:
+        raise ConfigError(
+            f"Expected all the files of {subject_of(scan)} to hold their values in one form, found "
+            f"{' and '.join(map(_describe, forms.values()))}. Replay them apart."
+        )
+    _check_discrete_actions(scan, action_space)
+    if filters := {footer.transforms.get("observation_filter") or "NoFilter" for footer in footers} - {"NoFilter"}:
+        warnings.warn(
+            f"The observations of {subject_of(scan)} went through {listed(sorted(filters))} before they were recorded. "
+            "A policy trained on them expects observations filtered in the same way.",
+            RLRecordWarning,
+            stacklevel=2,
+        )
+    return next(iter(forms.values()))
+
+
+def _form_of(footer: Footer, observation_space: Any, action_space: Any, subject: str) -> ValueForm:
+    recorded_observations = space_from_json(footer.policy.get("observation_space"))
+    if recorded_observations is not None and not same_space(observation_space, recorded_observations, bounds=False):
+        if not flattening.is_flattened(observation_space, recorded_observations):
+            raise _other_space("observation", observation_space, recorded_observations, subject)
+        observation_space = recorded_observations
+    recorded_actions = space_from_json(footer.policy.get("action_space"))
+    if recorded_actions is not None and not same_space(action_space, recorded_actions, bounds=True):
+        raise _other_space("action", action_space, recorded_actions, subject)
+
+    # The two stacks differ only for a Dict whose keys are out of order.
+    in_order = [path for path, _ in leaves(observation_space)] == [path for path, _ in leaves(observation_space, True)]
+    is_sorted = in_order or footer.run.get("api_stack") == "new"
+    how = flattening.NEW_STACK_OBSERVATIONS if is_sorted else flattening.OLD_STACK_OBSERVATIONS
+    is_scalable = any(is_scaled(leaf) for _, leaf in leaves(action_space))
+    return ValueForm(
+        observation_space,
+        action_space,
+        _flattening(footer, "obs", observation_space, how, subject),
+        _flattening(footer, "actions", action_space, flattening.OLD_STACK_ACTIONS, subject),
+        footer.transforms.get("normalized_actions") if is_scalable else None,
+    )
+
+
+def _flattening(footer: Footer, key: str, space: Any, how: Flattening, subject: str) -> Flattening | None:
+    """How the column `key` is flattened, if it is. The shapes decide, since a dataset may state no transforms."""
+    columns = {column.path[1:]: column for column in footer.columns.values() if column.path[0] == key}
+    expected = {path: leaf.shape for path, leaf in leaves(space)}
+    if not columns or None in expected.values():
+        return None
+    numeric = {path: column.shape for path, column in columns.items() if column.dtype != "object"}
+    if columns.keys() == expected.keys() == numeric.keys() and all(_fits(numeric[p], expected[p]) for p in expected):
+        return None
+    if len(columns) == 1 and numeric == {(): (flattening.flat_size(space, how),)} and (how.one_hot or is_nested(space)):
+        return how
+    shapes = ", ".join(f"{column.name} as {column.dtype}{list(column.shape)}" for column in columns.values())
+    raise ConfigError(
+        f"Expected {key!r} to fit the config's space {space}, but {subject} has {shapes}. "
+        "Give the config the env or the spaces that the steps came from."
+    )
+
+
+def _fits(shape: Sequence[int], expected: Sequence[int]) -> bool:
+    return tuple(shape) == tuple(expected) or math.prod(shape) == math.prod(expected) == 1
+
+
+def _check_discrete_actions(scan: Scan, space: Any) -> None:
+    """A file that states no action space is judged by its actions."""
+    if not isinstance(space, spaces.Discrete):
+        return
+    for chunk in scan.chunks:
+        if "action_space" not in chunk.footer.policy and "actions" in chunk.footer.columns:
+            actions = np.ma.compressed(chunk.numpy(["actions"])["actions"])
+            outside = actions[(actions < space.start) | (actions >= space.start + space.n) | (actions % 1 != 0)]
+            if len(outside):
+                raise ConfigError(
+                    f"Expected actions in the config's space {space}, but {subject_of(scan)} has the action "
+                    f"{outside[0]}. Give the config the env or the spaces that the steps came from."
+                )
+
+
+def _other_space(kind: str, expected: Any, recorded: Any, subject: str) -> ConfigError:
+    return ConfigError(
+        f"Expected the config's {kind} space {expected}, but {subject} was recorded with {recorded}. Use the env "
+        "that was recorded, or give replay a new config without an env or spaces, which takes those of the dataset's "
+        "first file. Replay recordings of different envs apart."
+    )
+
+
+def _describe(form: ValueForm) -> str:
+    units = {True: "normalised actions", False: "actions in the env's units", None: "actions in unstated units"}
+    observations = "flattened" if form.flat_observations else "unflattened"
+    actions = f"{'flattened ' if form.flat_actions else ''}{units[form.normalized_actions]}"
+    return f"{observations} observations with {actions}"
 
 
 def subject_of(scan: Scan) -> str:

@@ -63,8 +63,7 @@ def match_policies(scan: Scan, wanted: Iterable[Id]) -> dict[Id, Scan]:
         raise ConfigError(f"Expected steps to replay, found none in {scan.name}. Check the dataset's filters.")
     if wanted == [DEFAULT_POLICY] and len(recorded) == 1:
         return {DEFAULT_POLICY: scan}
-    missing = [policy_id for policy_id in wanted if str(policy_id) not in map(str, recorded)]
-    if missing:
+    if missing := [policy_id for policy_id in wanted if str(policy_id) not in map(str, recorded)]:
         remedy = (
             "Choose one with rlrecord.open(path).filter(policy_id=...), or name them in config.multi_agent()"
             if wanted == [DEFAULT_POLICY]

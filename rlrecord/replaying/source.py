@@ -15,7 +15,6 @@ from rlrecord.storage.listing import Paths
 #: `input_from` leaves its `ReplaySource` under this attribute of the function that it returns. On the new API
 #: stack it is under this key of `input_config`.
 SOURCE_ATTRIBUTE = "rlrecord_source"
-_OPTIONS = ("storage_options", "seed", "memory_budget")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -47,20 +46,13 @@ class ReplaySource:
         """Call it on the driver: workers and Tune trials have another working folder. Nothing is read."""
         seed = None if seed is None else whole_number("seed", seed, 0)
         memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1)
-        origin: tuple[str, ...] | Dataset
         if isinstance(path, Dataset):
             if storage_options is not None:
                 raise ConfigError("A Dataset is open already. Give storage_options to rlrecord.open instead.")
-            origin, name = path, scan_of(path).name
-        else:
-            origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
-            name = ", ".join(map(redact, origin))
-        return cls(origin, name, None if storage_options is None else dict(storage_options), seed, memory_budget)
-
-    def with_options(self, **options: Any) -> "ReplaySource":
-        """The same steps, with those of the options of `of` that are not None replaced."""
-        chosen = {key: getattr(self, key) if options.get(key) is None else options[key] for key in _OPTIONS}
-        return self.of(self.origin, **chosen)
+            return cls(path, scan_of(path).name, None, seed, memory_budget)
+        origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
+        storage_options = None if storage_options is None else dict(storage_options)
+        return cls(origin, ", ".join(map(redact, origin)), storage_options, seed, memory_budget)
 
     def open(self) -> Scan:
         return scan_of(self.origin, self.storage_options)

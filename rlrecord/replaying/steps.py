@@ -1,7 +1,9 @@
-"""One module's steps as batches of NumPy arrays, in the form that its learner takes."""
+"""Steps as batches of nested arrays: sampled in the form that a module's learner takes, counted, cut and regrouped."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import tree
@@ -16,12 +18,22 @@ from rlrecord.dataset.trajectories.returns import Returns, rewards_of
 from rlrecord.dataset.trajectories.windows import cut_windows
 from rlrecord.format.decode import nest
 from rlrecord.replaying.checks import steps_without
-from rlrecord.replaying.columns import BatchColumns, full_batches
 from rlrecord.spaces.forms import Converter
 
 #: A step's value target is `RETURNS + DISCOUNT * V(observation number END of ValueTargets.observations)`.
 RETURNS, DISCOUNT, END = "value_targets", "_discount", "_end"
 _DTYPES = {"rewards": np.float32, "terminateds": np.bool_, "truncateds": np.bool_}
+BatchColumns = dict[str, Any]
+Unit = Literal["step", "trajectory"]
+
+
+class ReaderShard(NamedTuple):
+    """Which units one learner or worker reads, in which order and in how much memory, as `Sampler`'s options."""
+
+    rank: int
+    world_size: int
+    seed: int | None
+    memory_budget: int
 
 
 class ModuleNeeds(NamedTuple):
@@ -105,14 +117,7 @@ class ModuleSteps:
     """
 
     def __init__(
-        self,
-        scan: Scan,
-        needs: ModuleNeeds,
-        converter: Converter,
-        *,
-        gamma: float,
-        batch_steps: int,
-        window: int | None,
+        self, scan: Scan, needs: ModuleNeeds, converter: Converter, gamma: float, batch_steps: int, window: int | None
     ) -> None:
         self.scan, self.needs, self._converter = scan, needs, converter
         self.window = None if needs.episodes else window
@@ -121,36 +126,26 @@ class ModuleSteps:
         self.units = len(cut_windows(index_trajectories(scan), self.window).rows) if self.window else scan.rows
         self.batch_units = max(1, batch_steps * self.units // scan.rows)
 
-    def batches(
-        self, *, seed: int | None, memory_budget: int, rank: int = 0, world_size: int = 1
-    ) -> Iterator[BatchColumns]:
+    def batches(self, shard: ReaderShard) -> Iterator[BatchColumns]:
         """Endless batches, with each unit once in each epoch. For `needs.episodes` they hold whole trajectories."""
-        sampler = Sampler(
-            self.scan,
-            self.batch_units,
-            seed=seed,
-            columns=self._keys,
-            unit="trajectory" if self.needs.episodes else "step",
-            window=self.window,
-            epochs=None,
-            rank=rank,
-            world_size=world_size,
-            memory_budget=memory_budget,
-            derive=self.targets,
-        )
+        sampler = self._sampler(self.scan, self.batch_units, epochs=None, **shard._asdict())
         return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_units))
 
     def units_of(self, chunk: Chunk, seed: int) -> BatchColumns:
         """All the units of one chunk, shuffled. A window ends where the chunk does; a return does not."""
         scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
-        options: dict[str, Any] = {"columns": self._keys, "window": self.window, "derive": self.targets}
-        (units,) = Sampler(scan, chunk.rows, seed=seed, prefetch=0, **options)
+        (units,) = self._sampler(scan, chunk.rows, seed=seed, prefetch=0)
         return self._converted(units)
 
+    @cached_property
     def final_observations(self) -> Any:
         """The converted observations that `END` points into, or None if every trajectory terminated."""
         stored = None if self.targets is None else self.targets.observations
         return None if stored is None else self._converter.observations(stored)
+
+    def _sampler(self, scan: Scan, size: int, **options: Any) -> Sampler:
+        unit: Unit = "trajectory" if self.needs.episodes else "step"
+        return Sampler(scan, size, columns=self._keys, unit=unit, window=self.window, derive=self.targets, **options)
 
     def _converted(self, batch: BatchColumns) -> BatchColumns:
         lengths = {key: batch.pop(key) for key in ["lengths"] if key in batch}
@@ -162,3 +157,42 @@ class ModuleSteps:
         if self.window:
             batch = tree.map_structure(lambda rows: rows.reshape(-1, self.window, *rows.shape[1:]), batch)
         return batch | lengths
+
+
+def row_count(value: Any) -> int:
+    return len(tree.flatten(value)[0])
+
+
+def rows_at(value: Any, rows: int | slice | Array) -> Any:
+    """`value[rows]`, also for a nested value."""
+    return value[rows] if isinstance(value, np.ndarray) else tree.map_structure(lambda leaf: leaf[rows], value)
+
+
+def stretch_lengths(lengths: Array, t: Array | None) -> Array:
+    """The lengths of trajectories that lie end to end, after cutting them at each gap in `t`.
+
+    Where a filter left steps out, neither a return nor a model's memory may reach across.
+    """
+    if t is None:
+        return lengths
+    return np.diff(np.union1d(np.cumsum(lengths), np.flatnonzero(np.diff(t) != 1) + 1), prepend=0)
+
+
+def row_bounds(lengths: Array) -> Iterator[tuple[int, int]]:
+    """The start and stop of each of the stretches that lie end to end."""
+    return itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+
+
+def full_batches(batches: Iterable[BatchColumns], size: int) -> Iterator[BatchColumns]:
+    """Fills an epoch's short last batch from the next epoch, so that no update rests on a few steps."""
+    held: list[BatchColumns] = []
+    count = 0
+    for batch in batches:
+        held.append(batch)
+        count += row_count(batch)
+        if count >= size:
+            leaves = [np.concatenate(x) if len(x) > 1 else x[0] for x in zip(*map(tree.flatten, held), strict=True)]
+            for start in range(0, count - size + 1, size):
+                yield tree.unflatten_as(batch, [rows[start : start + size] for rows in leaves])
+            count %= size
+            held = [tree.unflatten_as(batch, [rows[-count:] for rows in leaves])] if count else []

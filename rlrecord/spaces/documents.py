@@ -22,12 +22,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
-        return {
-            "type": "MultiDiscrete",
-            "dtype": space.dtype.name,
-            "nvec": space.nvec.tolist(),
-            "start": space.start.tolist(),
-        }
+        choices = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "MultiDiscrete", "dtype": space.dtype.name, **choices}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.Tuple):
@@ -51,9 +47,8 @@ def partial_space_from_json(document: dict[str, Any]) -> Any:
         case {"type": "Discrete", "n": n}:
             return spaces.Discrete(n, start=document.get("start", 0))
         case {"type": "MultiDiscrete", "nvec": nvec}:
-            return spaces.MultiDiscrete(
-                nvec, np.dtype(document.get("dtype", "int64")).type, start=document.get("start")
-            )
+            dtype = np.dtype(document.get("dtype", "int64")).type
+            return spaces.MultiDiscrete(nvec, dtype, start=document.get("start"))
         case {"type": "MultiBinary", "n": n}:
             return spaces.MultiBinary(n)
         case {"type": "Tuple", "spaces": children}:

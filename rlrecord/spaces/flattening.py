@@ -31,6 +31,11 @@ def flat_size(space: Any, how: Flattening) -> int:
     return sum(_width(leaf, how) for _, leaf in leaves(space))
 
 
+def is_flattened(flat: Any, space: Any) -> bool:
+    """Whether `flat` is the space of the vector that RLlib makes of observations of `space`."""
+    return isinstance(flat, spaces.Box) and flat.shape == (flat_size(space, NEW_STACK_OBSERVATIONS),)
+
+
 def flatten(value: Any, space: Any, how: Flattening) -> Array:
     """Nested columns as one array of `[rows, flat_size]`."""
     blocks = []

@@ -1,4 +1,4 @@
-"""The nesting of Dict and Tuple spaces, and the leaves inside them."""
+"""The nesting of Dict and Tuple spaces, the leaves inside them, and whether two spaces are alike."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -68,3 +68,19 @@ def as_floats(space: Any) -> Any:
     if isinstance(space, spaces.Box) and not is_continuous(space):
         return spaces.Box(space.low.astype(np.float32), space.high.astype(np.float32), dtype=np.float32)
     return space
+
+
+def same_space(a: Any, b: Any, *, bounds: bool) -> bool:
+    """Whatever the order of a Dict's keys and the width of a Box's dtype. Bounds count only with `bounds`."""
+
+    def same_leaf(x: Any, y: Any) -> bool:
+        if isinstance(x, spaces.Box) and isinstance(y, spaces.Box):
+            if x.shape != y.shape or is_continuous(x) != is_continuous(y):
+                return False
+            return not bounds or bool(np.allclose(x.low, y.low) and np.allclose(x.high, y.high))
+        if isinstance(x, spaces.Discrete) and isinstance(y, spaces.Discrete):
+            return bool(x.n == y.n and x.start == y.start)
+        return bool(x == y)
+
+    of_a, of_b = dict(leaves(a)), dict(leaves(b))
+    return of_a.keys() == of_b.keys() and all(same_leaf(of_a[path], of_b[path]) for path in of_a)

@@ -12,7 +12,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.utils.postprocessing.value_predictions import compute_value_targets
 
 import rlrecord
-from rlrecord.replaying.columns import full_batches, stretch_lengths
+from rlrecord.replaying.steps import full_batches, stretch_lengths
 from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.algorithms import built
 from tests.support.students import module_of, next_batch, small

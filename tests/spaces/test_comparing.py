@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlrecord.spaces.comparing import same_space
 from rlrecord.spaces.documents import space_from_json, space_to_json
+from rlrecord.spaces.structure import same_space
 from tests.spaces.random_spaces import SEEDS, random_space
 
 BOX, CHOICE = spaces.Box(0, 1, (2,)), spaces.Discrete(2)

@@ -9,13 +9,13 @@ from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils.numpy import flatten_inputs_to_1d_tensor
 from ray.rllib.utils.spaces import space_utils
 
-from rlrecord.spaces.comparing import is_flattened
 from rlrecord.spaces.flattening import (
     NEW_STACK_OBSERVATIONS,
     OLD_STACK_ACTIONS,
     OLD_STACK_OBSERVATIONS,
     flat_size,
     flatten,
+    is_flattened,
     unflatten,
 )
 from rlrecord.spaces.structure import map_leaves

@@ -69,7 +69,8 @@ def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
     earlier = config.input_config.get(SOURCE_ATTRIBUTE)
     source = earlier if earlier is not None and input_ == str(earlier) else getattr(input_, SOURCE_ATTRIBUTE, None)
     if isinstance(source, ReplaySource):
-        return source.with_options(**options)
+        chosen = {name: getattr(source, name) if value is None else value for name, value in options.items()}
+        return ReplaySource.of(source.origin, **chosen)
     if isinstance(input_, str | os.PathLike | list | tuple | Dataset) and input_ not in ("sampler", "dataset"):
         return ReplaySource.of(input_, **options)
     raise ConfigError(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from gymnasium import spaces
 from ray.rllib.algorithms.cql import CQLConfig
@@ -65,9 +65,7 @@ def _configured_spaces(config: Any) -> tuple[SpacePair, bool]:
         if not isinstance(inner, MultiAgentEnv):
             return first_known(configured, SpacePair.of(env)), False
         agents = inner.possible_agents or inner.agents
-        by_agent = {
-            agent: SpacePair(inner.get_observation_space(agent), inner.get_action_space(agent)) for agent in agents
-        }
+        by_agent = {id_: SpacePair(inner.get_observation_space(id_), inner.get_action_space(id_)) for id_ in agents}
         return first_known(configured, _dict_spaces(by_agent)), True
     finally:
         env.close()
@@ -119,10 +117,9 @@ def _agents_of(config: Any, module_id: Id, module_scan: Scan, agents: Collection
 
 def _mapped_to(config: Any, agent: Id) -> Id | None:
     try:
-        module_id: Id = config.policy_mapping_fn(agent, None)
+        return cast(Id, config.policy_mapping_fn(agent, None))
     except (AttributeError, TypeError, ConfigError):
         return None  # It needs an episode, or does not know the agent. The dataset's spaces stand in.
-    return module_id
 
 
 def _set_module_spaces(config: Any, by_module: dict[Id, SpacePair]) -> None:
@@ -179,6 +176,5 @@ def _of_agent(dict_spaces: SpacePair, agent: Id) -> SpacePair:
 def _may_be_by_agent(configured: SpacePair, scan: Scan) -> bool:
     """Whether the config has no spaces, or Dict spaces whose keys are the dataset's agents."""
     agents = {*map(str, scan.agents), *map(str, scan.policies)}
-    return all(
-        space is None or (isinstance(space, spaces.Dict) and {*map(str, space)} & agents) for space in configured
-    )
+    stated = [space for space in configured if space is not None]
+    return all(isinstance(space, spaces.Dict) and {*map(str, space)} & agents for space in stated)

@@ -2,9 +2,9 @@
 
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,62 +15,49 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord import ray_compat
 from rlrecord.format.batch import Id
-from rlrecord.replaying.columns import BatchColumns, row_bounds, row_count, stretch_lengths, take_rows
-from rlrecord.replaying.steps import DISCOUNT, END, RETURNS
+from rlrecord.replaying import steps
+from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard
+from rlrecord.rllib.replaying.new_stack.stream import stream_batches
 from rlrecord.spaces.forms import OBSERVATION_KEYS
 
 _FEEDS: "weakref.WeakValueDictionary[str, LearnerFeed]" = weakref.WeakValueDictionary()
 
 
-class ModuleInput(NamedTuple):
-    """One module's steps for one learner. It is picklable until `start` is called.
-
-    Attributes:
-        start: Gives the endless batches.
-        final_observations: See `ModuleSteps.final_observations`.
-        episodes: Whether the batches are trajectories for the learner's connectors.
-    """
-
-    start: Callable[[], Iterator[BatchColumns]]
-    final_observations: Any
-    episodes: bool
-
-
 class LearnerFeed:
     """Makes each batch only when its learner asks for it, so that value targets come from the latest weights."""
 
-    def __init__(self, learner: Any, inputs: Mapping[Id, ModuleInput]) -> None:
-        self._learner = weakref.proxy(learner)
-        self._inputs = inputs
-        self._batches = {module_id: module_input.start() for module_id, module_input in inputs.items()}
+    def __init__(self, learner: Any, modules: Mapping[Id, ModuleSteps], shard: ReaderShard, shared_seed: int) -> None:
+        self._learner, self._modules = weakref.proxy(learner), modules
+        self._device = ray_compat.learner_device(learner)
+        self._batches = {}
+        for module_id, module in modules.items():
+            # Whole trajectories span row groups, so each learner reads its own shard of them.
+            streams = learner.config.num_learners and not module.needs.episodes
+            self._batches[module_id] = stream_batches(module, shard, shared_seed) if streams else module.batches(shard)
 
     def columns(self) -> dict[Id, BatchColumns]:
         """The next batch of each module, as tensors on the learner's device."""
         by_module = {}
         for module_id, batches in self._batches.items():
-            complete = self._connected if self._inputs[module_id].episodes else self._completed
+            complete = self._connected if self._modules[module_id].needs.episodes else self._completed
             batch = complete(module_id, next(batches))
             # RLlib counts a batch's steps by its first column.
             if not any(map(torch.is_tensor, batch.values())):
-                batch["loss_mask"] = torch.ones(row_count(batch), dtype=torch.bool, device=self._device)
+                batch["loss_mask"] = torch.ones(steps.row_count(batch), dtype=torch.bool, device=self._device)
             tensors_first = sorted(batch, key=lambda key: not torch.is_tensor(batch[key]))
             by_module[module_id] = {key: batch[key] for key in tensors_first}
         return by_module
 
-    @property
-    def _device(self) -> Any:
-        return ray_compat.learner_device(self._learner)
-
     def _completed(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         """Steps or windows as tensors, with bootstrapped value targets and a recurrent module's state."""
         module = self._learner.module[module_id].unwrapped()
-        if END in batch:
-            discount, end = batch.pop(DISCOUNT), batch.pop(END)
+        if steps.END in batch:
+            discount, end = batch.pop(steps.DISCOUNT), batch.pop(steps.END)
             is_open = discount > 0
             if is_open.any():
                 ends, places = np.unique(end[is_open], return_inverse=True)
-                final = take_rows(self._inputs[module_id].final_observations, ends)
-                batch[RETURNS][is_open] += discount[is_open] * self._values(module, final, len(ends))[places]
+                final = steps.rows_at(self._modules[module_id].final_observations, ends)
+                batch[steps.RETURNS][is_open] += discount[is_open] * self._values(module, final, len(ends))[places]
         if "mask" in batch:
             batch["loss_mask"] = mask = batch.pop("mask")
             batch["seq_lens"] = mask.sum(axis=1)
@@ -106,8 +93,7 @@ class LearnerFeed:
         by_module = ray_compat.learner_connector(learner)(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
         )
-        tensors: BatchColumns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
-        return tensors
+        return cast(BatchColumns, convert_to_torch_tensor(dict(by_module[module_id]), device=self._device))
 
 
 @dataclass(frozen=True)
@@ -116,13 +102,9 @@ class FeedHandle(ray_compat.LearnerIterator):
 
     name: str
 
-    @classmethod
-    def new(cls) -> "FeedHandle":
-        return cls(uuid.uuid4().hex)
-
-    def attach(self, learner: Any, inputs: Mapping[Id, ModuleInput]) -> None:
+    def attach(self, learner: Any, modules: Mapping[Id, ModuleSteps], shard: ReaderShard, shared_seed: int) -> None:
         """Start the feed. Call it in the learner's process, where the feed lives as long as the learner."""
-        _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner, inputs)
+        _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner, modules, shard, shared_seed)
 
     def columns(self) -> dict[Id, BatchColumns]:
         return _FEEDS[self.name].columns()
@@ -130,13 +112,13 @@ class FeedHandle(ray_compat.LearnerIterator):
 
 def _episodes(batch: BatchColumns, module_id: Id | None) -> Iterator[Any]:
     """An episode for each stretch of the batch's trajectories."""
-    for start, stop in row_bounds(stretch_lengths(batch["lengths"], batch.get("t"))):
-        steps = range(start, stop)
-        last_observation = take_rows(batch.get("new_obs", batch["obs"]), stop - 1)
+    for start, stop in steps.row_bounds(steps.stretch_lengths(batch["lengths"], batch.get("t"))):
+        rows = range(start, stop)
+        last_observation = steps.rows_at(batch.get("new_obs", batch["obs"]), stop - 1)
         episode = SingleAgentEpisode(
-            observations=[*(take_rows(batch["obs"], i) for i in steps), last_observation],
-            actions=[take_rows(batch["actions"], i) for i in steps],
-            rewards=list(batch["rewards"][start:stop]) if "rewards" in batch else [0.0] * len(steps),
+            observations=[*(steps.rows_at(batch["obs"], i) for i in rows), last_observation],
+            actions=[steps.rows_at(batch["actions"], i) for i in rows],
+            rewards=list(batch["rewards"][start:stop]) if "rewards" in batch else [0.0] * len(rows),
             terminated="terminateds" in batch and bool(batch["terminateds"][stop - 1]),
             truncated="truncateds" in batch and bool(batch["truncateds"][stop - 1]),
             len_lookback_buffer=0,

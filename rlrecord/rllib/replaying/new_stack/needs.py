@@ -35,8 +35,7 @@ def module_needs(config: Any) -> ModuleNeeds:
 
 
 def check_offline(config: Any) -> None:
-    families = _families(config)
-    if families and not families & {"marwil", "cql"}:
+    if (families := _families(config)) and not families & {"marwil", "cql"}:
         raise ConfigError(
             f"Expected an offline algorithm (BC, MARWIL, CQL or IQL), found {type(config).__name__}, which on the "
             "new API stack learns only from an env. Choose one of those, or use the old API stack."

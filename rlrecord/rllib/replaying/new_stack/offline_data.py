@@ -1,6 +1,5 @@
 """The `offline_data_class` through which an algorithm of the new API stack reads a dataset."""
 
-import functools
 import secrets
 from typing import Any, NamedTuple
 
@@ -16,15 +15,12 @@ from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, match_policies, unmasked
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
-from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps
-from rlrecord.replaying.stored_form import stored_form
-from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, ModuleInput
+from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps, ReaderShard
+from rlrecord.rllib.replaying.new_stack.feed import FeedHandle
 from rlrecord.rllib.replaying.new_stack.needs import check_trainable, module_needs
-from rlrecord.rllib.replaying.new_stack.stream import LearnerStream
-from rlrecord.spaces.comparing import is_flattened, same_space
-from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS
+from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, is_flattened
 from rlrecord.spaces.forms import Converter, ValueForm
-from rlrecord.spaces.structure import as_floats
+from rlrecord.spaces.structure import as_floats, same_space
 from rlrecord.spaces.units import clip_as_unsquashed
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
@@ -69,10 +65,8 @@ class ReplayData(OfflineData):
     @module_spec.setter
     def module_spec(self, spec: Any) -> None:
         self._module_spec = spec
-        self._converters = {
-            module_id: _converter(module_id, module, spec.rl_module_specs[module_id])
-            for module_id, module in self._modules.items()
-        }
+        for module_id, module in self._modules.items():
+            self._converters[module_id] = _converter(module_id, module, spec.rl_module_specs[module_id])
 
     def sample(self, num_samples: int, return_iterator: bool = False, num_shards: int = 1, **ignored: Any) -> Any:
         """A batch of `num_samples` steps for each module, or for each learner an iterator of such batches."""
@@ -85,32 +79,23 @@ class ReplayData(OfflineData):
 
     def _start(self, batch_steps: int) -> FeedHandle:
         """Attach a feed of its shard of each module's steps to each learner."""
-        handle, learners, is_remote = FeedHandle.new(), self.learner_handles, bool(self.config.num_learners)
+        handle, learners, is_remote = FeedHandle(secrets.token_hex(16)), self.learner_handles, self.config.num_learners
         windows = ray.get(learners[0].apply.remote(_windows)) if is_remote else _windows(learners[0])
         seed = self.config.seed if self._source.seed is None else self._source.seed
         # Learners must agree on their shards even where no seed is given.
         shared_seed = secrets.randbits(32) if seed is None else seed
         budget = max(1, (self._source.memory_budget or MEMORY_BUDGET) // len(self._modules))
-        inputs: list[dict[Id, ModuleInput]] = [{} for _ in learners]
+        modules = {}
         for module_id, (scan, config, needs, _) in self._modules.items():
             converter, window = self._converters[module_id], windows.get(module_id)
             if window:  # Only a built module tells whether it is recurrent.
                 checks.check_in_order(scan, "a recurrent module")
-            steps = ModuleSteps(scan, needs, converter, gamma=config.gamma, batch_steps=batch_steps, window=window)
-            final_observations = steps.final_observations()
-            for rank, learner_inputs in enumerate(inputs):
-                start: Any
-                if is_remote and not needs.episodes:
-                    start = LearnerStream(steps, rank, len(learners), shared_seed, seed is not None, budget)
-                else:
-                    # Whole trajectories span row groups, so each learner reads its own shard of them.
-                    shard = {"rank": rank, "world_size": len(learners)}
-                    start = functools.partial(steps.batches, seed=seed, memory_budget=budget, **shard)
-                learner_inputs[module_id] = ModuleInput(start, final_observations, needs.episodes)
+            modules[module_id] = ModuleSteps(scan, needs, converter, config.gamma, batch_steps, window)
+        shards = [ReaderShard(rank, len(learners), seed, budget) for rank in range(len(learners))]
         if is_remote:
-            ray.get([learner.apply.remote(handle.attach, inputs[rank]) for rank, learner in enumerate(learners)])
+            ray.get([learners[shard.rank].apply.remote(handle.attach, modules, shard, shared_seed) for shard in shards])
         else:
-            handle.attach(learners[0], inputs[0])
+            handle.attach(learners[0], modules, shards[0], shared_seed)
         return handle
 
 
@@ -142,19 +127,16 @@ def _checked_modules(config: Any, scan: Scan) -> dict[Id, _TrainedModule]:
             checks.check_one_step(module_scan, needs.algorithm)
         if needs.returns or needs.episodes:
             checks.check_in_order(module_scan, needs.algorithm if needs.returns else "a learner connector")
-        stored = stored_form(module_scan, *spaces[module_id])
+        stored = checks.stored_form(module_scan, *spaces[module_id])
         modules[module_id] = _TrainedModule(module_scan, module_config, needs, stored)
         check_trainable(module_config, needs, spaces[module_id].action_space)
     return modules
 
 
 def _trained_modules(config: Any) -> list[Id]:
-    chosen = config.policies_to_train
-    trained = [
-        module_id
-        for module_id in config.policies
-        if chosen is None or (chosen(module_id, None) if callable(chosen) else module_id in chosen)
-    ]
+    chosen, trained = config.policies_to_train, list(config.policies)
+    if chosen is not None:
+        trained = [name for name in trained if (chosen(name, None) if callable(chosen) else name in chosen)]
     if not trained:
         raise ConfigError(f"Expected policies_to_train to choose some of {list(config.policies)}, found {chosen!r}.")
     return trained

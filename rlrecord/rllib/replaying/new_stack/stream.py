@@ -7,8 +7,7 @@ would make learners wait for each other in Ray Data while they also wait for eac
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +17,7 @@ from ray.data import ExecutionResources
 
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.ray_data.datasource import RowGroupDatasource
-from rlrecord.replaying.columns import BatchColumns, full_batches
-from rlrecord.replaying.steps import ModuleSteps
+from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard, full_batches
 
 #: Ray Data takes a moment to start each pass, so a small shard is repeated until it has this many batches.
 _LEAST_BATCHES = 256
@@ -31,44 +29,31 @@ _LEAST_WAITING_BYTES = 64 * 2**20
 ShardRows = Mapping[Any, range]
 
 
-@dataclass(frozen=True)
-class LearnerStream:
+def stream_batches(steps: ModuleSteps, shard: ReaderShard, shared_seed: int) -> Iterator[BatchColumns]:
     """One learner's batches, without end. Call it in that learner's process.
 
-    A unit travels as one struct of a fixed size, which Ray shuffles with a single copy whatever its nesting.
+    A unit travels as one struct of a fixed size, which Ray shuffles with a single copy whatever its nesting. If the
+    shard has a seed, blocks arrive in that seed's order, though a slow task then holds up the others.
 
-    Attributes:
-        seed: The same for all learners, so that they agree on how to divide a row group.
-        is_ordered: Whether blocks must arrive in the seed's order, though a slow task then holds up the others.
+    Args:
+        shared_seed: The same for all learners, so that they agree on how to divide a row group.
     """
+    shard_rows = shard_of(steps.scan.chunks, shard.rank, shard.world_size, shared_seed)
+    chunks = [chunk for chunk in steps.scan.chunks if chunk.key in shard_rows]
+    example = tree.map_structure(lambda rows: rows[:0].copy(), steps.units_of(chunks[0], 0))
+    budget = shard.memory_budget // _BUDGET_PER_BUFFER
+    affordable = max(steps.batch_units, budget // _struct_dtype(example).itemsize)
+    shard_units = math.ceil(steps.units / shard.world_size)
+    repeats = max(1, min(_LEAST_BATCHES * steps.batch_units, affordable) // shard_units)
 
-    steps: ModuleSteps
-    rank: int
-    world_size: int
-    seed: int
-    is_ordered: bool
-    memory_budget: int
-
-    def __call__(self) -> Iterator[BatchColumns]:
-        steps = self.steps
-        shard = shard_of(steps.scan.chunks, self.rank, self.world_size, self.seed)
-        chunks = [chunk for chunk in steps.scan.chunks if chunk.key in shard]
-        example = tree.map_structure(lambda rows: rows[:0].copy(), steps.units_of(chunks[0], 0))
-        tables = self._tables(chunks, shard, _struct_dtype(example).itemsize)
-        return full_batches((_unpacked(table, example) for table in tables), steps.batch_units)
-
-    def _tables(self, chunks: list[Chunk], shard: ShardRows, unit_bytes: int) -> Iterator[pa.Table]:
-        steps, rng = self.steps, np.random.default_rng([self.seed, self.rank])
-        budget = self.memory_budget // _BUDGET_PER_BUFFER
-        affordable = max(steps.batch_units, budget // unit_bytes)
-        shard_units = math.ceil(steps.units / self.world_size)
-        repeats = max(1, min(_LEAST_BATCHES * steps.batch_units, affordable) // shard_units)
-        read = functools.partial(_read_packed, work=ray.put((steps, shard)), seed=self.seed, repeats=repeats)
+    def tables() -> Iterator[pa.Table]:
+        rng = np.random.default_rng([shared_seed, shard.rank])
+        read = functools.partial(_read_packed, work=ray.put((steps, shard_rows)), seed=shared_seed, repeats=repeats)
         while True:
             dataset = RowGroupDatasource([chunks[i] for i in rng.permutation(len(chunks))], read).dataset()
             dataset.context.enable_progress_bars = False
             options = dataset.context.execution_options
-            options.preserve_order = self.is_ordered
+            options.preserve_order = shard.seed is not None
             waiting = max(budget, _LEAST_WAITING_BYTES)
             options.resource_limits = ExecutionResources.for_limits(object_store_memory=waiting)
             yield from dataset.iter_batches(
@@ -77,6 +62,8 @@ class LearnerStream:
                 local_shuffle_buffer_size=min(affordable, max(steps.batch_units, shard_units * repeats)),
                 local_shuffle_seed=int(rng.integers(2**32)),
             )
+
+    return full_batches((_unpacked(table, example) for table in tables()), steps.batch_units)
 
 
 def shard_of(chunks: list[Chunk], rank: int, world_size: int, seed: int) -> ShardRows:
@@ -106,19 +93,17 @@ def _read_packed(chunk: Chunk, work: Any, seed: int, repeats: int) -> Iterator[p
     yield pa.table({"unit": pa.Array.from_buffers(pa.binary(dtype.itemsize), len(structs) * repeats, [None, buffer])})
 
 
-@functools.lru_cache(maxsize=8)
-def _fetched(reference: Any) -> tuple[ModuleSteps, ShardRows]:
-    """`ModuleSteps` holds every footer, so a worker unpickles it once, not for each chunk."""
-    work: tuple[ModuleSteps, ShardRows] = ray.get(reference)
-    return work
-
-
 def _unpacked(table: pa.Table, example: BatchColumns) -> BatchColumns:
     dtype, packed = _struct_dtype(example), table.column(0).combine_chunks()
     structs = np.frombuffer(packed.buffers()[1], dtype, len(packed), packed.offset * dtype.itemsize)
-    batch: BatchColumns = tree.unflatten_as(example, [structs[name].copy() for name in dtype.names or ()])
-    return batch
+    return cast(BatchColumns, tree.unflatten_as(example, [structs[name].copy() for name in dtype.names or ()]))
 
 
 def _struct_dtype(units: BatchColumns) -> np.dtype[np.void]:
     return np.dtype([(str(i), rows.dtype, rows.shape[1:]) for i, rows in enumerate(tree.flatten(units))])
+
+
+@functools.lru_cache(maxsize=8)
+def _fetched(reference: Any) -> tuple[ModuleSteps, ShardRows]:
+    """`ModuleSteps` holds every footer, so a worker unpickles it once, not for each chunk."""
+    return cast(tuple[ModuleSteps, ShardRows], ray.get(reference))

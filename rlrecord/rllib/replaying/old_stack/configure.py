@@ -8,8 +8,8 @@ from ray.rllib.offline import IOContext
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.replaying.policies import SpacePair, first_known, match_policies, require_spaces
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
-from rlrecord.rllib.replaying.old_stack.feeds import Unit
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
 from rlrecord.rllib.replaying.policy_specs import policy_spec
@@ -68,11 +68,9 @@ def _input_of(
 
 def _take_spaces(config: Any, source: ReplaySource) -> None:
     """Fill in the dataset's spaces where neither the config nor a policy's spec has them."""
-    if SpacePair.of(config).is_complete:
-        return
     specs = {name: policy_spec(config, name) for name in config.policies}
     lacking = [name for name, spec in specs.items() if not SpacePair.of(spec).is_complete]
-    if not lacking:
+    if not lacking or SpacePair.of(config).is_complete:
         return
     whole, trained = source.open(), config.policies_to_train
     if trained is not None and not callable(trained):  # A policy that is not trained need not be in the dataset.
@@ -90,7 +88,6 @@ def _take_spaces(config: Any, source: ReplaySource) -> None:
 def _evaluate_in_env(config: Any) -> None:
     """Evaluation workers would inherit the input, and so never play. Estimators do want the dataset."""
     overrides = config.evaluation_config or {}
-    if isinstance(overrides, dict) and not config.off_policy_estimation_methods:
-        config.evaluation_config = (
-            overrides if overrides.keys() & {"input", "input_"} else {**overrides, "input_": "sampler"}
-        )
+    inherits_input = isinstance(overrides, dict) and not overrides.keys() & {"input", "input_"}
+    if inherits_input and not config.off_policy_estimation_methods:
+        config.evaluation_config = {**overrides, "input_": "sampler"}

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -12,13 +12,12 @@ from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from rlrecord import ray_compat
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.dataset import Dataset, scan_of
-from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET, Sampler
+from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.replaying import checks
-from rlrecord.replaying.columns import row_bounds, row_count, stretch_lengths, take_rows
 from rlrecord.replaying.policies import unmasked
-from rlrecord.replaying.stored_form import stored_form
+from rlrecord.replaying.steps import ReaderShard, Unit, row_bounds, row_count, rows_at, stretch_lengths
 from rlrecord.rllib.replaying.old_stack.marwil_faults import bootstrap_truncation
 from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds, policy_needs
 from rlrecord.rllib.replaying.old_stack.views import with_views
@@ -27,22 +26,16 @@ from rlrecord.spaces.forms import Converter
 from rlrecord.spaces.structure import leaves
 from rlrecord.spaces.units import clip_normalized_to_bounds, clip_to_bounds
 
-Unit = Literal["step", "trajectory"]
-
 
 class ReadOptions(NamedTuple):
     """What one reader is to read. See `ParquetReader`.
 
     Attributes:
         steps: The least number of steps in a batch.
-        rank, world_size: Which shard the reader has, and of how many.
     """
 
     steps: int
-    seed: int | None
-    rank: int
-    world_size: int
-    memory_budget: int | None
+    shard: ReaderShard
     unit: Unit | None
     columns: tuple[str, ...]
 
@@ -64,8 +57,7 @@ class RecordedFeed:
         optional = [key for key in wanted if key in written and not checks.steps_without(scan, key)]
         asked = scan.resolve(options.columns)
         self._names = list(dict.fromkeys([*scan.resolve([*needs.required, *optional]), *asked]))
-        self._scan = scan
-        self._options = options
+        self._scan, self._options = scan, options
         self._last_id: int | None = None
         self._trajectories = 0
 
@@ -86,19 +78,8 @@ class RecordedFeed:
     @cached_property
     def _drawn(self) -> Iterator[dict[str, Any]]:
         """Started by the first `next`, since a reader is also built for workers that never sample."""
-        options = self._options
-        sampler = Sampler(
-            self._scan,
-            options.steps,
-            seed=options.seed,
-            columns=self._names,
-            unit=self._unit,
-            epochs=None,
-            rank=options.rank,
-            world_size=options.world_size,
-            memory_budget=options.memory_budget or MEMORY_BUDGET,
-        )
-        return iter(sampler)
+        steps, shard = self._options.steps, self._options.shard._asdict()
+        return iter(Sampler(self._scan, steps, columns=self._names, unit=self._unit, epochs=None, **shard))
 
     def _number_episodes(self, columns: dict[str, Any], lengths: Array | None) -> None:
         """RLlib wants ints, and takes neighbours with one `eps_id` for one trajectory, even those of two agents."""
@@ -148,7 +129,7 @@ class PolicyFeed(RecordedFeed):
         if not self._needs.postprocess:
             return [with_views(columns, lengths, self._policy)]
         trajectories = (
-            with_views(take_rows(columns, slice(start, stop)), np.array([stop - start]), self._policy)
+            with_views(rows_at(columns, slice(start, stop)), np.array([stop - start]), self._policy)
             for start, stop in row_bounds(lengths)
         )
         return list(map(self._policy.postprocess_trajectory, trajectories))
@@ -180,7 +161,7 @@ def _converter(scan: Scan, policy: Any, needs: PolicyNeeds) -> Converter:
     original = getattr(seen, "original_space", seen)
     # Only RLlib's own preprocessor can flatten a space such as Repeated, so those must come flattened.
     has_shape = all(leaf.shape is not None for _, leaf in leaves(original))
-    stored = stored_form(scan, original if has_shape else seen, policy.action_space)
+    stored = checks.stored_form(scan, original if has_shape else seen, policy.action_space)
     is_same_box = isinstance(stored.observation_space, spaces.Box) and stored.observation_space.shape == seen.shape
     clip = clip_normalized_to_bounds if config["normalize_actions"] else clip_to_bounds
     return Converter.for_config(
@@ -194,8 +175,8 @@ def _converter(scan: Scan, policy: Any, needs: PolicyNeeds) -> Converter:
 
 def _step_keys(scan: Scan) -> tuple[str, ...]:
     """The top-level columns that were written with a row for each step."""
-    columns = (column for source in scan.sources for column in source.footer.columns.values())
-    return tuple(dict.fromkeys(str(c.path[0]) for c in columns if c.per == "step" and not c.name.startswith("user.")))
+    per_step = (column for column in scan.written_columns if column.per == "step")
+    return tuple(dict.fromkeys(str(column.path[0]) for column in per_step if not column.name.startswith("user.")))
 
 
 def _as_int(eps_id: Any) -> int:

@@ -4,18 +4,22 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline import InputReader, IOContext
 from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
 
 from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
+from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import match_policies
 from rlrecord.replaying.source import ReplaySource
-from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed, Unit
+from rlrecord.replaying.steps import ReaderShard, Unit
+from rlrecord.rllib.batches import to_rllib
+from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
-from rlrecord.rllib.replaying.old_stack.written import has_episodes, written_batches
 from rlrecord.storage.listing import Paths
 
 _OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
@@ -74,17 +78,12 @@ class ParquetReader(InputReader):
         workers = config.get("num_env_runners") or 0
         # The local worker samples only when it is asked to directly, so no rows are set aside for it.
         shards = max(workers, 1) if self.ioctx.worker_index else 1
-        budget = self._source.memory_budget
-        self._options = ReadOptions(
-            steps=max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1),
-            seed=config.get("seed") if self._source.seed is None else self._source.seed,
-            rank=(self.ioctx.worker_index - 1) % shards,
-            world_size=shards,
-            memory_budget=budget and max(budget // len(scans), 1),
-            unit=unit,
-            columns=columns,
-        )
-        self._written = written_batches(self._scan, self._options)
+        seed = config.get("seed") if self._source.seed is None else self._source.seed
+        budget = max(self._source.memory_budget // len(scans), 1) if self._source.memory_budget else MEMORY_BUDGET
+        shard = ReaderShard((self.ioctx.worker_index - 1) % shards, shards, seed, budget)
+        steps = max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1)
+        self._options = ReadOptions(steps, shard, unit, columns)
+        self._written = _written_batches(self._scan, shard)
         self._feeds: dict[Id, RecordedFeed] = {}
         if worker is not None:
             check_policy_count(worker)
@@ -98,7 +97,8 @@ class ParquetReader(InputReader):
                 "postprocess_inputs needs a policy, but this reader's IOContext has no worker. Give the config "
                 "input_=rlrecord.input_from(path), or turn postprocess_inputs off."
             )
-        elif unit is not None or has_episodes(self._scan):
+        elif unit or any(entry.kind.endswith("Episode") for chunk in self._scan.chunks for entry in chunk.entries):
+            # An InputReader may not return episode objects, so those are never given as they were written.
             self._feeds = {name: RecordedFeed(scan, self._options) for name, scan in scans.items()}
             self._is_single = list(scans) == [DEFAULT_POLICY]
 
@@ -171,3 +171,29 @@ def checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ..
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise ConfigError(f"columns is {columns!r}; expected a list of column names.")
     return unit, tuple(names)
+
+
+def _written_batches(scan: Scan, shard: ReaderShard) -> Iterator[Any]:
+    """A shard of the batches, for ever: in order, or shuffled if there is a seed."""
+    rank, world_size, seed, _ = shard
+    segments, total = [], 0
+    for segment in scan.segments():
+        all_ids = sorted({entry.batch_id for chunk in segment.chunks for entry in chunk.entries})
+        if batch_ids := set(all_ids[(rank - total) % world_size :: world_size]):
+            segments.append((segment, batch_ids))
+        total += len(all_ids)
+    if total < world_size:
+        raise ConfigError(
+            f"Expected a batch for each of {world_size} workers, but {scan.name} has {total}. "
+            "Pass unit='step' or unit='trajectory', which split batches."
+        )
+    random = None if seed is None else np.random.default_rng([seed, rank])
+    while True:
+        for position in range(len(segments)) if random is None else random.permutation(len(segments)):
+            segment, batch_ids = segments[position]
+            batches = (batch for batch in segment.batches() if batch.batch_id in batch_ids)
+            if random is None:
+                yield from map(to_rllib, batches)
+            else:
+                held = list(batches)
+                yield from (to_rllib(held[index]) for index in random.permutation(len(held)))

@@ -1,5 +1,6 @@
 """What a model sees of a trajectory's past: earlier actions, rewards and frames, and its recurrent state."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,16 +44,12 @@ def with_views(columns: dict[str, Any], lengths: Array, policy: Any) -> Any:
         is_inside = (shifted >= trajectory_start[view_rows, None]) & (shifted < trajectory_end[view_rows, None])
         if isinstance(view.shift, int):
             shifted, is_inside = shifted[:, 0], is_inside[:, 0]
-        columns[key] = _take(columns[view.data_col], shifted, is_inside, padding)
+        columns[key] = tree.map_structure(partial(_take, shifted, is_inside, padding), columns[view.data_col])
     return SampleBatch(columns)
 
 
-def _take(value: Any, shifted: Array, is_inside: Array, padding: Any) -> Any:
-    """The rows `shifted` of a nested column, with `padding` for those that are outside their trajectory."""
-
-    def take(leaf: Array) -> Array:
-        taken: Array = leaf.take(shifted, axis=0, mode="clip")
-        taken[~is_inside] = padding
-        return taken
-
-    return tree.map_structure(take, value)
+def _take(shifted: Array, is_inside: Array, padding: Any, leaf: Array) -> Array:
+    """The rows `shifted` of a leaf, with `padding` for those that are outside their trajectory."""
+    taken: Array = leaf.take(shifted, axis=0, mode="clip")
+    taken[~is_inside] = padding
+    return taken
