@@ -43,7 +43,7 @@ _NAMES = {
     "dataset.trajectories.joint": ["JointEpisode"],
     "jobs.compaction.compact": ["Compaction", "compact"],
     "jobs.convert": ["Conversion", "convert"],
-    "jobs.recover": ["Recovery", "recover"],
+    "jobs.recover": ["recover"],
     "jobs.verification.checks": ["Finding"],
     "jobs.verification.verify": ["Verification", "verify"],
     "rllib.recording.record": ["output_to", "record"],
@@ -51,6 +51,7 @@ _NAMES = {
     "rllib.replaying.old_stack.configure": ["input_from"],
     "rllib.replaying.old_stack.reader": ["ParquetReader"],
     "rllib.replaying.replay": ["replay"],
+    "storage.journal.recovery": ["Recovery"],
     "storage.writer": ["Writer"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
@@ -61,23 +62,10 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.dataset.sampling.sampler import Sampler as Sampler
     from rlrecord.dataset.trajectories.episodes import Trajectory as Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode as JointEpisode
-    from rlrecord.errors import (
-        BatchError as BatchError,
-        ConfigError as ConfigError,
-        ConversionError as ConversionError,
-        DamageError as DamageError,
-        DatasetNotFoundError as DatasetNotFoundError,
-        FormatError as FormatError,
-        QueryError as QueryError,
-        ReadError as ReadError,
-        RLRecordError as RLRecordError,
-        RLRecordWarning as RLRecordWarning,
-        VersionError as VersionError,
-        WriteError as WriteError,
-    )
+    from rlrecord.errors import *  # noqa: F403
     from rlrecord.jobs.compaction.compact import Compaction as Compaction, compact as compact
     from rlrecord.jobs.convert import Conversion as Conversion, convert as convert
-    from rlrecord.jobs.recover import Recovery as Recovery, recover as recover
+    from rlrecord.jobs.recover import recover as recover
     from rlrecord.jobs.verification.checks import Finding as Finding
     from rlrecord.jobs.verification.verify import Verification as Verification, verify as verify
     from rlrecord.rllib.recording.record import output_to as output_to, record as record
@@ -85,6 +73,7 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from
     from rlrecord.rllib.replaying.old_stack.reader import ParquetReader as ParquetReader
     from rlrecord.rllib.replaying.replay import replay as replay
+    from rlrecord.storage.journal.recovery import Recovery as Recovery
     from rlrecord.storage.writer import Writer as Writer
 else:
     __all__ = sorted([*_MODULES, "__version__"])

@@ -56,13 +56,13 @@ class _Finder:
             return None
         spec = PathFinder.find_spec(name, path)
         if spec is None or spec.origin is None:  # It is gone, though a `__pycache__` may have kept its folder.
-            return ModuleSpec(name, _Loader(name, ""), is_package=True)
+            return ModuleSpec(name, _OldNamesLoader(name, ""), is_package=True)
         if isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.origin)
+            spec.loader = _OldNamesLoader(name, spec.origin)
         return spec
 
 
-class _Loader(SourceFileLoader):
+class _OldNamesLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         if self.path:
             super().exec_module(module)

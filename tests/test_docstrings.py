@@ -35,7 +35,7 @@ def run_examples(name, docstring):
     return attempted
 
 
-@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if ">>>" in (value.__doc__ or "")])
+@pytest.mark.parametrize("name", PUBLIC)
 def test_a_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch, request):
     docstring = PUBLIC[name].__doc__
     if "build_algo" in docstring or "to_ray" in docstring:
@@ -43,3 +43,9 @@ def test_a_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch, req
     monkeypatch.chdir(tmp_path)
     run_examples("rlrecord", rlrecord.__doc__)
     assert run_examples(name, docstring)
+
+
+@pytest.mark.parametrize("name", [name for name, value in PUBLIC.items() if not inspect.isclass(value)])
+def test_a_public_function_says_what_it_returns(name):
+    function = getattr(PUBLIC[name], "fget", PUBLIC[name])
+    assert ("Returns:" in function.__doc__) == (function.__annotations__["return"] is not None)

@@ -5,7 +5,6 @@ renamed. Otherwise its files are moved in, behind a marker that makes readers re
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
@@ -16,7 +15,7 @@ import orjson
 
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, UNFINISHED_SUFFIX, Location
+from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix
 from rlrecord.storage.journal.appending import remove_if_empty
 
 #: Files that are left under this folder of a draft do not become part of the dataset.
@@ -78,7 +77,7 @@ def _check_empty(destination: Location) -> None:
 
 def _move_in(draft: Location, destination: Location) -> None:
     names = files_in(draft)
-    marker = destination / JOURNAL_FOLDER / f"{draft.name.split('.')[1]}{UNFINISHED_SUFFIX}"
+    marker = destination / JOURNAL_FOLDER / f"{draft.name.split('.')[1]}{Suffix.UNFINISHED}"
     store.put(marker, [orjson.dumps(names)])
     for name in names:
         store.move(draft / name, destination / name)
@@ -99,10 +98,10 @@ def _clear_earlier_drafts(destination: Location) -> None:
             raise ConfigError(f"Another program is writing {destination}. Wait for it, or choose another.") from None
     for name in store.names_in(destination / JOURNAL_FOLDER):
         marker = destination / JOURNAL_FOLDER / name
-        if name.endswith(UNFINISHED_SUFFIX):
+        if name.endswith(Suffix.UNFINISHED):
             for moved in filter(_FILE.fullmatch, orjson.loads(store.get(marker))):
                 store.remove(destination / moved)
-        if name.removesuffix(".tmp").endswith(UNFINISHED_SUFFIX):
+        if name.removesuffix(".tmp").endswith(Suffix.UNFINISHED):
             store.remove(marker)
     if destination.is_local:
         remove_if_empty(destination.journal_folder())
@@ -113,12 +112,7 @@ def _locked(folder: Location) -> Iterator[None]:
     """Hold a local draft's lock, or raise `BlockingIOError` if a live program has it."""
     fd = os.open(folder.path, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise
-        except OSError:  # Without locks, the later of two programs wins and the earlier one fails.
-            pass
+        disk.lock(fd)  # Without locks, the later of two programs wins and the earlier one fails.
         yield
     finally:
         os.close(fd)

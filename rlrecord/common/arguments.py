@@ -1,11 +1,11 @@
 """Checks of the arguments that users give."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 
-from rlrecord.errors import ConfigError, RLRecordError
+from rlrecord.errors import ConfigError, QueryError, RLRecordError
 
 #: One column's name, several, or None for the default.
 ColumnNames = str | Iterable[str] | None
@@ -20,3 +20,10 @@ def whole_number(
             f"{name} is {value!r}; expected a whole number{'' if least is None else f' from {least} up'}{hint}."
         )
     return int(value)
+
+
+def columns_under(wanted: str, names: Collection[str]) -> list[str]:
+    """The column of this name, or all that are under it, as `obs.camera` is under `obs`. Raises if there is none."""
+    if columns := [name for name in names if name == wanted or name.startswith(f"{wanted}.")]:
+        return columns
+    raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(names)}.")

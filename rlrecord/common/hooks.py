@@ -18,15 +18,3 @@ def before(target: Any, method: str, action: Callable[..., Any]) -> None:
         return original(*args, **kwargs)
 
     around(target, method, wrapper)
-
-
-def finally_after(target: Any, method: str, action: Callable[[], None]) -> None:
-    """Run `action` after each call of `target.method`, also one that fails."""
-
-    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        finally:
-            action()
-
-    around(target, method, wrapper)

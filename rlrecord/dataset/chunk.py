@@ -17,7 +17,7 @@ from rlrecord.format.columns import Column
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
 from rlrecord.format.parts import DecodedPart, decode_parts, take_rows
-from rlrecord.storage.source import Source
+from rlrecord.storage.footers import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
 RowFilter = Callable[["Chunk"], Array]

@@ -8,18 +8,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rlrecord.common.arguments import ColumnNames
+from rlrecord.common.arguments import ColumnNames, columns_under
 from rlrecord.dataset.chunk import Chunk, RowFilter, Selection, written_order
 from rlrecord.dataset.read_ahead import ReadAhead
-from rlrecord.errors import DamageError, QueryError, RLRecordWarning
+from rlrecord.errors import DamageError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.storage.footers import open_files
+from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.listing import OnDamage, Paths, list_dataset
-from rlrecord.storage.source import Source
 
 
 class Scan:
@@ -139,13 +138,8 @@ class Scan:
         """Column names, with a nested value such as `obs` standing for all of its leaves."""
         if columns is None:
             return self.names
-        resolved: list[str] = []
-        for wanted in [columns] if isinstance(columns, str) else columns:
-            leaves = [name for name in self.names if name == wanted or name.startswith(f"{wanted}.")]
-            if not leaves:
-                raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(self.names)}.")
-            resolved += leaves
-        return list(dict.fromkeys(resolved))
+        wanted = [columns] if isinstance(columns, str) else columns
+        return list(dict.fromkeys(leaf for name in wanted for leaf in columns_under(name, self.names)))
 
     def describe_policy(self, policy_id: Id) -> dict[str, Any]:
         """A policy's spaces and transforms, from its latest file that has them."""

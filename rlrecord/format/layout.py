@@ -184,5 +184,8 @@ def _outline_to_json(tree: Tree, leaves: Sequence[Leaf]) -> dict[str, Any]:
 
 
 def _outline_from_json(document: dict[str, Any]) -> Outline:
+    for leaf in document["leaves"]:  # A `Layout` multiplies the dimensions, which would repeat text or a list.
+        if any(type(size) is not int for size in leaf.get("shape", ())):
+            raise ValueError(f"a dimension of column {leaf['name']!r} is not a whole number")
     forms = ({key: _frozen(value) for key, value in leaf.items() if key != "name"} for leaf in document["leaves"])
     return _frozen(document["tree"]), tuple(Form(**fields) for fields in forms)

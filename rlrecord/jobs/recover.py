@@ -9,29 +9,8 @@ from rlrecord.errors import ConfigError, DatasetNotFoundError
 from rlrecord.jobs.options import check_options
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location
-from rlrecord.storage.journal.recovery import Recovered, recover_dataset
+from rlrecord.storage.journal.recovery import Recovery, recover_dataset
 from rlrecord.storage.listing import Paths, is_policy_folder, parse_paths
-
-
-class Recovery(Recovered):
-    """What `recover` did about one journal or leftover file.
-
-    Attributes:
-        file: Its path or URL.
-        status: `"sealed"` if it is now Parquet, `"live"` if its writer is running, or `"cleared"` if it was a leftover
-            without data and was removed. The others need your attention: `"salvaged"` if damaged batches were left
-            out, `"unsure"` if its writer cannot be checked from here, and `"failed"`.
-        rows: The steps that were sealed.
-        detail: The reason or the remedy in a sentence, or "".
-
-    Example:
-        >>> with rlrecord.Writer("runs/live") as writer:
-        ...     writer.write({"rewards": [1.0]})
-        ...     rlrecord.recover("runs/live")
-        [Recovery(file='....journal', status='live', rows=0, detail='Its writer is running.')]
-    """
-
-    __slots__ = ()
 
 
 def recover(
@@ -67,9 +46,9 @@ def recover(
     check_options(progress, force=force)
     roots = dict.fromkeys(root for location in parse_paths(path, storage_options) for root in _datasets(location))
     counter = ProgressCounter(progress, len(roots))
-    recoveries = []
+    recoveries: list[Recovery] = []
     for root in roots:
-        recoveries += [Recovery(*outcome) for outcome in recover_dataset(root, force=force)]
+        recoveries += recover_dataset(root, force=force)
         counter.advance()
     return recoveries
 

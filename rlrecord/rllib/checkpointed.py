@@ -1,10 +1,11 @@
 """All that `record` and `replay` may put into a config. RLlib pickles the config into each checkpoint.
 
-A pickle names a class or a function by its module. Those in `__all__` are named as this module's wherever they are
-defined, so they may move. Each must keep its name here and accept the arguments that it accepts today, and an instance
-must pickle as plain data. `tests/release/test_checkpoints.py` holds configs to that.
+A pickle names a class or a function by its module. Those that are imported here are named as this module's wherever
+they are defined, so they may move. Each must keep its name here and accept the arguments that it accepts today, and
+an instance must pickle as plain data. `tests/release/test_checkpoints.py` holds configs to that.
 """
 
+# ruff: noqa: F401
 from collections.abc import Callable
 from typing import Any
 
@@ -26,27 +27,9 @@ from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
 from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
 from rlrecord.rllib.replaying.old_stack.reader import open_input
 
-__all__ = [
-    "EncodableObservations",
-    "RecordOptions",
-    "RecordingLearner",
-    "ReplayData",
-    "ReplaySource",
-    "allow_restoring",
-    "encodable_connector",
-    "on_algorithm_init",
-    "on_environment_created",
-    "on_episode_created",
-    "on_learners_built",
-    "on_sample_end",
-    "open_input",
-    "open_output",
-    "recorded_policy",
-    "recording_callbacks",
-    "several_policy_callbacks",
-]
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+for _pinned in list(globals().values()):
+    if getattr(_pinned, "__module__", "").startswith("rlrecord."):
+        _pinned.__module__ = __name__
 
 
 def bound(function: Callable[..., Any], *arguments: Any, **attributes: Any) -> Callable[..., Any]:

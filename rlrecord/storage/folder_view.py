@@ -11,16 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rlrecord.errors import DatasetNotFoundError, OnDamage, ReadError
-from rlrecord.storage.files.location import (
-    JOURNAL_FOLDER,
-    JOURNAL_SUFFIX,
-    POLICY_PREFIX,
-    UNFINISHED_SUFFIX,
-    UPLOAD_SUFFIX,
-    Location,
-    segment_of,
-    writer_of,
-)
+from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix, segment_of, writer_of
 from rlrecord.storage.journal.segment import Segment, SegmentFile
 
 RLLIB_SUFFIXES = (".json", ".jsonl", ".zip", ".gz")
@@ -62,18 +53,18 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
     # By dataset and name: the segments whose files must not be read, and those whose journal went meanwhile.
     hidden, vanished = set(), set()
     for file in walked:
-        if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(JOURNAL_SUFFIX):
+        if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(Suffix.JOURNAL):
             continue
         is_spooled = file.folder.is_local and not folder.is_local
         root = folder if is_spooled else file.folder.parent
-        if file.name.endswith(UNFINISHED_SUFFIX):
+        if file.name.endswith(Suffix.UNFINISHED):
             raise DatasetNotFoundError(
                 f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
                 "Wait for it, or run it again."
             )
-        if file.name.endswith(UPLOAD_SUFFIX):
+        if file.name.endswith(Suffix.UPLOAD):
             hidden.add((root.path, segment_of(file.name)))
-        elif file.name.endswith(JOURNAL_SUFFIX) and counts(segment_of(file.name)):
+        elif file.name.endswith(Suffix.JOURNAL) and counts(segment_of(file.name)):
             try:
                 opened = Segment.open(file.folder / file.name, on_damage)
             except FileNotFoundError:

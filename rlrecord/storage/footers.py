@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from rlrecord.errors import DamageError, OnDamage
 from rlrecord.storage.cache import BoundedCache
+from rlrecord.storage.journal.segment import SegmentFile
 from rlrecord.storage.listing import Listed, map_at_once
 from rlrecord.storage.parquet.reading import ParquetFile
 
+#: What a scan reads from: a Parquet file, or the file that a journal is going to become. Both have a `location`, a
+#: `footer`, a `size`, `is_journal`, and the methods `group_bytes`, `read` and `check`, which `ParquetFile` describes.
+Source = ParquetFile | SegmentFile
 #: Files never change, so one that is listed the same is the same. The limit counts the footers' bytes on disk;
 #: parsed, they take a few times as much.
 cache = BoundedCache[ParquetFile](32 * 2**20)

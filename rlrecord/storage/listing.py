@@ -19,10 +19,10 @@ from rlrecord.errors import ConfigError, DatasetNotFoundError, ReadError
 from rlrecord.errors import OnDamage as OnDamage
 from rlrecord.storage.files.location import (
     JOURNAL_FOLDER,
-    JOURNAL_SUFFIX,
     POLICY_PREFIX,
     Location,
     PathLike,
+    Suffix,
     driver_errors,
     segment_of,
 )
@@ -133,7 +133,7 @@ def _expand(location: Location) -> list[Listed | _FolderToList]:
             info = None
         if info is not None:
             is_file = os.path.isfile(location.path) if location.is_local else info["type"] == "file"
-            if is_file and location.name.endswith(JOURNAL_SUFFIX):
+            if is_file and location.name.endswith(Suffix.JOURNAL):
                 remedy = "Give the dataset's folder."
                 raise ConfigError(f"{location} is a journal, which is read with its dataset. {remedy}")
             return [listed_file(location, info) if is_file else _folder_to_list(location)]

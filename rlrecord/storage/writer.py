@@ -16,7 +16,7 @@ from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.devices.transfer import Cuda, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import JOURNAL_SUFFIX, Location, PathLike, segment_name
+from rlrecord.storage.files.location import Location, PathLike, Suffix, segment_name
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.journal import records
 from rlrecord.storage.journal.appending import Journal
@@ -361,7 +361,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             self._folder = self._watch_folder()
         self._check_folder()
         name = segment_name(self._intake.clock, self.writer_id, self._segments)
-        path = self._journal_folder / (name + JOURNAL_SUFFIX)
+        path = self._journal_folder / (name + Suffix.JOURNAL)
         self._segments += 1
         journal = Journal.create(path, records.pack_description(self._intake.description))
         self._sealer.begin(journal)

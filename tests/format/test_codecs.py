@@ -12,7 +12,7 @@ import pytest
 import rlrecord
 from rlrecord.format.codecs import CODECS, codec_for
 from rlrecord.format.codecs.arrays import unrepeated_rows
-from rlrecord.format.codecs.base import Codec, spread
+from rlrecord.format.codecs.base import Codec, fill_absent
 from rlrecord.format.columns import are_exact_as_floats
 from rlrecord.format.layout import Form
 from tests.support.same import assert_same
@@ -97,7 +97,7 @@ class BitsCodec(Codec):
 
     def assemble(self, column, leaves, present):
         packed = np.frombuffer(b"".join(buffers[0] for _, _, buffers in leaves), np.uint8)
-        return [pa.array(spread(packed, present), mask=None if present is None else ~present)]
+        return [pa.array(fill_absent(packed, present), mask=None if present is None else ~present)]
 
     def flat_values(self, column, array):
         return np.unpackbits(array.to_numpy()).view(bool)

@@ -55,6 +55,8 @@ def test_type_checkers_see_every_name_where_it_is_defined():
     nodes = ast.walk(ast.parse(inspect.getsource(rlrecord)))
     imports = [(node.module, alias) for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names]
     exported = {alias.name: module for module, alias in imports if alias.asname == alias.name}
+    (starred,) = [module for module, alias in imports if alias.name == "*"]
+    exported |= {name: starred for name, value in vars(importlib.import_module(starred)).items() if type(value) is type}
     assert sorted(exported) == rlrecord.__all__ == dir(rlrecord)
     for name, module in exported.items():
         assert getattr(importlib.import_module(module), name) is getattr(rlrecord, name)

@@ -6,6 +6,7 @@ from typer import Option
 
 from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
+from rlrecord.common.arguments import columns_under
 from rlrecord.errors import QueryError
 
 _MOST_AGENTS = 8
@@ -121,11 +122,13 @@ def run_episodes(
     from rlrecord.dataset.tables.blocks import block_rows, frame_block
 
     summary = data.summary()
-    names = [name for wanted in columns for name in _named(summary, wanted)] if columns else list(summary)
+    names = (
+        [name for wanted in columns for name in columns_under(wanted, summary.columns)] if columns else list(summary)
+    )
     if complete:
         summary = summary[summary["complete"]]
     if sort is not None:
-        sort_by = _named(summary, sort)
+        sort_by = columns_under(sort, summary.columns)
         try:
             summary = summary.sort_values(sort_by, ascending=ascending, kind="stable")
         except (TypeError, ValueError) as error:
@@ -147,11 +150,3 @@ def _condensed(block: dict[str, list[Any]]) -> dict[str, list[Any]]:
     block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in flags]
     shown = [name for name, values in block.items() if name not in _DETAILS and set(map(type, values)) != {type(None)}]
     return {"end" if name == "terminated" else name: block[name] for name in shown}
-
-
-def _named(summary: Any, wanted: str) -> list[str]:
-    """The column of this name, or all under it, such as each key of `final_info`."""
-    names = [name for name in summary if name == wanted or name.startswith(f"{wanted}.")]
-    if not names:
-        raise QueryError(f"There is no column {wanted!r}. The columns are: {', '.join(summary)}.")
-    return names

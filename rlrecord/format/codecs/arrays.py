@@ -71,7 +71,9 @@ class ScalarCodec(_NumberCodec):
         return not form.shape
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
-        return [pa.array(base.spread(_joined(column, leaves), present), mask=None if present is None else ~present)]
+        return [
+            pa.array(base.fill_absent(_joined(column, leaves), present), mask=None if present is None else ~present)
+        ]
 
 
 class FixedListCodec(_NumberCodec):
@@ -106,7 +108,7 @@ class ListCodec(_NumberCodec):
             np.frombuffer(buffers[0], np.int64) if form.kind == "ragged" else np.full(count, math.prod(form.shape))
             for form, count, buffers in leaves
         ]
-        offsets = np.cumsum(np.append(0, base.spread(np.concatenate([np.empty(0, np.int64), *sizes]), present)))
+        offsets = np.cumsum(np.append(0, base.fill_absent(np.concatenate([np.empty(0, np.int64), *sizes]), present)))
         buffers = [base.validity_buffer(present), pa.array(offsets, pa.int32()).buffers()[1]]
         numbers = pa.array(_joined(column, leaves))
         return [pa.Array.from_buffers(column.arrow_type, len(offsets) - 1, buffers, children=[numbers])]

@@ -140,7 +140,7 @@ def validity_buffer(present: Array | None) -> pa.Buffer | None:
     return None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
 
 
-def spread(values: Array, present: Array | None) -> Array:
+def fill_absent(values: Array, present: Array | None) -> Array:
     """The values in the rows that are present, and zeros in the others."""
     if present is None:
         return values

@@ -80,7 +80,7 @@ class JsonCodec(_StringCodec):
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         encoded = [buffers for _, _, buffers in leaves if buffers]
         flags = b"".join([buffers[0] if buffers else bytes(count) for _, count, buffers in leaves])
-        filled = base.spread(np.frombuffer(flags, bool), present)
+        filled = base.fill_absent(np.frombuffer(flags, bool), present)
         # The first line stands for every row that is not filled.
         lines = pa.array([b"".join([b"{}\n", *(texts for _, texts, _, _ in encoded)])], pa.binary())
         texts = pc.split_pattern(lines, "\n").flatten().view(pa.string())

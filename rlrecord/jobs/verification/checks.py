@@ -12,8 +12,8 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.stitching import episode_codes
 from rlrecord.storage.files import store
-from rlrecord.storage.files.location import DAMAGED_SUFFIX, JOURNAL_FOLDER, UPLOAD_SUFFIX, Location, writer_of
-from rlrecord.storage.source import Source
+from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, writer_of
+from rlrecord.storage.footers import Source
 
 #: The kinds of finding that are no fault.
 NOTE_KINDS = ("journal", "id", "start")
@@ -83,9 +83,9 @@ def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:
         yield Finding("journal", f"Unsealed journals of {root}: {len(journals)}. {remedy}")
     for folder in dict.fromkeys([root / JOURNAL_FOLDER, Location.parse(root.journal_folder())]):
         for name in store.find(folder):
-            if name.endswith(DAMAGED_SUFFIX):
+            if name.endswith(Suffix.DAMAGED):
                 yield Finding("journal", f"{folder / name} was set aside by recover. Delete it when it is not needed.")
-            elif name.endswith(UPLOAD_SUFFIX):
+            elif name.endswith(Suffix.UPLOAD):
                 writer = writer_of(name)
                 yield Finding("journal", f"An upload by writer {writer} has not finished; its files are hidden.")
 

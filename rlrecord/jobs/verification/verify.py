@@ -12,9 +12,8 @@ from rlrecord.jobs.options import check_options
 from rlrecord.jobs.verification import checks
 from rlrecord.jobs.verification.checks import NOTE_KINDS, Finding
 from rlrecord.storage.files.location import POLICY_PREFIX, Location
-from rlrecord.storage.footers import open_files
+from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.listing import Listed, Listing, Paths, is_policy_folder, list_dataset, map_at_once, parse_paths
-from rlrecord.storage.source import Source
 
 #: A file or None if it cannot be opened, the indices of its row groups that can be read, and its errors.
 _CheckedFile = tuple[Source | None, list[int], list[RLRecordError]]

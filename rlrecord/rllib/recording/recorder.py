@@ -1,12 +1,13 @@
 """The recorder of an env runner, as far as it is the same on both API stacks."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 
 from rlrecord import ray_compat
-from rlrecord.common.hooks import finally_after
+from rlrecord.common.hooks import around
 from rlrecord.errors import RLRecordError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
 from rlrecord.recording.options import RecordOptions
@@ -25,7 +26,7 @@ class RunnerRecorder(Recorder):
         self.runner = runner
         self.is_multi_agent = bool(runner.config.is_multi_agent)
         runner._rlrecord_recorder = self
-        finally_after(runner, "stop", self.close)
+        around(runner, "stop", self._stop)
 
     @property
     def phase(self) -> str:
@@ -51,6 +52,12 @@ class RunnerRecorder(Recorder):
             raise error
         logger.error("%s", error)
         super().fail(error)
+
+    def _stop(self, stop: Callable[[], Any]) -> Any:
+        try:
+            return stop()
+        finally:
+            self.close()
 
 
 def recorder_of(runner_or_learner: Any) -> Any:

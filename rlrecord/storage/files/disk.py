@@ -1,5 +1,6 @@
 """Local files that outlast a power cut."""
 
+import fcntl
 import os
 import tempfile
 import weakref
@@ -54,6 +55,17 @@ def sync(path: Path | str) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def lock(fd: int) -> bool:
+    """Lock an open file or folder, or raise `BlockingIOError` if another has. False on a file system without locks."""
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 def make_folder(folder: Path) -> None:

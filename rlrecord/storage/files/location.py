@@ -23,13 +23,6 @@ from rlrecord.format.batch import Id
 PathLike = str | os.PathLike[str]
 
 JOURNAL_FOLDER = "_journal"
-JOURNAL_SUFFIX = ".journal"
-#: On an object store, hides a segment's files until all of them are there.
-UPLOAD_SUFFIX = ".upload"
-#: Makes readers refuse a dataset that `convert` or `compact` has not finished.
-UNFINISHED_SUFFIX = ".unfinished"
-#: What recovery set aside. Readers ignore it.
-DAMAGED_SUFFIX = ".damaged"
 POLICY_PREFIX = "policy="
 
 _PROTOCOLS_BY_DRIVER = {"s3fs": ("s3", "s3a"), "gcsfs": ("gs", "gcs"), "adlfs": ("az", "abfs", "abfss")}
@@ -38,6 +31,18 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connectio
 # A password may hold "/" and "@". Digits before a "/" are a port.
 _LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
+
+
+class Suffix:
+    """The endings of the files in a dataset's `JOURNAL_FOLDER`."""
+
+    JOURNAL = ".journal"
+    #: On an object store, hides a segment's files until all of them are there.
+    UPLOAD = ".upload"
+    #: Makes readers refuse a dataset that `convert` or `compact` has not finished.
+    UNFINISHED = ".unfinished"
+    #: What recovery set aside. Readers ignore it.
+    DAMAGED = ".damaged"
 
 
 @dataclass(frozen=True, repr=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import time
 import weakref
@@ -55,7 +54,7 @@ class Journal:
         disk.make_folder(path.parent)
         journal = cls(path, os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666))
         try:
-            journal._lock()
+            journal.is_locked = disk.lock(journal.fd)
             journal.append(first_record)
             os.rename(temporary, path)
             return journal
@@ -76,7 +75,7 @@ class Journal:
             return None
         with contextlib.ExitStack() as stack, contextlib.suppress(BlockingIOError):
             stack.callback(journal.close)
-            journal._lock()
+            journal.is_locked = disk.lock(journal.fd)
             if path.exists():  # It may have been sealed between the open and the lock.
                 stack.pop_all()
                 return journal
@@ -118,15 +117,6 @@ class Journal:
         fd, self.fd = self.fd, -1
         if fd >= 0:
             os.close(fd)
-
-    def _lock(self) -> None:
-        try:
-            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.is_locked = True
-        except BlockingIOError:
-            raise
-        except OSError:
-            self.is_locked = False
 
     def _undo_partial_append(self, end: int) -> None:
         """Cut off a record that did not reach `end`. If even that fails, the journal stays marked as torn."""

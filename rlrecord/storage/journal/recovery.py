@@ -18,16 +18,7 @@ import orjson
 from rlrecord.errors import DamageError, FormatError, RLRecordError
 from rlrecord.storage.file_plan import PreviousColumns
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import (
-    DAMAGED_SUFFIX,
-    JOURNAL_FOLDER,
-    JOURNAL_SUFFIX,
-    POLICY_PREFIX,
-    UPLOAD_SUFFIX,
-    Location,
-    segment_of,
-    writer_of,
-)
+from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix, segment_of, writer_of
 from rlrecord.storage.journal.appending import Journal, remove_if_empty
 from rlrecord.storage.journal.seal import marker_of, publish_segment, read_back
 from rlrecord.storage.journal.segment import Segment
@@ -36,8 +27,23 @@ from rlrecord.storage.parquet.reading import ParquetFile
 _log = logging.getLogger("rlrecord")
 
 
-class Recovered(NamedTuple):
-    """What was done about one journal or leftover file."""
+class Recovery(NamedTuple):
+    """What `recover` did about one journal or leftover file.
+
+    Attributes:
+        file: Its path or URL.
+        status: `"sealed"` if it is now Parquet, `"live"` if its writer is running, or `"cleared"` if it was a leftover
+            without data and was removed. The others need your attention: `"salvaged"` if damaged batches were left
+            out, `"unsure"` if its writer cannot be checked from here, and `"failed"`.
+        rows: The steps that were sealed.
+        detail: The reason or the remedy in a sentence, or "".
+
+    Example:
+        >>> with rlrecord.Writer("runs/live") as writer:
+        ...     writer.write({"rewards": [1.0]})
+        ...     rlrecord.recover("runs/live")
+        [Recovery(file='....journal', status='live', rows=0, detail='Its writer is running.')]
+    """
 
     file: str
     status: Literal["sealed", "salvaged", "cleared", "live", "unsure", "failed"]
@@ -54,7 +60,7 @@ def this_machine() -> dict[str, Any]:
     return {"host": socket.gethostname(), "boot": boot}
 
 
-def recover_dataset(root: Location, *, force: bool = False) -> Iterator[Recovered]:
+def recover_dataset(root: Location, *, force: bool = False) -> Iterator[Recovery]:
     """Recover one dataset, and save what can be saved of damaged journals.
 
     Args:
@@ -97,14 +103,14 @@ def recover_in_background(root: Location) -> threading.Thread | None:
 def _journals(root: Location) -> list[Path]:
     folder = root.journal_folder()
     names = store.names_in(Location.parse(folder))
-    return [folder / name for name in names if name.endswith(JOURNAL_SUFFIX) and not name.startswith(".")]
+    return [folder / name for name in names if name.endswith(Suffix.JOURNAL) and not name.startswith(".")]
 
 
 def _has_journal(root: Location, segment: str) -> bool:
-    return (root.journal_folder() / (segment + JOURNAL_SUFFIX)).exists()
+    return (root.journal_folder() / (segment + Suffix.JOURNAL)).exists()
 
 
-def _try_recover(root: Location, path: Path, *, is_explicit: bool, force: bool) -> Recovered | None:
+def _try_recover(root: Location, path: Path, *, is_explicit: bool, force: bool) -> Recovery | None:
     """What became of one journal, or None if it is gone. A failure is returned, and not raised.
 
     Args:
@@ -113,31 +119,31 @@ def _try_recover(root: Location, path: Path, *, is_explicit: bool, force: bool) 
     try:
         journal = Journal.claim(path)
         if journal is None:
-            return Recovered(str(path), "live", detail="Its writer is running.") if path.exists() else None
+            return Recovery(str(path), "live", detail="Its writer is running.") if path.exists() else None
         with contextlib.closing(journal):
             return _recover(root, journal, is_explicit=is_explicit, force=force)
     except Exception as error:  # One journal's trouble must not keep the others from being sealed.
         problem = root.scrub(error.problem) if isinstance(error, RLRecordError) else root.explain(error)
-        return Recovered(str(path), "failed", detail=f"{problem}.")
+        return Recovery(str(path), "failed", detail=f"{problem}.")
 
 
-def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool) -> Recovered:
+def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool) -> Recovery:
     file = str(journal.path)
     damage: list[DamageError] = []
     # Checking every batch is slow, so it waits until the writer is known to be dead.
     if not force and (reason := _why_unsure(journal, is_explicit)):
-        return Recovered(file, "unsure", 0, f"{reason} If you know that it is dead, run rlrecord recover with --force.")
+        return Recovery(file, "unsure", 0, f"{reason} If you know that it is dead, run rlrecord recover with --force.")
     segment = read_back(journal, damage.append)
     if damage and not is_explicit:
         raise damage[0]
     rows = _seal(root, segment, keep_old=bool(damage))
     if not damage:
         journal.remove()
-        return Recovered(file, "sealed", rows)
-    kept = Location.parse(file + DAMAGED_SUFFIX)
+        return Recovery(file, "sealed", rows)
+    kept = Location.parse(file + Suffix.DAMAGED)
     store.move(Location.parse(file), kept)
     detail = f"Damaged records left out: {len(damage)}. The journal is kept as {kept.name}."
-    return Recovered(file, "salvaged", rows, detail)
+    return Recovery(file, "salvaged", rows, detail)
 
 
 def _why_unsure(journal: Journal, is_explicit: bool) -> str | None:
@@ -218,7 +224,7 @@ def _previous_columns(files: list[Location], segment: str) -> PreviousColumns:
 
 
 def _set_aside_path(root: Location, file: Location) -> Location:
-    return root / JOURNAL_FOLDER / file.parent.name / f"{file.name}{DAMAGED_SUFFIX}"
+    return root / JOURNAL_FOLDER / file.parent.name / f"{file.name}{Suffix.DAMAGED}"
 
 
 def _segment_of_temporary(file: Location) -> str | None:
@@ -226,11 +232,11 @@ def _segment_of_temporary(file: Location) -> str | None:
     return segment_of(file.name[1:].removesuffix(".tmp")) if is_temporary else None
 
 
-def _settle_markers(root: Location, force: bool) -> Iterator[Recovered]:
+def _settle_markers(root: Location, force: bool) -> Iterator[Recovery]:
     """Clear or report the markers of uploads whose journal is not in this machine's spool."""
     for name in store.names_in(root / JOURNAL_FOLDER):
         marker = root / JOURNAL_FOLDER / name
-        if not name.endswith(UPLOAD_SUFFIX) or _has_journal(root, segment_of(name)):
+        if not name.endswith(Suffix.UPLOAD) or _has_journal(root, segment_of(name)):
             continue
         try:
             expected = [root / target for target in orjson.loads(store.get(marker))]
@@ -239,28 +245,28 @@ def _settle_markers(root: Location, force: bool) -> Iterator[Recovered]:
         arrived = [file for file in _policy_files(root) if segment_of(file.name) == segment_of(name)]
         if set(expected) <= set(arrived):
             store.remove(marker)
-            yield Recovered(str(marker), "cleared", detail="All files of this upload had arrived.")
+            yield Recovery(str(marker), "cleared", detail="All files of this upload had arrived.")
         elif force:
             for file in arrived:
                 store.move(file, _set_aside_path(root, file))
             store.remove(marker)
             detail = f"Only {len(arrived)} of {len(expected)} files had arrived. They are kept in {marker.parent}."
-            yield Recovered(str(marker), "salvaged", detail=detail)
+            yield Recovery(str(marker), "salvaged", detail=detail)
         else:
             detail = "Its journal is on another machine: run rlrecord recover there, or with --force if that is lost."
-            yield Recovered(str(marker), "unsure", detail=detail)
+            yield Recovery(str(marker), "unsure", detail=detail)
 
 
 def _remove_unnamed_journals(root: Location) -> None:
     """Remove journals that never got their name. They hold no batch, and a live writer that loses one makes another."""
     folder = root.journal_folder()
     for name in store.names_in(Location.parse(folder)):
-        if name.startswith(".") and name.endswith(f"{JOURNAL_SUFFIX}.tmp"):
+        if name.startswith(".") and name.endswith(f"{Suffix.JOURNAL}.tmp"):
             (folder / name).unlink(missing_ok=True)
     remove_if_empty(folder)
 
 
-def _remove_orphans(root: Location) -> Iterator[Recovered]:
+def _remove_orphans(root: Location) -> Iterator[Recovery]:
     """Remove half-written files whose journal has been deleted."""
     for file in _policy_files(root):
         segment = _segment_of_temporary(file)
@@ -268,4 +274,4 @@ def _remove_orphans(root: Location) -> Iterator[Recovered]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)
                 disk.sync(file.parent.path)
-                yield Recovered(str(file), "cleared", detail="It was half written, and its journal is gone.")
+                yield Recovery(str(file), "cleared", detail="It was half written, and its journal is gone.")

@@ -12,7 +12,7 @@ import orjson
 from rlrecord.errors import OnDamage
 from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
 from rlrecord.storage.files import store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, UPLOAD_SUFFIX, Location
+from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix
 from rlrecord.storage.journal.appending import Journal
 from rlrecord.storage.journal.segment import Segment
 from rlrecord.storage.parquet.writing import encode_file
@@ -32,7 +32,7 @@ def marker_of(root: Location, segment: str) -> Location:
 
     It stands in for a spooled journal, which readers on other machines cannot see.
     """
-    return root / JOURNAL_FOLDER / f"{segment}{UPLOAD_SUFFIX}"
+    return root / JOURNAL_FOLDER / f"{segment}{Suffix.UPLOAD}"
 
 
 def publish_segment(root: Location, segment: Segment, previous: PreviousColumns, is_retry: bool) -> list[PlannedFile]:

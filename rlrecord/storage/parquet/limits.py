@@ -28,14 +28,6 @@ MAX_EXPANSION = 2**16
 _MAX_DIMENSIONS = 64
 
 
-def check_shapes(document: dict[str, Any]) -> None:
-    """Checks a footer's JSON before it is parsed. A `Layout` multiplies dimensions, and text would be repeated."""
-    for layout in document["layouts"]:
-        for leaf in (*layout["leaves"], *layout["reserved"]["leaves"]):
-            if any(type(size) is not int for size in leaf.get("shape", ())):
-                raise ValueError(f"a dimension of column {leaf['name']!r} is not a whole number")
-
-
 def check_footer(footer: Footer, file_size: int) -> None:
     if not all(type(text) is str for text in (footer.writer_id, footer.segment)):
         raise ValueError("its writer and segment are not text")

@@ -48,7 +48,6 @@ class ParquetFile:
             metadata = parse_metadata(raw)
             document = orjson.loads(metadata.metadata[FOOTER_KEY])
             check_version(document, name)
-            limits.check_shapes(document)
             file = cls(location, size, Footer.from_json(document), metadata, document["crc32"]["chunks"])
             file._check_footer()
         except RLRecordError:
