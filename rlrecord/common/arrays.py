@@ -24,5 +24,4 @@ def changes(*keys: Array) -> Array:
 def ranges(starts: Array, counts: Array) -> Array:
     """`arange(start, start + count)` for each pair, end to end."""
     counts = counts.astype(np.int64)
-    joined: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-    return joined
+    return np.asarray(np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))

@@ -5,10 +5,11 @@ from typing import Any
 
 
 def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
-    """`function` of the leaves that stand at the same place in each tree, in plain dicts and tuples like the first."""
+    """`function` of the leaves that stand at the same place in each tree, in plain dicts, and in the first's tuples."""
     first = trees[0]
     if isinstance(first, tuple):
-        return tuple(map_tree(function, *items) for items in zip(*trees, strict=True))
+        mapped = (map_tree(function, *items) for items in zip(*trees, strict=True))
+        return getattr(first, "_make", tuple)(mapped)
     if isinstance(first, Mapping):
         return {key: map_tree(function, *(tree[key] for tree in trees)) for key in first}
     return function(*trees)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array
+from rlrecord.common.trees import map_tree
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
@@ -56,25 +57,14 @@ def _join(scan: Scan, noun: str, read: Callable[[Chunk, dict[str, Any]], Any]) -
     if not chunks:
         raise QueryError(f"No policy meets all the filters, so there are no {noun}.")
     values = [read(chunk, chunk.footer.policy or scan.describe_policy(chunk.policy_id)) for chunk in chunks]
-    shapes = [_map_arrays(lambda rows: list(rows.shape[1:]), value) for value in values]
+    shapes = [map_tree(lambda rows: list(rows.shape[1:]), value) for value in values]
     if any(shape != shapes[0] for shape in shapes):
         kinds = {f"{shape} for policy {chunk.policy_id!r}" for shape, chunk in zip(shapes, chunks, strict=True)}
         raise QueryError(
             f"The {noun} have shapes that fit no one array: {'; '.join(sorted(kinds))}. "
             "Choose one with filter(policy_id=...)."
         )
-    return _map_arrays(lambda *rows: tables.concatenate(rows)[: scan.rows], *values)
-
-
-def _map_arrays(function: Callable[..., Any], *values: Any) -> Any:
-    """As `map_tree`, but a `Gaussian` stays one."""
-    first = values[0]
-    if isinstance(first, dict):
-        return {key: _map_arrays(function, *(value[key] for value in values)) for key in first}
-    if isinstance(first, tuple):
-        mapped = [_map_arrays(function, *same) for same in zip(*values, strict=True)]
-        return Gaussian(*mapped) if isinstance(first, Gaussian) else tuple(mapped)
-    return function(*values)
+    return map_tree(lambda *rows: tables.concatenate(rows)[: scan.rows], *values)
 
 
 def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any:
@@ -89,7 +79,7 @@ def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any
             f"distribution. Its parameters are in to_numpy({INPUTS!r})."
         )
     column = chunk.footer.columns.get(INPUTS)
-    if column is None or column.dtype == "object" or column.is_ragged:
+    if column is None or column.holds_objects or column.is_ragged:
         raise QueryError(
             f"Some steps of {subject} have no {INPUTS!r} of one fixed shape. "
             "Choose the others with filter(policy_id=...) or by their files."
@@ -150,8 +140,7 @@ def _input_sizes(leaf: Any, subject: str) -> list[int]:
 def _softmax(logits: Array) -> Array:
     with np.errstate(invalid="ignore"):
         weights = np.exp(logits - logits.max(axis=1, keepdims=True))
-    probabilities: Array = weights / weights.sum(axis=1, keepdims=True)
-    return probabilities
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))
 
 
 def _rescaled(gaussian: Gaussian, box: Any) -> Gaussian:

@@ -86,5 +86,4 @@ def _move_nan_bits(nans: Array, dtype: DType) -> Array:
     sign_bit = 8 * dtype.itemsize - 1
     sign = bits >> np.uint64(8 * nans.dtype.itemsize - 1) << np.uint64(sign_bit)
     exponent = np.uint64((1 << sign_bit) - (1 << new_width))
-    moved: Array = sign | exponent | np.maximum(payload, np.uint64(1))
-    return moved
+    return np.asarray(sign | exponent | np.maximum(payload, np.uint64(1)))

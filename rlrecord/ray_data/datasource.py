@@ -85,7 +85,7 @@ def _read_steps(chunk: Chunk, schema: pa.Schema, tensors: dict[str, Column]) -> 
 
 
 def _is_tensor(scan: Scan, column: Column) -> bool:
-    if not column.shape or min(column.shape) < 1 or column.per != "step" or column.dtype == "object":
+    if not column.shape or min(column.shape) < 1 or column.per != "step" or column.holds_objects:
         return False
     dtype = parse_dtype(column.dtype)
     return (

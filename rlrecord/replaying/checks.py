@@ -125,7 +125,7 @@ def _flattening(footer: Footer, key: str, space: Any, how: Flattening, subject: 
     expected = {path: leaf.shape for path, leaf in leaves(space)}
     if not columns or None in expected.values():
         return None
-    numeric = {path: column.shape for path, column in columns.items() if column.dtype != "object"}
+    numeric = {path: column.shape for path, column in columns.items() if not column.holds_objects}
     if columns.keys() == expected.keys() == numeric.keys() and all(_fits(numeric[p], expected[p]) for p in expected):
         return None
     if len(columns) == 1 and numeric == {(): (flattening.flat_size(space, how),)} and (how.one_hot or is_nested(space)):

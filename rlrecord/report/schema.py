@@ -20,7 +20,7 @@ def schema_of(data: Dataset, *, with_infos: bool) -> list[dict[str, Any]]:
 def _describe_policy(scan: Scan, with_infos: bool) -> dict[str, Any]:
     # A column whose type differs between files is listed once for each type.
     recorded = dict.fromkeys(
-        (c.name, c.encoding if c.dtype == "object" else c.dtype, c.shape, c.per, str(c.arrow_type))
+        (c.name, c.encoding if c.holds_objects else c.dtype, c.shape, c.per, str(c.arrow_type))
         for source in scan.sources
         for c in source.footer.columns.values()
     )

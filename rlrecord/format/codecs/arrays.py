@@ -71,9 +71,8 @@ class ScalarCodec(_NumberCodec):
         return not form.shape
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
-        return [
-            pa.array(base.fill_absent(_joined(column, leaves), present), mask=None if present is None else ~present)
-        ]
+        values = base.fill_absent(_joined(column, leaves), present)
+        return [pa.array(values, mask=None if present is None else ~present)]
 
 
 class FixedListCodec(_NumberCodec):

@@ -132,8 +132,7 @@ def as_written(rows: list[Any], form: Form) -> Any:
 
 
 def valid_rows(array: pa.Array) -> Array:
-    valid: Array = array.is_valid().to_numpy(zero_copy_only=False)
-    return valid
+    return np.asarray(array.is_valid().to_numpy(zero_copy_only=False))
 
 
 def validity_buffer(present: Array | None) -> pa.Buffer | None:

@@ -61,8 +61,7 @@ class TextCodec(_StringCodec):
         return [strings if present is None else strings.take(pa.array(np.cumsum(present) - 1, mask=~present))]
 
     def decode(self, column: "Column", array: pa.Array, notes: pa.Array | None) -> Array:
-        strings: Array = array.to_numpy(zero_copy_only=False)
-        return strings
+        return np.asarray(array.to_numpy(zero_copy_only=False))
 
     def decode_leaf(self, column: "Column", form: Form, array: pa.Array) -> Any:
         return base.as_written(array.to_pylist(), form)

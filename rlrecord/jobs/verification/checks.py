@@ -130,8 +130,7 @@ def _copies(index: Trajectories, restarts: Array) -> Array:
     new, old = order[later], order[later - 1]
     position = np.minimum(index.length[new], index.length[old]) - 1
     hashes = dict(_fingerprints(index, np.append(new, old), np.tile(position, 2)))
-    copies: Array = new[[hashes[pair] == hashes[len(new) + pair] for pair in range(len(new))]]
-    return copies
+    return np.asarray(new[[hashes[pair] == hashes[len(new) + pair] for pair in range(len(new))]])
 
 
 def _fingerprints(index: Trajectories, trajectory: Array, position: Array) -> Iterator[tuple[int, int]]:

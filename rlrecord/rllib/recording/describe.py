@@ -1,5 +1,6 @@
 """What a footer says of a live run and of its policies, in the terms of `schemas/footer-v1.schema.json`."""
 
+import contextlib
 import importlib.metadata
 from typing import Any
 
@@ -71,17 +72,10 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
         module, env = runner.module[module_id] if runner.module else None, runner.env.envs[0].unwrapped
         env_space, action_space = env.get_observation_space(agent_id), env.get_action_space(agent_id)
     inbound = ray_compat.env_to_module_connectors(runner)
-    filters = [
-        type(connector).__name__
-        for connector in inbound
-        if _OBSERVATION_FILTERS & _ancestors(connector) and "FlattenObservations" not in _ancestors(connector)
-    ]
-    is_raw = _fits(obs, env_space)
-    is_flat = (
-        not is_raw
-        and any("FlattenObservations" in _ancestors(connector) for connector in inbound)
-        and getattr(obs, "shape", ())[1:] == (_flat_size(env_space),)
-    )
+    others = [connector for connector in inbound if "FlattenObservations" not in _ancestors(connector)]
+    filters = [type(connector).__name__ for connector in others if _OBSERVATION_FILTERS & _ancestors(connector)]
+    is_raw, has_flattener = _fits(obs, env_space), len(others) < len(inbound)
+    is_flat = not is_raw and has_flattener and getattr(obs, "shape", ())[1:] == (_flat_size(env_space),)
     described = {"observation_space": space_to_json(env_space), "action_space": space_to_json(action_space)}
     if not is_raw and not is_flat:
         outputs = [(type(connector).__name__, connector.observation_space) for connector in inbound]
@@ -94,7 +88,7 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
     scaler = next((connector for connector in outbound if hasattr(connector, "normalize_actions")), None)
     return {
         **described,
-        "action_distribution": _distribution_name(_module_distribution(module)),
+        "action_distribution": _module_distribution(module),
         "transforms": {
             "normalized_actions": bool(scaler and scaler.normalize_actions),
             "clipped_actions": bool(scaler and scaler.clip_actions),
@@ -114,7 +108,7 @@ def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
     return {
         "observation_space": space_to_json(module.observation_space),
         "action_space": space_to_json(module.action_space),
-        "action_distribution": _distribution_name(_module_distribution(module)),
+        "action_distribution": _module_distribution(module),
         "transforms": {
             "normalized_actions": bool(config.normalize_actions),
             "n_step": int(max(n_step) if isinstance(n_step, tuple | list) else n_step),
@@ -139,11 +133,10 @@ def _name(thing: Any) -> str:
     return thing if isinstance(thing, str) else getattr(thing, "__name__", type(thing).__name__)
 
 
-def _module_distribution(module: Any) -> Any:
-    try:
-        return module and module.get_exploration_action_dist_cls()
-    except NotImplementedError:
-        return None
+def _module_distribution(module: Any) -> str | None:
+    with contextlib.suppress(NotImplementedError):
+        return _distribution_name(module.get_exploration_action_dist_cls()) if module else None
+    return None
 
 
 def _distribution_name(distribution: Any) -> str | None:
