@@ -1,8 +1,8 @@
 """Keeps the names that a released rlrecord put into RLlib's checkpoints importable. Nothing else uses them.
 
 A pickle names each class and function by its module, and the configs of the first release name a good many. When
-such a name is asked for and is no longer in its module, or the module itself is gone, `_OLD_NAMES` says what stands for
-it now. Configs made since name only `rllib/checkpointed.py`, so the table grows only when one of the release's
+such a name is asked for and its module lacks it, or the module itself is gone, `_OLD_NAMES` says what stands for it.
+Later releases' configs name only `rllib/checkpointed.py`, so the table grows only when one of the first release's
 names moves, which `tests/release/test_checkpoints.py` notices.
 """
 

@@ -36,7 +36,7 @@ def posted_for_this_actor() -> bytes | None:
 
 
 def block_metadata(**known: Any) -> Any:
-    """Which of its fields must be given, if only as None, depends on the version."""
+    """Ray Data's `BlockMetadata`, with None for the fields that only some versions require."""
     from ray.data.block import BlockMetadata
 
     required = {field.name for field in dataclasses.fields(BlockMetadata)} & {"exec_stats", "schema"}
@@ -57,7 +57,7 @@ def set_learner_class(config: Any, learner_class: type) -> None:
 
 
 def mark_offline(config: Any) -> None:
-    """In newer versions CQL inherits from SAC that it is online, and would start env runners that never sample."""
+    """Keep CQL from starting env runners that never sample. Newer versions take it for online, as its base SAC is."""
     if hasattr(config, "_is_online"):
         config._is_online = False
 
@@ -94,7 +94,7 @@ def replace_old_stack_training_step(algorithm: Any, training_step: Callable[[], 
 
 
 def marwil_takes_several_policies() -> bool:
-    """Its old training step calls `as_multi_agent(module_id=...)`, which some versions' `MultiAgentBatch` lacks."""
+    """Whether `MultiAgentBatch` takes the `as_multi_agent(module_id=...)` call of MARWIL's old training step."""
     from ray.rllib.policy.sample_batch import MultiAgentBatch
 
     return "module_id" in inspect.signature(MultiAgentBatch.as_multi_agent).parameters
@@ -114,7 +114,7 @@ ADD_INFO = "_add_info"
 
 
 def ongoing_episodes(runner: Any) -> list[Any]:
-    """The runner's own list, with an episode for each sub-env. Older versions have the second name."""
+    """The runner's own list, with an episode for each sub-env. Older versions call it `_episodes`."""
     episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes
     return episodes
 
@@ -141,7 +141,7 @@ hanging_step = attrgetter("_hanging_actions_end", "_hanging_extra_model_outputs_
 
 
 def custom_data(episode: Any) -> dict[str, Any]:
-    """Older versions have none, and get an empty dict that nothing keeps."""
+    """An episode's `custom_data`. In older versions, which lack it, this is an empty dict that nothing keeps."""
     return getattr(episode, "custom_data", {})
 
 

@@ -29,7 +29,7 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
     must not change their arrays afterwards.
 
     Attributes:
-        steps: The rows of all its batches so far.
+        steps: How many rows all its batches have had so far.
     """
 
     def __init__(self, root: Location) -> None:

@@ -26,7 +26,7 @@ class TaskRunner:
         """Call `work` for each task. However this ends, no task is still running afterwards.
 
         Args:
-            work: May be pickled, as may the tasks and results, and may be called again if its process dies.
+            work: Does one task. It may be pickled, as may the tasks and results, and is run again if its process dies.
             on_result: Called in this process with each task's index and result, in any order.
         """
         for number, task in enumerate(tasks):

@@ -13,7 +13,7 @@ def object_array(items: list[Any]) -> Array:
 
 
 def changes(*keys: Array) -> Array:
-    """Which elements differ from the one before in any key. The first does."""
+    """Which elements differ from the one before in any key. The first element counts as different."""
     differs = np.zeros(len(keys[0]), bool)
     differs[:1] = True
     for key in keys:

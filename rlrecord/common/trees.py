@@ -5,7 +5,10 @@ from typing import Any
 
 
 def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
-    """`function` of the leaves that stand at the same place in each tree, in plain dicts, and in the first's tuples."""
+    """`function` of the leaves that stand at the same place in each tree.
+
+    The result is nested as the first tree is. Its mappings become plain dicts, and its named tuples keep their class.
+    """
     first = trees[0]
     if isinstance(first, tuple):
         mapped = (map_tree(function, *items) for items in zip(*trees, strict=True))
@@ -16,7 +19,7 @@ def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def tree_leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each leaf, after the keys that lead to it."""
+    """Each leaf as `(path, leaf)`, where the path is the keys that lead to it."""
     if isinstance(tree, Mapping | tuple):
         for key, inner in enumerate(tree) if isinstance(tree, tuple) else tree.items():
             yield from tree_leaves(inner, (*path, key))

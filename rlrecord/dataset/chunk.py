@@ -131,7 +131,7 @@ class Chunk:
         }
 
     def parts(self, keys: Collection[str] | None = None) -> Iterator[tuple[PartEntry, Part, dict[str, Any]]]:
-        """The parts as they were written, each with its batch's extras. The call itself does the reading.
+        """The parts as they were written, each with its batch's extras. The file is read before the iterator returns.
 
         A part of which only some rows are selected comes with just those, and without padding,
         extras, or values per sequence.

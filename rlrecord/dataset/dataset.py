@@ -34,12 +34,13 @@ def open(path: Paths, *, storage_options: Mapping[str, Any] | None = None, skip_
 
     Args:
         path: A folder, a file, a glob or an fsspec URL, or a list of those.
-        storage_options: For the URL's file system.
-        skip_damaged: Check every checksum now, and leave out what fails, with a warning. Otherwise
+        storage_options: Options for the URL's file system.
+        skip_damaged: Check every checksum while opening, and leave out what fails, with a warning. Otherwise
             damage raises `DamageError` when it is read.
 
     Returns:
-        A `Dataset` of the steps that had been written by now. Open the recording again to see newer ones.
+        A `Dataset` of the steps that had been written when it was opened.
+        Open the recording again to see newer ones.
 
     Example:
         >>> rlrecord.open("runs/demo")
@@ -179,7 +180,7 @@ class Dataset:
     ) -> "Dataset":
         """The steps that meet every condition. They apply in this order, each to what the earlier ones left.
 
-        The first four are decided by footers. The others read the columns that they need, now.
+        The first four are decided by footers. The others read the columns that they need during this call.
 
         Args:
             policy_id, agent_id, phase, iteration, eps_id: One value or several. Iteration -1 is the newest.
@@ -276,7 +277,7 @@ class Dataset:
         return frames.to_pandas(self._scan, columns)
 
     def to_polars(self, columns: ColumnNames = None) -> "pl.LazyFrame":
-        """The columns of `to_pandas`, lazily. The chosen infos are read once now, to find their keys.
+        """The columns of `to_pandas`, lazily. This call reads the chosen infos once, to find their keys.
 
         Returns:
             A `polars.LazyFrame` with a row for each step.
@@ -441,11 +442,11 @@ class Dataset:
             unit: With `"trajectory"`, a batch is whole trajectories end to end, and has their `lengths`.
             window: Cut trajectories into windows of this many steps. Columns are then `[windows, steps, ...]`,
                 padded at the end, and `mask` is true for the real steps.
-            epochs: How many an iteration lasts, or None for no end.
+            epochs: How many epochs one loop over the sampler lasts, or None for no end.
             rank, world_size: Which of how many disjoint shards to sample. All have the same number of
                 batches of steps or windows, as long as a batch has more than one.
             drop_last: Leave out what does not fill a batch at the end of an epoch.
-            memory_budget: In bytes. A shard that fits is kept in memory and shuffled perfectly. A larger one
+            memory_budget: The bytes that it may hold. A shard that fits is kept and shuffled perfectly. A larger one
                 is read in every epoch, a row group at a time in random order, through a shuffle buffer.
             prefetch: How many large batches are made ahead. With 0 no thread is started.
 

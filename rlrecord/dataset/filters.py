@@ -17,7 +17,10 @@ _TRIES = 16
 
 
 def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any) -> Scan:
-    """A name that the recording lacks is a mistake, and raises. An iteration does not, as it may be yet to come."""
+    """Narrow a scan by the arguments of `Dataset.filter` that have these names.
+
+    An unknown policy, agent or phase is a mistake, and raises. An unknown iteration does not, as it may be yet to come.
+    """
     policies, agents, phases = as_ids("policy_id", policy_id), as_ids("agent_id", agent_id), as_list(phase)
     if policies is not None:
         _check_exist("policy", "policies", policies, [source.footer.policy_id for source, _ in scan.groups])

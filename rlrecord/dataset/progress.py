@@ -23,7 +23,7 @@ def watched_by(watcher: Watcher | None) -> Iterator[None]:
 
 
 def each_chunk(chunks: Sequence[Chunk], activity: str) -> Iterator[tuple[int, Chunk]]:
-    """The chunks that have selected rows, each after its index. The watcher hears of the pass as `activity`."""
+    """`(index, chunk)` for each chunk that has selected rows. The watcher hears of the pass as `activity`."""
     watcher = _watcher.get() if len(chunks) > 1 else None
     with watcher(activity, len(chunks)) if watcher else contextlib.nullcontext(lambda: None) as advance:
         for number, chunk in enumerate(chunks):

@@ -44,7 +44,7 @@ class Scan:
     ) -> "Scan":
         """A scan of all that is under these paths. It reads only footers, unless `on_damage` is given.
 
-        With `on_damage` every checksum is checked now, and what fails is told to it and left out.
+        With `on_damage` every checksum is checked while opening, and what fails is told to it and left out.
         """
         listing = list_dataset(paths, storage_options, on_damage)
         sources: list[Source] = [*open_files(list(listing.files.values()), on_damage), *listing.journalled.values()]

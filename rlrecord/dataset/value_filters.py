@@ -38,7 +38,7 @@ class KeptRows:
 
 
 def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
-    """Narrow a scan by `keep`, which is given each chunk after its index and says which of its selected rows stay."""
+    """Narrow a scan by `keep`, which says, given a chunk's index and the chunk, which of its selected rows stay."""
     bits = {}
     for number, chunk in each_chunk(scan.chunks, "Filtering"):
         kept, mask = keep(number, chunk), chunk.mask
@@ -89,7 +89,7 @@ def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
 
 
 def _keep_where(scan: Scan, kept: Array) -> Scan:
-    """`kept` has a bool for each of the scan's rows."""
+    """Narrow a scan by `kept`, which has a bool for each of its rows."""
     starts = [0, *itertools.accumulate(chunk.rows for chunk in scan.chunks)]
     return keep_rows(scan, lambda number, _: kept[starts[number] : starts[number + 1]])
 

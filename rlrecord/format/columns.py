@@ -27,7 +27,7 @@ class Column:
         encoding: The name of its codec.
         dtype: A dtype that holds what every batch wrote; `object` for text and JSON.
         stored: The dtype of the numbers in the file, which may be wider.
-        shape: Of one row. Where it varies, the first dimension is -1.
+        shape: The shape of one row. Where it varies, the first dimension is -1.
         per: `step`, or `sequence` if only the first row of each sequence has a value.
         follows: The column whose next row holds this one's value where it is null.
     """

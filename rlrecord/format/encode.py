@@ -31,7 +31,7 @@ class EncodedPart:
     rows: int
     #: The distinct agents.
     agents: list[Id | None]
-    #: The buffers of each leaf, and last those of each row's index into `agents`, if it has several.
+    #: The buffers of each leaf. A last item has each row's index into `agents`, and is empty for a single agent.
     #: They may be views of the caller's arrays.
     buffers: list[Sequence[Buffer]]
     extras: str | None

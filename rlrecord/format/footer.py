@@ -57,10 +57,10 @@ class PartEntry(NamedTuple):
     env_steps: int | None
     phase: str
     iteration: int | None
-    #: Microseconds since 1970, UTC.
+    #: When its batch was written, in microseconds since 1970, UTC.
     written_at: int
     agents: list[Id | None]
-    #: Only for a part without rows. The others have theirs in the `_extras` column.
+    #: The extras of a part without rows. Other parts keep theirs in the `_extras` column.
     extras: str | None
 
 

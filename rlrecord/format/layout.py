@@ -31,8 +31,8 @@ class Form(NamedTuple):
 
     Attributes:
         kind: `array`, `ragged` (arrays of varying length), `text` or `json`.
-        dtype: Of the array; of each row's array if ragged.
-        shape: Of one row. A ragged row's first dimension is -1.
+        dtype: The dtype of the array, or for a ragged leaf that of each row's array.
+        shape: The shape of one row. A ragged row's first dimension is -1.
         per: `step`, `sequence`, or `part` for a value that is kept with the part's extras.
         padded: Whether the caller's value included padding.
         is_list: Whether the rows came in a list and not in an array.

@@ -29,7 +29,7 @@ class SourceFile(NamedTuple):
     size: int
     #: Its time of change or ETag, which changes when the file does.
     stamp: str
-    #: For a zip file, the members that are among the source files themselves.
+    #: For a zip file, the members to skip because an unpacked copy of each is a source file too.
     extracted: frozenset[str] = frozenset()
 
 

@@ -16,7 +16,7 @@ class ExportFormat(NamedTuple):
     itself, leaves nothing after a failure, and tells `advance` of each further number of steps.
     """
 
-    #: As "module:function".
+    #: The function that writes it, as "module:function".
     writer: str
     #: The endings of a file's name that choose this format, the usual one first.
     suffixes: tuple[str, ...] = ()
@@ -30,7 +30,7 @@ SOURCE_FORMATS = {
     "rllib": "rlrecord.interchange.rllib_files.convert",
 }
 
-#: By the name that `--format` takes.
+#: The formats that `export` writes, by the name that `--format` takes.
 EXPORT_FORMATS = {
     "csv": ExportFormat("rlrecord.interchange.text_files:write_csv", (".csv",)),
     "jsonl": ExportFormat("rlrecord.interchange.text_files:write_jsonl", (".jsonl", ".ndjson")),

@@ -38,7 +38,7 @@ class ConversionTask(NamedTuple):
 class Converted(NamedTuple):
     """What a source format made of its files. The counts are as in `Conversion`."""
 
-    #: Those whose files make up the dataset.
+    #: The attempts whose files make up the dataset.
     attempts: Sequence[Attempt[Any]]
     steps: int
     #: Each becomes a warning once the dataset has appeared.

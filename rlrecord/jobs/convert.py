@@ -1,4 +1,4 @@
-"""`convert`: another program's recordings into a dataset. All that is here holds for every source format."""
+"""`convert`: another program's recordings into a dataset. Each format's own reading is in `interchange`."""
 
 import hashlib
 import pkgutil
@@ -65,14 +65,14 @@ def convert(
     Args:
         source: A file, a folder, a glob or an fsspec URL, or a list of those. It is only read.
         destination: A folder or a URL that does not exist yet, or is empty.
-        storage_options: For the file system of whichever of the two is a URL.
+        storage_options: Options for the file system of whichever of the two is a URL.
         skip_bad: Leave out lines that cannot be converted, with a warning that counts them.
         infos_with: Which observation the source's `infos` came with. By default `new_obs` in files
             that have `dones`, as RLlib wrote them then, and otherwise `obs`.
         tuples: Values of a Tuple space, such as `"actions"` or `"obs.pair"`, where the files cannot show it.
         max_line_bytes: The longest line that is read. It may unpack to twice as much.
         ray: Spread the files over the Ray cluster.
-        progress: Called now and then with the bytes that are done, and the total, which grows if files
+        progress: Called at intervals with the bytes that are done, and the total, which grows if files
             have to be read again.
 
     Returns:

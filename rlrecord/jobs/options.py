@@ -18,7 +18,7 @@ def check_options(progress: Any, **flags: Any) -> None:
 
 
 def choose_runner(ray: bool, failure: type[RLRecordError]) -> TaskRunner:
-    """Ray is imported only if it is asked for. `failure` is the error that the job raises if Ray fails it."""
+    """What runs a job's tasks. Ray is imported only if it is asked for, and its failures are raised as `failure`."""
     if not ray:
         return TaskRunner()
     from rlrecord.ray_data.tasks import RayRunner

@@ -24,7 +24,7 @@ def recover(
 
     Args:
         path: A folder, a glob or an fsspec URL, or a list of those. Every dataset under it is recovered.
-        storage_options: For the file system of a URL.
+        storage_options: Options for the file system of a URL.
         force: Take for dead the writers that cannot be checked, such as those of other hosts.
         progress: Called after each folder with the folders that are done, and the total.
 

@@ -38,17 +38,17 @@ class RowGroupDatasource(ray.data.Datasource):
         return _bytes(self._chunks)
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[Any]:
-        """Newer versions of Ray pass a row limit too, which they enforce again after reading."""
+        """The read tasks. The row limit that newer versions of Ray pass is ignored, as they enforce it themselves."""
         count = len(self._chunks)
         runs = ([self._chunks[i] for i in run] for run in np.array_split(range(count), max(1, min(parallelism, count))))
         return [ray.data.ReadTask(_read_function(self._read, run), self._metadata(run)) for run in runs]
 
     def dataset(self) -> Any:
-        """Left to itself, Ray would cut a few row groups into hundreds of blocks."""
+        """A Ray dataset with a block for each chunk. Left to itself, Ray would cut a few row groups into hundreds."""
         return ray.data.read_datasource(self, override_num_blocks=len(self._chunks))
 
     def _metadata(self, chunks: list[Chunk]) -> Any:
-        # Counting the rows that a filter keeps would read them on the driver.
+        # Counting the rows that a filter keeps would read them in this process.
         is_counted = self._keeps_rows and not any(c.selection.row_filters or c.selection.agents for c in chunks)
         return ray_compat.block_metadata(
             num_rows=sum(chunk.rows for chunk in chunks) if is_counted else None,

@@ -1,4 +1,4 @@
-"""What to record and where: checked once on the driver, then carried to every runner and learner."""
+"""What to record and where: checked once in the user's process, then carried to every runner and learner."""
 
 import inspect
 import os
@@ -48,7 +48,7 @@ class RecordOptions:
         columns: str | Collection[str] | None = None,
         one_in: int = 1,
     ) -> "RecordOptions":
-        """A relative path is resolved here, because runners and Tune's trials have other working folders."""
+        """Check a user's arguments. A relative path is resolved here, as runners and trials work in other folders."""
         phase_names = _names(phases, "phases")
         if not set(phase_names) <= set(PHASES):
             raise ConfigError(f"phases is {phases!r}; expected 'train', 'eval' or both.")
@@ -74,7 +74,7 @@ class RecordOptions:
         return Writer(str(log_dir) if self.path == LOGDIR else self.path, **options)
 
     def try_writer(self) -> None:
-        """Raise now, on the driver, what opening a writer would raise later on a runner."""
+        """Raise in the user's process what opening a writer would raise later on a runner."""
         with tempfile.TemporaryDirectory() as log_dir:
             self.open_writer(log_dir).close()
 

@@ -31,8 +31,8 @@ class Recorder:
     """Opens a writer for the first batch, describes the run and each policy to it, and stores the chosen columns.
 
     Args:
-        max_file_bytes: For the writer, unless the options have their own.
-        writer: One that is open already.
+        max_file_bytes: The writer's limit, unless the options have their own.
+        writer: A writer that is open already, to use instead of opening one.
     """
 
     def __init__(self, options: RecordOptions, max_file_bytes: int | None, writer: Writer | None = None) -> None:
@@ -49,7 +49,7 @@ class Recorder:
         raise NotImplementedError
 
     def describe_policy(self, part: Part) -> dict[str, Any]:
-        """Given the first part of each policy."""
+        """What footers say of a policy. It is called once for each, with that policy's first part."""
         raise NotImplementedError
 
     def keeps(self, log: EnvLog | InfoLog, phase: str) -> bool:

@@ -21,10 +21,10 @@ from rlrecord.spaces.units import is_scaled
 
 
 def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
-    """Every step of a scan of one policy must have these top-level columns.
+    """Raise unless every step of a scan of one policy has these top-level columns.
 
     Args:
-        needed: For each column who needs it, as in `{"rewards": "MARWIL"}`.
+        needed: For each column, who needs it, as in `{"rewards": "MARWIL"}`.
     """
     for key, user in needed.items():
         if lacking := steps_without(scan, key):
@@ -48,7 +48,10 @@ def steps_without(scan: Scan, key: str) -> int:
 
 
 def check_one_step(scan: Scan, user: str) -> None:
-    """For a learner that discounts rewards step by step, which `user` names: `"CQL with n_step=3"`, `"MARWIL"`."""
+    """Raise if the scan has n-step rewards, which a learner that discounts step by step would count several times.
+
+    `user` names that learner in the message, as in `"CQL with n_step=3"` or `"MARWIL"`.
+    """
     n_step = max((int(source.footer.transforms.get("n_step") or 1) for source in scan.sources), default=1)
     if n_step > 1:
         raise ConfigError(
@@ -59,7 +62,7 @@ def check_one_step(scan: Scan, user: str) -> None:
 
 
 def check_in_order(scan: Scan, user: str) -> None:
-    """For a learner that follows trajectories. Neighbours in a train batch may be unrelated draws from a buffer."""
+    """Raise if the scan has train batches, whose neighbouring rows may be unrelated. `user` needs trajectories."""
     if any(source.footer.origin.batches_are_draws for source in scan.sources):
         raise ConfigError(
             f"Expected trajectories, since {user} needs steps in order, but {subject_of(scan)} has train batches "
@@ -142,7 +145,7 @@ def _fits(shape: Sequence[int], expected: Sequence[int]) -> bool:
 
 
 def _check_discrete_actions(scan: Scan, space: Any) -> None:
-    """A file that states no action space is judged by its actions."""
+    """Raise if a file that states no action space has an action outside the config's Discrete space."""
     if not isinstance(space, spaces.Discrete):
         return
     for chunk in scan.chunks:

@@ -22,7 +22,7 @@ class SpacePair(NamedTuple):
 
     @classmethod
     def of(cls, holder: Any) -> "SpacePair":
-        """Those of a config, an env, a policy's spec or a module's spec."""
+        """The spaces of a config, an env, a policy's spec or a module's spec."""
         return cls(holder.observation_space, holder.action_space)
 
     @property
@@ -76,7 +76,7 @@ def match_policies(scan: Scan, wanted: Iterable[Id]) -> dict[Id, Scan]:
 
 
 def unmasked(scan: Scan) -> Scan:
-    """Without the rows that a `loss_mask` excludes, such as the one that PPO's learner makes up after a fragment."""
+    """The scan without the rows that a `loss_mask` excludes, such as the one that PPO adds after a fragment."""
     return scan.narrow(row_filter=_is_trained_on) if "loss_mask" in scan.names else scan
 
 

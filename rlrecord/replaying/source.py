@@ -24,7 +24,7 @@ class ReplaySource:
     Attributes:
         origin: Absolute paths and URLs, which are listed anew by each `open`, or a `Dataset`.
         name: The paths, fit to be shown.
-        seed: None leaves it to the config.
+        seed: The seed for the order of the steps, or None for the config's.
         memory_budget: Bytes for each reading process; None for the sampler's default.
     """
 
@@ -43,7 +43,10 @@ class ReplaySource:
         seed: int | None = None,
         memory_budget: int | None = None,
     ) -> "ReplaySource":
-        """Call it on the driver: workers and Tune trials have another working folder. Nothing is read."""
+        """Check a user's arguments and make their paths absolute. Nothing is read.
+
+        Call it in the user's process, because workers and Tune's trials have another working folder.
+        """
         seed = None if seed is None else whole_number("seed", seed, 0)
         memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1)
         if isinstance(path, Dataset):

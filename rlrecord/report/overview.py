@@ -36,7 +36,7 @@ def overview_of(data: Dataset) -> dict[str, Any]:
 
 
 def transforms_text(transforms: dict[str, Any] | None) -> str:
-    """The transforms that changed a policy's steps, such as `normalize_actions, n_step=3`."""
+    """The transforms that changed a policy's steps, such as `normalized_actions, n_step=3`."""
     applied = {name: value for name, value in (transforms or {}).items() if value and (name, value) != ("n_step", 1)}
     return ", ".join(name if value is True else f"{name}={value}" for name, value in applied.items())
 

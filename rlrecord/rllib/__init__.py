@@ -1,1 +1,1 @@
-"""Adapters to RLlib. Ray's private names and version quirks stay in this package."""
+"""The adapter to RLlib. It reaches Ray's private names only through `ray_compat`."""

@@ -173,7 +173,7 @@ def _steps(buffer: Any) -> Any:
 
 
 def _unstack(column: Any, like: Any) -> list[Any]:
-    """The reverse of `stack_rows`. `like` is from `_python_leaves`."""
+    """The reverse of `stack_rows`. `like`, from `_python_leaves`, says which leaves become Python's own types again."""
     if isinstance(column, Mapping):
         inner = [_unstack(value, like[key]) for key, value in column.items()]
         return [dict(zip(column, row, strict=True)) for row in zip(*inner, strict=True)]

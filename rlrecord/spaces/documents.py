@@ -15,7 +15,7 @@ class UnknownLeaf(spaces.Space):  # type: ignore[misc]
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
-    """A space of any other class than these is described by its `repr`, and cannot be rebuilt."""
+    """A space as a footer holds it. One of a class that is not listed here gets its `repr`, and cannot be rebuilt."""
     if isinstance(space, spaces.Box):
         bounds = {"low": bounds_to_json(space.low), "high": bounds_to_json(space.high)}
         return {"type": "Box", "dtype": space.dtype.name, "shape": list(space.shape), **bounds}

@@ -22,9 +22,9 @@ class ValueForm:
     """How one policy's values are laid out, in a dataset or for a learner.
 
     Attributes:
-        observation_space: Before any flattening.
-        action_space: In the env's own units.
-        flat_observations, flat_actions: None for values in the space's own shape and nesting.
+        observation_space: The space of the observations before any flattening.
+        action_space: The space of the actions in the env's own units.
+        flat_observations, flat_actions: How each is flattened, or None if it has its space's shape and nesting.
         normalized_actions: Whether bounded Box actions are scaled to [-1, 1]. None for a dataset that does not say.
     """
 
@@ -51,7 +51,7 @@ class Converter:
 
     @classmethod
     def for_config(cls, config: Any, stored: ValueForm, clip: Clip | None, **flat: Flattening | None) -> "Converter":
-        """Into the action units that a config asks for.
+        """A converter from the stored form into the action units that a config asks for.
 
         Args:
             config: An `AlgorithmConfig`, or the dict that a policy of the old API stack has for one.
@@ -62,7 +62,7 @@ class Converter:
         return cls(stored, wanted, bool(config["actions_in_input_normalized"]), clip)
 
     def __call__(self, columns: Mapping[str, Any]) -> dict[str, Any]:
-        """Columns that hold neither observations nor actions, nor the density of an action, pass through."""
+        """Convert the observations, the actions and their densities. All other columns pass through."""
         converted = dict(columns)
         for keys, convert in ((OBSERVATION_KEYS, self.observations), (ACTION_KEYS, self.actions)):
             converted |= {key: convert(columns[key]) for key in keys if key in columns}
@@ -93,7 +93,7 @@ class Converter:
         return flatten(nested, space, wanted) if wanted is not None and is_nested(space) else nested
 
     def _log_density_shift(self) -> float:
-        """Rescaling an action rescales its density. Where the dataset is silent, the density's units are unknown."""
+        """What to add to `action_logp` when actions are rescaled. It is 0 if the dataset does not state its units."""
         if self.stored.normalized_actions in (None, bool(self.wanted.normalized_actions)):
             return 0.0
         gain = units.log_density_gain(self.stored.action_space)

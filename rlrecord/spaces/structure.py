@@ -52,7 +52,10 @@ def map_leaves(convert: Callable[[Any, Any], Any], value: Any, space: Any) -> An
 
 
 def cast_to_space(value: Any, space: Any) -> Any:
-    """In the space's nesting, shapes and dtypes. Floats in a space of integers stay so: a filter made them."""
+    """The value in the space's nesting, shapes and dtypes.
+
+    Floats in a Box of integers stay floats, because an observation filter made them.
+    """
 
     def convert(rows: Array, leaf: Any) -> Array:
         if leaf.shape is None or leaf.dtype is None:
@@ -71,7 +74,10 @@ def as_floats(space: Any) -> Any:
 
 
 def same_space(a: Any, b: Any, *, bounds: bool) -> bool:
-    """Whatever the order of a Dict's keys and the width of a Box's dtype. Bounds count only with `bounds`."""
+    """Whether two spaces are alike, whatever the order of a Dict's keys and the width of a Box's dtype.
+
+    A Box's bounds are compared only with `bounds`.
+    """
 
     def same_leaf(x: Any, y: Any) -> bool:
         if isinstance(x, spaces.Box) and isinstance(y, spaces.Box):

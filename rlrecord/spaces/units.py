@@ -35,7 +35,8 @@ def to_env_units(rows: Array, leaf: Any) -> Any:
 def to_normalized(rows: Array, leaf: Any) -> Any:
     """The reverse of `to_env_units`.
 
-    RLlib's `normalize_action` is not: it leaves integers alone, and gives NaN where `high - low` is 0 or infinite.
+    RLlib's `normalize_action` is no true reverse: it leaves integers alone, and gives NaN where `high - low` is 0 or
+    infinite.
     """
     if not is_scaled(leaf):
         return rows
@@ -43,17 +44,17 @@ def to_normalized(rows: Array, leaf: Any) -> Any:
 
 
 def clip_to_bounds(rows: Array, leaf: Any) -> Any:
-    """For actions in the env's units, as RLlib's `clip_action` does."""
+    """Clip actions that are in the env's units, as RLlib's `clip_action` does."""
     return np.clip(rows, leaf.low, leaf.high) if isinstance(leaf, spaces.Box) else rows
 
 
 def clip_as_unsquashed(rows: Array, leaf: Any) -> Any:
-    """For normalised actions, the clipping that `to_env_units` does. A Gaussian's actions are recorded before it."""
+    """Clip normalised actions as `to_env_units` does. A Gaussian's actions are recorded before that clipping."""
     return np.clip(rows, -1, 1) if is_scaled(leaf) and is_continuous(leaf) else rows
 
 
 def clip_normalized_to_bounds(rows: Array, leaf: Any) -> Any:
-    """For normalised actions, what `clip_to_bounds` would do to them in the env's units."""
+    """Clip normalised actions as `clip_to_bounds` would clip them in the env's units."""
     if not is_scaled(leaf):
         return clip_to_bounds(rows, leaf)
     return np.clip(rows, -1, 1) if is_continuous(leaf) else np.clip(rows, 0, leaf.high - leaf.low)

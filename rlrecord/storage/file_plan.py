@@ -107,7 +107,7 @@ def plan_files(
 def _split_by_columns(
     parts: list[PlannedPart], load: Load, previous: Mapping[str, Column] | None
 ) -> Iterator[tuple[dict[str, Column], list[PlannedPart]]]:
-    """One policy's parts in runs that can share a file, each after the columns of that file."""
+    """One policy's parts in runs that can share a file, each as `(the file's columns, its parts)`."""
     fits_float = functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(parts, load, name)))
     columns, start = dict(previous or {}), 0
     seen: set[Layout] = set()

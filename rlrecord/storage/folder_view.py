@@ -27,7 +27,7 @@ class Listed(NamedTuple):
 
 
 class FolderView(NamedTuple):
-    #: Each file after its place. For a file that a journal is going to become, that is where it will be.
+    #: Pairs of a location and a file. A file that a journal is going to become has the location where it will be.
     files: list[tuple[Location, Listed | SegmentFile]]
     #: Whether anything looks like one of RLlib's own recordings, which have to be converted first.
     has_rllib_files: bool

@@ -34,8 +34,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     Args:
         path: A folder or an fsspec URL. It is created if need be.
-        storage_options: For the URL's file system.
-        metadata: To keep in every file, as JSON. Arrays become lists; paths, bytes, NaN and infinity become text.
+        storage_options: Options for the URL's file system.
+        metadata: A dict that every file keeps, as JSON. Arrays become lists; paths, bytes, NaN and infinity
+            become text.
         strict: Refuse a batch with an object that cannot be stored, rather than store its `repr`.
         max_file_bytes: Seal before the journal's batches exceed this, counted before compression.
         max_age_s: Seal when the journal's first batch is this many seconds old.

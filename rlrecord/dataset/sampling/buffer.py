@@ -29,7 +29,7 @@ _CACHE_LINE = 64
 class ShuffleBuffer:
     """A table of decoded steps, which are put into and taken from any of its rows.
 
-    In a large buffer the narrow columns are packed into one record for each row. Every other column is an array.
+    In a large buffer the narrow columns are packed into one struct for each row. Every other column is an array.
 
     Args:
         examples: For each column, an array with its dtype and the shape of its rows.
@@ -47,7 +47,7 @@ class ShuffleBuffer:
         # Powers of two first and largest first, so that each lies on its own boundary and copies fast.
         for name in sorted(narrow, key=lambda name: -(narrow[name] & -narrow[name])):
             alike.setdefault(self._forms[name], []).append(name)
-        #: Columns of one dtype and shape share a field of the record, so that one call unpacks them all.
+        #: Columns of one dtype and shape share a field of the struct, so that one call unpacks them all.
         self._fields = {f"f{index}": names for index, names in enumerate(alike.values())}
         self._record = np.dtype(
             {

@@ -153,7 +153,7 @@ class Sampler:
         return {key: value for key, value in vars(self).items() if key not in ("_shard", "_batcher")}
 
     def _for_worker(self, worker: int, workers: int) -> "Sampler":
-        """The sampler of one of a `DataLoader`'s workers, with its part of the shard and of the budget."""
+        """The sampler of one of a `DataLoader`'s workers, with its share of the units and of the budget."""
         sampler = copy.copy(self)
         sampler._splits = [*self._splits, (worker, workers)]
         sampler._plan = self._plan._replace(memory_budget=self._plan.memory_budget // workers)

@@ -47,7 +47,7 @@ class TorchDataset(IterableDataset):
 
 
 def _convert(value: Any) -> Any:
-    """A batch or a column in tensors and lists. Unlike `map_tree`, it keeps an `OrderedDict` one."""
+    """A batch or a column in tensors and lists. Unlike `map_tree`, it keeps the class of an `OrderedDict`."""
     if isinstance(value, dict):
         return type(value)({key: _convert(item) for key, item in value.items()})
     if isinstance(value, tuple):

@@ -60,7 +60,7 @@ class StepUnits:
         return np.asarray(self.high - self.low)
 
     def shard(self, rank: int, shards: int) -> "StepUnits":
-        """The first `len(self) % shards` shards have one step more than the others."""
+        """One rank's steps. The first `len(self) % shards` shards have one step more than the others."""
         order = _interleaved(np.arange(len(self.start)), shards)
         sizes = self.group_rows[order]
         end = np.cumsum(sizes)
@@ -127,7 +127,7 @@ class SequenceUnits:
         return np.diff(np.append(0, np.cumsum(self.length))[self.bounds])
 
     def shard(self, rank: int, shards: int) -> "SequenceUnits":
-        """Shards differ by at most one unit, or with `by_steps` by about the steps of one or two."""
+        """One rank's units. Shards differ by at most one unit, or with `by_steps` by about the steps of one or two."""
         count, groups = len(self), len(self.bounds) - 1
         group = np.repeat(np.arange(groups), np.diff(self.bounds))
         are_few = groups < _LEAST_GROUPS * shards

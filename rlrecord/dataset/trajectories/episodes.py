@@ -58,7 +58,7 @@ class NamedArrays:
         return self.columns.keys()
 
     def items(self) -> ItemsView[str, Any]:
-        """Each top-level column after its name.
+        """The top-level columns with their names.
 
         Returns:
             A view of `(name, value)` pairs. A value is an array, or for a nested column a dict or tuple of arrays.
@@ -133,7 +133,10 @@ class _TrajectoryRows(NamedTuple):
 
 
 def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
-    """Each policy's trajectories have its own columns, in its own shapes. Mistakes raise now, not at the first."""
+    """Stream a scan's trajectories, each with the columns and shapes of its own policy.
+
+    This is not a generator itself, so that a wrong column raises at the call and not at the first trajectory.
+    """
     names = scan.written_names if columns is None else scan.resolve(columns)
     by_policy = {}
     for policy_id in scan.policies:

@@ -35,15 +35,15 @@ class Fragments:
     Attributes:
         chunk: An index into the scan's chunks.
         start, rows: Its range among that chunk's selected rows.
-        t: Of its first row.
+        t: The `t` of its first row, or `NO_T`.
         actor: An index into the cutter's actors.
         writer: An index into the cutter's writers, among which each batch of a learner counts as one.
-        written_at: Of its first row, in microseconds.
+        written_at: When its first row was written, in microseconds.
         stays_with_writer: Whether no other writer can have continued its episode.
         began_earlier: Whether conversion left its `t` null, because the recording lacks its episode's start.
-        iteration: Of its last row, or -1 for none.
-        terminated, truncated: Of its last row.
-        eps_id: An Arrow array, null where there is none.
+        iteration: The iteration of its last row, or -1 for none.
+        terminated, truncated: The flags of its last row.
+        eps_id: Its episode's id. This field is an Arrow array, which is null where the data has no id.
     """
 
     chunk: Array

@@ -40,14 +40,14 @@ class Trajectories:
     Attributes:
         chunks: The scan's chunks.
         actors, writers: What the fragments' `actor` and `writer` are indices into.
-        fragments: In the order of the scan's rows, each of which is in exactly one. Every `t` is filled in.
+        fragments: All fragments, in the order of the scan's rows. Each row is in exactly one. Every `t` is filled in.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
         order, offsets: Trajectory `i` is the fragments `order[offsets[i] : offsets[i + 1]]`, in that order.
-        first, last: For each trajectory, as are all that follow: its first and its last fragment.
-        length: Its rows.
+        first, last: Each trajectory's first and last fragment. The attributes below are also by trajectory.
+        length: The number of its rows.
         actor: An index into `actors`, which have the policy, the phase and the agent.
         first_t: The `t` of its first step.
-        iteration, terminated, truncated, ended: Of its last step. The iteration is -1 for none.
+        iteration, terminated, truncated, ended: The iteration (-1 for none) and the flags of its last step.
         missing: How many steps between its first and its last it lacks.
         complete: Whether it has every step from the first to one that ends it.
         repeats: Whether it starts at a `t` that an earlier trajectory of its actor and `eps_id` had passed. From `t` 0
@@ -81,7 +81,7 @@ class Trajectories:
 
     @property
     def eps_id(self) -> pa.Array:
-        """For each trajectory. Null where the data has none, and text if the files disagree on its type."""
+        """Each trajectory's episode id. It is null where the data has none, and text if files disagree on its type."""
         return self.fragments.eps_id.take(self.first)
 
     @cached_property

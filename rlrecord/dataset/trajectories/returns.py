@@ -20,8 +20,8 @@ class RowReturns(NamedTuple):
 
     Attributes:
         returns: The discounted rewards from this step to the last of its stretch, so never across a gap.
-        bootstrap: Gamma to the power of those steps, or 0 if the last one terminated the episode. One that
-            was truncated, or is merely the last so far, did not.
+        bootstrap: Gamma to the power of the number of those steps, or 0 if the last one terminated the episode.
+            A step that was truncated, or is merely the last so far, does not count as terminating.
         last_chunk, last_row: Where that last step is.
     """
 

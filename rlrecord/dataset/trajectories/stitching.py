@@ -22,8 +22,8 @@ class Stitched(NamedTuple):
     """What `stitch` decides, with an element for each fragment in each field.
 
     Attributes:
-        trajectory: Numbered from 0, in the order in which their last fragments were given.
-        t: Of its first row; counted from the trajectory's start where the data has none.
+        trajectory: Its trajectory. Those are numbered from 0, in the order in which their last fragments were given.
+        t: The `t` of its first row, which is counted from the trajectory's start where the data has none.
         repeats: Whether an earlier trajectory of its actor and `eps_id` has some of its steps.
     """
 
@@ -79,7 +79,7 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
     The fragments come sorted by `keys`, which stand for an actor's episode, and then in written order.
     """
     labels, repeats = [], []
-    #: Of each trajectory: the `t` that would continue it, or None once it has ended.
+    #: For each trajectory, the `t` that would continue it, or None once it has ended.
     next_t: list[int | None] = []
     #: Trajectories by the `t` that they wait for, with their writers; and the one that each writer last added to.
     waiting: dict[int, dict[int, int]] = {}

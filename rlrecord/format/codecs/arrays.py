@@ -99,7 +99,7 @@ class ListCodec(_NumberCodec):
         return True
 
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
-        """Encodes a ragged leaf. Arrays are raw."""
+        """Encodes a ragged leaf. Plain arrays never come here, since they go to the journal as they are."""
         return np.array([row.size for row in rows], np.int64), np.concatenate([row.reshape(-1) for row in rows])
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
@@ -135,7 +135,7 @@ class BytesCodec(Codec):
         return form.is_wide or (not is_number(parse_dtype(form.dtype)) and form.row_bytes > 0)
 
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
-        """Encodes a wide `new_obs`. Other arrays are raw."""
+        """Encodes a wide `new_obs`. Other arrays never come here, since they go to the journal as they are."""
         new_obs, obs = (raw_bytes(array).reshape(len(rows), -1) for array in (rows, followed))
         kept = unrepeated_rows(new_obs, obs)
         return kept, new_obs[kept]

@@ -77,7 +77,7 @@ class Codec(Protocol):
         """A row group's column, followed by its notes if it has any.
 
         Args:
-            leaves: From each part that has the column, in order.
+            leaves: The leaf of each part that has the column, in order.
             present: Which rows have a value in `leaves`, or None if all do. The others become null.
         """
 

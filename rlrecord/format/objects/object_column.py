@@ -125,7 +125,7 @@ def _encode_row(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes
 
 
 def _signature(value: Any, depth: int) -> Any:
-    """What decides a value's note, unless its text shows otherwise. None if more than that does."""
+    """A value's keys and types, which decide its note unless `_may_be_inexact` objects. None if they are not enough."""
     kind = type(value)
     if kind is dict:
         if not value:

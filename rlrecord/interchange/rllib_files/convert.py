@@ -20,7 +20,7 @@ from rlrecord.interchange.rllib_files.records import find_clash, show_path
 from rlrecord.interchange.rllib_files.task import TaskResult, run_task
 from rlrecord.storage.files.location import Location
 
-#: One each to learn which lists are tuples, whether agents take turns, and the types; and one to write.
+#: It may take an attempt each to learn which lists are tuples, whether agents take turns and the types, then one more.
 _MAX_ATTEMPTS = 4
 _TASKS_PER_CPU = 4
 #: In the files of one env, these columns have one shape and type, and so are of none of the uneven kinds.

@@ -22,7 +22,7 @@ from rlrecord.interchange.rllib_files.parsing.packed import pack
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, PathLike
 
-#: `JsonReader` gives each worker a file of its own to start with.
+#: A folder gets files of about this size, because `JsonReader` gives each worker a file of its own to start with.
 _FILE_BYTES = 64 * 2**20
 
 

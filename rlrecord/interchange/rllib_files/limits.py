@@ -64,7 +64,7 @@ def check_infos(rows: list[Any]) -> None:
 
 
 def check_expansion(value: Any, budget: Budget) -> None:
-    """Refuse an unpickled value that is too large or deep. Shared parts count as often as they are referred to."""
+    """Refuse an unpickled value that is too large or deep. A shared object counts each time it is referred to."""
     level, objects, size = [value], 0, 0
     for _ in range(MAX_NESTING + 1):
         size += sum(item.nbytes for item in level if isinstance(item, np.ndarray))

@@ -112,7 +112,10 @@ def _gather(task: ConversionTask, result: TaskResult, writer: BulkWriter, advanc
 
 
 def _next_without_collection(source: Iterator[Gathered]) -> Gathered | None:
-    """Pause the garbage collector. Parsed lines are many small lists without cycles, all gone once they are joined."""
+    """The next batch, read with the garbage collector paused.
+
+    Parsed lines are many small lists without cycles, all gone once they are joined, so collecting only costs time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -138,7 +141,7 @@ def _derive(gathered: Gathered, deriver: Deriver, result: TaskResult) -> None:
 
 
 def _write(gathered: Gathered, result: TaskResult, writer: BulkWriter) -> None:
-    """Once the plan has outgrown the files nothing more is written, and reading only finishes the plan."""
+    """Write a batch, unless the plan has outgrown the files written so far. Reading then only finishes the plan."""
     plan, policies, env_steps = result.plan, gathered.policies, gathered.env_steps
     if not result.fits(plan) or any(find_clash(plan.types[policy_id]) for policy_id in policies):
         result.written = None

@@ -61,7 +61,7 @@ def compact(
     Args:
         source: A folder, a file, a glob or an fsspec URL, or a list of those. It is only read.
         destination: A folder or a URL that does not exist yet, or is empty, outside the sources' datasets.
-        storage_options: For the file system of whichever of the two is a URL.
+        storage_options: Options for the file system of whichever of the two is a URL.
         typed_infos: Add a Parquet column for each key of the infos, for SQL.
         file_bytes: About how much goes in a file, counted before compression.
         skip_damaged: Leave out what fails its checksum, with a warning.

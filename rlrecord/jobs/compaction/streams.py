@@ -18,7 +18,7 @@ ColumnsByName = dict[str, Column]
 
 
 class FileKind(NamedTuple):
-    """What the footers of a series of files have in common."""
+    """What the footers of new files have in common. Only chunks of one kind may share a file."""
 
     policy_id: Id
     columns: ColumnsByName

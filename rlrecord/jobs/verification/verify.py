@@ -62,7 +62,7 @@ def verify(
 
     Args:
         path: A folder, a file, a glob or an fsspec URL, or a list of those.
-        storage_options: For the file system of a URL.
+        storage_options: Options for the file system of a URL.
         progress: Called after each file with the files that are checked, and the total. For a URL the calls come
             from other threads, one at a time.
 
@@ -91,7 +91,7 @@ def verify(
     groups_by_root, sources = _check_files(listing, errors, progress)
     findings = [Finding("file", f"{error.problem}.") for error in errors]
     files = {source.location for source in sources} | {file.location for file in listing.files.values()}
-    # Part of a dataset lacks batches by design, and a damaged file explains those that it held.
+    # Missing batches are no news if only some of a dataset's files were named, or if a damaged file held them.
     is_whole = not findings and not any(map(_is_part, parse_paths(path, storage_options)))
     findings += checks.check_batches(sources, is_whole)
     rows = trajectories = 0

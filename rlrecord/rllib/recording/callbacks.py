@@ -1,4 +1,4 @@
-"""The RLlib callbacks that `record` adds to a config, each bound to its options. They are in `checkpointed`."""
+"""The RLlib callbacks that `record` adds to a config, each bound to its options. `checkpointed` pins their names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +54,7 @@ def new_stack_recorder(runner: Any, options: RecordOptions) -> NewStackRecorder:
 
 
 def check_hooked(config: Any, *names: str) -> None:
-    """A later `config.callbacks(...)` replaces ours, and with it the iteration and the runners' errors."""
+    """Raise if a later `config.callbacks(...)` replaced ours, which would lose the iteration and runners' errors."""
     for name in names:
         if not any(hasattr(callback, RUNNER_MARK) for callback in force_list(getattr(config, f"callbacks_{name}"))):
             raise ConfigError(f"The callback {name} was replaced after rlrecord.record(config). Call that last.")

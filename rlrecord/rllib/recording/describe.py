@@ -30,7 +30,7 @@ def describe_run(config: Any, source: str = "env_runner") -> dict[str, Any]:
 
 
 def describe_policy(policy: Any) -> dict[str, Any]:
-    """A policy of the old API stack, judged by the connectors that it really has."""
+    """What footers say of a policy of the old API stack, judged by the connectors that it really has."""
     config = policy.config
     connectors = {
         type(connector).__name__: connector
@@ -59,7 +59,7 @@ def describe_policy(policy: Any) -> dict[str, Any]:
 
 
 def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dict[str, Any]:
-    """A module of the new API stack.
+    """What footers say of an env runner's module on the new API stack.
 
     Args:
         agent_id: One of its agents, or None in a single-agent env.
@@ -102,7 +102,7 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
 
 
 def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
-    """A module as its learner sees it, after all connectors."""
+    """What footers say of a module as its learner sees it, after all connectors."""
     module, config = learner.module[module_id].unwrapped(), learner.config
     n_step = getattr(config, "n_step", None) or 1
     return {

@@ -45,7 +45,7 @@ class BaseDriver:
         raise NotImplementedError
 
     def _remotes(self, *, healthy_only: bool) -> list[Any]:
-        """Those that are Ray actors."""
+        """The runners or learners that are Ray actors."""
         raise NotImplementedError
 
     def _after_step(self) -> None:
@@ -55,7 +55,7 @@ class BaseDriver:
         raise NotImplementedError
 
     def _on_death(self) -> None:
-        """A Ray actor died before it answered. RLlib deals with that, and what it had written is in its journal."""
+        """Called if a Ray actor died before it answered. RLlib deals with that, and its batches are in its journal."""
 
     def _step(self, step: Callable[[], Any]) -> Any:
         self._announce(self._algorithm.iteration + 1)
@@ -209,7 +209,7 @@ class LearnerDriver(BaseDriver):
 
 
 def warn_if_scattered(options: RecordOptions, config: Any, *, of_learners: bool = False) -> None:
-    """Warn, on the driver, if runners or learners on other nodes would write to their own disks."""
+    """Warn, beside the algorithm, if runners or learners on other nodes would write to their own disks."""
     remotes = config.num_learners if of_learners else config.num_env_runners or config.evaluation_num_env_runners
     if remotes and not options.is_url and (nodes := count_nodes()) > 1:
         kept = "learners' batches" if of_learners else "runners' steps"

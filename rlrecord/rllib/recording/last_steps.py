@@ -1,7 +1,7 @@
 """A step that RLlib's multi-agent episodes lose.
 
 An agent may end without a last observation, as the loser of a board game does. If that step would be the
-agent's first since the episode was cut into chunks, RLlib drops it, with its action and the final reward.
+agent's first since the runner last cut the episode, RLlib drops it, with its action and the final reward.
 The step is rebuilt here for the recording, and training goes on without it as it would have.
 """
 
@@ -16,9 +16,9 @@ from rlrecord import ray_compat
 def rescue_last_steps(
     episodes: list[Any], index: int, obs: Mapping[Any, Any], terminateds: Mapping[Any, Any], into: Mapping[str, Any]
 ) -> None:
-    """Call this between a sub-env's step and the runner's adding it to `episodes[index]`.
+    """Arrange for `into[episode id][agent id]` to become an episode of just the step that RLlib loses, if it loses one.
 
-    `into[episode id][agent id]` then becomes an episode of just the step that was lost, if one is.
+    Call this between a sub-env's step and the runner's adding it to `episodes[index]`.
     """
     at_risk = [
         agent_id

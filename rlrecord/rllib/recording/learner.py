@@ -47,7 +47,7 @@ class RecordingLearner(ray_compat.ObservedLearner):
 class _Update(threading.local):
     """The update that a thread is in."""
 
-    #: Its batch, until the first gradient step. RLlib may still skip the update, or leave modules out.
+    #: The update's batch, until the first gradient step. RLlib may still skip the update, or leave modules out.
     expected: Batch | None = None
     is_stored = False
 
@@ -81,7 +81,7 @@ class LearnerRecorder(Recorder):
         return describe_learner_module(self._learner, part.policy_id)
 
     def expect(self, batch: Any) -> None:
-        """Note an update's whole batch now, because minibatching shuffles it by replacing its tensors."""
+        """Keep an update's whole batch at its start, because minibatching shuffles it by replacing its tensors."""
         self._update.expected = _batch_of(batch.policy_batches, int(batch.env_steps()))
 
     def before_gradient_step(self, minibatch: Mapping[Id, Any]) -> None:
@@ -114,7 +114,7 @@ class LearnerRecorder(Recorder):
 def _batch_of(module_batches: Mapping[Id, Any], env_steps: int) -> Batch:
     parts = [part_of(sample_batch, module_id) for module_id, sample_batch in module_batches.items()]
     for part in parts:
-        # Aggregator actors and Ray Data lose the flag that says a batch is padded.
+        # RLlib's aggregators and Ray Data lose the flag that says a batch is padded.
         shape: tuple[int, ...] = getattr(part.columns.get("loss_mask"), "shape", ())
         if "seq_lens" in part.columns and len(shape) == 2:
             part.padding = Padding(shape[1], stacked=True)

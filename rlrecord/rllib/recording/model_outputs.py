@@ -23,11 +23,11 @@ logger = logging.getLogger(__name__)
 
 
 def reserved_columns(module: Any, module_input: Any, obs: Any) -> dict[str, Any]:
-    """For `Part.reserved`.
+    """The columns that this module may lack in one phase, as `Part.reserved` takes them.
 
     Args:
         module_input: A batch that the runner has ready for the module, or None.
-        obs: Some stored observations, to make one from.
+        obs: Some stored observations, from which a batch is made if `module_input` is None.
     """
     # RLlib computes this from the action distribution, which a module need not give in both modes.
     reserved: dict[str, Any] = {"action_logp": np.zeros(0, np.float32)}

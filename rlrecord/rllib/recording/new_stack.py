@@ -32,12 +32,15 @@ _ENDED_EARLY = (
 
 
 class NewStackRecorder(RunnerRecorder):
-    """The callbacks call `listen`, `begin` and `record`, as do those in the first release's checkpoints."""
+    """Logs what a runner's env reports, and stores each sample's episodes with those corrections.
+
+    The callbacks call `listen`, `begin` and `record`, as do those in the first release's checkpoints.
+    """
 
     def __init__(self, runner: Any, options: RecordOptions) -> None:
         super().__init__(runner, options)
         self._new_log: Callable[[], Any] = EnvLog if self.is_multi_agent else InfoLog
-        #: By episode id, the latest chunk and the log of each episode that may have steps to store.
+        #: By episode id, RLlib's latest object and the log of each episode that may have steps to store.
         self._open: dict[str, tuple[Any, EnvLog | InfoLog]] = {}
         #: By sub-env, the log of its current episode.
         self._logs: defaultdict[int, Any] = defaultdict(self._new_log)
@@ -186,7 +189,10 @@ class NewStackRecorder(RunnerRecorder):
 
 
 def _one_logp_a_step(logp: Any) -> Any:
-    """Without exploration RLlib gives zeros in the action's own dtype and shape, which would split the schema."""
+    """`action_logp` as one float for each step.
+
+    Without exploration RLlib gives zeros in the action's own dtype and shape, which would split the schema.
+    """
     if isinstance(logp, np.ndarray) and (logp.ndim > 1 or logp.dtype.kind != "f") and not logp.any():
         return np.zeros(len(logp), np.float32)
     return logp

@@ -60,7 +60,7 @@ class OldStackRecorder(RunnerRecorder):
         super().__init__(worker, options, writer)
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
         self._logs: defaultdict[Any, EnvLog] = defaultdict(_new_log)
-        #: By the `_KEY_COLUMNS` of their first rows, those that are postprocessed and not yet in a sample.
+        #: The fragments that are postprocessed and not yet in a sample, by the `_KEY_COLUMNS` of their first rows.
         self._fragments: dict[tuple[Any, ...], deque[_SampledFragment]] = {}
         #: The latest sample, and by policy its fragments and its number of rows.
         self._sampled: Any = None
@@ -194,7 +194,7 @@ def _matches_log(steps: LoggedSteps, t: Any) -> bool:
 
 
 def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, Any]:
-    """A batch's columns as the user's `on_sample_end` left them, or none if its rows are no longer those sampled."""
+    """A batch's columns as the user's `on_sample_end` left them, or none if its rows are not the sampled ones."""
     keys = _keys(columns)
     if keys is not None and keys.shape == np.shape(sampled):
         if np.array_equal(keys, sampled):
@@ -232,9 +232,10 @@ def _part(policy_id: Any, fragments: list[_Placed], edited: Mapping[str, Any]) -
 
 
 def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, Any]:
-    """For an agent that got no last observation, RLlib draws a random one and says `terminated`.
+    """The corrected columns of an agent that got no last observation.
 
-    Repeat its latest instead, as the new API stack does, and tell how the episode really ended.
+    RLlib draws a random one and says `terminated`. These repeat the agent's latest instead, as the new API stack does,
+    and tell how the episode really ended.
     """
     ending = {}
     if "new_obs" in columns:

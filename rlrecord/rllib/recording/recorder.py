@@ -47,7 +47,10 @@ class RunnerRecorder(Recorder):
         self.write(Batch(parts, kind, steps, self.phase), f"{self.phase} steps")
 
     def fail(self, error: RLRecordError) -> None:
-        """RLlib would only log a remote runner's error, and restart it. So that is kept, if a driver will ask."""
+        """Raise the error, or on a remote runner keep it for the driver, if there is one that will ask.
+
+        RLlib would only log a remote runner's error, and restart the runner.
+        """
         if self.notice == Notice() or not self.runner.worker_index:
             raise error
         logger.error("%s", error)
@@ -61,5 +64,5 @@ class RunnerRecorder(Recorder):
 
 
 def recorder_of(runner_or_learner: Any) -> Any:
-    """Its recorder, or None if it has none."""
+    """The recorder that is attached to a runner or a learner, or None if there is none."""
     return getattr(runner_or_learner, "_rlrecord_recorder", None)

@@ -32,7 +32,7 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
         **writer_options: As for `Writer`. `max_file_bytes` defaults to the config's `output_max_file_size`.
 
     Attributes:
-        ioctx: As it was given.
+        ioctx: The `IOContext` that it was given, or None.
 
     Example:
         >>> from ray.rllib.policy.sample_batch import SampleBatch
@@ -46,7 +46,10 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
         self._open(RecordOptions.checked(path, writer_options), ioctx, only_env_steps=False)
 
     def _open(self, options: RecordOptions, ioctx: Any, *, only_env_steps: bool) -> None:
-        """The first release's checkpoints call this too. `only_env_steps` leaves out what an offline input gave."""
+        """Open the writer, and attach a recorder to a live worker. The first release's checkpoints call this too.
+
+        `only_env_steps` leaves out what an offline input gave.
+        """
         self.ioctx = ioctx
         config, worker, log_dir = (getattr(ioctx, name, None) for name in ("config", "worker", "log_dir"))
         self._options = options
@@ -153,7 +156,10 @@ def open_output(options: RecordOptions, is_from_record: bool, ioctx: Any) -> Par
 
 
 def _explain_ignored_output(log_record: logging.LogRecord) -> bool:
-    """The new API stack never calls an `output`. The only sign is that it logs its failure to take it for a path."""
+    """A log filter that warns when the new API stack ignores an `output` function.
+
+    That stack never calls one. The only sign is that it logs its failure to take the function for a path.
+    """
     if isinstance(log_record.msg, TypeError) and re.search(r"PathLike.* not '?function", str(log_record.msg)):
         log_record.msg = (
             "Nothing is being recorded: RLlib's new API stack ignores an output function such as "

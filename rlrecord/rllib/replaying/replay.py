@@ -27,18 +27,19 @@ def replay(
     """Make an algorithm train from a dataset. Call it last, before building.
 
     Args:
-        config: Of either API stack. It is changed and returned. Without an env or spaces, it gets the dataset's.
+        config: An `AlgorithmConfig` of either API stack, which is changed and returned. Without an env or spaces,
+            it gets the dataset's spaces.
         path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
             Without it, the config's `input_` is taken over.
-        storage_options: For the URL's file system.
-        seed: For the order of the steps. By default it is the config's.
+        storage_options: Options for the URL's file system.
+        seed: Decides the order of the steps. By default it is the config's.
         memory_budget: Bytes of steps that a reading process may hold. A larger dataset is streamed.
 
     Returns:
         The same `AlgorithmConfig`, ready for `build_algo()` or for Tune.
 
     Raises:
-        ConfigError: Now for a bad argument, and when the algorithm is built if the dataset does not fit it.
+        ConfigError: At once for a bad argument, and when the algorithm is built if the dataset does not fit it.
 
     Example:
         This recording states no spaces, so the config gives them.

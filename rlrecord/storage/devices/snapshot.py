@@ -48,7 +48,7 @@ class Snapshot:
 
     Attributes:
         batch: The copy. It can be stored once `send` has been called and waited for.
-        device_bytes, host_bytes: The size of the buffer that `send` needs, and about that of the copies.
+        device_bytes, host_bytes: The size of the buffer that `send` needs, and roughly that of the host's copies.
 
     Raises:
         NotStageableError: The batch does not pass those checks, or has a value that cannot be copied.

@@ -12,7 +12,7 @@ from rlrecord.storage.journal.sealer import finish_at_exit
 
 _MAX_BATCHES = 64
 _SMALLEST_BUFFER = 2**16
-#: A seal that failed refuses one store to report itself, so a batch may need more than one try.
+#: The writer reports a failed seal by refusing the next batch, so a batch may need more than one try.
 _TRIES = 3
 
 #: The stagings with batches to store or failures to raise, which the exit hook sees to.
@@ -35,7 +35,7 @@ class Staging:
 
     Args:
         store: Called for one staged batch at a time. It keeps no reference to the batch's arrays.
-        max_bytes: For the staged batches and the idle buffers together. A larger batch is staged alone.
+        max_bytes: The limit for the staged batches and the idle buffers together. A larger batch is staged alone.
     """
 
     def __init__(self, store: Callable[[Batch], None], max_bytes: int, devices: Cuda) -> None:
@@ -170,7 +170,7 @@ class Staging:
 
     def _run(self) -> None:
         with self._changed:
-            # If Ctrl-C came while this thread was being started, it is not the one.
+            # If Ctrl-C came while this thread was being started, it never became `_thread`, and must store nothing.
             staged = self._next() if self._thread is threading.current_thread() else None
         while staged is not None:
             has_arrived, error = False, None

@@ -20,7 +20,7 @@ class Journal:
     """An open, locked journal: the batches of one segment.
 
     Attributes:
-        size: Bytes of whole records in the file.
+        size: How many bytes of the file are whole records.
         value_bytes: What its batches come to without compression.
         parts: How many parts its batches have.
         started: When it was opened, by `time.monotonic`.

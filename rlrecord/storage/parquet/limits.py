@@ -22,7 +22,7 @@ MAX_PARTS = 200_000
 MAX_GROUP_ROWS = MAX_ROW_BYTES = 2**31 - 1
 #: A row group's column may decode to this much, or to `MAX_EXPANSION` times the size of its file if that is more.
 FREE_BYTES = 2**30
-#: Twice what zstd can reach.
+#: This is twice the compression ratio that zstd can reach.
 MAX_EXPANSION = 2**16
 
 _MAX_DIMENSIONS = 64

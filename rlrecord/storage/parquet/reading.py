@@ -19,7 +19,7 @@ from rlrecord.storage.parquet.thrift import parse_metadata
 
 _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
-# One request gets most footers.
+# How much of a file's end is read first. Most footers fit, and so take only one request.
 _TAIL_GUESS = 2**16
 # What a malformed document raises, and then what pyarrow does too.
 _DOCUMENT_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)

@@ -1,4 +1,4 @@
-"""Encoding one of a segment's files as Parquet."""
+"""Encoding one file as Parquet, whether it comes from a segment or from `compact`."""
 
 import base64
 import inspect
@@ -82,7 +82,7 @@ def _options(footer: Footer) -> dict[str, Any]:
         "column_encoding": encodings | dict.fromkeys(CONTEXT_NUMBERS, "DELTA_BINARY_PACKED"),
         "write_statistics": [name for name in _WITH_STATISTICS if name in footer.schema.names],
         "data_page_size": _PAGE_BYTES,
-        # Parquet looks at a page's size only between batches, so this makes each batch of images one page.
+        # pyarrow looks at a page's size only after this many values, so that many images make one page.
         "write_batch_size": max(8, min(2**16, _PAGE_BYTES // widest + 1)),
         # Version 2 compresses a page's values where they lie, which saves a copy of every image.
         "data_page_version": "2.0" if widest >= WIDE_BYTES else "1.0",

@@ -20,7 +20,7 @@ class ColumnType(NamedTuple):
 
     Attributes:
         kind: `array`, `ragged` (arrays whose first dimension varies), `text` or `json`.
-        shape: Of one row; for a ragged one, without its first dimension.
+        shape: The shape of one row. For a ragged leaf it leaves out the first dimension.
         has_negatives, has_huge_ints: Whether its ints rule out an unsigned dtype, and a float one.
     """
 
@@ -119,7 +119,7 @@ class TypePlan:
     """What is known of every column so far. It only ever widens.
 
     Attributes:
-        types: By policy, then by leaf.
+        types: The type of each leaf, by policy and then by path.
         optional: By policy, the leaves that some steps lack.
         takes_turns: Whether the source's `t` is known to count the env's steps, some of which an agent sits out.
         kept_t: Whether some of the source's `t` was taken for the agent's own count.
@@ -152,7 +152,7 @@ class TypePlan:
         self.kept_t |= other.kept_t
 
     def schema(self, policy_id: Id) -> tuple[Any, ...]:
-        """Equal for two plans if they give the same files."""
+        """A policy's columns as a value to compare. It is equal for two plans if they give the same files."""
         types, optional = self.types[policy_id], self.optional[policy_id]
         # Optional columns come last, so a derived `t` that turns out to be one is stored as before.
         is_t_last = next(reversed(types)) == ("t",) and optional == {("t",)}

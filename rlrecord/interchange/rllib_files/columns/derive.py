@@ -47,7 +47,10 @@ class Deriver:
         self._waiting: dict[tuple[Any, ...], tuple[Array, int]] = {}
 
     def complete(self, gathered: Gathered) -> None:
-        """Add to the leaves of its policies. Input that was skipped before it may have held steps of any trajectory."""
+        """Add `t` and the missing infos to a batch's leaves, where they can be derived.
+
+        Input that was skipped before the batch may have held steps of any trajectory.
+        """
         self._series, self._skipped = gathered.series, gathered.skipped
         self._waited, self._waiting = self._waiting, {}
         for policy_id, steps in gathered.policies.items():
@@ -69,7 +72,7 @@ class Deriver:
             leaves["t",], steps.has_derived_t = _count_t(steps.rows, fragments), True
 
     def _doubt_starts_after_skipping(self, policy_id: Id, steps: PolicyRows, fragments: list[SourceFragment]) -> None:
-        """The episodes up to the policy's next end may have begun in a line that was skipped."""
+        """Mark the episodes up to the policy's next end as midway, since they may have begun in a skipped line."""
         ended, eps_id = end_flags(steps.leaves, steps.rows), scalar_column(steps.leaves, "eps_id")
         stop = steps.rows
         if ended.any():
@@ -121,7 +124,7 @@ class Deriver:
         fragment.t, fragment.trajectory = t, trajectory
 
     def _add_new_infos(self, leaves: SourceLeaves, fragments: list[SourceFragment]) -> None:
-        """For a source whose `infos` came with `obs`, as RLlib's do from Ray 2.3 on.
+        """Add `new_infos` to a source whose `infos` came with `obs`, as RLlib's do from Ray 2.3 on.
 
         A step's new info is the next step's info. So a fragment's last step waits for the fragment that continues it,
         in this batch or the next. RLlib never wrote the info that ended an episode, which stays None.
@@ -141,9 +144,10 @@ class Deriver:
 
 
 def set_env_t_aside(policies: dict[Id, PolicyRows], plan: TypePlan) -> None:
-    """The old API stack's `t` is the env's step that brought `new_obs`, so it skips where agents take turns.
+    """Rename `t` to `source_t` where agents take turns, so that `Deriver` counts each agent's own steps.
 
-    In a dataset that would mean missing steps. It is kept as `source_t`, and each agent's steps are counted.
+    The old API stack's `t` is the env's step that brought `new_obs`, so it skips the turns of other agents. In a
+    dataset that would mean missing steps.
     """
     with_t = [steps.leaves for steps in policies.values() if ("t",) in steps.leaves]
     if not plan.takes_turns:
@@ -211,7 +215,7 @@ def _shift_infos(leaves: SourceLeaves, fragments: list[SourceFragment]) -> None:
 
 
 def _unwrapped(info: Any) -> Any:
-    """From an env's second episode on, RLlib holds a single agent's reset info as `{env_id: {"agent0": info}}`."""
+    """A single agent's reset info, which from an env's second episode on RLlib wraps as `{env_id: {"agent0": ...}}`."""
     if type(info) is dict and len(info) == 1:
         ((env_id, agents),) = info.items()
         if str(env_id).isdigit() and type(agents) is dict and list(agents) == ["agent0"]:

@@ -1,4 +1,4 @@
-"""Joining the records of a source into batches that are worth writing, under today's column names."""
+"""Joining the records of a source into batches that are worth writing, with an array for each leaf."""
 
 import itertools
 import re
@@ -28,7 +28,7 @@ FileSeries = tuple[str | None, ...]
 
 
 def series_of(file: SourceFile) -> FileSeries:
-    """The same for files that may continue each other: those of one worker, or else those of one folder."""
+    """A key that files share if they may continue each other: those of one worker, or else those of one folder."""
     match = _WRITER.fullmatch(str(file.location))
     return match.groups() if match else (str(file.location.parent),)
 
@@ -39,7 +39,7 @@ class Gathered:
 
     Attributes:
         origin: Where the first record is, for messages.
-        env_steps: Their sum, or None for records that are not of a `MultiAgentBatch`.
+        env_steps: The sum of the records' env steps, or None unless they are of a `MultiAgentBatch`.
         skipped: How many bad lines and damaged files were skipped before the first record.
         policies: Each policy's steps, with an array for each leaf, once `joined` has been called.
     """

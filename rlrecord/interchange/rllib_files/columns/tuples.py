@@ -50,7 +50,7 @@ class Tuples:
         return key in self._proven
 
     def note_order(self, policy_id: Id, batch: Mapping[str, Any]) -> None:
-        """Observations are rows if the second is the `new_obs` of the first."""
+        """Remember that a policy's observations are rows, and no tuple, if the second is the `new_obs` of the first."""
         obs, new_obs = batch.get("obs"), batch.get("new_obs")
         if self._guessed and type(obs) is type(new_obs) is list and len(obs) == len(new_obs) > 1:
             # Rows that were unpacked from a table may be arrays, which do not compare as one value.

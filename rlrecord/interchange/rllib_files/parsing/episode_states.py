@@ -30,7 +30,7 @@ def read_episode(data: bytes, budget: Budget) -> tuple[dict[str, Any], dict[str,
 
 
 def _numpy(item: dict[Any, Any], budget: Budget) -> Any:
-    """As msgpack-numpy encodes arrays and scalars. An array of objects is a pickle."""
+    """Decode an array or a scalar that msgpack-numpy encoded. An array of objects is a pickle."""
     if b"nd" not in item:
         return complex(item[b"data"]) if b"complex" in item else item
     if item.get(b"kind") == b"O":
@@ -40,7 +40,7 @@ def _numpy(item: dict[Any, Any], budget: Budget) -> Any:
 
 
 def _episode(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """An episode, or a chunk of one from `t_started` on, has one more observation and info than it has steps."""
+    """The columns and spaces of an episode's steps from `t_started` on. It has one more observation and info."""
     if "agent_episodes" in state:
         raise BadRecord("it is a multi-agent episode, which RLlib's recorder does not write")
     spaces = {
@@ -74,7 +74,7 @@ def _episode(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _rows(buffer: dict[str, Any], space: dict[str, Any] | None = None) -> list[Any]:
-    """The values after the lookback, which repeats the end of the chunk before."""
+    """The values after the lookback, which repeats the steps before `t_started`."""
     data = buffer["data"]
     if buffer.get("finalized") and not (type(data) is list and data and type(data[0]) is dict):
         data = _unbatched(data)
@@ -90,7 +90,7 @@ def _unbatched(data: Any) -> list[Any]:
 
 
 def _with_tuples(value: Any, space: dict[str, Any]) -> Any:
-    """msgpack writes a tuple as a list."""
+    """The value with a tuple wherever its space has one, since msgpack writes a tuple as a list."""
     if space["space"] == "tuple" and isinstance(value, list | tuple):
         return tuple(_with_tuples(*pair) for pair in zip(value, space["spaces"], strict=True))
     if space["space"] == "dict" and isinstance(value, dict):
@@ -121,7 +121,7 @@ def _space(space: dict[str, Any]) -> dict[str, Any]:
 
 
 def _saved_array(text: str) -> Array:
-    """From base64 of zlib of `np.save`. `np.load` would allocate whatever the header claims."""
+    """The array in base64 of zlib of `np.save`. It avoids `np.load`, which allocates whatever the header claims."""
     stream = io.BytesIO(zlib.decompressobj().decompress(base64.b64decode(text), _MAX_BOUNDS_BYTES))
     np.lib.format.read_magic(stream)
     shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(stream)

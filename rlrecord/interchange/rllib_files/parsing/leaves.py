@@ -77,7 +77,7 @@ class LeafReader:
         return _count_rows(leaves)
 
     def _unpacked(self, value: Any) -> Any:
-        """`JsonWriter` packs each of its `compress_columns` as one value."""
+        """A column, unpacked if need be: `JsonWriter` packs each of its `compress_columns` as one value."""
         if type(value) is list:
             return value
         if is_packed(value):
@@ -249,9 +249,10 @@ def _count_rows(leaves: SourceLeaves) -> PolicyRows:
 
 
 def _count_sequence_rows(leaves: SourceLeaves, seq_lens: Array) -> PolicyRows:
-    """A recurrent policy's batch has a row for each sequence in `seq_lens` and `state_in_*`.
+    """`_count_rows` for a recurrent policy's batch, whose padding it also takes out.
 
-    Its other leaves have a row for each step, and may be zero-padded to one length for all sequences.
+    `seq_lens` and `state_in_*` have a row for each sequence. The other leaves have a row for each step, and may be
+    zero-padded to one length for all sequences.
     """
     if seq_lens.ndim != 1 or seq_lens.dtype.kind not in "iuf" or not ((seq_lens > 0) & (seq_lens < 2**31)).all():
         raise BadRecord("seq_lens must hold a number of steps above 0 for each sequence")

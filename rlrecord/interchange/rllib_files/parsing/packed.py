@@ -42,12 +42,12 @@ def unpack(text: Any, budget: Budget) -> Any:
 
 
 def pack(value: Any) -> str:
-    """As RLlib's `unpack` reads it."""
+    """Pack a value so that RLlib's `unpack` reads it."""
     return base64.b64encode(lz4.frame.compress(pickle.dumps(value, protocol=5))).decode()
 
 
 def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
-    """By the fastest of three ways that cannot go beyond the budget, whatever size the frame states."""
+    """Decompress a frame in the fastest of three ways that stays within the budget, whatever size the frame states."""
     stated = lz4.frame.get_frame_info(frame)["content_size"]
     budget.check(stated)
     if LARGE_BYTES <= stated <= len(frame) * _LZ4_MAX_RATIO:
@@ -60,7 +60,7 @@ def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
         data: bytes = lz4.frame.decompress(frame)
         budget.spent += len(data)
         return data
-    # A frame that states its size comes out in one chunk. One that understates it is caught like any other.
+    # A frame that states its size comes out in one call. One that understates it is caught like any other.
     context, rest = lz4.frame.create_decompression_context(), memoryview(frame)
     chunks: list[bytes] = []
     while True:

@@ -65,7 +65,7 @@ class Problems:
     """Raises the first problem in a source or, with `skip_bad`, counts them all.
 
     Attributes:
-        lines, files: How many bad lines or rows were skipped, and how many files were from some point on.
+        lines, files: How many bad lines or rows were skipped, and how many files were skipped whole or in part.
         examples: The first few of those.
         cut_short: The last lines that a writer did not finish.
         unlike_steps, first_unlike: How many steps were skipped for being nested unlike earlier ones, and where first.

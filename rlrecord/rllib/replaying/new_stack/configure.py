@@ -25,7 +25,7 @@ from rlrecord.rllib.replaying.policy_specs import policy_spec
 
 
 def replay_new_stack(config: Any, source: ReplaySource) -> None:
-    """Whether the dataset fits the config is left to `ReplayData`, which judges the config as it is built."""
+    """Make the config train from `source`. `ReplayData` checks that the two fit, when the algorithm is built."""
     check_offline(config)
     scan = source.open()
     configured, is_by_agent = _configured_spaces(config)
@@ -39,7 +39,7 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
 
     iterations = config.dataset_num_iters_per_learner or 1
     if config.num_learners and not ray_compat.learner_batches_itself():
-        # With one iteration, older versions of Ray send remote learners a batch from the driver, not a stream.
+        # With one iteration, older versions of Ray send remote learners one finished batch, not a stream.
         iterations = max(iterations, 2)
     # RLlib takes a config for an offline one only if its input is text.
     config.offline_data(

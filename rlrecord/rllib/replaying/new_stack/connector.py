@@ -1,4 +1,4 @@
-"""RLlib's default modules take only vectors and images of floats. This gives them an env's observations so."""
+"""RLlib's default modules take only vectors and images of floats. This turns an env's observations into those."""
 
 import math
 from collections.abc import Sequence

@@ -67,7 +67,7 @@ class LearnerFeed:
         return tensors
 
     def _tensors(self, module: Any, batch: BatchColumns) -> BatchColumns:
-        """Images travel as bytes as far as the device, also for a module that takes floats."""
+        """The batch on the learner's device. Images travel there as bytes, also for a module that takes floats."""
         tensors: BatchColumns = convert_to_torch_tensor(batch, device=self._device)
         if isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32:
             tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if key in tensors}
@@ -82,7 +82,7 @@ class LearnerFeed:
             return module.compute_values(batch).reshape(count).cpu().numpy()
 
     def _initial_state(self, module: Any, count: int) -> Any:
-        """A recorded state belongs to the network that was recorded, and means nothing to this one."""
+        """The module's initial state, `count` times. A recorded state is another network's, and so is not used."""
         state = convert_to_torch_tensor(module.get_initial_state(), device=self._device)
         return tree.map_structure(lambda leaf: leaf.expand(count, *leaf.shape).contiguous(), state)
 

@@ -27,7 +27,7 @@ class _NoRunners:
 
 
 def allow_restoring(*, algorithm: Any, **_: Any) -> None:
-    """An `on_algorithm_init` callback."""
+    """An `on_algorithm_init` callback that makes `restore_from_path` work without env runners for training."""
     if algorithm.env_runner_group is None:
         algorithm.restore_from_path = functools.partial(_restore, algorithm, algorithm.restore_from_path)
 

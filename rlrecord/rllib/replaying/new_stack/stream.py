@@ -36,7 +36,7 @@ def stream_batches(steps: ModuleSteps, shard: ReaderShard, shared_seed: int) -> 
     shard has a seed, blocks arrive in that seed's order, though a slow task then holds up the others.
 
     Args:
-        shared_seed: The same for all learners, so that they agree on how to divide a row group.
+        shared_seed: A seed that is the same for all learners, so that they agree on how to divide a row group.
     """
     shard_rows = shard_of(steps.scan.chunks, shard.rank, shard.world_size, shared_seed)
     chunks = [chunk for chunk in steps.scan.chunks if chunk.key in shard_rows]
@@ -105,5 +105,5 @@ def _struct_dtype(units: BatchColumns) -> np.dtype[np.void]:
 
 @functools.lru_cache(maxsize=8)
 def _fetched(reference: Any) -> tuple[ModuleSteps, ShardRows]:
-    """`ModuleSteps` holds every footer, so a worker unpickles it once, not for each chunk."""
+    """`ray.get`, cached: `ModuleSteps` holds every footer, so a worker should not unpickle it for each chunk."""
     return cast(tuple[ModuleSteps, ShardRows], ray.get(reference))

@@ -17,7 +17,7 @@ from rlrecord.storage.listing import Paths
 
 
 def replay_old_stack(config: Any, source: ReplaySource) -> None:
-    """Each worker's reader checks the dataset against its policies when the algorithm is built."""
+    """Make the config train from `source`. Each worker's reader checks that the two fit, when it is built."""
     config.offline_data(input_=_input_of(source, *getattr(config.input_, "choices", ())))
     if config.env is None:
         _take_spaces(config, source)
@@ -86,7 +86,7 @@ def _take_spaces(config: Any, source: ReplaySource) -> None:
 
 
 def _evaluate_in_env(config: Any) -> None:
-    """Evaluation workers would inherit the input, and so never play. Estimators do want the dataset."""
+    """Make evaluation workers play in the env rather than inherit the input, unless estimators need the dataset."""
     overrides = config.evaluation_config or {}
     inherits_input = isinstance(overrides, dict) and not overrides.keys() & {"input", "input_"}
     if inherits_input and not config.off_policy_estimation_methods:

@@ -77,12 +77,15 @@ class RecordedFeed:
 
     @cached_property
     def _drawn(self) -> Iterator[dict[str, Any]]:
-        """Started by the first `next`, since a reader is also built for workers that never sample."""
+        """The sampler's batches, started by the first `next`: a reader is also built for workers that never sample."""
         steps, shard = self._options.steps, self._options.shard._asdict()
         return iter(Sampler(self._scan, steps, columns=self._names, unit=self._unit, epochs=None, **shard))
 
     def _number_episodes(self, columns: dict[str, Any], lengths: Array | None) -> None:
-        """RLlib wants ints, and takes neighbours with one `eps_id` for one trajectory, even those of two agents."""
+        """Make `eps_id` an int that differs between neighbouring trajectories.
+
+        RLlib wants ints, and takes neighbours with one `eps_id` for one trajectory, even those of two agents.
+        """
         recorded = columns.get("eps_id")
         if lengths is None:
             if recorded is not None and recorded.dtype.kind not in "iu":
@@ -135,7 +138,7 @@ class PolicyFeed(RecordedFeed):
         return list(map(self._policy.postprocess_trajectory, trajectories))
 
     def _filled(self, columns: dict[str, Any], lengths: Array | None) -> dict[str, Any]:
-        """With the columns that RLlib takes for granted, where another source did not record them."""
+        """The columns in RLlib's dtypes, with defaults for those that it takes for granted and the dataset lacks."""
         steps = row_count(columns["obs"])
         for key in columns.keys() & {"rewards", "action_logp", "action_prob"}:
             columns[key] = columns[key].astype(np.float32, copy=False)

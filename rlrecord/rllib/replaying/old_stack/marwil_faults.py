@@ -19,7 +19,7 @@ _MARK = "rlrecord_trains_several_policies"
 
 
 def bootstrap_truncation(policy: Any) -> None:
-    """MARWIL asks its value function what follows a truncation, but is given one that always answers 0."""
+    """Give MARWIL a real value function for what follows a truncation. RLlib gives it one that always answers 0."""
     if isinstance(policy, MARWILTorchPolicy) and policy.config["beta"]:
         ValueNetworkMixin.__init__(policy, {"use_gae": True})
 

@@ -35,8 +35,8 @@ class ParquetReader(InputReader):
         path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
             Without it, the path and these options come from the config's `input_config`.
         ioctx: What RLlib passes to an input function.
-        storage_options: For the URL's file system.
-        seed: For the order. By default it is the config's.
+        storage_options: Options for the URL's file system.
+        seed: Decides the order. By default it is the config's.
         memory_budget: Bytes of steps that the reader may hold. A larger shard is streamed.
         unit: What to shuffle. By default steps, unless the algorithm or its model needs them in order.
         columns: Columns to deliver besides those that the algorithm needs, as for a custom loss.
