@@ -21,9 +21,9 @@ from rlrecord.dataset.chunk import Chunk, Selection
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.value_filters import KeptRows
 from rlrecord.storage.files.location import Location
+from rlrecord.storage.folder_view import Listed
 from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.journal.segment import Segment, SegmentFile
-from rlrecord.storage.listing import Listed
 
 _BY_CONTEXT = ("policies", "agents", "phases", "iterations")
 

@@ -11,14 +11,14 @@ from typing import Any
 from rlrecord.common.arguments import ColumnNames, columns_under
 from rlrecord.dataset.chunk import Chunk, RowFilter, Selection, written_order
 from rlrecord.dataset.read_ahead import ReadAhead
-from rlrecord.errors import DamageError, RLRecordWarning
+from rlrecord.errors import DamageError, OnDamage, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.storage.footers import Source, open_files
-from rlrecord.storage.listing import OnDamage, Paths, list_dataset
+from rlrecord.storage.listing import Paths, list_dataset
 
 
 class Scan:

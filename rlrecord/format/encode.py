@@ -15,8 +15,7 @@ from rlrecord.errors import BatchError
 from rlrecord.format.arrays import is_foreign_array, to_numpy
 from rlrecord.format.batch import PHASES, Batch, Id, Part
 from rlrecord.format.codecs import codec_for
-from rlrecord.format.codecs.base import Buffer as Buffer
-from rlrecord.format.codecs.base import Codec
+from rlrecord.format.codecs.base import Buffer, Codec
 from rlrecord.format.dtypes import raw_bytes
 from rlrecord.format.layout import NOTHING, Layout, layout_of
 from rlrecord.format.leaves import Leaves, is_text, outline, take_apart

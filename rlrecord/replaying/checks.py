@@ -26,12 +26,12 @@ def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
     Args:
         needed: For each column, who needs it, as in `{"rewards": "MARWIL"}`.
     """
-    for key, user in needed.items():
+    for key, needed_by in needed.items():
         if lacking := steps_without(scan, key):
             keys = dict.fromkeys(str(column.path[0]) for column in scan.written_columns)
             fault = f"lacks it in {lacking} of {scan.rows} steps" if key in keys else f"has only {listed(keys)}"
             raise ConfigError(
-                f"Expected the column {key!r}, which {user} needs, but {subject_of(scan)} {fault}. "
+                f"Expected the column {key!r}, which {needed_by} needs, but {subject_of(scan)} {fault}. "
                 "Record with that column, or replay only the steps that have it."
             )
 
@@ -47,25 +47,25 @@ def steps_without(scan: Scan, key: str) -> int:
     return lacking
 
 
-def check_one_step(scan: Scan, user: str) -> None:
+def check_one_step(scan: Scan, needed_by: str) -> None:
     """Raise if the scan has n-step rewards, which a learner that discounts step by step would count several times.
 
-    `user` names that learner in the message, as in `"CQL with n_step=3"` or `"MARWIL"`.
+    `needed_by` names that learner in the message, as in `"CQL with n_step=3"` or `"MARWIL"`.
     """
     n_step = max((int(source.footer.transforms.get("n_step") or 1) for source in scan.sources), default=1)
     if n_step > 1:
         raise ConfigError(
-            f"Expected one-step transitions for {user}, but {subject_of(scan)} was recorded with n_step={n_step}, "
+            f"Expected one-step transitions for {needed_by}, but {subject_of(scan)} was recorded with n_step={n_step}, "
             "so each row's reward and new_obs span several steps already. Record with n_step=1, or train an "
             "algorithm that takes the transitions as they are."
         )
 
 
-def check_in_order(scan: Scan, user: str) -> None:
-    """Raise if the scan has train batches, whose neighbouring rows may be unrelated. `user` needs trajectories."""
+def check_in_order(scan: Scan, needed_by: str) -> None:
+    """Raise if the scan has train batches, whose neighbouring rows may be unrelated. `needed_by` needs trajectories."""
     if any(source.footer.origin.batches_are_draws for source in scan.sources):
         raise ConfigError(
-            f"Expected trajectories, since {user} needs steps in order, but {subject_of(scan)} has train batches "
+            f"Expected trajectories, since {needed_by} needs steps in order, but {subject_of(scan)} has train batches "
             "(source='learner'), whose rows do not say which episode they are from. Record the env runners instead."
         )
 

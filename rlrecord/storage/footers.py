@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from rlrecord.errors import DamageError, OnDamage
 from rlrecord.storage.cache import BoundedCache
+from rlrecord.storage.folder_view import Listed
 from rlrecord.storage.journal.segment import SegmentFile
-from rlrecord.storage.listing import Listed, map_at_once
+from rlrecord.storage.listing import map_at_once
 from rlrecord.storage.parquet.reading import ParquetFile
 
 #: What a scan reads from: a Parquet file, or the file that a journal is going to become. Both have a `location`, a

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.utils import glob_translate
 
-from rlrecord.errors import ConfigError, DatasetNotFoundError, ReadError
-from rlrecord.errors import OnDamage as OnDamage
+from rlrecord.errors import ConfigError, DatasetNotFoundError, OnDamage, ReadError
 from rlrecord.storage.files.location import (
     JOURNAL_FOLDER,
     POLICY_PREFIX,
@@ -26,8 +25,7 @@ from rlrecord.storage.files.location import (
     driver_errors,
     segment_of,
 )
-from rlrecord.storage.folder_view import RLLIB_SUFFIXES, FolderView, listed_file, view_folder, visible_entries
-from rlrecord.storage.folder_view import Listed as Listed
+from rlrecord.storage.folder_view import RLLIB_SUFFIXES, FolderView, Listed, listed_file, view_folder, visible_entries
 from rlrecord.storage.journal.segment import SegmentFile
 
 Paths = PathLike | Sequence[PathLike]

@@ -21,7 +21,7 @@ from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.stitching import episode_codes
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
-from rlrecord.jobs.compaction.streams import FileKind, streams_of
+from rlrecord.jobs.compaction.file_kinds import FileKind, file_kinds_of
 from rlrecord.storage.file_plan import ROW_GROUP_BYTES
 from rlrecord.storage.files.location import policy_folder, segment_name
 from rlrecord.storage.parquet.limits import MAX_PARTS
@@ -77,7 +77,7 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
 
 def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Array, Array, Array]]:
     """For each new file: its kind, its pieces, and masks of those that begin a row group and that begin a part."""
-    file_kinds, kind_of_chunk = streams_of(index.chunks)
+    file_kinds, kind_of_chunk = file_kinds_of(index.chunks)
     contexts: dict[Any, int] = {}
     pieces = np.concatenate([_pieces_of(index, number, contexts) for number in range(len(index.chunks))])
     pieces["file_kind"] = kind_of_chunk[pieces["chunk"]]

@@ -12,8 +12,9 @@ from rlrecord.jobs.options import check_options
 from rlrecord.jobs.verification import checks
 from rlrecord.jobs.verification.checks import NOTE_KINDS, Finding
 from rlrecord.storage.files.location import POLICY_PREFIX, Location
+from rlrecord.storage.folder_view import Listed
 from rlrecord.storage.footers import Source, open_files
-from rlrecord.storage.listing import Listed, Listing, Paths, is_policy_folder, list_dataset, map_at_once, parse_paths
+from rlrecord.storage.listing import Listing, Paths, is_policy_folder, list_dataset, map_at_once, parse_paths
 
 #: A file or None if it cannot be opened, the indices of its row groups that can be read, and its errors.
 _CheckedFile = tuple[Source | None, list[int], list[RLRecordError]]
@@ -92,7 +93,7 @@ def verify(
     findings = [Finding("file", f"{error.problem}.") for error in errors]
     files = {source.location for source in sources} | {file.location for file in listing.files.values()}
     # Missing batches are no news if only some of a dataset's files were named, or if a damaged file held them.
-    is_whole = not findings and not any(map(_is_part, parse_paths(path, storage_options)))
+    is_whole = not findings and not any(map(_is_part_of_a_dataset, parse_paths(path, storage_options)))
     findings += checks.check_batches(sources, is_whole)
     rows = trajectories = 0
     for root, groups in groups_by_root.items():
@@ -108,7 +109,7 @@ def verify(
     return Verification(len(files), rows, trajectories, problems, notes)
 
 
-def _is_part(path: Location) -> bool:
+def _is_part_of_a_dataset(path: Location) -> bool:
     """Whether a path names a policy's folder or some files, rather than whole datasets."""
     if path.fs.isdir(path.path):
         return is_policy_folder(path)

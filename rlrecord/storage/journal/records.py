@@ -19,8 +19,9 @@ import pyarrow as pa
 
 from rlrecord.errors import DamageError, damaged
 from rlrecord.format.batch import Batch
+from rlrecord.format.codecs.base import Buffer
 from rlrecord.format.dtypes import raw_bytes
-from rlrecord.format.encode import Buffer, EncodedPart
+from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import Layout, parse_layout
 

@@ -45,13 +45,13 @@ class RecordedFeed:
 
     def __init__(self, scan: Scan, options: ReadOptions, needs: PolicyNeeds | None = None) -> None:
         needs = needs or PolicyNeeds({}, _step_keys(scan), prefers_order=True)
-        if options.unit == "step" and needs.order_user:
+        if options.unit == "step" and needs.order_needed_by:
             raise ConfigError(
-                f"Expected whole trajectories, since {needs.order_user} needs steps in order; found unit='step'. "
+                f"Expected whole trajectories, since {needs.order_needed_by} needs steps in order; found unit='step'. "
                 "Leave unit out."
             )
         checks.check_columns(scan, needs.required)
-        self._unit: Unit = options.unit or ("trajectory" if needs.order_user or needs.prefers_order else "step")
+        self._unit: Unit = options.unit or ("trajectory" if needs.order_needed_by or needs.prefers_order else "step")
         written = _step_keys(scan)
         wanted = [*needs.optional, "t"] if self._unit == "trajectory" else needs.optional
         optional = [key for key in wanted if key in written and not checks.steps_without(scan, key)]
@@ -111,8 +111,8 @@ class PolicyFeed(RecordedFeed):
         self._needs = needs = policy_needs(policy, scan)
         if needs.sums_rewards:
             checks.check_one_step(scan, needs.sums_rewards)
-        if needs.order_user:
-            checks.check_in_order(scan, needs.sums_rewards or needs.order_user)
+        if needs.order_needed_by:
+            checks.check_in_order(scan, needs.sums_rewards or needs.order_needed_by)
         scan = unmasked(scan)
         self._converter = _converter(scan, policy, needs)
         super().__init__(scan, options, needs)

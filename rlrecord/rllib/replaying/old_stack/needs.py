@@ -16,7 +16,7 @@ class PolicyNeeds(NamedTuple):
     Attributes:
         required: For each column, who needs it.
         optional: Columns to deliver if every step has them, or if there is a plain default.
-        order_user: Who needs each trajectory whole, if anyone does.
+        order_needed_by: Who needs each trajectory whole, if anyone does.
         prefers_order: Whether to give trajectories all the same, unless the user asks for steps.
         postprocess: Whether each trajectory goes through the policy's `postprocess_trajectory`.
         sums_rewards: Who adds up rewards over steps, if anyone does.
@@ -26,7 +26,7 @@ class PolicyNeeds(NamedTuple):
 
     required: dict[str, str]
     optional: tuple[str, ...]
-    order_user: str = ""
+    order_needed_by: str = ""
     prefers_order: bool = False
     postprocess: bool = False
     sums_rewards: str = ""
@@ -72,7 +72,7 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     n_step_user = f"{name} with n_step={n_step}" if n_step != 1 else ""
     sums_rewards = n_step_user or estimators or ("MARWIL" if name == "MARWIL" else "")
     splits_episodes = bool(estimators and config["ope_split_batch_by_episode"])
-    order_user = (
+    order_needed_by = (
         (estimators if splits_episodes else "")
         or (n_step_user or "postprocess_inputs" if postprocess else "")
         or ("the model" if history else "")
@@ -80,7 +80,7 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     return PolicyNeeds(
         required,
         tuple(key for key in dict.fromkeys(optional) if key not in history),
-        order_user,
+        order_needed_by,
         prefers_order=not takes_bare_steps,
         postprocess=postprocess,
         sums_rewards=sums_rewards,

@@ -26,7 +26,7 @@ class FileKind(NamedTuple):
     policy: dict[str, Any]
 
 
-def streams_of(chunks: list[Chunk]) -> tuple[list[FileKind], Array]:
+def file_kinds_of(chunks: list[Chunk]) -> tuple[list[FileKind], Array]:
     """The kinds of file that these chunks need, and for each chunk the index of its kind."""
     by_policy: dict[str, dict[int, Chunk]] = {}
     for number, chunk in enumerate(chunks):
