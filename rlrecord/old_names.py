@@ -123,6 +123,7 @@ def plain_of_old_scan(scan: Any) -> dict[str, Any]:
     import numpy as np
 
     from rlrecord.storage.files.location import Location
+    from rlrecord.storage.parquet.reading import footer_bytes
 
     row_filters = scan.selection[4]
     sources: dict[tuple[str, str], dict[str, Any]] = {}
@@ -133,7 +134,8 @@ def plain_of_old_scan(scan: Any) -> dict[str, Any]:
             location = Location(at._fs, at.path, at.scheme, at.secrets).to_plain()
             journal = None if segment is None else (segment._content[0], [r.body_offset for r in segment._records])
             source = {"location": location, "size": getattr(file, "size", 0), "journal": journal, "policy": policy}
-            sources[at.path, policy] = source | {"groups": [], "kept": []}
+            sources[at.path, policy] = source | {"footer": None if journal else footer_bytes(file.metadata)}
+            sources[at.path, policy] |= {"groups": [], "kept": []}
         # A part's items began with its batch and its position in that, and the fifth was its rows.
         parts = footer["row_groups"][group]
         key, rows = (footer["segment"], policy, *parts[0][:2]), sum(part[4] for part in parts)

@@ -70,7 +70,7 @@ class Dataset:
 
     @cached_property
     def _scan(self) -> Scan:
-        """An unpickled dataset opens its files when it is first used, so that a config loads without them."""
+        """An unpickled dataset parses its footers when it is first used, which many holders of a config never do."""
         from rlrecord.dataset.plain_scan import scan_from_plain
 
         return scan_from_plain(vars(self)["plain"])

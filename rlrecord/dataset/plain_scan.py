@@ -7,6 +7,7 @@ added to it, but none may change.
     policies, agents, phases, iterations the wanted ones, or None for all
     sources                              for each file, and for each policy in each journal, in the scan's order:
         location, size                   see `Location.to_plain`; the size of a file
+        footer                           a file's Parquet footer, as one without wanted rows may be deleted; else None
         journal                          see `Segment.to_plain`, since a journal is removed once sealed; else None
         policy                           the policy's id as text
         groups                           which row groups of a file could be read
@@ -21,9 +22,9 @@ from rlrecord.dataset.chunk import Chunk, Selection
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.value_filters import KeptRows
 from rlrecord.storage.files.location import Location
-from rlrecord.storage.folder_view import Listed
-from rlrecord.storage.footers import Source, open_files
+from rlrecord.storage.footers import Source
 from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.parquet.reading import ParquetFile, footer_bytes
 
 _BY_CONTEXT = ("policies", "agents", "phases", "iterations")
 
@@ -44,6 +45,7 @@ def scan_to_plain(scan: Scan) -> dict[str, Any]:
             {
                 "location": location.to_plain(),
                 "size": source.size,
+                "footer": footer_bytes(source.metadata) if isinstance(source, ParquetFile) else None,
                 "journal": journals.get(location),
                 "policy": policy,
                 "groups": [chunk.group for chunk in chunks],
@@ -55,15 +57,11 @@ def scan_to_plain(scan: Scan) -> dict[str, Any]:
 
 
 def scan_from_plain(plain: dict[str, Any]) -> Scan:
-    """The scan that `scan_to_plain` was given. The files' footers are read again, so a file that has gone raises."""
-    sealed = [entry for entry in plain["sources"] if entry["journal"] is None]
-    listed = [Listed(Location.from_plain(entry["location"]), entry["size"], None) for entry in sealed]
-    files = iter(open_files(listed, None))
+    """The scan that `scan_to_plain` was given. No file is touched until its rows are read."""
     groups: list[tuple[Source, int]] = []
     bits: dict[Any, Any] = {}
     for entry in plain["sources"]:
-        file = next(files) if entry["journal"] is None else None
-        chunks = _journal_chunks(entry) if file is None else [Chunk(file, group) for group in entry["groups"]]
+        chunks = _chunks_of(entry)
         groups += [(chunk.source, chunk.group) for chunk in chunks]
         if entry["kept"] is not None:
             kept = np.unpackbits(np.frombuffer(entry["kept"], np.uint8))
@@ -74,12 +72,12 @@ def scan_from_plain(plain: dict[str, Any]) -> Scan:
     return Scan(groups, name=plain["name"]).narrow(**wanted, row_filter=KeptRows(bits) if is_filtered else None)
 
 
-def _journal_chunks(entry: dict[str, Any]) -> list[Chunk]:
-    """All of one policy's row groups in a pickled journal.
-
-    The entry's `groups` are not used: another release may lay a journal out in other row groups, though its rows
-    keep their order.
-    """
-    segment = Segment.from_plain(Location.from_plain(entry["location"]), *entry["journal"])
-    files = [file for file in segment.files() if str(file.footer.policy_id) == entry["policy"]]
-    return [Chunk(file, group) for file in files for group in range(len(file.groups))]
+def _chunks_of(entry: dict[str, Any]) -> list[Chunk]:
+    """A source's row groups. Another release may group a journal's rows otherwise, in the same order."""
+    location = Location.from_plain(entry["location"])
+    if entry["journal"] is None:
+        sealed = ParquetFile.from_footer(location, entry["size"], entry["footer"])
+        return [Chunk(sealed, group) for group in entry["groups"]]
+    files = Segment.from_plain(location, *entry["journal"]).files()
+    of_policy = [file for file in files if str(file.footer.policy_id) == entry["policy"]]
+    return [Chunk(file, group) for file in of_policy for group in range(len(file.groups))]

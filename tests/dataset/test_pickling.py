@@ -3,6 +3,7 @@
 import io
 import pickle
 import re
+import shutil
 import uuid
 
 import fsspec
@@ -199,3 +200,15 @@ def test_a_file_that_has_gone_is_named_when_rows_are_read(tmp_path, loaded_befor
     data = pickle.loads(pickled)  # A config must load without its data.
     with pytest.raises(rlrecord.ReadError, match=re.escape(str(file))):
         data.to_numpy()
+
+
+@pytest.mark.parametrize("conditions", [{"policy_id": "kept"}, {"iteration": 2}, {"eps_id": 2}], ids=str)
+def test_a_file_without_wanted_rows_may_be_deleted(tmp_path, conditions):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"eps_id": [1], "t": [0]}, policy_id="gone", iteration=1)
+        writer.write({"eps_id": [2, 2], "t": [0, 1]}, policy_id="kept", iteration=2)
+    pickled = pickle.dumps(rlrecord.open(tmp_path).filter(**conditions))
+    shutil.rmtree(tmp_path / "policy=gone")
+    assert pickle.loads(pickled).to_numpy()["t"].tolist() == [0, 1]
+    shutil.rmtree(tmp_path / "policy=kept")
+    assert len(pickle.loads(pickled)) == 2

@@ -325,3 +325,12 @@ def test_the_destination_is_not_inside_a_dataset_that_the_source_reaches_into(tm
     with pytest.raises(rlrecord.ConfigError, match="every step twice"):
         compact(tmp_path / source, tmp_path / "run" / "merged")
     assert os.listdir(tmp_path / "run") == ["policy=default_policy"]
+
+
+def test_a_journal_counts_with_its_size_on_disk_once(tmp_path):
+    with rlrecord.Writer(tmp_path / "run") as writer:
+        writer.write({"rewards": [1.0]}, policy_id="a")
+        writer.write({"rewards": [1.0, 2.0]}, policy_id="b")
+        (journal,) = tmp_path.rglob("*.journal")
+        done = rlrecord.compact(tmp_path / "run", tmp_path / "merged", file_bytes=10**30)
+        assert (done.files_before, done.bytes_before) == (1, journal.stat().st_size)

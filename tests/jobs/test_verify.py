@@ -133,3 +133,11 @@ def test_a_lost_file_is_found_whatever_the_dataset_is_called(tmp_path, name):
             writer.flush()
     sorted((tmp_path / name).glob("*/*.parquet"))[1].unlink()
     assert "lacks batches: 1." in said(verify(tmp_path / name)["problems"])
+
+
+def test_the_result_is_true_only_if_it_is_ok(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"eps_id": [0], "t": [0]})
+        assert rlrecord.verify(tmp_path)
+        writer.write({"eps_id": [0], "t": [2]})
+    assert not rlrecord.verify(tmp_path)

@@ -3,6 +3,7 @@
 `test_checkpoints.py` runs this with a released rlrecord on the path, so it uses public names only.
 """
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -59,7 +60,9 @@ def selected(folder):
         data = rlrecord.open(folder)
         writer.write(episode(80), agent_id="a", iteration=9)
     data = data.filter(policy_id="default_policy", agent_id="a", phase="train", iteration=range(11))
-    return data.filter(min_return=2.5).filter(where={"eps_id": lambda ids: ~ids.isin([6, 7, 8])})
+    data = data.filter(min_return=2.5).filter(where={"eps_id": lambda ids: ~ids.isin([6, 7, 8])})
+    shutil.rmtree(folder / "policy=other")  # Files without a wanted row are not needed.
+    return data
 
 
 def written(folder, policies=("default_policy",), nest=lambda obs: obs):

@@ -83,12 +83,12 @@ def compact(
         [True, True, True, False, False]
     """
     check_options(progress, typed_infos=typed_infos, skip_damaged=skip_damaged, ray=ray)
-    file_bytes = whole_number("file_bytes", file_bytes, 1)
+    file_bytes = min(whole_number("file_bytes", file_bytes, 1), 2**62)
     target = Location.parse(destination, storage_options)
     _check_apart(parse_paths(source, storage_options), target)
     with build_dataset(destination, storage_options, choose_runner(ray, WriteError), progress) as builder:
         scan = Scan.open(source, storage_options, warn_of_damage if skip_damaged else None)
-        files = {file.location for file in scan.sources}
+        files = {file.location: file.size for file in scan.sources}
         # A glob or a policy's folder does not name the datasets that it reaches into.
         folders = {file.parent for file in files if file.parent.name.startswith((POLICY_PREFIX, JOURNAL_FOLDER))}
         _check_apart([folder.parent for folder in folders], target)
@@ -98,7 +98,7 @@ def compact(
         if typed_infos:
             _add_info_fields(plans, scan.chunks, builder)
         size = builder.write_files(write_file, plans)
-    return Compaction(scan.rows, len(files), len(plans), sum(file.size for file in scan.sources), size)
+    return Compaction(scan.rows, len(files), len(plans), sum(files.values()), size)
 
 
 def _check_apart(sources: list[Location], destination: Location) -> None:

@@ -22,7 +22,7 @@ _CheckedFile = tuple[Source | None, list[int], list[RLRecordError]]
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found.
+    """What `verify` found. It is true if it is `ok`.
 
     Attributes:
         files: The files and journals that were checked.
@@ -54,6 +54,9 @@ class Verification:
             True
         """
         return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 def verify(

@@ -69,7 +69,7 @@ class Segment:
         self.location = location
         self.name = segment_of(location.name)
         self._content = _JournalBytes(content)
-        self._records = list(earlier)
+        self._records, self.size = list(earlier), self._content.size
         start = earlier[-1].end if earlier else 0
         for record in read_records(self._content.read, self._content.size, str(location), start):
             try:
@@ -161,7 +161,8 @@ class SegmentFile(PlannedFile):
 
     @property
     def size(self) -> int:
-        return sum(part.stored_in.body_size // part.entry.parts for group in self.groups for part in group)
+        """The bytes of the whole journal, which it shares with the other files that the journal will become."""
+        return self.segment.size
 
     def group_bytes(self, group: int) -> int:
         return sum(part.size for part in self.groups[group])

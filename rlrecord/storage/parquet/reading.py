@@ -40,10 +40,15 @@ class ParquetFile:
     @classmethod
     def open(cls, location: Location, size: int) -> "ParquetFile":
         """Reads and checks the footer of a file of `size` bytes."""
-        name = str(location)
         raw = _read_footer(location, size)
         if not checksums.is_intact(raw):
-            raise _why_not_ours(raw, name)
+            raise _why_not_ours(raw, str(location))
+        return cls.from_footer(location, size, raw)
+
+    @classmethod
+    def from_footer(cls, location: Location, size: int, raw: bytes) -> "ParquetFile":
+        """`raw` is the end of the file, or what `footer_bytes` gave. The file itself is not touched."""
+        name = str(location)
         try:
             metadata = parse_metadata(raw)
             document = orjson.loads(metadata.metadata[FOOTER_KEY])
@@ -147,6 +152,12 @@ def _adjoined(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
         elif start < end:
             joined.append((start, end))
     return joined
+
+
+def footer_bytes(metadata: Any) -> bytes:
+    """A file's parsed `metadata` as Parquet stores it."""
+    metadata.write_metadata_file(sink := pa.BufferOutputStream())
+    return bytes(sink.getvalue())
 
 
 def _read_footer(location: Location, size: int) -> bytes:
