@@ -106,11 +106,8 @@ class OldReplaySource:
     def __setstate__(self, state: dict[str, Any]) -> None:
         from rlrecord.rllib.checkpointed import ReplaySource
 
-        origin = state["origin"]
-        if hasattr(origin, "groups"):
-            state |= {"origin": {"plain": plain_of_old_scan(origin)}, "name": origin.name}
-        else:
-            state["name"] = ReplaySource.of(origin).name
+        if hasattr(state["origin"], "groups"):  # It is a scan, and not a tuple of paths.
+            state["origin"] = {"plain": plain_of_old_scan(state["origin"])}
         self.__class__ = ReplaySource  # type: ignore[assignment]
         self.__setstate__(state)
 

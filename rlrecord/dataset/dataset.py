@@ -5,7 +5,6 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import pyarrow as pa
@@ -66,22 +65,17 @@ class Dataset:
     """
 
     def __init__(self, scan: Scan) -> None:
-        vars(self)["_scan"] = scan
-
-    @cached_property
-    def _scan(self) -> Scan:
-        """An unpickled dataset parses its footers when it is first used, which many holders of a config never do."""
-        from rlrecord.dataset.plain_scan import scan_from_plain
-
-        return scan_from_plain(vars(self)["plain"])
+        self._scan = scan
 
     def __getstate__(self) -> dict[str, Any]:
         from rlrecord.dataset.plain_scan import scan_to_plain
 
-        return {"plain": vars(self).get("plain") or scan_to_plain(self._scan)}
+        return {"plain": scan_to_plain(self._scan)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self)["plain"] = state["plain"] if "plain" in state else plain_of_old_scan(state["_scan"])
+        from rlrecord.dataset.plain_scan import scan_from_plain
+
+        self._scan = scan_from_plain(state["plain"] if "plain" in state else plain_of_old_scan(state["_scan"]))
 
     def __len__(self) -> int:
         return self._scan.rows

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
 from rlrecord.errors import ReadError
-from rlrecord.storage.files.location import Location, driver_errors
+from rlrecord.storage.files.location import Location
 
 BUFFER_BYTES = 2**20
 
@@ -42,7 +42,7 @@ def open_file(file: SourceFile) -> IO[bytes]:
     location = file.location
     if location.is_local:
         return open(location.path, "rb", BUFFER_BYTES)
-    with driver_errors(location, ReadError, "read"):
+    with location.driver_errors(ReadError, "read"):
         return io.BufferedReader(_RemoteFile(location, location.fs.open(location.path, "rb")), BUFFER_BYTES)
 
 
@@ -65,7 +65,7 @@ class _RemoteFile(RawReader):
     """An open file of any file system, whose driver's errors become `ReadError`s without credentials."""
 
     def __init__(self, location: Location, file: Any) -> None:
-        super().__init__(driver_errors(location, ReadError, "read")(file.read))
+        super().__init__(location.driver_errors(ReadError, "read")(file.read))
         self._file = file
 
     def seekable(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlrecord.errors import DatasetNotFoundError, ReadError
 from rlrecord.interchange.files import FileNames, SourceFile, natural_key
-from rlrecord.storage.files.location import Location, driver_errors
+from rlrecord.storage.files.location import Location
 
 
 def find_files(sources: list[Location], destination: Location, names: FileNames) -> list[SourceFile]:
@@ -17,7 +17,7 @@ def find_files(sources: list[Location], destination: Location, names: FileNames)
     """
     by_real_path: dict[str, SourceFile] = {}
     for source in sources:
-        with driver_errors(source, ReadError, "list"):
+        with source.driver_errors(ReadError, "list"):
             files = [file for file in _files_at(source, names) if not f"{file.location}/".startswith(f"{destination}/")]
         if not files:
             raise DatasetNotFoundError(

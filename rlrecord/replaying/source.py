@@ -23,13 +23,11 @@ class ReplaySource:
 
     Attributes:
         origin: Absolute paths and URLs, which are listed anew by each `open`, or a `Dataset`.
-        name: The paths, fit to be shown.
         seed: The seed for the order of the steps, or None for the config's.
         memory_budget: Bytes for each reading process; None for the sampler's default.
     """
 
     origin: tuple[str, ...] | Dataset
-    name: str
     storage_options: Mapping[str, Any] | None = None
     seed: int | None = None
     memory_budget: int | None = None
@@ -52,16 +50,16 @@ class ReplaySource:
         if isinstance(path, Dataset):
             if storage_options is not None:
                 raise ConfigError("A Dataset is open already. Give storage_options to rlrecord.open instead.")
-            return cls(path, scan_of(path).name, None, seed, memory_budget)
+            return cls(path, None, seed, memory_budget)
         origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
         storage_options = None if storage_options is None else dict(storage_options)
-        return cls(origin, ", ".join(map(redact, origin)), storage_options, seed, memory_budget)
+        return cls(origin, storage_options, seed, memory_budget)
 
     def open(self) -> Scan:
         return scan_of(self.origin, self.storage_options)
 
     def __str__(self) -> str:
-        return self.name
+        return scan_of(self.origin).name if isinstance(self.origin, Dataset) else ", ".join(map(redact, self.origin))
 
     def __repr__(self) -> str:
         return f"<rlrecord replay of {self}>"

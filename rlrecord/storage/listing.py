@@ -16,15 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from fsspec.utils import glob_translate
 
 from rlrecord.errors import ConfigError, DatasetNotFoundError, OnDamage, ReadError
-from rlrecord.storage.files.location import (
-    JOURNAL_FOLDER,
-    POLICY_PREFIX,
-    Location,
-    PathLike,
-    Suffix,
-    driver_errors,
-    segment_of,
-)
+from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike, Suffix, segment_of
 from rlrecord.storage.folder_view import RLLIB_SUFFIXES, FolderView, Listed, listed_file, view_folder, visible_entries
 from rlrecord.storage.journal.segment import SegmentFile
 
@@ -118,7 +110,7 @@ def is_policy_folder(folder: Location) -> bool:
 
 
 def _list_errors(location: Location) -> contextlib.AbstractContextManager[None]:
-    return driver_errors(location, ReadError, "list", "" if location.is_local else "Check the URL and storage_options.")
+    return location.driver_errors(ReadError, "list", "" if location.is_local else "Check the URL and storage_options.")
 
 
 def _expand(location: Location) -> list[Listed | _FolderToList]:

@@ -135,6 +135,22 @@ class Location:
         """Why an operation here failed, in a few words."""
         return self.scrub(str(getattr(error, "strerror", None) or error) or type(error).__name__).rstrip(".")
 
+    @contextlib.contextmanager
+    def driver_errors(self, error_type: type[RLRecordError], action: str, remedy: str = "") -> Iterator[None]:
+        """Raise a file system's errors as `error_type("Cannot ACTION LOCATION: why. REMEDY")`, without credentials.
+
+        rlrecord's own errors pass. Only a local error is kept as the cause, since a driver's may show credentials.
+        """
+        try:
+            yield
+        except RLRecordError:
+            raise
+        except Exception as error:  # Each file system's driver has errors of its own.
+            is_blocked = error_type is WriteError and isinstance(error, FileExistsError)
+            reason = "a file is in the way" if is_blocked else self.explain(error)
+            message = f"Cannot {action} {self}: {reason}. {remedy}".rstrip()
+            raise error_type(message) from (error if self.is_local else None)
+
     def journal_folder(self) -> Path:
         """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
         if self.is_local:
@@ -148,23 +164,6 @@ class Location:
             server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
         digest = hashlib.sha256(f"{server} {self}".encode()).hexdigest()[:24]
         return Path(os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
-
-
-@contextlib.contextmanager
-def driver_errors(location: Location, error_type: type[RLRecordError], action: str, remedy: str = "") -> Iterator[None]:
-    """Raise a file system's errors as `error_type("Cannot ACTION LOCATION: why. REMEDY")`, without credentials.
-
-    rlrecord's own errors pass. Only a local error is kept as the cause, since a driver's may show credentials.
-    """
-    try:
-        yield
-    except RLRecordError:
-        raise
-    except Exception as error:  # Each file system's driver has errors of its own.
-        is_blocked = error_type is WriteError and isinstance(error, FileExistsError)
-        reason = "a file is in the way" if is_blocked else location.explain(error)
-        message = f"Cannot {action} {location}: {reason}. {remedy}".rstrip()
-        raise error_type(message) from (error if location.is_local else None)
 
 
 def policy_folder(policy_id: Id) -> str:

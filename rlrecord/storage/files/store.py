@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from rlrecord.errors import WriteError
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location, driver_errors
+from rlrecord.storage.files.location import Location
 
 _T = TypeVar("_T")
 
@@ -23,9 +23,9 @@ _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 def writing(location: Location) -> contextlib.AbstractContextManager[None]:
     """Turn a driver's errors into a `WriteError` without credentials."""
     if location.is_local:
-        return driver_errors(location, WriteError, "write to", "Choose a folder that can be written to.")
+        return location.driver_errors(WriteError, "write to", "Choose a folder that can be written to.")
     remedy = "Check that the bucket exists, and that storage_options allow writing and deleting there."
-    return driver_errors(location, WriteError, "write to", remedy)
+    return location.driver_errors(WriteError, "write to", remedy)
 
 
 def probe(folder: Location) -> None:

@@ -18,7 +18,7 @@ from rlrecord.format.footer import check_version
 from rlrecord.storage.cache import BoundedCache
 from rlrecord.storage.file_plan import PlannedFile, PlannedPart, PreviousColumns, plan_files
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location, driver_errors, segment_of
+from rlrecord.storage.files.location import Location, segment_of
 from rlrecord.storage.journal.records import JournalRecord, read_records, unpack_part
 
 #: How many of the newest iterations get their own row group in a scan, so that reading one of them skips the rest.
@@ -132,7 +132,7 @@ class Segment:
 
     def _body(self, record: JournalRecord) -> memoryview:
         """A record's body, after checking its checksum."""
-        with driver_errors(self.location, ReadError, "read"):
+        with self.location.driver_errors(ReadError, "read"):
             body = self._content.read(record.body_offset, record.body_size)
         if zlib.crc32(body) != record.body_crc:
             raise damaged(str(self.location), f"the batch at byte {record.body_offset} fails its checksum")

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
 from rlrecord.format.footer import FOOTER_KEY, Footer, check_version
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.location import Location, driver_errors
+from rlrecord.storage.files.location import Location
 from rlrecord.storage.parquet import checksums, limits
 from rlrecord.storage.parquet.thrift import parse_metadata
 
@@ -118,7 +118,7 @@ class ParquetFile:
 
 def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
     """Reads each range of the file to its place in `image`, which starts at the file's byte `base`."""
-    with driver_errors(location, ReadError, "read"):
+    with location.driver_errors(ReadError, "read"):
         try:
             if location.is_local:
                 with open(location.path, "rb", buffering=0) as file:
