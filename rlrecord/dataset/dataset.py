@@ -291,8 +291,8 @@ class Dataset:
             A `ray.data.Dataset` with a row for each step.
 
         Example:
-            >>> rlrecord.open("runs/demo").to_ray(["eps_id", "t"]).take(1)
-            [{'eps_id': 0, 't': 0}]
+            >>> rlrecord.open("runs/demo").to_ray(["eps_id", "t"]).count()
+            5
         """
         from rlrecord.ray_data.datasource import to_ray
 

@@ -43,6 +43,8 @@ def replayed_in_env_units(actions, space, flattening=None):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_queries_and_replay_give_what_rllib_gave_the_env(tmp_path, seed):
     space, actions = space_and_actions(seed)
+    if np.__version__ < "2" and any(is_continuous(leaf) and not leaf.shape for _, leaf in leaves(space)):
+        pytest.skip("NumPy 1 makes a float64 of a lone float32, so RLlib rounds a Box without dimensions differently.")
     expected, flat = by_rllib(unsquash_action, actions, space), flatten(actions, space, OLD_STACK_ACTIONS)
     assert_same(map_leaves(units.to_env_units, actions, space), expected)
     assert_same(replayed_in_env_units(actions, space), expected)
