@@ -412,6 +412,26 @@ class Dataset:
 
         return actions.env_actions(self._scan)
 
+    def env_observations(self, *, new: bool = False) -> Any:
+        """Each row's observation as the env gave it: in its nesting, and before any filter or preprocessor.
+
+        Args:
+            new: Give the observation that followed each row's action.
+
+        Returns:
+            An array of `[steps, ...]`, or for Dict and Tuple observations a dict or tuple of those.
+
+        Raises:
+            QueryError: The observations were rewritten for good, and the env's own were not stored.
+
+        Example:
+            >>> rlrecord.open("runs/demo").env_observations().shape
+            (5, 2)
+        """
+        from rlrecord.dataset import observations
+
+        return observations.env_observations(self._scan, new=new)
+
     def sampler(
         self,
         batch_size: int,

@@ -16,7 +16,7 @@ from rlrecord.format.batch import Batch, Id, Part
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
-from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
 from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.listing import Paths, list_dataset
 
@@ -130,9 +130,10 @@ class Scan:
 
     @cached_property
     def step_names(self) -> list[str]:
-        """The columns that were written for each step, except infos: the default of windows and samplers."""
+        """The default of windows and samplers: the columns of each step, but no infos and no `env_obs`."""
         per_step = (column for column in self.written_columns if column.per == "step")
-        return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in INFO_COLUMNS))
+        unasked = {*INFO_COLUMNS, *ENV_OBSERVATION_COLUMNS.values()}
+        return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in unasked))
 
     def resolve(self, columns: ColumnNames) -> list[str]:
         """Column names, with a nested value such as `obs` standing for all of its leaves."""

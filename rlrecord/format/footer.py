@@ -14,6 +14,8 @@ from rlrecord.format.layout import Layout, parse_layout
 
 FORMAT_VERSION = 1
 FOOTER_KEY = b"rlrecord"
+#: The id of the run that holds all files which name neither a run nor a trial.
+UNNAMED_RUN = "unnamed"
 
 
 class Origin(NamedTuple):
@@ -88,6 +90,11 @@ class Footer:
     def origin(self) -> Origin:
         """What follows from where the rows came from."""
         return ORIGINS.get(str(self.run.get("source")), Origin())
+
+    @property
+    def run_id(self) -> str:
+        """The run that the rows belong to. The first release stated no id, but did state the trial under Tune."""
+        return str(self.run.get("id") or self.run.get("trial") or UNNAMED_RUN)
 
     @property
     def transforms(self) -> dict[str, Any]:

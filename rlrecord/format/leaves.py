@@ -17,6 +17,8 @@ from rlrecord.format.layout import Form, KeyPath, Outline, Tree, dotted
 from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
+#: For each column of observations, the one that has them as the env gave them, where a connector rewrote them for good.
+ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
