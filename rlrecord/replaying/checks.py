@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY
-from rlrecord.format.footer import Footer
+from rlrecord.format.footer import UNNAMED_RUN, Footer
 from rlrecord.spaces import flattening
 from rlrecord.spaces.documents import space_from_json
 from rlrecord.spaces.flattening import Flattening
@@ -70,11 +70,15 @@ def check_in_order(scan: Scan, needed_by: str) -> None:
         )
 
 
-def stored_form(scan: Scan, observation_space: Any, action_space: Any) -> ValueForm:
+def stored_form(scan: Scan, observation_space: Any, action_space: Any, *, evaluates: bool = False) -> ValueForm:
     """How a scan of one policy holds its values, after checking each file's spaces and shapes against a config's.
 
     The config's observation space may be the flattened form of the dataset's, and may have other bounds.
+
+    Args:
+        evaluates: Whether the trained policy will also act in an env, and so must learn from what that env gives.
     """
+    caveat = _check_filters(scan, evaluates)
     footers = [source.footer for source in scan.sources]
     # Files that describe themselves alike are judged once.
     distinct = {(repr(f.policy), f.run.get("api_stack"), tuple(f.columns.values())): f for f in footers}
@@ -88,14 +92,55 @@ def stored_form(scan: Scan, observation_space: Any, action_space: Any) -> ValueF
             f"{' and '.join(map(_describe, forms.values()))}. Replay them apart."
         )
     _check_discrete_actions(scan, action_space)
-    if filters := {footer.transforms.get("observation_filter") or "NoFilter" for footer in footers} - {"NoFilter"}:
-        warnings.warn(
-            f"The observations of {subject_of(scan)} went through {listed(sorted(filters))} before they were recorded. "
-            "A policy trained on them expects observations filtered in the same way.",
-            RLRecordWarning,
-            stacklevel=2,
-        )
+    if caveat:
+        warnings.warn(caveat, RLRecordWarning, stacklevel=2)
     return next(iter(forms.values()))
+
+
+def _check_filters(scan: Scan, evaluates: bool) -> str | None:
+    """Raise if `obs` was rewritten in a way that the learner cannot work with. Else what a user must know, if anything.
+
+    A file that also has the env's own observations is read as if it had only those, and so names no filter.
+    """
+    runs_by_filter: dict[str | None, set[str]] = {}
+    for source in scan.sources:
+        name = source.footer.transforms.get("observation_filter") or "NoFilter"
+        runs_by_filter.setdefault(None if name == "NoFilter" else str(name), set()).add(source.footer.run_id)
+    if runs_by_filter.keys() <= {None}:
+        return None
+    subject = subject_of(scan)
+    record_again = "record again, keeping the columns 'env_obs' and 'new_env_obs' as record does by default"
+    if len(runs_by_filter) > 1:
+        kinds = [
+            f"some {f'that went through {name!r}' if name else 'as the env gave them'} (run {listed(sorted(runs))})"
+            for name, runs in runs_by_filter.items()
+        ]
+        raise ConfigError(
+            f"Expected observations of one kind, but {subject} has {' and '.join(kinds)}, so the same numbers stand "
+            f"for different states. Replay them apart, or {record_again}."
+        )
+    ((name, runs),) = runs_by_filter.items()
+    has_statistics = "MeanStd" in str(name)
+    if has_statistics and len(runs) > 1:
+        raise ConfigError(
+            f"Expected observations on one scale, but those of {subject} went through {name!r} in the runs "
+            f"{listed(sorted(runs))}, each with its own statistics. Choose one with "
+            f"rlrecord.open(path).filter(run=...), or {record_again}."
+        )
+    if evaluates:
+        raise ConfigError(
+            f"Expected the env's own observations, which are what evaluation starts from, but {subject} has only what "
+            f"{name!r} made of them. Train without evaluating in the env, or {record_again}."
+        )
+    caveat = (
+        f"The observations of {subject} went through {name!r} before they were recorded, and the env's own were not "
+        "kept. A policy trained on them expects observations filtered in the same way."
+    )
+    if has_statistics:
+        caveat += " The filter's statistics drifted meanwhile, and are not in the dataset."
+    if len(runs) > 1 or UNNAMED_RUN in runs:
+        caveat += " If the files are from runs whose filters differed, no one filter fits them: replay those apart."
+    return caveat
 
 
 def _form_of(footer: Footer, observation_space: Any, action_space: Any, subject: str) -> ValueForm:
