@@ -7,6 +7,7 @@ from typing import Any
 
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.dataset import Dataset, scan_of
+from rlrecord.dataset.env_view import with_env_observations
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.storage.files.location import redact
@@ -56,7 +57,8 @@ class ReplaySource:
         return cls(origin, storage_options, seed, memory_budget)
 
     def open(self) -> Scan:
-        return scan_of(self.origin, self.storage_options)
+        """The steps, with the env's own observations wherever a connector rewrote them and those were stored."""
+        return with_env_observations(scan_of(self.origin, self.storage_options))
 
     def __str__(self) -> str:
         return scan_of(self.origin).name if isinstance(self.origin, Dataset) else ", ".join(map(redact, self.origin))
