@@ -16,6 +16,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, dataset_spaces, first_known, match_policies, require_spaces
+from rlrecord.replaying.seats import recorded_seatings
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.replaying.new_stack.connector import encodable_space
@@ -72,10 +73,9 @@ def _configured_spaces(config: Any) -> tuple[SpacePair, bool]:
 
 
 def _adopt_policies(config: Any, scan: Scan) -> None:
-    """Give the config the dataset's policies, and map each agent to the one that it had."""
-    policy_of = {agent: policy for policy in scan.policies for agent in scan.narrow(policies=[policy]).agents}
+    """Give the config the dataset's policies, and seat them in each episode as a recorded episode had them."""
     if scan.policies and scan.policies != [DEFAULT_POLICY]:
-        mapping = functools.partial(checkpointed.recorded_policy, policy_of, scan.policies)
+        mapping = functools.partial(checkpointed.recorded_seat, recorded_seatings(scan), scan.policies)
         config.multi_agent(policies={policy: PolicySpec() for policy in scan.policies}, policy_mapping_fn=mapping)
 
 
