@@ -10,6 +10,7 @@ import tree
 
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.sampling.loader import Derive
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
@@ -22,6 +23,9 @@ from rlrecord.spaces.forms import Converter
 
 #: A step's value target is `RETURNS + DISCOUNT * V(observation number END of ValueTargets.observations)`.
 RETURNS, DISCOUNT, END = "value_targets", "_discount", "_end"
+#: In a batch of windows that overlap, true for the steps that only warm up the module's state.
+BURN_IN = "_burn_in"
+_BEGINS_STRETCH = "_begins_stretch"
 _DTYPES = {"rewards": np.float32, "terminateds": np.bool_, "truncateds": np.bool_}
 BatchColumns = dict[str, Any]
 Unit = Literal["step", "trajectory"]
@@ -106,24 +110,50 @@ def _read_ends(scan: Scan, chunk_numbers: Array, rows: Array) -> tuple[Any, Arra
     return ends[key], ends.get("rewards")
 
 
+class _StretchStarts:
+    """A sampler's `derive` that marks the first step of each stretch, and adds the columns of another."""
+
+    def __init__(self, scan: Scan, other: Derive | None) -> None:
+        index, self._other = index_trajectories(scan), other
+        numbers, rows = index.locate(index.stretches.trajectory, index.stretches.position)
+        order = np.argsort(numbers, kind="stable")
+        by_chunk = np.split(rows[order], np.searchsorted(numbers[order], np.arange(1, len(scan.chunks))))
+        self._rows = {chunk.key: chunk_rows for chunk, chunk_rows in zip(scan.chunks, by_chunk, strict=True)}
+
+    def __call__(self, chunk: Chunk, arrays: dict[str, Array]) -> dict[str, Array]:
+        begins = np.zeros(chunk.rows, bool)
+        begins[self._rows[chunk.key]] = True
+        return {**(self._other(chunk, arrays) if self._other else {}), _BEGINS_STRETCH: begins}
+
+
 class ModuleSteps:
     """Samples and converts one module's steps. It is picklable.
 
     Its unit is a step, or for a recurrent module a window of steps.
 
     Attributes:
+        burn_in: How many steps of the window before it each window begins with.
         units: How many units the dataset has.
         batch_units: How many units make about `batch_steps` steps, padding aside.
     """
 
     def __init__(
-        self, scan: Scan, needs: ModuleNeeds, converter: Converter, gamma: float, batch_steps: int, window: int | None
+        self,
+        scan: Scan,
+        needs: ModuleNeeds,
+        converter: Converter,
+        gamma: float,
+        batch_steps: int,
+        window: int | None,
+        burn_in: int = 0,
     ) -> None:
         self.scan, self.needs, self._converter = scan, needs, converter
-        self.window = None if needs.episodes else window
+        self.window, self.burn_in = None if needs.episodes else window, burn_in
+        self._stride = self.window - burn_in if self.window and burn_in else None
         self._keys = list(dict.fromkeys([*needs.read, *(k for k in needs.optional if not steps_without(scan, k))]))
         self.targets = ValueTargets(scan, gamma) if needs.returns and not needs.episodes else None
-        self.units = len(cut_windows(index_trajectories(scan), self.window).rows) if self.window else scan.rows
+        windows = cut_windows(index_trajectories(scan), self.window, self._stride) if self.window else None
+        self.units = scan.rows if windows is None else len(windows.rows)
         self.batch_units = max(1, batch_steps * self.units // scan.rows)
 
     def batches(self, shard: ReaderShard) -> Iterator[BatchColumns]:
@@ -145,7 +175,9 @@ class ModuleSteps:
 
     def _sampler(self, scan: Scan, size: int, **options: Any) -> Sampler:
         unit: Unit = "trajectory" if self.needs.episodes else "step"
-        return Sampler(scan, size, columns=self._keys, unit=unit, window=self.window, derive=self.targets, **options)
+        derive = _StretchStarts(scan, self.targets) if self._stride else self.targets
+        options |= {"window": self.window, "stride": self._stride, "derive": derive}
+        return Sampler(scan, size, columns=self._keys, unit=unit, **options)
 
     def _converted(self, batch: BatchColumns) -> BatchColumns:
         lengths = {key: batch.pop(key) for key in ["lengths"] if key in batch}
@@ -156,6 +188,8 @@ class ModuleSteps:
             batch[key] = batch[key].astype(_DTYPES[key], copy=False).reshape(-1)
         if self.window:
             batch = tree.map_structure(lambda rows: rows.reshape(-1, self.window, *rows.shape[1:]), batch)
+        if self.window and self._stride:
+            batch[BURN_IN] = ~batch.pop(_BEGINS_STRETCH)[:, :1] & (np.arange(self.window) < self.burn_in)
         return batch | lengths
 
 

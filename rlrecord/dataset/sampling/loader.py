@@ -45,15 +45,15 @@ class Loader:
         self._derive = derive
 
     def read(self, rows: Array) -> Iterator[LoadedRows]:
-        """These distinct rows, one chunk at a time."""
+        """These rows, one chunk at a time. Where windows overlap, a row is asked for more than once."""
         order = np.argsort(rows, kind="stable")
         ordered = rows[order]
         bounds = np.searchsorted(ordered, self.starts)
         for index in np.flatnonzero(np.diff(bounds)):
             first, end = bounds[index : index + 2]
             arrays = self._decode(self._chunks[index])
-            if end - first < self._chunks[index].rows:
-                kept = as_slice(ordered[first:end] - self.starts[index])
+            kept = as_slice(ordered[first:end] - self.starts[index])
+            if not isinstance(kept, slice) or end - first < self._chunks[index].rows:
                 # A view would keep the whole chunk in memory.
                 arrays = {n: a[kept].copy() if isinstance(kept, slice) else a[kept] for n, a in arrays.items()}
             yield order[first:end], arrays

@@ -31,8 +31,8 @@ class Sampler:
     before, so it has a new order. `len(sampler)` is the number of batches in an iteration; a sampler of trajectories
     or without end has none. A sampler can be pickled, and then leaves what it holds in memory behind.
 
-    The docstring of `Dataset.sampler` explains the arguments. The other two, `scan` and `derive` (see `Derive`), are
-    for rlrecord itself.
+    The docstring of `Dataset.sampler` explains the arguments. The others are for rlrecord itself: `scan`, `derive`
+    (see `Derive`), and `stride`, with which windows overlap.
 
     Attributes:
         in_memory: Whether the shard fits the budget.
@@ -59,6 +59,7 @@ class Sampler:
         memory_budget: float = MEMORY_BUDGET,
         prefetch: int = 2,
         derive: Derive | None = None,
+        stride: int | None = None,
     ) -> None:
         if unit not in ("step", "trajectory"):
             raise ConfigError(f"unit is {unit!r}; expected 'step' or 'trajectory'. For windows, give window=steps.")
@@ -83,8 +84,8 @@ class Sampler:
         self._name = scan.name
         self._unit = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
         self._loader = Loader(scan, _chosen_names(scan, columns, self._unit), derive)
-        is_steps = self._unit == "steps"
-        self._units = StepUnits.of(self._loader.starts) if is_steps else SequenceUnits.of(scan, self._plan.window)
+        is_steps, window = self._unit == "steps", self._plan.window
+        self._units = StepUnits.of(self._loader.starts) if is_steps else SequenceUnits.of(scan, window, stride)
 
     @property
     def in_memory(self) -> bool:

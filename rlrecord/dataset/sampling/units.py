@@ -105,11 +105,11 @@ class SequenceUnits:
     by_steps: bool
 
     @classmethod
-    def of(cls, scan: Scan, window: int | None) -> "SequenceUnits":
+    def of(cls, scan: Scan, window: int | None, stride: int | None = None) -> "SequenceUnits":
         """All of a scan's windows of this length, or with None its trajectories."""
         index = index_trajectories(scan)
         whole = np.arange(len(index)), np.zeros_like(index.length), index.length
-        trajectory, position, length = whole if window is None else cut_windows(index, window)
+        trajectory, position, length = whole if window is None else cut_windows(index, window, stride)
         chunk, row = index.locate(trajectory, position)
         order = np.lexsort((row, chunk))
         chunk, length = chunk[order], length[order]

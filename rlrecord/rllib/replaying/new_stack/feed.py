@@ -2,9 +2,9 @@
 
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +14,11 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord import ray_compat
+from rlrecord.common.hooks import around
 from rlrecord.format.batch import Id
 from rlrecord.replaying import steps
 from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard
+from rlrecord.rllib.replaying.new_stack.burn_in import overlapped, take_over_burn_in
 from rlrecord.rllib.replaying.new_stack.stream import stream_batches
 from rlrecord.spaces.forms import OBSERVATION_KEYS
 
@@ -29,6 +31,8 @@ class LearnerFeed:
     def __init__(self, learner: Any, modules: Mapping[Id, ModuleSteps], shard: ReaderShard, shared_seed: int) -> None:
         self._learner, self._modules = weakref.proxy(learner), modules
         self._device = ray_compat.learner_device(learner)
+        take_over_burn_in(learner)
+        around(learner, "update", self._update)
         self._batches = {}
         for module_id, module in modules.items():
             # Whole trajectories span row groups, so each learner reads its own shard of them.
@@ -48,6 +52,17 @@ class LearnerFeed:
             by_module[module_id] = {key: batch[key] for key in tensors_first}
         return by_module
 
+    def _update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Take one gradient step on a whole batch.
+
+        A batch of windows or trajectories has only about the configured number of steps. RLlib would go round it to
+        fill minibatches of exactly that size, and so train on some of its steps twice.
+        """
+        is_one_batch = getattr(kwargs.get("training_data"), "batch", None) is not None
+        if is_one_batch and kwargs.get("minibatch_size") == self._learner.config.train_batch_size_per_learner:
+            kwargs["minibatch_size"] = None
+        return update(*args, **kwargs)
+
     def _completed(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         """Steps or windows as tensors, with bootstrapped value targets and a recurrent module's state."""
         module = self._learner.module[module_id].unwrapped()
@@ -59,8 +74,8 @@ class LearnerFeed:
                 final = steps.rows_at(self._modules[module_id].final_observations, ends)
                 batch[steps.RETURNS][is_open] += discount[is_open] * self._values(module, final, len(ends))[places]
         if "mask" in batch:
-            batch["loss_mask"] = mask = batch.pop("mask")
-            batch["seq_lens"] = mask.sum(axis=1)
+            batch["seq_lens"] = batch["mask"].sum(axis=1)
+            batch["loss_mask"] = batch.pop("mask") & ~batch.pop(steps.BURN_IN, np.False_)
         tensors = self._tensors(module, batch)
         if "seq_lens" in batch:
             tensors["state_in"] = self._initial_state(module, len(batch["seq_lens"]))
@@ -93,7 +108,12 @@ class LearnerFeed:
         by_module = ray_compat.learner_connector(learner)(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
         )
-        return cast(BatchColumns, convert_to_torch_tensor(dict(by_module[module_id]), device=self._device))
+        tensors: BatchColumns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
+        if burn_in := self._modules[module_id].burn_in:
+            # The lengths are taken last, since a connector may add a step to an episode.
+            tensors = overlapped(tensors, np.array(list(map(len, episodes))), burn_in)
+            tensors["state_in"] = self._initial_state(learner.module[module_id].unwrapped(), len(tensors["seq_lens"]))
+        return tensors
 
 
 @dataclass(frozen=True)

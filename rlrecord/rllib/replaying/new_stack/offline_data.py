@@ -16,6 +16,7 @@ from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, match_policies, unmasked
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps, ReaderShard
+from rlrecord.rllib.replaying.new_stack.burn_in import burn_in_of
 from rlrecord.rllib.replaying.new_stack.feed import FeedHandle
 from rlrecord.rllib.replaying.new_stack.needs import check_trainable, module_needs
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, is_flattened
@@ -90,23 +91,14 @@ class ReplayData(OfflineData):
             converter, window = self._converters[module_id], windows.get(module_id)
             if window:  # Only a built module tells whether it is recurrent.
                 checks.check_in_order(scan, "a recurrent module")
-            modules[module_id] = ModuleSteps(scan, needs, converter, config.gamma, batch_steps, window)
+            burn_in = burn_in_of(self.config, module_id, window)
+            modules[module_id] = ModuleSteps(scan, needs, converter, config.gamma, batch_steps, window, burn_in)
         shards = [ReaderShard(rank, len(learners), seed, budget) for rank in range(len(learners))]
         if is_remote:
             ray.get([learners[shard.rank].apply.remote(handle.attach, modules, shard, shared_seed) for shard in shards])
         else:
             handle.attach(learners[0], modules, shards[0], shared_seed)
         return handle
-
-
-def recorded_policy(policy_of: dict[Id, Id], policies: list[Id], agent: Id, *args: Any, **kwargs: Any) -> Id:
-    """The `policy_mapping_fn` of a config that took its policies from the dataset."""
-    if agent in policy_of or agent in policies or len(policies) == 1:
-        return policy_of.get(agent, agent if agent in policies else policies[0])
-    raise ConfigError(
-        f"The dataset does not say which policy the agent {agent!r} has; it knows {list(policy_of)}. "
-        "Give config.multi_agent(policies=..., policy_mapping_fn=...) before calling replay."
-    )
 
 
 def _checked_modules(config: Any, scan: Scan) -> dict[Id, _TrainedModule]:
