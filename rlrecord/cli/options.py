@@ -57,6 +57,9 @@ def open_dataset(
     iteration: Annotated[
         list[str] | None, _filter_option("--iteration", "N", "Only this iteration: 3, 3..7, or -1 for the newest.")
     ] = None,
+    run: Annotated[
+        list[str] | None, _filter_option("--run", "ID", "Only this run: an id that info lists, or -1 for the newest.")
+    ] = None,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
 ) -> DatasetArgument:
@@ -64,8 +67,11 @@ def open_dataset(
     from rlrecord.dataset.dataset import open
 
     iterations = [number for text in iteration for number in _iterations(text)] if iteration else None
+    runs = [int(text) if re.fullmatch(r"-[1-9]\d{0,17}", text) else text for text in run] if run else None
     data = open(paths, storage_options=parse_storage_options(storage_option), skip_damaged=skip_damaged)
-    return data.filter(policy_id=policy or None, agent_id=agent or None, phase=phase or None, iteration=iterations)
+    return data.filter(
+        run=runs, policy_id=policy or None, agent_id=agent or None, phase=phase or None, iteration=iterations
+    )
 
 
 def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:

@@ -36,6 +36,7 @@ class Selection(NamedTuple):
     phases: frozenset[str] | None = None
     iterations: frozenset[int] | None = None
     row_filters: tuple[RowFilter, ...] = ()
+    runs: frozenset[str] | None = None
 
     def wants(self, entry: PartEntry) -> bool:
         """Whether a part may have wanted rows, judged by the footer alone."""
@@ -47,6 +48,9 @@ class Selection(NamedTuple):
 
     def wants_policy(self, policy_id: Id) -> bool:
         return self.policies is None or str(policy_id) in self.policies
+
+    def wants_run(self, footer: Footer) -> bool:
+        return self.runs is None or footer.run_id in self.runs
 
     def wants_agent(self, agent: Id | None) -> bool:
         return self.agents is None or (agent is not None and str(agent) in self.agents)
@@ -89,6 +93,8 @@ class Chunk:
     @cached_property
     def entries(self) -> list[PartEntry]:
         """The parts with rows that the footer cannot rule out."""
+        if not self.selection.wants_run(self.footer):
+            return []
         return [entry for entry in self.all_entries if entry.rows and self.selection.wants(entry)]
 
     @cached_property
@@ -140,6 +146,8 @@ class Chunk:
             keys: Only these top-level keys of each part.
         """
         footer, entries, selection = self.footer, self.all_entries, self.selection
+        if not selection.wants_run(footer):
+            return iter(())
         # A part without rows may be listed in another policy's file.
         of_wanted_policy = [selection.wants_policy(layout.policy_id) for layout in footer.layouts]
         wanted = [of_wanted_policy[entry.layout] and selection.wants(entry) for entry in entries]
@@ -198,7 +206,7 @@ class Chunk:
     def _packed_mask(self) -> Array | None:
         """`mask` as it is cached: a bit for each row."""
         entries, selection = self.all_entries, self.selection
-        wanted = list(map(selection.wants, entries))
+        wanted = list(map(selection.wants, entries)) if selection.wants_run(self.footer) else [False] * len(entries)
         if all(wanted) and not self._splits_parts:
             return None
         mask = np.repeat(wanted, [entry.rows for entry in entries])

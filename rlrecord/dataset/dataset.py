@@ -3,7 +3,7 @@
 Each query imports its own modules, so that what footers answer, as for `rlrecord info`, comes sooner.
 """
 
-import copy
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
-from rlrecord.dataset import filters
+from rlrecord.dataset import filters, runs
 from rlrecord.dataset.scan import Scan, warn_of_damage
-from rlrecord.errors import QueryError
+from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
 from rlrecord.old_names import plain_of_old_scan
@@ -53,10 +53,11 @@ class Dataset:
 
     `len(data)` counts steps. Every table and array has them in the same order: by policy, then by file, then as
     written. Wherever a method takes `columns`, that is one name or several, a name such as `obs` stands for all of
-    its leaves, and None for all columns unless the method says otherwise. A dataset can be pickled, with its filters.
+    its leaves, and None for all columns unless the method says otherwise. Tables and arrays also take `run`, for
+    each step's run. A dataset can be pickled, with its filters.
 
     Attributes:
-        columns, policies, agents, iterations, metadata: What the footers say of the selected steps.
+        columns, policies, agents, iterations, runs, metadata: What the footers say of the selected steps.
 
     Example:
         >>> data = rlrecord.open("runs/demo")
@@ -87,7 +88,10 @@ class Dataset:
                 facts.append(f"{len(ids):,} {plural}")
             elif ids:
                 facts.append(f"{plural} {ids}" if len(ids) > 1 else f"{singular} {ids[0]!r}")
-        if numbers := self.iterations:
+        # Each run counts its own iterations, so no one range describes several.
+        if len(run_ids := {chunk.footer.run_id for chunk in self._scan.chunks if chunk.rows}) > 1:
+            facts.append(f"{len(run_ids):,} runs")
+        elif numbers := filters.iterations_of(self._scan.narrow(runs=run_ids or None)):
             facts.append(f"iterations {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else f"iteration {numbers[0]}")
         return f"<rlrecord.Dataset {self._scan.name!r}: {', '.join(facts)}>"
 
@@ -132,7 +136,7 @@ class Dataset:
 
     @property
     def iterations(self) -> list[int]:
-        """The training iterations that have steps, as far as footers tell.
+        """The training iterations that have steps, as far as footers tell. It warns if the runs differ in them.
 
         Returns:
             A sorted list of ints. It is empty if the data names no iteration.
@@ -141,11 +145,34 @@ class Dataset:
             >>> rlrecord.open("runs/demo").iterations
             [1, 2]
         """
-        return filters.iterations_of(self._scan)
+        by_run = {tuple(filters.iterations_of(scan)) for scan in runs.runs_of(self._scan).values()}
+        if len(by_run) > 1:
+            message = (
+                "The dataset's runs have different iterations, and `iterations` lists those of any of them. "
+                "See `runs`, and choose one first, as in filter(run=-1)."
+            )
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
+        return sorted(set().union(*by_run))
+
+    @property
+    def runs(self) -> "pd.DataFrame":
+        """The runs that have steps, oldest first by when each last wrote. The last is what `filter(run=-1)` keeps.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each run: its id under `run`, then `trial`, `started`, `steps`, `env`,
+            `algorithm`, `seed`, and a column such as `config.lr` for each setting. Files that name neither a run nor
+            a trial are the run `unnamed`.
+
+        Example:
+            >>> rlrecord.open("runs/demo").runs[["run", "steps"]]
+                   run  steps
+            0  unnamed      5
+        """
+        return runs.runs_frame(self._scan)
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """What the newest file says of the run.
+        """What the newest run's newest file says of it. It warns if there are other runs, which `runs` lists.
 
         Returns:
             A new dict, with the user's metadata under `user`, and each policy's spaces and transforms under `policies`.
@@ -154,13 +181,21 @@ class Dataset:
             >>> rlrecord.open("runs/demo").metadata["user"]
             {'note': 'a demo'}
         """
-        newest = max((source.footer for source in self._scan.sources), key=lambda footer: footer.segment, default=None)
-        described = {policy_id: self._scan.describe_policy(policy_id) for policy_id in self.policies}
-        return copy.deepcopy((newest.run if newest else {}) | {"policies": described})
+        # Filters that leave no step still leave files to describe.
+        every_step = Scan(self._scan.groups).narrow(runs=self._scan.selection.runs)
+        ids = list(runs.runs_of(self._scan) or runs.runs_of(every_step))
+        if len(ids) > 1:
+            message = (
+                f"The dataset has {len(ids):,} runs, and `metadata` describes only the newest, {ids[-1]!r}. "
+                "See `runs` for all of them, or choose one with filter(run=...)."
+            )
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
+        return runs.metadata_of(self._scan, ids)
 
     def filter(
         self,
         *,
+        run: Id | Iterable[Id] | None = None,
         policy_id: Id | Iterable[Id] | None = None,
         agent_id: Id | Iterable[Id] | None = None,
         phase: str | Iterable[str] | None = None,
@@ -174,10 +209,12 @@ class Dataset:
     ) -> "Dataset":
         """The steps that meet every condition. They apply in this order, each to what the earlier ones left.
 
-        The first four are decided by footers. The others read the columns that they need during this call.
+        The first five are decided by footers. The others read the columns that they need during this call.
 
         Args:
-            policy_id, agent_id, phase, iteration, eps_id: One value or several. Iteration -1 is the newest.
+            run: One id or several. A negative int counts from the end of `runs`, so -1 is the run that wrote last.
+            policy_id, agent_id, phase, iteration, eps_id: One value or several. Iteration -1 is the newest of the
+                run that wrote last, and -2 the one before it. Any negative iteration keeps only that run.
             complete, min_return, max_return: Keep whole trajectories by these columns of `summary`.
             final_info: Keep whole trajectories by keys of their final info, with conditions as in `where`.
             where: Keep steps by columns of `to_pandas`. Each condition is a value, a list of values, or a
@@ -191,7 +228,7 @@ class Dataset:
             >>> len(data.filter(final_info={"won": True})), len(data.filter(where={"t": lambda t: t > 0}))
             (3, 3)
         """
-        scan = filters.by_context(self._scan, policy_id, agent_id, phase, iteration)
+        scan = filters.by_context(self._scan, policy_id, agent_id, phase, iteration, run)
         of_trajectories = any(value is not None for value in (complete, min_return, max_return, final_info))
         if eps_id is None and where is None and not of_trajectories:
             return Dataset(scan)
@@ -235,7 +272,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables import tables
 
-        return tables.to_arrow(self._scan, self._scan.resolve(columns))
+        return tables.to_arrow(self._scan, self._scan.resolve(columns, with_run=True))
 
     def to_numpy(self, columns: ColumnNames = None) -> dict[str, Any]:
         """Read the steps in their real dtypes, shapes and nesting.
@@ -251,7 +288,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables import tables
 
-        names = self._scan.resolve(columns)
+        names = self._scan.resolve(columns, with_run=True)
         return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
 
     def to_pandas(self, columns: ColumnNames = None) -> "pd.DataFrame":
@@ -296,7 +333,7 @@ class Dataset:
         """
         from rlrecord.ray_data.datasource import to_ray
 
-        return to_ray(self._scan, self._scan.resolve(columns))
+        return to_ray(self._scan, self._scan.resolve(columns, with_run=True))
 
     def summary(self, *, gamma: float | None = None) -> "pd.DataFrame":
         """Each trajectory's length, its return, how it ended and its final info.

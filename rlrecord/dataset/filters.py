@@ -1,14 +1,17 @@
-"""Narrowing a scan by context: policy, agent, phase and iteration. Footers decide these, so no rows are read."""
+"""Narrowing a scan by context: run, policy, agent, phase and iteration. Footers decide these, so no rows are read."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlrecord.common.arguments import whole_number
+from rlrecord.common.text import count
+from rlrecord.dataset.runs import last_written, listed, runs_of
 from rlrecord.dataset.scan import Scan
-from rlrecord.errors import QueryError
+from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import PHASES
 
 #: How many of the newest iterations `_newest` tries one by one. Each try costs a pass over the row groups, so
@@ -16,11 +19,18 @@ from rlrecord.format.batch import PHASES
 _TRIES = 16
 
 
-def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any) -> Scan:
+def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration: Any, run: Any = None) -> Scan:
     """Narrow a scan by the arguments of `Dataset.filter` that have these names.
 
-    An unknown policy, agent or phase is a mistake, and raises. An unknown iteration does not, as it may be yet to come.
+    An unknown run, policy, agent or phase raises. An unknown iteration does not, as it may be yet to come.
     """
+    if run is not None:
+        scan = scan.narrow(runs=_run_ids(scan, as_ids("run", run) or []))
+    numbers = None if iteration is None else _iterations(scan, iteration)
+    counts_back = min(numbers or [0]) < 0
+    if counts_back:
+        # The run is chosen first, so that one which has not evaluated yet does not give an older run's evaluation.
+        scan = scan.narrow(runs=list(runs_of(scan))[-1:])
     policies, agents, phases = as_ids("policy_id", policy_id), as_ids("agent_id", agent_id), as_list(phase)
     if policies is not None:
         _check_exist("policy", "policies", policies, [source.footer.policy_id for source, _ in scan.groups])
@@ -29,7 +39,7 @@ def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration:
     if phases is not None:
         _check_exist("phase", "phases", phases, PHASES)
     scan = scan.narrow(policies=policies, agents=agents, phases=phases)
-    return scan if iteration is None else scan.narrow(iterations=_iterations(scan, iteration))
+    return scan if numbers is None else scan.narrow(iterations=_counted_back(scan, numbers) if counts_back else numbers)
 
 
 def iterations_of(scan: Scan) -> list[int]:
@@ -66,8 +76,8 @@ def _check_exist(noun: str, plural: str, wanted: list[Any], existing: Sequence[A
     names = {str(name): name for name in existing}
     for name in wanted:
         if str(name) not in names:
-            listed = f"The {plural} are: {', '.join(map(repr, names.values()))}" if names else f"It names no {plural}"
-            raise QueryError(f"The dataset has no {noun} {name!r}. {listed}.")
+            known = f"The {plural} are: {', '.join(map(repr, names.values()))}" if names else f"It names no {plural}"
+            raise QueryError(f"The dataset has no {noun} {name!r}. {known}.")
 
 
 def _check_agents(scan: Scan, agents: list[Any]) -> None:
@@ -82,20 +92,66 @@ def _check_agents(scan: Scan, agents: list[Any]) -> None:
     _check_exist("agent", "agents", agents, Scan(scan.groups).agents)
 
 
+def _run_ids(scan: Scan, wanted: list[Any]) -> list[str]:
+    """The ids that a user's `run` stands for. A negative int counts from the newest run that has selected rows."""
+    counts = [int(run) for run in wanted if isinstance(run, int | np.integer) and run < 0]
+    ids = [str(run) for run in wanted if not (isinstance(run, int | np.integer) and run < 0)]
+    existing = {source.footer.run_id for source, _ in scan.groups}
+    if unknown := [run for run in ids if run not in existing]:
+        runs = list(runs_of(Scan(scan.groups)))
+        known = f"The runs are, oldest first: {listed(runs)}. Give one of these, or -1 for the newest"
+        raise QueryError(f"The dataset has no run {unknown[0]!r}. {known if runs else 'It has no steps'}.")
+    runs = list(runs_of(scan)) if counts else []
+    if runs and min(counts) < -len(runs):
+        raise QueryError(
+            f"run is {min(counts)}, but the dataset has only {count(len(runs), 'run')}, oldest first: {listed(runs)}."
+        )
+    return ids + [runs[number] for number in counts if runs]
+
+
 def _iterations(scan: Scan, iteration: Any) -> list[int]:
-    """The numbers that a user's `iteration` stands for. A negative one counts from the newest."""
+    """The numbers in a user's `iteration`, negative ones too."""
     if isinstance(iteration, range) and iteration and min(iteration[0], iteration[-1]) >= 0:
-        return [number for number in iterations_of(scan) if number in iteration]
+        stated = {number for source, group in scan.groups for number in source.footer.group_iterations[group]}
+        return [number for number in stated if number is not None and number in iteration]
     hint = ", such as 3, or -1 for the newest"
-    wanted = [whole_number("iteration", n, None, QueryError, hint) for n in as_ids("iteration", iteration) or ()]
-    newest = _newest(scan, -min(wanted)) if wanted and min(wanted) < 0 else []
-    return [number if number >= 0 else newest[number] for number in wanted if number >= -len(newest)]
+    return [whole_number("iteration", n, None, QueryError, hint) for n in as_ids("iteration", iteration) or ()]
 
 
-def _newest(scan: Scan, count: int) -> list[int]:
-    """At least the last `count` iterations with selected rows, if possible without looking at earlier ones' parts."""
+def _counted_back(scan: Scan, numbers: list[int]) -> list[int]:
+    """The numbers with each negative one counted from the newest iteration, in a scan that selects at most one run."""
+    of_run = Scan([group for group in scan.groups if scan.selection.wants_run(group[0].footer)], scan.selection)
+    newest = _newest(of_run, -min(numbers))
+    if newest:
+        _warn_if_gone_back(of_run, newest[-1])
+    return [number if number >= 0 else newest[number] for number in numbers if number >= -len(newest)]
+
+
+def _newest(scan: Scan, how_many: int) -> list[int]:
+    """At least the last `how_many` iterations with selected rows, if possible without a look at earlier parts."""
     stated = {number for source, group in scan.groups for number in source.footer.group_iterations[group]}
     newest_first = sorted((number for number in stated if number is not None), reverse=True)
     tried = (number for number in newest_first[:_TRIES] if scan.narrow(iterations=[number]).chunks)
-    newest = list(itertools.islice(tried, count))
-    return newest[::-1] if len(newest) == count else iterations_of(scan)
+    newest = list(itertools.islice(tried, how_many))
+    return newest[::-1] if len(newest) == how_many else iterations_of(scan)
+
+
+def _warn_if_gone_back(scan: Scan, highest: int) -> None:
+    """Warn if the run's latest writer began only after its highest iteration, and is training at a lower one."""
+    recorded = [(source, group) for source, group in scan.groups if not source.footer.run.get("compacted")]
+    if not recorded:
+        return
+    source, group = max(recorded, key=lambda group: group[0].footer.row_groups[group[1]][-1].written_at)
+    footer, latest = source.footer, source.footer.row_groups[group][-1]
+    if latest.phase != "train" or latest.iteration is None or latest.iteration >= highest:
+        return
+    of_writer = (other.footer for other, _ in recorded if other.footer.writer_id == footer.writer_id)
+    began = min(other.row_groups[0][0].written_at for other in of_writer)
+    if began > last_written(group for group in scan.groups if highest in group[0].footer.group_iterations[group[1]]):
+        warnings.warn(
+            f"Run {footer.run_id!r} went back to a lower iteration after {highest}, as happens when an earlier "
+            f"checkpoint is restored, or when recordings that name no run share a folder. Iteration -1 is {highest}, "
+            "its highest. For the one that was written last, filter by its number.",
+            RLRecordWarning,
+            stacklevel=5,
+        )

@@ -5,6 +5,7 @@ added to it, but none may change.
 
     name                                 what was opened, for messages
     policies, agents, phases, iterations the wanted ones, or None for all
+    runs                                 the same; the first release's pickles lack this key
     sources                              for each file, and for each policy in each journal, in the scan's order:
         location, size                   see `Location.to_plain`; the size of a file
         footer                           a file's Parquet footer, as one without wanted rows may be deleted; else None
@@ -26,7 +27,7 @@ from rlrecord.storage.footers import Source
 from rlrecord.storage.journal.segment import Segment, SegmentFile
 from rlrecord.storage.parquet.reading import ParquetFile, footer_bytes
 
-_BY_CONTEXT = ("policies", "agents", "phases", "iterations")
+_BY_CONTEXT = ("policies", "agents", "phases", "iterations", "runs")
 
 
 def scan_to_plain(scan: Scan) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def scan_from_plain(plain: dict[str, Any]) -> Scan:
             masks = np.split(kept, np.cumsum([chunk.rows for chunk in chunks]))  # The last is the bytes' padding.
             bits |= {chunk.key: np.packbits(mask) for chunk, mask in zip(chunks, masks, strict=False) if mask.any()}
     is_filtered = any(entry["kept"] is not None for entry in plain["sources"])
-    wanted = {key: plain[key] for key in _BY_CONTEXT}
+    wanted = {key: plain.get(key) for key in _BY_CONTEXT}
     return Scan(groups, name=plain["name"]).narrow(**wanted, row_filter=KeptRows(bits) if is_filtered else None)
 
 

@@ -20,6 +20,9 @@ from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
 from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.listing import Paths, list_dataset
 
+#: The column that tables add on request, with `Footer.run_id`. No file stores it.
+RUN_COLUMN = "run"
+
 
 class Scan:
     """Says which rows and columns a reader gets. It is immutable and picklable.
@@ -62,6 +65,7 @@ class Scan:
         phases: Iterable[str] | None = None,
         iterations: Iterable[int] | None = None,
         row_filter: RowFilter | None = None,
+        runs: Iterable[str] | None = None,
     ) -> "Scan":
         """A scan of the rows that also meet these conditions."""
 
@@ -77,20 +81,29 @@ class Scan:
             intersect(old.phases, phases, str),
             intersect(old.iterations, iterations, int),
             old.row_filters if row_filter is None else (*old.row_filters, row_filter),
+            intersect(old.runs, runs, str),
         )
         return Scan(self.groups, selection, self.name)
 
     @cached_property
     def chunks(self) -> list[Chunk]:
         """The row groups that may have selected rows, judged by their footers."""
+        return list(self._chunks_among(self.groups))
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether any row is selected. It looks from the newest back, and stops at the first."""
+        return any(not self.selection.row_filters or chunk.rows for chunk in self._chunks_among(reversed(self.groups)))
+
+    def _chunks_among(self, groups: Iterable[tuple[Source, int]]) -> Iterator[Chunk]:
         iterations = self.selection.iterations
         chunks = (
             Chunk(source, group, self.selection)
-            for source, group in self.groups
+            for source, group in groups
             if self.selection.wants_policy(source.footer.policy_id)
             and (iterations is None or not iterations.isdisjoint(source.footer.group_iterations[group]))
         )
-        return [chunk for chunk in chunks if chunk.entries]
+        return (chunk for chunk in chunks if chunk.entries)
 
     @cached_property
     def rows(self) -> int:
@@ -100,8 +113,10 @@ class Scan:
     @cached_property
     def sources(self) -> list[Source]:
         """The files with selected rows. If there are none, those of the selected policies, which still give columns."""
-        of_policies = (source for source, _ in self.groups if self.selection.wants_policy(source.footer.policy_id))
-        sources = [chunk.source for chunk in self.chunks] or of_policies
+        sources = [chunk.source for chunk in self.chunks]
+        if not sources:
+            sources = [source for source, _ in self.groups if self.selection.wants_policy(source.footer.policy_id)]
+            sources = [source for source in sources if self.selection.wants_run(source.footer)] or sources
         return list({id(source): source for source in sources}.values())
 
     @cached_property
@@ -135,17 +150,28 @@ class Scan:
         unasked = {*INFO_COLUMNS, *ENV_OBSERVATION_COLUMNS.values()}
         return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in unasked))
 
-    def resolve(self, columns: ColumnNames) -> list[str]:
-        """Column names, with a nested value such as `obs` standing for all of its leaves."""
+    def resolve(self, columns: ColumnNames, *, with_run: bool = False) -> list[str]:
+        """Column names, with a nested value such as `obs` standing for all of its leaves.
+
+        Args:
+            with_run: Accept `RUN_COLUMN` too. If any file has a column of that name, selected or not, it means that.
+        """
         if columns is None:
             return self.names
-        wanted = [columns] if isinstance(columns, str) else columns
-        return list(dict.fromkeys(leaf for name in wanted for leaf in columns_under(name, self.names)))
+        wanted, names = [columns] if isinstance(columns, str) else list(columns), self.names
+        if with_run and RUN_COLUMN in wanted:
+            stored = {name.partition(".")[0] for source, _ in self.groups for name in source.footer.columns}
+            names = names if RUN_COLUMN in stored else [*names, RUN_COLUMN]
+        return list(dict.fromkeys(leaf for name in wanted for leaf in columns_under(name, names)))
 
-    def describe_policy(self, policy_id: Id) -> dict[str, Any]:
-        """A policy's spaces and transforms, from its latest file that has them."""
+    def describe_policy(self, policy_id: Id, run_id: str | None = None) -> dict[str, Any]:
+        """A policy's spaces and transforms, from its latest file that has them.
+
+        Args:
+            run_id: Look only at this run's files. Another run's policy of the same id may have other spaces and units.
+        """
         footers = (source.footer for source in reversed(self.sources) if str(source.footer.policy_id) == str(policy_id))
-        return next((footer.policy for footer in footers if footer.policy), {})
+        return next((footer.policy for footer in footers if footer.policy and run_id in (None, footer.run_id)), {})
 
     def segments(self) -> list["Scan"]:
         """A scan for each sealed or open journal, oldest first. No batch spans two."""

@@ -1,6 +1,7 @@
 """The numbers behind each panel of a plot."""
 
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rlrecord.common.arrays import Array
+from rlrecord.common.arrays import Array, object_array
+from rlrecord.common.text import show
 from rlrecord.common.trees import tree_leaves
-from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.dataset import Dataset, scan_of
+from rlrecord.dataset.runs import differing_settings, facts_of, listed, runs_of
 from rlrecord.dataset.trajectories.summary import FINAL_INFO, LAST_INFO
 from rlrecord.errors import QueryError, RLRecordWarning
 
@@ -19,11 +22,13 @@ _MOST_POINTS = 100
 _BINS = 40
 _MOST_BARS = 64
 _MOST_COMPONENTS = 12
+_MOST_SETTINGS = 2
 
 
 class Series(NamedTuple):
-    """One policy in one phase. A curve's `y` is the mean, and `low` and `high` the 10th and 90th percentiles."""
+    """One run's policy in one phase. A curve's `y` is the mean, `low` and `high` the 10th and 90th percentiles."""
 
+    run: str
     policy_id: Any
     phase: str
     x: Array
@@ -51,15 +56,33 @@ def panels_of(data: Dataset, names: Sequence[str]) -> list[Panel]:
     if not len(data):
         raise QueryError("No step meets the filters, so there is nothing to plot.")
     summary = functools.cache(lambda: _finished(data.summary()))
+    runs = list(runs_of(scan_of(data)))
     panels: list[Panel] = []
     for name in dict.fromkeys(names):
         if name == "actions":
             panels += _action_panels(data)
         elif name in ("return", "length") or name.partition(".")[0] in (FINAL_INFO, LAST_INFO):
-            panels.append(_curve(summary(), name, "trajectory"))
+            panels.append(_curve(summary(), summary()["run"].to_numpy(), runs, name, "trajectory"))
         else:
-            panels.append(_curve(_steps(data, name), name, "step"))
+            # Not the frame's column `run`, as the steps may have one of their own.
+            chunks = scan_of(data).chunks
+            of_rows = np.repeat(object_array([chunk.footer.run_id for chunk in chunks]), [c.rows for c in chunks])
+            panels.append(_curve(_steps(data, name), of_rows, runs, name, "step"))
     return panels
+
+
+def settings_by_run(data: Dataset) -> dict[str, str]:
+    """For each run, oldest first, a few settings that tell it from the others, such as `lr=0.001`."""
+    runs = [facts_of(*item) for item in runs_of(scan_of(data)).items()]
+    names = [name for name in ("env", "algorithm") if len({run[name] for run in runs} - {None}) > 1]
+    names += differing_settings(runs)
+    names += ["seed"] if len({show(run["seed"]) for run in runs}) > 1 else []
+
+    def settings(run: dict[str, Any]) -> str:
+        stated = (name for name in names[:_MOST_SETTINGS] if run.get(name) is not None)
+        return ", ".join(f"{name.removeprefix('config.')}={show(run[name])}" for name in stated)
+
+    return {run["run"]: settings(run) for run in runs}
 
 
 def _finished(summary: Any) -> Any:
@@ -77,16 +100,16 @@ def _steps(data: Dataset, name: str) -> Any:
         raise QueryError(f"{error} A plot can also show return, length and {FINAL_INFO}.KEY.") from error
 
 
-def _curve(frame: Any, name: str, row_kind: str) -> Panel:
+def _curve(frame: Any, run_of_rows: Array, runs: list[str], name: str, row_kind: str) -> Panel:
     """A column over the iterations or, if there are not several, over groups of consecutive rows of `frame`."""
     numeric = [column for column in frame if pd.api.types.is_numeric_dtype(frame[column]) and column != "iteration"]
     if name not in numeric:
         others = [column for column in numeric if column.partition(".")[0] == name.partition(".")[0]]
-        listed = f" The numeric ones are: {', '.join(others)}." if others else ""
-        raise QueryError(f"There is no column {name!r} with one number for each {row_kind}.{listed}")
+        hint = f" The numeric ones are: {', '.join(others)}." if others else ""
+        raise QueryError(f"There is no column {name!r} with one number for each {row_kind}.{hint}")
     has_iterations = frame["iteration"].nunique() > 1
     series = []
-    for (policy_id, phase), rows in frame.groupby(["policy_id", "phase"]):
+    for (run, policy_id, phase), rows in frame.groupby([run_of_rows, "policy_id", "phase"]):
         values = rows[name].to_numpy(np.float64, na_value=np.nan)
         if has_iterations:
             x = rows["iteration"].to_numpy(np.float64, na_value=np.nan)
@@ -97,34 +120,50 @@ def _curve(frame: Any, name: str, row_kind: str) -> Panel:
         if is_usable.any():
             groups = pd.Series(values[is_usable]).groupby(x[is_usable].astype(np.int64))
             mean, low, high = groups.mean(), groups.quantile(0.1), groups.quantile(0.9)
-            series.append(Series(policy_id, phase, mean.index.to_numpy(), *(s.to_numpy() for s in (mean, low, high))))
-    series.sort(key=lambda curve: (str(curve.policy_id), curve.phase == "eval"))
+            ys = (each.to_numpy() for each in (mean, low, high))
+            series.append(Series(run, policy_id, phase, mean.index.to_numpy(), *ys))
+    series.sort(key=lambda curve: (runs.index(curve.run), str(curve.policy_id), curve.phase == "eval"))
     if not series:
         raise QueryError(f"{name!r} has no finite value to plot.")
+    if missing := [run for run in runs if all(curve.run != run for curve in series)]:
+        needed = ("complete " if row_kind == "trajectory" else "") + f"{row_kind} with a value"
+        needed += " and an iteration" if has_iterations else ""
+        message = f"The plot of {name!r} lacks the runs that have no {needed}: {listed(missing)}."
+        warnings.warn(message, RLRecordWarning, stacklevel=2)
     return Panel(name, "curve", "iteration" if has_iterations else row_kind, f"mean per {row_kind}", series)
 
 
 def _action_panels(data: Dataset) -> Iterator[Panel]:
     """A panel for each component of each policy's actions, as policies may have nothing in common."""
+    by_run = runs_of(scan_of(data))
     for policy_id in data.policies:
-        components: dict[str, dict[str, Array]] = {}
-        for phase in ("train", "eval"):
-            if len(steps := data.filter(policy_id=policy_id, phase=phase)):
-                for name, values in _components(_actions(steps)):
-                    components.setdefault(name, {})[phase] = values
+        components: dict[str, dict[tuple[str, str], Array]] = {}
+        runs_by_units: dict[bool, dict[str, None]] = {}
+        for (run, scan), phase in itertools.product(by_run.items(), ("train", "eval")):
+            if len(steps := Dataset(scan.narrow(policies=[policy_id], phases=[phase]))):
+                actions, in_env_units = _actions(steps)
+                runs_by_units.setdefault(in_env_units, {})[run] = None
+                for name, values in _components(actions):
+                    components.setdefault(name, {})[run, phase] = values
+        if len(runs_by_units) > 1:
+            message = (
+                f"The actions of policy {policy_id!r} are shown in the env's units, but as they are stored for the "
+                f"runs that do not state theirs: {listed([*runs_by_units[False]])}."
+            )
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
         if len(components) > _MOST_COMPONENTS:
             message = f"Only {_MOST_COMPONENTS} of the {len(components)} components of the actions are shown."
             warnings.warn(message, RLRecordWarning, stacklevel=2)
-        for name, by_phase in list(components.items())[:_MOST_COMPONENTS]:
-            yield _distribution(name, policy_id, by_phase)
+        for name, by_series in list(components.items())[:_MOST_COMPONENTS]:
+            yield _distribution(name, policy_id, by_series)
 
 
-def _actions(data: Dataset) -> Any:
-    """The actions, in the env's units where the files say how to get those."""
+def _actions(data: Dataset) -> tuple[Any, bool]:
+    """The actions, and whether they are in the env's units, as they are where the files say how to get those."""
     try:
-        return data.env_actions()
+        return data.env_actions(), True
     except QueryError:
-        return data.to_numpy("actions")["actions"]
+        return data.to_numpy("actions")["actions"], False
 
 
 def _components(actions: Any) -> Iterator[tuple[str, Array]]:
@@ -139,14 +178,14 @@ def _components(actions: Any) -> Iterator[tuple[str, Array]]:
             yield name if len(columns) == 1 else f"{name}[{number}]", values[np.isfinite(values)]
 
 
-def _distribution(name: str, policy_id: Any, by_phase: dict[str, Array]) -> Panel:
-    """A bar for each value if they are a few whole numbers, and else a histogram. The phases share their bins."""
-    pooled = np.concatenate(list(by_phase.values()))
+def _distribution(name: str, policy_id: Any, by_series: dict[tuple[str, str], Array]) -> Panel:
+    """A bar for each value if they are a few whole numbers, and else a histogram. All series share their bins."""
+    pooled = np.concatenate(list(by_series.values()))
     distinct = np.unique(pooled)
     is_discrete = len(distinct) <= _MOST_BARS and (distinct == distinct.round()).all()
     x = distinct if is_discrete else np.histogram_bin_edges(pooled, _BINS)
     series = []
-    for phase, values in by_phase.items():
+    for (run, phase), values in by_series.items():
         counts = np.bincount(x.searchsorted(values), minlength=len(x)) if is_discrete else np.histogram(values, x)[0]
-        series.append(Series(policy_id, phase, x, counts / max(len(values), 1)))
+        series.append(Series(run, policy_id, phase, x, counts / max(len(values), 1)))
     return Panel(name, "bars" if is_discrete else "histogram", "action", "share of steps", series)

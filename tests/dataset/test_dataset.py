@@ -50,6 +50,7 @@ def test_summary(hunt):
         "phase": ["train", "eval", "train", "train"],
         "iteration": [2, 2, 3, 1],
         "first_t": [0, 0, 0, 0],
+        "run": ["unnamed"] * 4,
         "final_info.speed": [2, 1, None, 0.5],
         "final_info.outcome.score": [2**60 + 1, None, None, -1],
         "final_info.outcome.result": ["won", None, None, "lost"],

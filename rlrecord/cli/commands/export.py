@@ -93,9 +93,9 @@ def run_plot(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Draw returns, lengths or infos over the iterations, or the distribution of actions."""
+    """Draw returns, lengths or infos over each run's iterations, or the distribution of actions."""
     from rlrecord.report.drawing import draw
-    from rlrecord.report.panels import panels_of
+    from rlrecord.report.panels import panels_of, settings_by_run
 
     if output is None and not as_json:
         raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")
@@ -104,7 +104,7 @@ def run_plot(
     panels = panels_of(data, show or ["return", "length"])
     if output is not None:
         with _new_file(output, overwrite=True) as path:
-            draw(panels, path, output.suffix.lower().removeprefix("."))
+            draw(panels, settings_by_run(data), path, output.suffix.lower().removeprefix("."))
     if as_json:
         console.print_json([panel.to_json() for panel in panels])
     else:

@@ -9,7 +9,8 @@ from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dat
 from rlrecord.common.arguments import columns_under
 from rlrecord.errors import QueryError
 
-_MOST_AGENTS = 8
+_MOST_IDS = 8
+_MOST_SETTINGS = 6
 _LEADING_COLUMNS = ("eps_id", "agent_id", "t")
 _ROWS_IN_A_TABLE = 50
 _DETAILS = ("truncated", "first_t", "writer_id")
@@ -17,22 +18,28 @@ _DETAILS = ("truncated", "first_t", "writer_id")
 
 @reads_dataset
 def run_info(data: DatasetArgument, as_json: Json = False) -> None:
-    """Describe a recording from its footers: steps, policies, spaces, iterations and size."""
-    from rlrecord.report.overview import overview_of, space_text, transforms_text
+    """Describe a recording from its footers: steps, runs, policies, spaces, iterations and size."""
+    from rlrecord.report.overview import meaning_of, overview_of
 
     facts = overview_of(data)
     if as_json:
         console.print_json(facts)
         return
-    run, iterations = facts["run"], facts["iterations"]
+    # What differs between runs is in their table, and is not said of the whole.
+    runs = facts["runs"]
+    run, only = ({}, {}) if len(runs) > 1 else (facts["run"], runs[0] if runs else {})
     journals = f", and {facts['journals']:,} journals that are not sealed yet" if facts["journals"] else ""
     console.print_fields(
         {
             "steps": f"{facts['steps']:,}",
             "phases": ", ".join(f"{phase} ({steps:,})" for phase, steps in facts["phases"].items()) or None,
-            "iterations": iterations and f"{iterations['first']} to {iterations['last']}",
-            "env": run.get("env"),
-            "algorithm": run.get("algorithm"),
+            "runs": f"{len(runs):,}" if len(runs) > 1 else None,
+            "run": run.get("id"),
+            "trial": only.get("trial"),
+            "iterations": _span_text(only.get("iterations")),
+            "env": only.get("env"),
+            "algorithm": only.get("algorithm"),
+            "seed": only.get("seed"),
             "API stack": run.get("api_stack"),
             "source": run.get("source"),
             "written": facts["written"] and " to ".join(f"{time:%Y-%m-%d %H:%M:%S} UTC" for time in facts["written"]),
@@ -43,20 +50,45 @@ def run_info(data: DatasetArgument, as_json: Json = False) -> None:
         },
         title=facts["path"],
     )
+    if len(runs) > 1:
+        _print_runs(runs)
     for policy in facts["policies"]:
-        agents = policy["agents"]
-        more = f", and {len(agents) - _MOST_AGENTS:,} more" if len(agents) > _MOST_AGENTS else ""
         console.say("")
         console.print_fields(
             {
                 "steps": f"{policy['steps']:,}",
-                "agents": ", ".join(map(str, agents[:_MOST_AGENTS])) + more or None,
-                "observations": space_text(policy.get("observation_space")),
-                "actions": space_text(policy.get("action_space")),
-                "transforms": transforms_text(policy.get("transforms")) or None,
+                "runs": _ids_text(policy["runs"]) if len(policy["runs"]) < len(runs) else None,
+                "agents": _ids_text(policy["agents"]),
+                **meaning_of(policy),
             },
             title=f"policy {policy['policy_id']}",
         )
+
+
+def _print_runs(runs: list[dict[str, Any]]) -> None:
+    """A row for each run, with the settings in which they differ."""
+    from rlrecord.dataset.runs import differing_settings
+
+    settings = differing_settings(runs)
+    texts = [
+        run | {"started": f"{run['started']:%Y-%m-%d %H:%M:%S} UTC", "iterations": _span_text(run["iterations"])}
+        for run in runs
+    ]
+    names = ["run", "trial", "started", "steps", "iterations", "env", "algorithm", "seed", *settings[:_MOST_SETTINGS]]
+    names = [name for name in names if any(run.get(name) is not None for run in texts)]
+    console.say("")
+    console.print_table(names, ([run.get(name) for name in names] for run in texts), title="runs, oldest first")
+    if len(settings) > _MOST_SETTINGS:
+        console.say(f"They differ in {len(settings):,} settings. --json has them all.")
+
+
+def _span_text(iterations: dict[str, int] | None) -> str | None:
+    return f"{iterations['first']} to {iterations['last']}" if iterations else None
+
+
+def _ids_text(ids: list[Any]) -> str | None:
+    more = f", and {len(ids) - _MOST_IDS:,} more" if len(ids) > _MOST_IDS else ""
+    return ", ".join(map(str, ids[:_MOST_IDS])) + more or None
 
 
 @reads_dataset
@@ -122,6 +154,7 @@ def run_episodes(
     from rlrecord.dataset.tables.blocks import block_rows, frame_block
 
     summary = data.summary()
+    has_runs = summary["run"].nunique() > 1
     names = (
         [name for wanted in columns for name in columns_under(wanted, summary.columns)] if columns else list(summary)
     )
@@ -138,14 +171,16 @@ def run_episodes(
     if as_json:
         console.print_json([dict(zip(block, row, strict=True)) for row in block_rows(block)])
         return
-    block = block if columns else _condensed(block)
+    block = block if columns else _condensed(block, has_runs)
     console.print_table(list(block), block_rows(block))
     if limit < len(summary):
         console.say(f"{limit:,} of {len(summary):,} trajectories. Choose how many with -n.")
 
 
-def _condensed(block: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """For a table: one column `end` for the two flags, and no column that is a detail or is empty."""
+def _condensed(block: dict[str, list[Any]], has_runs: bool) -> dict[str, list[Any]]:
+    """For a table: one column `end` for the two flags, the run first if there are several, and no details or gaps."""
+    runs = block.pop("run")
+    block = {"run": runs, **block} if has_runs else block
     flags = zip(block["terminated"], block["truncated"], strict=True)
     block["terminated"] = ["terminated" if done else "truncated" if cut else "" for done, cut in flags]
     shown = [name for name, values in block.items() if name not in _DETAILS and set(map(type, values)) != {type(None)}]

@@ -113,7 +113,7 @@ def _resolve(scan: Scan, columns: ColumnNames) -> Iterable[str]:
     for name in [columns] if isinstance(columns, str) else columns:
         root = str(name).partition(".")[0]
         is_key = infos.is_info(root) and any(infos.is_under(stored, root) for stored in scan.names)
-        resolved += [name] if is_key else scan.resolve([name])
+        resolved += [name] if is_key else scan.resolve([name], with_run=True)
     return resolved
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.scan import RUN_COLUMN, Scan
 from rlrecord.errors import QueryError
 from rlrecord.format.columns import CONTEXT_FIELDS, Column, merge_column
 from rlrecord.format.decode import missing_rows
@@ -16,6 +16,8 @@ from rlrecord.format.dtypes import cast, parse_dtype
 
 _masked_concatenate: Callable[[Sequence[Array]], Array] = np.ma.concatenate
 _CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
+#: Every stored column is nullable, so this field differs from that of a user's column of the same name.
+_RUN_FIELD = pa.field(RUN_COLUMN, pa.string(), nullable=False)
 
 
 def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
@@ -28,7 +30,7 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
                 policy_of.setdefault(source.footer.columns[name], str(source.footer.policy_id))
         for column in policy_of:
             if (merged := _merge(common.get(name, column), column)) is None:
-                raise _incompatible(name, policy_of)
+                raise _incompatible(name, policy_of, len({source.footer.run_id for source in scan.sources}) > 1)
             common[name] = merged
         if name in common and not all(name in source.footer.columns for source in scan.sources):
             common[name] = common[name].nullable()
@@ -36,14 +38,17 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
 
 
 def table_schema(columns: dict[str, Column], names: Sequence[str]) -> pa.Schema:
-    """The schema of these columns: the written ones as `common_columns` gave them, and context or side columns."""
+    """The schema of these columns: written ones as `common_columns` gave them, context or side columns, and the run."""
     types = _CONTEXT_TYPES | {name: columns[name].arrow_type for name in names if name in columns}
-    return pa.schema([(name, types.get(name, pa.string())) for name in names])
+    fields = {} if RUN_COLUMN in columns else {RUN_COLUMN: _RUN_FIELD}
+    return pa.schema([fields.get(name, (name, types.get(name, pa.string()))) for name in names])
 
 
 def chunk_table(chunk: Chunk, schema: pa.Schema) -> pa.Table:
     """A chunk's selected rows in a schema from `table_schema`, with nulls for the columns that it lacks."""
     arrays = chunk.arrow(schema.names)
+    if RUN_COLUMN in schema.names and schema.field(RUN_COLUMN) == _RUN_FIELD:
+        arrays[RUN_COLUMN] = pa.repeat(chunk.footer.run_id, chunk.rows)
     columns = [_cast(arrays[f.name], f, chunk) if f.name in arrays else pa.nulls(chunk.rows, f.type) for f in schema]
     return pa.Table.from_arrays(columns, schema=schema)
 
@@ -56,6 +61,8 @@ def to_arrow(scan: Scan, names: Sequence[str]) -> pa.Table:
 def chunk_arrays(chunk: Chunk, columns: dict[str, Column], names: Sequence[str]) -> dict[str, Array]:
     """A chunk's selected rows in the dtypes and shapes from `common_columns`. They may be read-only."""
     arrays = chunk.numpy(names)
+    if RUN_COLUMN in names and RUN_COLUMN not in columns:
+        arrays[RUN_COLUMN] = np.full(chunk.rows, chunk.footer.run_id, object)
     for name, column in columns.items():
         if name in names:
             is_stored = name in chunk.footer.columns
@@ -90,12 +97,13 @@ def _merge(a: Column, b: Column) -> Column | None:
     return merge_column(a, replace(b, per=a.per), lambda name: True)
 
 
-def _incompatible(name: str, policy_of: dict[Column, str]) -> QueryError:
+def _incompatible(name: str, policy_of: dict[Column, str], has_runs: bool) -> QueryError:
     def show(column: Column) -> str:
         return f"{column.encoding if column.holds_objects else column.dtype}{list(column.shape) or ''}"
 
     kinds = "; ".join(f"{show(column)} for policy {policy!r}" for column, policy in policy_of.items())
-    choose = "Choose one with filter(policy_id=...)" if len(set(policy_of.values())) > 1 else "Read it with batches()"
+    choose = "Choose a run with filter(run=...)" if has_runs else "Read it with batches()"
+    choose = "Choose one with filter(policy_id=...)" if len(set(policy_of.values())) > 1 else choose
     remedy = f"{choose}, or leave the column out."
     return QueryError(f"The column {name!r} has types that fit no one table: {kinds}. {remedy}")
 

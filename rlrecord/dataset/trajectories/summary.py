@@ -37,6 +37,7 @@ def summarize(scan: Scan, gamma: float | None = None) -> Any:
         "iteration": pa.array(index.iteration, mask=index.iteration < 0),
         "first_t": pa.array(index.first_t, mask=index.fragments.began_earlier[index.first]),
         "writer_id": _id_column(index.writers, index.fragments.writer[index.last]),
+        "run": _id_column([chunk.footer.run_id for chunk in index.chunks], index.fragments.chunk[index.last]),
     }
     root = final_info_column(scan)
     columns |= final_infos(index, root, FINAL_INFO if root == "new_infos" else LAST_INFO)
