@@ -102,6 +102,7 @@ def marwil_takes_several_policies() -> bool:
 
 # Env runners and modules
 
+env_to_module_pipeline = attrgetter("_env_to_module")
 env_to_module_connectors = attrgetter("_env_to_module.connectors")
 module_to_env_connectors = attrgetter("_module_to_env.connectors")
 #: The batch that a runner has ready for its module's next call, if any.
