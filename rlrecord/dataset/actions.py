@@ -5,20 +5,18 @@
 
 import math
 import re
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.common.trees import map_tree
+from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.described import join_chunks, read_key
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.tables import tables
 from rlrecord.errors import QueryError
-from rlrecord.format.decode import nest
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 
 INPUTS = "action_dist_inputs"
 
@@ -42,29 +40,13 @@ def action_probs(scan: Scan, *, env_units: bool) -> Any:
             f"Action probabilities come from the column {INPUTS!r}, which this dataset lacks; not every algorithm "
             f"has it. The columns are: {', '.join(scan.names)}."
         )
-    return _join(scan, "action distributions", partial(_distributions, env_units=env_units))
+    return join_chunks(scan, "action distributions", partial(_distributions, env_units=env_units))
 
 
 def env_actions(scan: Scan) -> Any:
-    return _join(scan, "actions", partial(_env_actions, names=scan.resolve("actions")))
-
-
-def _join(scan: Scan, noun: str, read: Callable[[Chunk, dict[str, Any]], Any]) -> Any:
-    """The nested arrays of all chunks, end to end. `read` gets the policy as its file or else another describes it."""
-    chunks = [chunk for _, chunk in each_chunk(scan.chunks, "Reading actions")]
-    # Without rows, any row group of the policy still gives the shapes.
-    chunks = chunks or [Chunk(source, 0) for source in scan.sources[:1]]
-    if not chunks:
-        raise QueryError(f"No policy meets all the filters, so there are no {noun}.")
-    values = [read(chunk, chunk.footer.policy or scan.describe_policy(chunk.policy_id)) for chunk in chunks]
-    shapes = [map_tree(lambda rows: list(rows.shape[1:]), value) for value in values]
-    if any(shape != shapes[0] for shape in shapes):
-        kinds = {f"{shape} for policy {chunk.policy_id!r}" for shape, chunk in zip(shapes, chunks, strict=True)}
-        raise QueryError(
-            f"The {noun} have shapes that fit no one array: {'; '.join(sorted(kinds))}. "
-            "Choose one with filter(policy_id=...)."
-        )
-    return map_tree(lambda *rows: tables.concatenate(rows)[: scan.rows], *values)
+    if not any(column.path[0] == ACTIONS_FOR_ENV for column in scan.written_columns):
+        scan.resolve("actions")  # Its error lists the columns that there are.
+    return join_chunks(scan, "actions", actions_of_chunk)
 
 
 def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any:
@@ -161,22 +143,38 @@ def _moments_of_tanh(mean: Array, std: Array) -> Gaussian:
     return Gaussian(centre + first, np.sqrt(np.maximum(second - first**2, 0)))
 
 
-def _env_actions(chunk: Chunk, policy: dict[str, Any], names: list[str]) -> Any:
-    actions = nest(chunk.numpy(names), chunk.footer.columns).get("actions")
+def actions_of_chunk(chunk: Chunk, policy: dict[str, Any]) -> Any:
+    """The actions that the env was given in a chunk's selected rows."""
+    given = read_key(chunk, ACTIONS_FOR_ENV)
+    if given is not None and not any(np.ma.is_masked(rows) for _, rows in tree_leaves(given)):
+        return given
+    if given is not None or (policy.get("transforms") or {}).get(ACTIONS_FOR_ENV):
+        raise QueryError(
+            f"The env was given other actions than those that policy {chunk.policy_id!r} stored, and some steps in "
+            f"{chunk.source.location} lack them. Record the column {ACTIONS_FOR_ENV!r}, which columns= may have left "
+            "out. to_numpy('actions') has the policy's own."
+        )
+    actions = read_key(chunk, "actions")
     if actions is None:
         raise QueryError(f"Some steps of policy {chunk.policy_id!r} have no actions. Filter them out first.")
-    is_normalized = _is_normalized(policy, chunk)
+    _is_normalized(policy, chunk)
+    return to_env_actions(actions, policy, chunk.footer.run.get("api_stack"))
+
+
+def to_env_actions(actions: Any, policy: dict[str, Any], api_stack: str | None) -> Any:
+    """What RLlib's own connectors make of stored actions, by a footer's description of their policy."""
     if policy.get("action_space") is None:
         return actions
     from rlrecord.spaces import documents, flattening, structure, units
 
+    transforms = policy.get("transforms") or {}
+    is_normalized = transforms.get("normalized_actions")
     space = documents.partial_space_from_json(policy["action_space"])
     if structure.is_nested(space) and isinstance(actions, np.ndarray):
         actions = flattening.unflatten(actions.reshape(len(actions), -1), space, flattening.OLD_STACK_ACTIONS)
     actions = structure.map_leaves(units.to_env_units if is_normalized else lambda rows, _: rows, actions, space)
     # Asked both to normalise and to clip, the old API stack does both, and the new one only normalises.
-    may_clip = not is_normalized or chunk.footer.run.get("api_stack") == "old"
-    if may_clip and (policy.get("transforms") or {}).get("clipped_actions"):
+    if transforms.get("clipped_actions") and (not is_normalized or api_stack == "old"):
         actions = structure.map_leaves(units.clip_to_bounds, actions, space)
     return actions
 

@@ -15,6 +15,8 @@ from rlrecord.format.dtypes import is_small_float, parse_dtype
 CONTEXT_COLUMNS = ("policy_id", "agent_id", "phase", "iteration", "writer_id", "batch_id", "written_at")
 EXTRAS_COLUMN = "_extras"
 NOTES_PREFIX = "_types."
+#: The column of what the env was given, where that does not follow from `actions`. It is RLlib's name for it too.
+ACTIONS_FOR_ENV = "actions_for_env"
 #: A tensor with at least this many bytes in a row is stored as bytes rather than as a list.
 WIDE_BYTES = 1024
 

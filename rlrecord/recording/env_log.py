@@ -6,12 +6,14 @@ across sub-envs. So a recorder listens at the env, and takes everything else fro
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.objects.values import MAX_DEPTH
+from rlrecord.recording.rows import rows_of, stack_rows
 
 COMMON = "__common__"
 
@@ -39,11 +41,54 @@ class LoggedSteps(NamedTuple):
         }
 
 
+class ValueLog:
+    """Copies of the observations that an env gave in one episode, and of the actions that it was given.
+
+    Both are kept by agent and by the env's step, at which the agent observed and then acted.
+    """
+
+    def __init__(self) -> None:
+        #: The env's latest step, for an env whose other log does not count them.
+        self.env_t = -1
+        self._observations: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
+        self._actions: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
+
+    def add_observations(self, env_t: int, by_agent: Mapping[Any, Any]) -> None:
+        for agent_id, obs in by_agent.items():
+            self._observations[agent_id][env_t] = snapshot(obs)
+
+    def add_actions(self, env_t: int, by_agent: Mapping[Any, Any]) -> None:
+        """The first action of a moment holds: an external env tells its own before it is sent one that it ignores."""
+        for agent_id, action in by_agent.items():
+            self._actions[agent_id].setdefault(env_t, snapshot(action))
+
+    def take(self, agent_id: Any, times: Sequence[int], is_observed: bool = True) -> dict[str, Any]:
+        """The columns of an agent's steps between these moments, as far as the log has them whole.
+
+        Args:
+            is_observed: False if the agent ended without an observation, so that its latest stands for that.
+        """
+        observations, actions = self._observations[agent_id], self._actions[agent_id]
+        columns: dict[str, Any] = {}
+        seen_at = times if is_observed else [*times[:-1], times[-2]]
+        if all(time in observations for time in seen_at):
+            obs = stack_rows([observations[time] for time in seen_at])
+            columns |= {"env_obs": rows_of(obs, slice(-1)), "new_env_obs": rows_of(obs, slice(1, None))}
+        if all(time in actions for time in times[:-1]):
+            columns[ACTIONS_FOR_ENV] = stack_rows([actions[time] for time in times[:-1]])
+        for log in (self._observations, self._actions):
+            log[agent_id] = {time: value for time, value in log[agent_id].items() if time >= times[-1]}
+        return columns
+
+
 class InfoLog:
     """The infos of one episode of a single-agent env, from the first step that has not been stored yet.
 
     It is a bare list because it grows at every step of every sub-env, where a call costs more than the work.
     """
+
+    #: Set only while a recorder has reason to doubt RLlib's observations or actions.
+    values: ValueLog | None = None
 
     def __init__(self) -> None:
         self.clear()
@@ -75,6 +120,9 @@ class EnvLog:
         awaits_observations: Whether an agent that the env ends unobserved may yet get a last observation. The old
             API stack waits for one until the episode is over.
     """
+
+    #: Set only while a recorder has reason to doubt RLlib's observations or actions.
+    values: ValueLog | None = None
 
     def __init__(self, awaits_observations: bool = False) -> None:
         self._awaits_observations = awaits_observations

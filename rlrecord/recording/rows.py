@@ -80,3 +80,32 @@ def stack_rows(items: list[Any]) -> Any:
         stacked = np.array(items)
         return stacked if is_number(stacked.dtype) else items
     return items
+
+
+def same_values(a: Any, b: Any, tolerance: float = 0.0) -> bool:
+    """Whether two values or columns hold the same, whatever their dtypes. NaN equals NaN.
+
+    Args:
+        tolerance: By how much floats may differ, as a share of their size or of 1.
+    """
+    if isinstance(a, Mapping) or isinstance(b, Mapping):
+        is_alike = isinstance(a, Mapping) and isinstance(b, Mapping) and a.keys() == b.keys()
+        return is_alike and all(same_values(a[key], b[key], tolerance) for key in a)
+    if _holds_items(a) or _holds_items(b):
+        is_alike = all(_holds_items(value) or np.ndim(value) for value in (a, b)) and len(a) == len(b)
+        return is_alike and all(same_values(x, y, tolerance) for x, y in zip(a, b, strict=True))
+    x, y = np.asarray(a), np.asarray(b)
+    if x.size != y.size or x.shape[:1] != y.shape[:1]:
+        return False
+    x, y = x.reshape(-1), y.reshape(-1)
+    if x.dtype.kind not in "biuf" or y.dtype.kind not in "biuf":
+        return a is b or x.tolist() == y.tolist()
+    if tolerance and "f" in (x.dtype.kind, y.dtype.kind):
+        return bool(np.allclose(x, y, tolerance, tolerance, equal_nan=True))
+    return bool(np.array_equal(x, y) or np.array_equal(x, y, equal_nan=True))
+
+
+def _holds_items(value: Any) -> bool:
+    return isinstance(value, list | tuple) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
+    )

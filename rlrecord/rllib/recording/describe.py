@@ -9,12 +9,8 @@ from gymnasium import spaces
 
 from rlrecord import ray_compat
 from rlrecord.format.batch import Id
+from rlrecord.rllib.recording import connectors
 from rlrecord.spaces.documents import space_to_json
-
-#: Connectors that rewrite the observations in an episode, by the name of a class that they derive from.
-_OBSERVATION_FILTERS = {"MeanStdFilter", "PrevActionsPrevRewards"} | {
-    f"{agents}ObservationPreprocessor" for agents in ("", "SingleAgent", "MultiAgent")
-}
 
 
 def describe_run(config: Any, source: str = "env_runner") -> dict[str, Any]:
@@ -32,60 +28,69 @@ def describe_run(config: Any, source: str = "env_runner") -> dict[str, Any]:
 def describe_policy(policy: Any) -> dict[str, Any]:
     """What footers say of a policy of the old API stack, judged by the connectors that it really has."""
     config = policy.config
-    connectors = {
+    by_name = {
         type(connector).__name__: connector
         for pipeline in (policy.agent_connectors, policy.action_connectors)
         for connector in getattr(pipeline, "connectors", ())
     }
-    preprocessor, clipper = connectors.get("ObsPreprocessorConnector"), connectors.get("ClipRewardAgentConnector")
-    is_flat = preprocessor is not None and not preprocessor.is_identity()
-    observation_filter = config.get("observation_filter") or "NoFilter"
-    env_space = getattr(policy.observation_space, "original_space", policy.observation_space)
+    clipper, is_flat = by_name.get("ClipRewardAgentConnector"), connectors.has_preprocessor(policy)
+    space = getattr(policy.observation_space, "original_space", policy.observation_space)
+    if is_flat and isinstance(space, spaces.Box):  # The preprocessors of a Box rescale it.
+        space, is_flat = policy.observation_space, False
     return {
-        "observation_space": space_to_json(env_space),
+        "observation_space": space_to_json(space),
         "action_space": space_to_json(policy.action_space),
         "action_distribution": _distribution_name(getattr(policy, "dist_class", None)),
         "transforms": {
-            "normalized_actions": "NormalizeActionsConnector" in connectors,
-            "clipped_actions": "ClipActionsConnector" in connectors,
+            "normalized_actions": "NormalizeActionsConnector" in by_name,
+            "clipped_actions": "ClipActionsConnector" in by_name,
             "flattened_actions": isinstance(policy.action_space, spaces.Dict | spaces.Tuple)
             and ray_compat.flattens_actions(config),
             "flattened_observations": is_flat,
-            "observation_filter": None if observation_filter == "NoFilter" else _name(observation_filter),
+            "observation_filter": filter_of_policy(policy),
             "clipped_rewards": False if clipper is None else clipper.sign or clipper.limit,
             "n_step": int(config.get("n_step") or 1),
+            "connectors": connectors.users_of_policy(policy, policy.agent_connectors),
         },
     }
 
 
+def filter_of_policy(policy: Any) -> str | None:
+    """The name of the `observation_filter` of a policy of the old API stack, if it has one."""
+    name = _name(policy.config.get("observation_filter") or "NoFilter")
+    return None if name == "NoFilter" else name
+
+
+def env_spaces(runner: Any, agent_id: Any) -> tuple[Any, Any]:
+    """An agent's observation and action space in a runner of the new API stack. A single-agent env's agent is None."""
+    if agent_id is None:
+        return runner.env.single_observation_space, runner.env.single_action_space
+    env = runner.env.envs[0].unwrapped
+    return env.get_observation_space(agent_id), env.get_action_space(agent_id)
+
+
 def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dict[str, Any]:
-    """What footers say of an env runner's module on the new API stack.
+    """What footers say of an env runner's module on the new API stack, before `comparing` adds what it finds.
 
     Args:
         agent_id: One of its agents, or None in a single-agent env.
         obs: Some rows as they are stored. Any connector may rewrite them, so only they can tell their space.
     """
-    if agent_id is None:
-        module = runner.module
-        env_space, action_space = runner.env.single_observation_space, runner.env.single_action_space
-    else:
-        module, env = runner.module[module_id] if runner.module else None, runner.env.envs[0].unwrapped
-        env_space, action_space = env.get_observation_space(agent_id), env.get_action_space(agent_id)
-    inbound = ray_compat.env_to_module_connectors(runner)
-    others = [connector for connector in inbound if "FlattenObservations" not in _ancestors(connector)]
-    filters = [type(connector).__name__ for connector in others if _OBSERVATION_FILTERS & _ancestors(connector)]
-    is_raw, has_flattener = _fits(obs, env_space), len(others) < len(inbound)
-    is_flat = not is_raw and has_flattener and getattr(obs, "shape", ())[1:] == (_flat_size(env_space),)
+    module = runner.module[module_id] if agent_id is not None and runner.module else runner.module
+    env_space, action_space = env_spaces(runner, agent_id)
+    inbound = connectors.unnested(ray_compat.env_to_module_connectors(runner))
+    flatteners = [connector for connector in inbound if connectors.is_a(connector, "FlattenObservations")]
+    is_raw = _fits(obs, env_space)
+    is_flat = not is_raw and bool(flatteners) and getattr(obs, "shape", ())[1:] == (_flat_size(env_space),)
     described = {"observation_space": space_to_json(env_space), "action_space": space_to_json(action_space)}
+    reshaper = None
     if not is_raw and not is_flat:
-        outputs = [(type(connector).__name__, connector.observation_space) for connector in inbound]
-        if agent_id is not None:
-            outputs = [(name, getattr(by_agent, "spaces", {}).get(agent_id)) for name, by_agent in outputs]
-        name, space = next((output for output in outputs if _fits(obs, output[1])), ("unknown", None))
+        outputs = [(type(c).__name__, connectors.space_of_agent(c.observation_space, agent_id)) for c in inbound]
+        reshaper, space = next((output for output in outputs if _fits(obs, output[1])), (connectors.UNKNOWN, None))
         described |= {"observation_space": space_to_json(space), "env_observation_space": space_to_json(env_space)}
-        filters = filters or [name]
-    outbound = ray_compat.module_to_env_connectors(runner)
+    outbound = connectors.unnested(ray_compat.module_to_env_connectors(runner))
     scaler = next((connector for connector in outbound if hasattr(connector, "normalize_actions")), None)
+    stackers = [connector for connector in inbound if connectors.is_a(connector, *connectors.FRAME_STACKERS)]
     return {
         **described,
         "action_distribution": _module_distribution(module),
@@ -94,9 +99,11 @@ def describe_module(runner: Any, module_id: Any, agent_id: Any, obs: Any) -> dic
             "clipped_actions": bool(scaler and scaler.clip_actions),
             "flattened_actions": False,
             "flattened_observations": is_flat,
-            "observation_filter": ", ".join(filters) or None,
+            "observation_filter": reshaper,
             "clipped_rewards": False,
             "n_step": 1,
+            "connectors": connectors.users_names(inbound),
+            **({"frame_stack": int(stackers[0].num_frames)} if stackers else {}),
         },
     }
 
@@ -105,6 +112,8 @@ def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
     """What footers say of a module as its learner sees it, after all connectors."""
     module, config = learner.module[module_id].unwrapped(), learner.config
     n_step = getattr(config, "n_step", None) or 1
+    # A learner cannot see what the user's connectors do, so only without any does it vouch for the observations.
+    is_raw = not (ray_compat.users_env_to_module_connector(config) or ray_compat.users_learner_connector(config))
     return {
         "observation_space": space_to_json(module.observation_space),
         "action_space": space_to_json(module.action_space),
@@ -112,6 +121,7 @@ def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
         "transforms": {
             "normalized_actions": bool(config.normalize_actions),
             "n_step": int(max(n_step) if isinstance(n_step, tuple | list) else n_step),
+            **({"observation_filter": None} if is_raw and not config.is_offline else {}),
         },
     }
 
@@ -147,10 +157,6 @@ def _distribution_name(distribution: Any) -> str | None:
     while "<locals>.DistributionPartial" in getattr(distribution, "__qualname__", ""):
         distribution = distribution.__base__
     return _name(distribution)
-
-
-def _ancestors(connector: Any) -> set[str]:
-    return {base.__name__ for base in type(connector).__mro__}
 
 
 def _flat_size(space: Any) -> int | None:

@@ -17,6 +17,7 @@ import tree
 from ray.rllib.core.rl_module.rl_module import RLModule
 
 from rlrecord import ray_compat
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.recording.rows import column_of_output
 
 logger = logging.getLogger(__name__)
@@ -40,18 +41,32 @@ def reserved_columns(module: Any, module_input: Any, obs: Any) -> dict[str, Any]
     return reserved
 
 
+def returns_actions_for_env(module: Any, module_input: Any, obs: Any) -> bool:
+    """Whether a module returns `actions_for_env` in either mode. The arguments are those of `reserved_columns`."""
+    try:
+        return any(ACTIONS_FOR_ENV in outputs for outputs in _try_both_ways(module, module_input, obs))
+    except Exception:
+        # Comparing the actions still shows it, as soon as they differ.
+        logger.debug("Could not try %s both ways.", type(module).__name__, exc_info=True)
+        return False
+
+
 def _has_modes(module: Any) -> bool:
     return any(getattr(type(module), name) is not getattr(RLModule, name) for name in ray_compat.FORWARD_MODES)
 
 
-def _one_sided_outputs(module: Any, module_input: Any, obs: Any) -> dict[str, Any]:
+def _try_both_ways(module: Any, module_input: Any, obs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     with _same_random_state(), torch.no_grad():
         twin = copy.deepcopy(module)
         if module_input is None:
             device = next(twin.parameters(), torch.zeros(0)).device
             module_input = {"obs": tree.map_structure(lambda rows: torch.tensor(rows[:1], device=device), obs)}
         exploring = twin.forward_exploration(copy.deepcopy(module_input), t=0)
-        inferring = twin.forward_inference(copy.deepcopy(module_input))
+        return exploring, twin.forward_inference(copy.deepcopy(module_input))
+
+
+def _one_sided_outputs(module: Any, module_input: Any, obs: Any) -> dict[str, Any]:
+    exploring, inferring = _try_both_ways(module, module_input, obs)
     outputs = {**exploring, **inferring}
 
     def no_rows(value: Any, name: str) -> Any:
@@ -62,7 +77,7 @@ def _one_sided_outputs(module: Any, module_input: Any, obs: Any) -> dict[str, An
     return {
         column_of_output(name): tree.map_structure(lambda value, name=name: no_rows(value, name), outputs[name])
         for name in sorted(exploring.keys() ^ inferring.keys())
-        if name not in ("actions", "actions_for_env")
+        if name not in ("actions", ACTIONS_FOR_ENV)
     }
 
 

@@ -3,22 +3,26 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around
+from rlrecord.common.trees import map_tree
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
-from rlrecord.recording.env_log import EnvLog, InfoLog, snapshot
+from rlrecord.recording.env_log import EnvLog, InfoLog, ValueLog, snapshot
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rows import Fragment, part_of_fragments
 from rlrecord.rllib.episodes import DEFAULT_AGENT, episode_columns
-from rlrecord.rllib.recording.describe import describe_module
+from rlrecord.rllib.recording import connectors
+from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
+from rlrecord.rllib.recording.describe import describe_module, env_spaces
 from rlrecord.rllib.recording.last_steps import rescue_last_steps
-from rlrecord.rllib.recording.model_outputs import reserved_columns
-from rlrecord.rllib.recording.recorder import RunnerRecorder
+from rlrecord.rllib.recording.model_outputs import reserved_columns, returns_actions_for_env
 
 _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
@@ -31,7 +35,7 @@ _ENDED_EARLY = (
 )
 
 
-class NewStackRecorder(RunnerRecorder):
+class NewStackRecorder(ComparingRecorder):
     """Logs what a runner's env reports, and stores each sample's episodes with those corrections.
 
     The callbacks call `listen`, `begin` and `record`, as do those in the first release's checkpoints.
@@ -48,12 +52,29 @@ class NewStackRecorder(RunnerRecorder):
         self._rescued: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
         self._reserved: dict[Id, dict[str, Any]] = {}
         self._is_in_info = False
+        self._probe = connectors.Probe(runner)
+        #: By module, whether it returns `actions_for_env`, once that has been tried.
+        self._chooses_for_env: dict[Id, bool] = {}
+        #: The env whose observations and actions are being logged, if it has a single agent.
+        self._logged_env: Any = None
 
-    def describe_policy(self, part: Part) -> dict[str, Any]:
-        agent_id = part.agent_id[0] if isinstance(part.agent_id, list) else part.agent_id
-        return describe_module(
-            self.runner, part.policy_id, agent_id if self.is_multi_agent else None, part.columns["obs"]
-        )
+    def describe_stored(self, part: Part) -> dict[str, Any]:
+        return describe_module(self.runner, part.policy_id, self._an_agent(part), part.columns["obs"])
+
+    def env_observation_space(self, part: Part) -> Any:
+        return env_spaces(self.runner, self._an_agent(part))[0]
+
+    def doubts(self) -> connectors.Doubts:
+        return connectors.doubts_of_runner(self.runner)
+
+    def known_changes(self, part: Part) -> connectors.Changes:
+        rewriters, suspects = self._probe.rewriters_and_suspects(part.policy_id, self._an_agent(part))
+        if part.policy_id not in self._chooses_for_env:
+            module, ready = self._module_and_input(part.policy_id)
+            self._chooses_for_env[part.policy_id] = connectors.may_choose_for_env(
+                self.runner, module
+            ) and returns_actions_for_env(module, ready, part.columns["obs"])
+        return connectors.Changes(rewriters, suspects, self._chooses_for_env[part.policy_id])
 
     def listen(self) -> None:
         """Attach to the runner's env, which it makes anew after a failure."""
@@ -72,15 +93,19 @@ class NewStackRecorder(RunnerRecorder):
         earlier, log = self._logs[env_index], self._new_log()
         if isinstance(earlier, EnvLog) and not earlier.is_over:
             log.env_t = earlier.env_t  # Unless a reset follows, the env's own episode goes on.
+        if any(self.logging):
+            log.values = ValueLog()
+            self._start_logging_values()
         self._logs[env_index] = log
         self._open[episode.id_] = episode, log
 
     def record(self, samples: list[Any]) -> None:
         """Store the steps since the last call. They are copied, for a local learner changes the episodes."""
+        self._probe.stop()
         returned = {episode.id_ for episode in samples}
         # When it is asked for whole episodes, or an env fails, a runner throws away the episodes under way.
         dropped = [episode for key, (episode, log) in self._open.items() if key not in returned and log.has_steps]
-        groups: defaultdict[tuple[Id, tuple[str, ...]], list[Fragment]] = defaultdict(list)
+        groups: defaultdict[tuple[Any, ...], list[Fragment]] = defaultdict(list)
         env_steps = 0
         for episode in (*samples, *dropped):
             if episode.id_ not in self._open:
@@ -90,22 +115,35 @@ class NewStackRecorder(RunnerRecorder):
             if by_module and self.keeps(log, self.phase):
                 env_steps += episode.env_steps()
                 for module_id, fragment in by_module:
-                    groups[module_id, tuple(fragment.columns)].append(fragment)
+                    groups[module_id, tuple(fragment.columns), env_shapes(fragment.columns)].append(fragment)
         self._open = {
             episode.id_: (episode, self._open[episode.id_][1])
             for episode in ray_compat.ongoing_episodes(self.runner)
             if episode is not None and episode.id_ in self._open
         }
-        parts = [part_of_fragments(module_id, fragments) for (module_id, _), fragments in groups.items()]
+        parts = [part_of_fragments(module_id, fragments) for (module_id, *_), fragments in groups.items()]
         for part in parts:
             part.reserved = self._reserved_for(part)
         self.store(parts, env_steps)
+        if not any(self.logging):
+            self._stop_logging_values()
+
+    def _an_agent(self, part: Part) -> Any:
+        """One of a part's agents, or None in a single-agent env."""
+        if not self.is_multi_agent:
+            return None
+        return part.agent_id[0] if isinstance(part.agent_id, list) else part.agent_id
+
+    def _module_and_input(self, module_id: Id) -> tuple[Any, Any]:
+        """A module, and the batch that the runner has ready for it, if any."""
+        module, ready = self.runner.module, ray_compat.next_module_input(self.runner) or None
+        if self.is_multi_agent and module is not None:
+            return module[module_id], (ready or {}).get(module_id)
+        return module, ready
 
     def _reserved_for(self, part: Part) -> dict[str, Any]:
         if part.policy_id not in self._reserved:
-            module, ready = self.runner.module, ray_compat.next_module_input(self.runner) or None
-            if self.is_multi_agent and module is not None:
-                module, ready = module[part.policy_id], (ready or {}).get(part.policy_id)
+            module, ready = self._module_and_input(part.policy_id)
             self._reserved[part.policy_id] = reserved_columns(module, ready, part.columns["obs"])
         return self._reserved[part.policy_id]
 
@@ -126,6 +164,8 @@ class NewStackRecorder(RunnerRecorder):
             columns["infos"], columns["new_infos"] = infos[:-1], infos[1:]
             if first_t != episode.t_started:
                 columns["t"] = columns["env_t"] = np.arange(first_t, first_t + rows)
+        if log.values is not None:
+            columns |= log.values.take(DEFAULT_AGENT, range(columns["t"][0], columns["t"][-1] + 2))
         return [(DEFAULT_POLICY, Fragment(DEFAULT_AGENT, rows, columns))]
 
     def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Fragment]]:
@@ -140,6 +180,8 @@ class NewStackRecorder(RunnerRecorder):
             columns = self._columns(agent_episode, episode.id_, rows)
             if steps := log.take(agent_id, rows):
                 columns |= steps.columns()
+                if log.values is not None:
+                    columns |= log.values.take(agent_id, steps.times, steps.is_observed)
                 if steps.is_truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
@@ -172,20 +214,71 @@ class NewStackRecorder(RunnerRecorder):
     def _reset(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = reset(*args, **kwargs)
         for index, (obs, infos) in enumerate(zip(*result, strict=True)):
-            self._logs[index].env_t = -1
-            self._logs[index].add_joint(obs, infos, {}, {})
+            log = self._logs[index]
+            log.env_t = -1
+            log.add_joint(obs, infos, {}, {})
+            if log.values is not None and self.logging.observations:
+                log.values.add_observations(0, obs)
         return result
 
     def _step(self, step: Callable[[Any], Any], actions: Any) -> Any:
+        if self.logging.actions:
+            for index, by_agent in enumerate(actions):
+                if (log := self._logs[index]).values is not None:
+                    log.values.add_actions(log.env_t, by_agent)
         result = step(actions)
         for index, (obs, _, terminateds, truncateds, infos) in enumerate(zip(*result, strict=True)):
             log = self._logs[index]
             if log.env_t >= 0 and log.is_empty:
                 warnings.warn(_ENDED_EARLY, RLRecordWarning, stacklevel=2)
             log.add_joint(obs, infos, terminateds, truncateds)
+            if log.values is not None and self.logging.observations:
+                log.values.add_observations(log.env_t, obs)
             if any(terminateds.values()):
                 rescue_last_steps(ray_compat.ongoing_episodes(self.runner), index, obs, terminateds, self._rescued)
         return result
+
+    def _start_logging_values(self) -> None:
+        """A single-agent env is wrapped only while its values are logged, so that it costs nothing otherwise."""
+        self._probe.start()
+        if not self.is_multi_agent and self._logged_env is not self.runner.env:
+            self._logged_env = self.runner.env
+            around(self._logged_env, "reset", self._reset_only_agent)
+            around(self._logged_env, "step", self._step_only_agent)
+
+    def _stop_logging_values(self) -> None:
+        for log in self._logs.values():
+            log.values = None
+        # A wrapper that someone put around ours keeps it in place, where it then finds nothing to log.
+        wrappers = [getattr(getattr(self._logged_env, name, None), "func", None) for name in ("reset", "step")]
+        if wrappers == [self._reset_only_agent, self._step_only_agent]:
+            env, self._logged_env = self._logged_env, None
+            env.reset, env.step = env.reset.args[0], env.step.args[0]
+
+    def _reset_only_agent(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = reset(*args, **kwargs)
+        for log in self._logs.values():
+            if log.values is not None:
+                log.values.env_t = -1
+        self._add_observations(result[0])
+        return result
+
+    def _step_only_agent(self, step: Callable[[Any], Any], actions: Any) -> Any:
+        if self.logging.actions:
+            for index, log in self._logs.items():
+                if log.values is not None:
+                    log.values.add_actions(log.values.env_t, {DEFAULT_AGENT: map_tree(itemgetter(index), actions)})
+        result = step(actions)
+        self._add_observations(result[0])
+        return result
+
+    def _add_observations(self, of_all_envs: Any) -> None:
+        by_env = unbatch(of_all_envs) if self.logging.observations else None
+        for index, log in self._logs.items():
+            if log.values is not None:
+                log.values.env_t += 1
+                if by_env is not None:
+                    log.values.add_observations(log.values.env_t, {DEFAULT_AGENT: by_env[index]})
 
 
 def _one_logp_a_step(logp: Any) -> Any:

@@ -4,7 +4,6 @@ A batch is joined from fragments, one for each agent and episode. Each fragment 
 it, the last moment at which its agent is known, and stored when the batch that holds it is written.
 """
 
-import functools
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -15,16 +14,17 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-from rlrecord.common.hooks import around
+from rlrecord.common.hooks import around, before
 from rlrecord.errors import BatchError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Part
 from rlrecord.format.leaves import is_sequence_state
-from rlrecord.recording.env_log import EnvLog, LoggedSteps
+from rlrecord.recording.env_log import EnvLog, LoggedSteps, ValueLog
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
-from rlrecord.rllib.recording.describe import describe_policy
-from rlrecord.rllib.recording.recorder import RunnerRecorder
+from rlrecord.rllib.recording import connectors
+from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
+from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
 from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
@@ -36,7 +36,6 @@ _EDITS_LEFT_OUT = (
     "on_sample_end added or dropped rows, or changed their t. The recording has each env step as it was before that "
     "callback, without any of the callback's changes."
 )
-_new_log = functools.partial(EnvLog, awaits_observations=True)
 
 
 @dataclass
@@ -53,13 +52,13 @@ class _SampledFragment:
 _Placed = tuple[_SampledFragment, int]
 
 
-class OldStackRecorder(RunnerRecorder):
+class OldStackRecorder(ComparingRecorder):
     """Listens to a worker's env and callbacks. Its `ParquetWriter` calls `record` with each sample."""
 
     def __init__(self, worker: Any, options: RecordOptions, writer: Writer) -> None:
         super().__init__(worker, options, writer)
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
-        self._logs: defaultdict[Any, EnvLog] = defaultdict(_new_log)
+        self._logs: defaultdict[Any, EnvLog] = defaultdict(self._new_log)
         #: The fragments that are postprocessed and not yet in a sample, by the `_KEY_COLUMNS` of their first rows.
         self._fragments: dict[tuple[Any, ...], deque[_SampledFragment]] = {}
         #: The latest sample, and by policy its fragments and its number of rows.
@@ -68,14 +67,40 @@ class OldStackRecorder(RunnerRecorder):
         self._rows: dict[Any, int] = {}
         #: By policy, which step each row was before the user's `on_sample_end`.
         self._keys: dict[Any, Any] = {}
+        #: By policy, what its observations lose by their space alone, and what it was last seen to give doubt of.
+        self._rounders: dict[Any, list[str]] = {}
+        self._doubts: dict[Any, connectors.Doubts] = {}
+        before(worker.callbacks, "on_create_policy", self._on_create_policy)
         if worker.async_env is not None:
+            around(worker.async_env, "send_actions", self._send_actions)
             around(worker.async_env, "poll", self._poll)
             around(worker.async_env, "try_reset", self._try_reset)
         around(worker.callbacks, "on_postprocess_trajectory", self._on_postprocess_trajectory)
         around(worker.callbacks, "on_sample_end", self._on_sample_end)
 
-    def describe_policy(self, part: Part) -> dict[str, Any]:
+    def describe_stored(self, part: Part) -> dict[str, Any]:
         return describe_policy(self.runner.policy_map[part.policy_id])
+
+    def env_observation_space(self, part: Part) -> Any:
+        env, of_policy = self.runner.env, self.runner.policy_map[part.policy_id].observation_space
+        if isinstance(env, MultiAgentEnv):
+            space = env.get_observation_space(part.agent_id[0] if isinstance(part.agent_id, list) else part.agent_id)
+        else:
+            space = None if self.is_multi_agent else getattr(env, "observation_space", None)
+        return getattr(of_policy, "original_space", of_policy) if space is None else space
+
+    def doubts(self) -> connectors.Doubts:
+        # Looking at a policy may load it from disk, so only new ones and those that have just acted are looked at.
+        for policy_id in self.runner.policy_map.keys():  # noqa: SIM118
+            if policy_id not in self._doubts or policy_id in self._rows:
+                policy = self.runner.policy_map[policy_id]
+                changes_actions = bool(connectors.users_of_policy(policy, policy.action_connectors))
+                self._doubts[policy_id] = connectors.Doubts(any(self._changes(policy_id)), changes_actions)
+        of_policies = self._doubts.values()
+        return connectors.Doubts(any(d.observations for d in of_policies), any(d.actions for d in of_policies))
+
+    def known_changes(self, part: Part) -> connectors.Changes:
+        return self._changes(part.policy_id)
 
     def is_from_env(self, batch: Any) -> bool:
         """Whether this is the batch just sampled, and none of it came from an offline input."""
@@ -91,14 +116,50 @@ class OldStackRecorder(RunnerRecorder):
         for policy_id, fragments in placed.items():
             sample_batch = _policy_batches(batch).get(policy_id)
             edited = part_of(sample_batch, policy_id) if sample_batch is not None else Part({})
-            if kept := [(fragment, row) for fragment, row in fragments if fragment.columns is not None]:
+            groups = defaultdict(list)
+            for fragment, row in fragments:
+                if fragment.columns is not None:
+                    groups[env_shapes(fragment.corrections or {})].append((fragment, row))
+            for kept in groups.values():
                 by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
                 parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
                 parts[-1].extras = {key: value for key, value in edited.extras.items() if key == "max_seq_len"}
         self.store(parts, batch.env_steps() if self.options.one_in == 1 else _count_env_steps(parts))
 
+    def _changes(self, policy_id: Any) -> connectors.Changes:
+        policy = self.runner.policy_map[policy_id]
+        if policy_id not in self._rounders:
+            self._rounders[policy_id] = connectors.rounders_of_policy(policy)
+        rewriters = [*self._rounders[policy_id], *filter(None, [filter_of_policy(policy)])]
+        return connectors.Changes(rewriters, connectors.users_of_policy(policy, policy.agent_connectors))
+
+    def _new_log(self) -> EnvLog:
+        log = EnvLog(awaits_observations=True)
+        log.values = ValueLog() if any(self.logging) else None
+        return log
+
+    def _on_create_policy(self, **_: Any) -> None:
+        """Nothing is known of a policy that is added later, so the next sample is logged as the first was."""
+        self.logging = connectors.Doubts(observations=True, actions=True)
+        for log in self._logs.values():
+            log.values = log.values or ValueLog()
+
+    def _send_actions(self, send_actions: Callable[[Any], Any], action_dict: Any) -> Any:
+        if self.logging.actions:
+            self._add_actions(action_dict)
+        return send_actions(action_dict)
+
+    def _add_actions(self, by_env: Mapping[Any, Any]) -> None:
+        for env_id, by_agent in by_env.items():
+            if (log := self._logs[env_id]).values is not None:
+                log.values.add_actions(log.env_t, by_agent)
+
+    def _add_observations(self, env_id: Any, by_agent: Mapping[Any, Any]) -> None:
+        if (log := self._logs[env_id]).values is not None:
+            log.values.add_observations(log.env_t, by_agent)
+
     def _poll(self, poll: Callable[[], Any]) -> Any:
-        result = observations, _, terminateds, truncateds, infos, _ = poll()
+        result = observations, _, terminateds, truncateds, infos, off_policy_actions = poll()
         states = getattr(self.runner.async_env, "env_states", None)
         for env_id, obs in observations.items():
             if isinstance(obs, Exception):
@@ -107,6 +168,10 @@ class OldStackRecorder(RunnerRecorder):
             if states:  # A multi-agent env's poll holds back the flags of agents that have no observation.
                 flags = states[env_id].last_terminateds | flags[0], states[env_id].last_truncateds | flags[1]
             self._logs[env_id].add_joint(obs, infos.get(env_id), *flags)
+            if self.logging.observations:
+                self._add_observations(env_id, obs)
+        if off_policy_actions and self.logging.actions:
+            self._add_actions(off_policy_actions)
         return result
 
     def _try_reset(self, try_reset: Callable[..., Any], env_id: Any = None, **kwargs: Any) -> Any:
@@ -116,8 +181,10 @@ class OldStackRecorder(RunnerRecorder):
         if isinstance(observations, Mapping):
             for reset_id, obs in observations.items():
                 if isinstance(obs, Mapping):
-                    self._logs[reset_id] = _new_log()
+                    self._logs[reset_id] = self._new_log()
                     self._logs[reset_id].add_joint(obs, infos.get(reset_id), {}, {})
+                    if self.logging.observations:
+                        self._add_observations(reset_id, obs)
         return result
 
     def _on_postprocess_trajectory(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
@@ -133,18 +200,20 @@ class OldStackRecorder(RunnerRecorder):
             return  # RLlib emits a finished agent's last fragment again in each later sample.
         log.skip(agent_id, keep=fragment.rows)  # RLlib leaves out fragments that an info marks as not for training.
         steps = log.take(agent_id, fragment.rows)
+        of_env = log.values.take(agent_id, steps.times, steps.is_observed) if steps and log.values else {}
         if not self.keeps(log, self.phase):
             return
         if steps is None or not _matches_log(steps, columns["t"]):
             self.fail(BatchError(_REARRANGED.format(policy_id=kwargs["policy_id"])))
             return
-        fragment.columns, fragment.corrections = columns, steps.columns()
+        fragment.columns, fragment.corrections = columns, steps.columns() | of_env
         n_step = self.runner.policy_map[kwargs["policy_id"]].config.get("n_step") or 1
         if n_step > 1:
-            new_infos = fragment.corrections["new_infos"]
-            fragment.corrections["new_infos"] = (new_infos + new_infos[-1:] * n_step)[n_step - 1 :][: fragment.rows]
-        elif not steps.is_observed:
-            fragment.corrections |= _true_ending(columns, steps.is_truncated)
+            ahead = np.minimum(np.arange(fragment.rows) + n_step - 1, fragment.rows - 1)
+            for name in fragment.corrections.keys() & {"new_infos", "new_env_obs"}:
+                fragment.corrections[name] = rows_of(fragment.corrections[name], ahead)
+        if not steps.is_observed:
+            fragment.corrections |= _true_ending(columns, steps.is_truncated, min(n_step, fragment.rows))
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]
@@ -231,20 +300,23 @@ def _part(policy_id: Any, fragments: list[_Placed], edited: Mapping[str, Any]) -
     return part
 
 
-def _true_ending(columns: Mapping[str, Any], is_truncated: bool) -> dict[str, Any]:
+def _true_ending(columns: Mapping[str, Any], is_truncated: bool, rows: int) -> dict[str, Any]:
     """The corrected columns of an agent that got no last observation.
 
     RLlib draws a random one and says `terminated`. These repeat the agent's latest instead, as the new API stack does,
     and tell how the episode really ended.
+
+    Args:
+        rows: How many of the last rows lead to the ending, which with `n_step` is more than one.
     """
     ending = {}
     if "new_obs" in columns:
         ending["new_obs"] = join_rows(
-            [rows_of(columns["new_obs"], slice(-1)), rows_of(columns["obs"], slice(-1, None))]
+            [rows_of(columns["new_obs"], slice(-rows)), rows_of(columns["obs"], np.full(rows, -1))]
         )
     if is_truncated:
-        ending["terminateds"] = np.append(columns["terminateds"][:-1], False)
-        ending["truncateds"] = np.append(columns["truncateds"][:-1], True)
+        ending["terminateds"] = np.append(columns["terminateds"][:-rows], [False] * rows)
+        ending["truncateds"] = np.append(columns["truncateds"][:-rows], [True] * rows)
     return ending
 
 

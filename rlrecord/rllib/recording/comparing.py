@@ -1,0 +1,170 @@
+"""Storing the env's own observations and actions, wherever RLlib's do not tell them.
+
+A recorder logs both at the env during a runner's first sample, and compares them with RLlib's. After that it logs
+only what a connector or a module gives reason to doubt, so that an ordinary runner pays nothing at each step.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlrecord.common.trees import tree_leaves
+from rlrecord.dataset.actions import to_env_actions
+from rlrecord.errors import RLRecordError
+from rlrecord.format.batch import Id, Part
+from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.rows import same_values
+from rlrecord.rllib.recording.connectors import UNKNOWN, Changes, Doubts
+from rlrecord.rllib.recording.recorder import RunnerRecorder
+from rlrecord.spaces import flattening
+from rlrecord.spaces.documents import partial_space_from_json, space_to_json
+from rlrecord.spaces.precision import in_dtypes_of
+from rlrecord.storage.writer import Writer
+
+#: The columns that come from a `ValueLog`.
+ENV_COLUMNS = (*ENV_OBSERVATION_COLUMNS.values(), ACTIONS_FOR_ENV)
+#: RLlib unsquashes one action at a time, in other dtypes than a reader does.
+_ACTION_TOLERANCE = 1e-5
+#: What values raise if they are not nested or shaped as their space says.
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError)
+
+
+@dataclass
+class _Findings:
+    """What has been found of a policy. It holds from then on, so that its later files have the same columns."""
+
+    #: What footers would say without these findings.
+    stored: dict[str, Any]
+    rewriters: list[str] = field(default_factory=list)
+    has_other_actions: bool = False
+
+
+class ComparingRecorder(RunnerRecorder):
+    """Keeps a part's `ENV_COLUMNS` if its other columns do not imply them, and says why in the footer.
+
+    Attributes:
+        logging: What a subclass is to log at the env, and to add to its parts.
+    """
+
+    def __init__(self, runner: Any, options: RecordOptions, writer: Writer | None = None) -> None:
+        super().__init__(runner, options, writer)
+        self.logging = Doubts(observations=True, actions=True)
+        self._api_stack = "new" if runner.config.enable_env_runner_and_connector_v2 else "old"
+        self._findings: dict[Id, _Findings] = {}
+
+    def describe_stored(self, part: Part) -> dict[str, Any]:
+        """What footers say of a policy's `obs` and `actions`."""
+        raise NotImplementedError
+
+    def env_observation_space(self, part: Part) -> Any:
+        raise NotImplementedError
+
+    def doubts(self) -> Doubts:
+        """What the runner's connectors and policies may change."""
+        raise NotImplementedError
+
+    def known_changes(self, part: Part) -> Changes:
+        raise NotImplementedError
+
+    def describe_policy(self, part: Part) -> dict[str, Any]:
+        findings = self._findings[part.policy_id]
+        described = {**findings.stored, "transforms": dict(findings.stored["transforms"])}
+        if findings.rewriters:
+            described["env_observation_space"] = space_to_json(self.env_observation_space(part))
+            described["transforms"]["observation_filter"] = ", ".join(findings.rewriters)
+        if findings.has_other_actions:
+            described["transforms"][ACTIONS_FOR_ENV] = True
+        return described
+
+    def store(self, parts: list[Part], env_steps: int) -> None:
+        doubts = self.doubts()
+        by_policy = defaultdict(list)
+        for part in parts:
+            by_policy[part.policy_id].append(part)
+        for policy_id, of_policy in by_policy.items():
+            # A list, so that every part is looked at.
+            if any([self._finds_more(part, doubts) for part in of_policy]):  # noqa: C419
+                self._describe_anew(policy_id)
+        for part in parts:
+            findings = self._findings[part.policy_id]
+            is_needed = [bool(findings.rewriters)] * 2 + [findings.has_other_actions]
+            implied = {name for name, needed in zip(ENV_COLUMNS, is_needed, strict=True) if not needed}
+            part.columns = {name: value for name, value in part.columns.items() if name not in implied}
+        if self._findings or self.phase not in self.options.phases:
+            self.logging = Doubts(
+                doubts.observations or any(findings.rewriters for findings in self._findings.values()),
+                doubts.actions or any(findings.has_other_actions for findings in self._findings.values()),
+            )
+        super().store(parts, env_steps)
+
+    def _finds_more(self, part: Part, doubts: Doubts) -> bool:
+        """Add what a part shows to its policy's findings, and say whether that is news."""
+        if part.policy_id not in self._findings:
+            self._findings[part.policy_id] = _Findings(self.describe_stored(part))
+        findings = self._findings[part.policy_id]
+        before = findings.rewriters, findings.has_other_actions
+        changes = self.known_changes(part)
+        findings.rewriters = list(dict.fromkeys([*findings.rewriters, *changes.rewriters]))
+        if not findings.rewriters:
+            if reshaper := findings.stored["transforms"]["observation_filter"]:
+                findings.rewriters = [reshaper]
+            # A connector that was added while nothing was logged cannot be cleared.
+            elif not self._are_own_observations(part, findings.stored, default=not changes.suspects):
+                findings.rewriters = changes.suspects or [UNKNOWN]
+        if not findings.has_other_actions:
+            are_implied = self._are_implied_actions(part, findings.stored, default=not doubts.actions)
+            findings.has_other_actions = changes.chooses_for_env or not are_implied
+        return (findings.rewriters, findings.has_other_actions) != before
+
+    def _describe_anew(self, policy_id: Id) -> None:
+        """A footer speaks for its whole file, so the steps from before a finding are sealed in a file of their own."""
+        with self._lock:
+            if policy_id in self._described and self._writer is not None:
+                self._described.remove(policy_id)
+                try:
+                    self._writer.flush()
+                except RLRecordError as error:
+                    self.fail(error)
+
+    def _are_own_observations(self, part: Part, stored: dict[str, Any], default: bool) -> bool:
+        """Whether the observations are the env's, flattened at most. `default` holds if the env's were not logged."""
+        if "env_obs" not in part.columns:
+            return default
+        space, transforms = partial_space_from_json(stored["observation_space"]), stored["transforms"]
+        how = flattening.OLD_STACK_OBSERVATIONS if self._api_stack == "old" else flattening.NEW_STACK_OBSERVATIONS
+        for name in ("obs", "new_obs") if transforms["n_step"] == 1 else ("obs",):
+            if name not in part.columns:
+                continue
+            rows, own = part.columns[name], part.columns[ENV_OBSERVATION_COLUMNS[name]]
+            try:
+                if transforms["flattened_observations"]:
+                    rows = flattening.unflatten(rows, space, how)
+                if not same_values(*(in_dtypes_of(space, value, may_round=True) for value in (rows, own))):
+                    return False
+            except _MISFITS:
+                return False
+        return True
+
+    def _are_implied_actions(self, part: Part, stored: dict[str, Any], default: bool) -> bool:
+        """Whether a reader can tell the env's actions from `actions`. `default` holds if they were not logged."""
+        if ACTIONS_FOR_ENV not in part.columns or "actions" not in part.columns:
+            return default
+        try:
+            with np.errstate(all="ignore"):
+                implied = to_env_actions(part.columns["actions"], stored, self._api_stack)
+                return same_values(implied, part.columns[ACTIONS_FOR_ENV], _ACTION_TOLERANCE)
+        except _MISFITS:
+            return False
+
+
+def env_shapes(columns: Mapping[str, Any]) -> tuple[str, ...]:
+    """What fragments must agree in to share a part. A connector may give one policy agents whose own spaces differ."""
+    if "env_obs" not in columns and ACTIONS_FOR_ENV not in columns:
+        return ()
+    own = {name: columns[name] for name in ENV_COLUMNS if name in columns}
+    return tuple(sorted(str((path, getattr(leaf, "shape", ())[1:])) for path, leaf in tree_leaves(own)))
