@@ -58,7 +58,7 @@ def test_summary(hunt):
     }
     cut = hunt.filter(iteration=2, phase="train").summary()
     assert cut[["length", "return", "first_t", "complete"]].values.tolist() == [[2, 9, 3, False]]
-    assert hunt.filter(iteration=9).summary().shape == (0, 12)
+    assert hunt.filter(iteration=9).summary().shape == (0, 13)
 
 
 def test_summary_of_bare_columns(tmp_path):
