@@ -30,6 +30,8 @@ _MOST_MARKERS = 30
 #: More bands than this hide each other.
 _MOST_BANDS = 4
 _MOST_BOLD_LINES = 10
+#: More colors than this cannot be told apart, so runs are numbered as well.
+_MOST_COLORS = 10
 
 
 class _Look(NamedTuple):
@@ -63,6 +65,8 @@ def draw(panels: Sequence[Panel], runs: Mapping[str, str], path: Path, file_form
                 for series in panel.series
             )
             handles = [artist(axes, panel, series, look) for series, look in zip(panel.series, looks, strict=True)]
+            if panel.kind == "curve" and len(runs) > _MOST_COLORS:
+                _number_curves(axes, panel, list(runs), colors)
             title = _label(panel.name)
             if not by_run:
                 labels = [f"{_label(series.policy_id)}, {series.phase}" for series in panel.series]
@@ -88,9 +92,10 @@ def _legend_of_runs(
 ) -> list[tuple[Line2D, str]]:
     """An entry for each run's color, and for each policy's marker and each phase's line where they vary."""
     entries = []
-    for run, settings in runs.items():
+    for number, (run, settings) in enumerate(runs.items(), 1):
         # Generated ids may differ only at either end.
         label = _label(run, keep_end=True) + (f" ({_label(settings)})" if settings else "")
+        label = f"{number}: {label}" if len(runs) > _MOST_COLORS else label
         entries.append((Line2D([], [], color=colors[run], linewidth=3), label))
     for policy_id, marker in markers.items() if len(markers) > 1 else ():
         entries.append((Line2D([], [], color="gray", linestyle="none", marker=marker), f"policy {_label(policy_id)}"))
@@ -114,7 +119,7 @@ def _add_legend_below(figure: Figure, entries: Sequence[tuple[Line2D, str]]) -> 
 
 def _colors(keys: Sequence[Any]) -> dict[Any, str]:
     """A color for each key: matplotlib's default ten, or else a colormap, as those ten would repeat."""
-    if len(keys) <= 10:
+    if len(keys) <= _MOST_COLORS:
         return {key: f"C{number}" for number, key in enumerate(keys)}
     return {key: to_hex(matplotlib.colormaps["turbo"]((number + 0.5) / len(keys))) for number, key in enumerate(keys)}
 
@@ -127,9 +132,8 @@ def _markers() -> Iterator[Any]:
 
 def _curve(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:
     """The mean as a line. Of a policy's phases, only the main one gets a band for its percentiles."""
-    is_main = series.phase == "train" or all(other.phase == "eval" for other in panel.series)
     lines = {(other.run, other.policy_id) for other in panel.series}
-    if is_main and len(lines) <= _MOST_BANDS:
+    if _is_main(panel, series) and len(lines) <= _MOST_BANDS:
         axes.fill_between(series.x, series.low, series.high, color=look.color, alpha=0.13, linewidth=0)
     run_count, policy_count = (len(set(ids)) for ids in zip(*lines, strict=True))
     is_crowded = len(lines) > _MOST_BOLD_LINES
@@ -146,6 +150,20 @@ def _curve(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:
         markersize=4 if marks_policy else 3,
         markevery=math.ceil(len(series.x) / 8) if marks_policy else 1,
     )[0]
+
+
+def _number_curves(axes: Any, panel: Panel, runs: list[str], colors: Mapping[str, str]) -> None:
+    """Put each run's number on its main curves, each run further along, so that curves that meet keep theirs apart."""
+    for series in panel.series:
+        if _is_main(panel, series):
+            place = runs.index(series.run)
+            point = int(len(series.x) * (0.2 + 0.8 * place / len(runs)))
+            box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colors[series.run]}
+            axes.text(series.x[point], series.y[point], str(place + 1), size=6, ha="center", va="center", bbox=box)
+
+
+def _is_main(panel: Panel, series: Series) -> bool:
+    return series.phase == "train" or all(other.phase == "eval" for other in panel.series)
 
 
 def _bars(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:

@@ -125,3 +125,11 @@ def test_info_says_what_was_done_to_observations(tmp_path):
     ]
     assert meaning_of({"transforms": transforms})["obs rewritten by"] == "Norm (the env's own are not stored)"
     assert not any(meaning_of({"transforms": {"frame_stack": 1, "connectors": [], "n_step": 1}}).values())
+
+
+def test_many_runs_are_numbered_on_their_curves_and_in_the_legend(tmp_path):
+    for number in range(11):
+        write_run(tmp_path / "runs", f"run{number}", [1, 2], 100 * number)
+    output("plot", tmp_path / "runs", "-s", "return", "-o", tmp_path / "plot.svg")
+    picture = (tmp_path / "plot.svg").read_text()
+    assert "<!-- 11: run10 -->" in picture and "<!-- 11 -->" in picture
