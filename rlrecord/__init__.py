@@ -46,6 +46,7 @@ _NAMES = {
     "jobs.recover": ["recover"],
     "jobs.verification.checks": ["Finding"],
     "jobs.verification.verify": ["Verification", "verify"],
+    "rllib.markers": ["without_recording"],
     "rllib.recording.record": ["output_to", "record"],
     "rllib.recording.writer": ["ParquetWriter"],
     "rllib.replaying.old_stack.configure": ["input_from"],
@@ -68,6 +69,7 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.jobs.recover import recover as recover
     from rlrecord.jobs.verification.checks import Finding as Finding
     from rlrecord.jobs.verification.verify import Verification as Verification, verify as verify
+    from rlrecord.rllib.markers import without_recording as without_recording
     from rlrecord.rllib.recording.record import output_to as output_to, record as record
     from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter
     from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from

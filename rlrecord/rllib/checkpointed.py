@@ -11,10 +11,12 @@ from typing import Any
 
 from rlrecord.recording.options import RecordOptions
 from rlrecord.replaying.source import ReplaySource
+from rlrecord.rllib import markers
 from rlrecord.rllib.recording.callbacks import (
     on_algorithm_init,
     on_environment_created,
     on_episode_created,
+    on_evaluation_built,
     on_learners_built,
     on_sample_end,
     recording_callbacks,
@@ -31,6 +33,9 @@ from rlrecord.rllib.replaying.old_stack.reader import open_input
 for _pinned in list(globals().values()):
     if getattr(_pinned, "__module__", "").startswith("rlrecord."):
         _pinned.__module__ = __name__
+
+# A Tune trial only unpickles its config, which imports this module if the config has a marker.
+markers.install()
 
 
 def bound(function: Callable[..., Any], *arguments: Any, **attributes: Any) -> Callable[..., Any]:

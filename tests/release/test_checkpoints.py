@@ -90,7 +90,7 @@ def test_a_restored_algorithm_goes_on_recording(saved, name):
     if name == "record-learner":
         steps = steps[steps.loss_mask]
     assert steps.groupby("writer_id").size().tolist() == [STEPS] * 3
-    assert data.iterations == ([] if name == "output_to" else [1, 2, 3])
+    assert data.iterations == ([2, 3] if name == "output_to" else [1, 2, 3])
     assert "obs" in data.columns and "rewards" not in data.columns
     assert data.metadata["user"] == {"by": "me"}
 
@@ -117,6 +117,16 @@ def test_a_new_checkpoint_names_one_module(name, tmp_path, ray_cluster):
         algorithm.train()
         algorithm.save(str(tmp_path / "checkpoint"))
     assert {module for module, _ in names_in(tmp_path / "checkpoint")} == {CHECKPOINTED}
+
+
+@pytest.mark.parametrize("name", RECORDING)
+def test_a_releases_checkpoint_restores_without_recording(saved, name):
+    files = sorted((saved / name / "data").rglob("*"))
+    with rlrecord.without_recording():
+        algorithm = Algorithm.from_checkpoint(str(saved / name / "checkpoint"))
+    assert algorithm.train()["training_iteration"] == 2
+    algorithm.stop()
+    assert sorted((saved / name / "data").rglob("*")) == files
 
 
 def test_each_public_name_is_importable_from_where_the_release_had_it(release):

@@ -530,12 +530,6 @@ def test_offline_training_records_its_evaluation(run, log, tmp_path):
     assert {(step["phase"], step["iteration"]) for step in steps} == {("eval", 1), ("eval", 2)}
 
 
-def test_output_to_alone_on_the_new_stack_tells_the_user(run):
-    config = tiny("new", "CartPole-v1").offline_data(output=rlrecord.output_to(run), output_write_episodes=False)
-    with built(config) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match=r"Nothing.*rlrecord\.record\("):
-        algorithm.train()
-
-
 @pytest.mark.parametrize(
     ("stack", "source", "callbacks"),
     [

@@ -295,4 +295,4 @@ class TestBadInputIsReportedByTheBuild:
         config = old_stack(BCConfig).environment(observation_space=OBSERVATIONS, action_space=CHOICES)
         config.multi_agent(policies={"a", "b"}, policy_mapping_fn=by_name)
         with pytest.raises(rlrecord.ConfigError, match=r"found 2\. Call rlrecord.replay\(config\)"):
-            config.offline_data(input_=rlrecord.input_from(tmp_path)).build_algo()
+            config.offline_data(input_=lambda ioctx: rlrecord.ParquetReader(tmp_path, ioctx)).build_algo()

@@ -36,6 +36,11 @@ def on_sample_end(options: RecordOptions, *, env_runner: Any, samples: list[Any]
     new_stack_recorder(env_runner, options).record(samples)
 
 
+def on_evaluation_built(options: RecordOptions, *, algorithm: Any, **_: Any) -> None:
+    """The `on_algorithm_init` of a config that has an `output_to` only in its `evaluation_config`."""
+    RunnerDriver(algorithm, options)
+
+
 def on_learners_built(options: RecordOptions, *, algorithm: Any, **_: Any) -> None:
     """The `on_algorithm_init` of a config that records its learners."""
     LearnerDriver(algorithm, options)

@@ -15,6 +15,7 @@ from rlrecord.common.hooks import around
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.recorder import Notice, Settlement
+from rlrecord.rllib.markers import evaluation_settings
 from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.rllib.recording.recorder import recorder_of
 
@@ -108,13 +109,15 @@ class RunnerDriver(BaseDriver):
     def __init__(self, algorithm: Any, options: RecordOptions) -> None:
         #: The ids of the Ray actors for which a notice is posted in the cluster.
         self._posted: set[str] = set()
-        for group in _runner_groups(algorithm):
-            if not all(group.foreach_env_runner(_can_record)):
-                raise ConfigError(
-                    f"The runners ({group.env_runner_cls.__name__}) cannot be recorded: they ignore RLlib's "
-                    "callbacks, or the config was changed after rlrecord.record(config). Call that last, and derive "
-                    "a custom runner from RLlib's own."
-                )
+        training, evaluation = map(_options_in, (algorithm.env_runner_group, algorithm.eval_env_runner_group))
+        # With an `output_to` in `evaluation_config` alone, the training runners are not meant to record.
+        if None in training and not (any(evaluation) and "output" in evaluation_settings(algorithm.config)):
+            raise ConfigError(
+                f"The runners ({algorithm.env_runner_group.env_runner_cls.__name__}) cannot be recorded: they ignore "
+                "RLlib's callbacks, or the config was changed after rlrecord.record(config). Call that last, and "
+                "derive a custom runner from RLlib's own."
+            )
+        self._has_url = any(found.is_url for found in (options, *filter(None, evaluation)))
         super().__init__(algorithm, options)
         around(algorithm, "evaluate", self._evaluate)
 
@@ -134,7 +137,7 @@ class RunnerDriver(BaseDriver):
 
     def _after_step(self) -> None:
         # Elsewhere than on its own node, a journal cannot be read until it is flushed.
-        if self._options.is_url or count_nodes() > 1:
+        if self._has_url or count_nodes() > 1:
             self._settle("flush", timeout_s=None)
         else:
             self._settle(None, timeout_s=0 if self._is_async else self._algorithm.config.sample_timeout_s)
@@ -147,7 +150,7 @@ class RunnerDriver(BaseDriver):
                 ray_compat.post(self._posted.pop(), None)
 
     def _on_death(self) -> None:
-        if self._options.is_url:
+        if self._has_url:
             _warn(
                 "A runner died before it uploaded its latest steps. They are in its node's spool: "
                 "run `rlrecord recover` with the dataset's URL there."
@@ -228,6 +231,11 @@ def _runner_groups(algorithm: Any) -> list[Any]:
     return [group for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group) if group is not None]
 
 
+def _options_in(group: Any) -> list[RecordOptions | None]:
+    """For each runner of a group that has an env, how it records, or None if it does not."""
+    return [] if group is None else [found for answer in group.foreach_env_runner(_ask_options) for found in answer]
+
+
 def _warn(message: str) -> None:
     warnings.warn(message, RLRecordWarning, stacklevel=3)
 
@@ -235,9 +243,9 @@ def _warn(message: str) -> None:
 # These three are sent to each runner or learner, and run in its process.
 
 
-def _can_record(runner: Any) -> bool:
-    # An `output` in `evaluation_config` sends the evaluation elsewhere on purpose.
-    return recorder_of(runner) is not None or runner.env is None or runner.config.in_evaluation
+def _ask_options(runner: Any) -> list[RecordOptions | None]:
+    recorder = recorder_of(runner)
+    return [recorder.options] if recorder else [] if runner.env is None else [None]
 
 
 def _tell(notice: Notice, runner_or_learner: Any) -> None:

@@ -6,23 +6,16 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.utils import force_list
 
 from rlrecord import ray_compat
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import PHASES
 from rlrecord.recording.options import RecordOptions
-from rlrecord.rllib import checkpointed
-from rlrecord.rllib.checkpointed import bound
-from rlrecord.rllib.recording.callbacks import RUNNER_MARK
-from rlrecord.rllib.recording.learner import LEARNER_MARK
+from rlrecord.rllib.recording import hooking
 from rlrecord.rllib.recording.writer import ParquetWriter
 from rlrecord.storage.files.location import PathLike, redact
 
 _Config = TypeVar("_Config")
-
-#: Attributes that checkpoints keep. Our `output` holds its options, and our `on_algorithm_init` its source and path.
-_OPTIONS, _TARGET = "_rlrecord_options", "_rlrecord_target"
 
 
 def record(
@@ -74,20 +67,16 @@ def record(
         columns=base.columns if columns is None else columns,
         one_in=base.one_in if one_in is None else one_in,
     )
-    _check_apart(config, source, options)
+    hooking.check_apart(config, source, options)
     options.try_writer()
     if source == "learner":
-        _hook_learners(config, options)
+        hooking.hook_learners(config, options)
         if path is None:
             config.output = None
         return config
     if path is not None:
         _warn_of_other_output(config, options)
-    hook = _hook_new_stack if config.enable_env_runner_and_connector_v2 else _hook_old_stack
-    hook(config, options)
-    # Evaluation starts from a copy of the config, unless it was given a whole config of its own.
-    if isinstance(config.evaluation_config, AlgorithmConfig):
-        hook(config.evaluation_config, options)
+    hooking.hook_runners(config, options)
     return config
 
 
@@ -99,36 +88,32 @@ def output_to(
     one_in: int = 1,
     **writer_options: Any,
 ) -> Callable[[Any], ParquetWriter]:
-    """A value for `config.offline_data(output=..., output_write_episodes=False)` on the old API stack.
+    """A value for `config.offline_data(output=...)`. It does what `record` does, as each algorithm is built.
 
-    The arguments are those of `record`, which works on both stacks and also fills the `iteration` column.
+    It needs no other setting, on either API stack. The arguments are those of `record`.
 
     Returns:
-        A function that each worker calls with its `IOContext`, and that gives it a `ParquetWriter`.
+        A function, which on the old API stack also gives a `ParquetWriter` for a worker's `IOContext`.
 
     Example:
         >>> from ray.rllib.algorithms.ppo import PPOConfig
-        >>> config = PPOConfig().api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-        >>> config = config.environment("CartPole-v1").env_runners(num_env_runners=0, rollout_fragment_length=50)
-        >>> ppo = config.offline_data(output=rlrecord.output_to("runs/ppo"), output_write_episodes=False).build_algo()
-        >>> batch = ppo.env_runner.sample()
+        >>> config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+        >>> config = config.training(train_batch_size=128, num_epochs=1)
+        >>> ppo = config.offline_data(output=rlrecord.output_to("runs/ppo")).build_algo()
+        >>> result = ppo.train()
         >>> ppo.stop()
         >>> len(rlrecord.open("runs/ppo"))
-        50
+        128
     """
     options = RecordOptions.checked(path, writer_options, phases=phases, columns=columns, one_in=one_in)
     options.try_writer()
-    return _output(options, is_from_record=False)
-
-
-def _output(options: RecordOptions, *, is_from_record: bool) -> Callable[[Any], ParquetWriter]:
-    return bound(checkpointed.open_output, options, is_from_record, **{_OPTIONS: options})
+    return hooking.marker_of(options)
 
 
 def _options_in_output(config: Any) -> RecordOptions:
     """What the config's `output` says, for a call of `record` without a path."""
     output = config.output
-    if isinstance(options := getattr(output, _OPTIONS, None), RecordOptions):
+    if options := hooking.options_of(output):
         return options
     if output == "dataset":
         output = config.output_config.get("path")
@@ -139,62 +124,12 @@ def _options_in_output(config: Any) -> RecordOptions:
     return RecordOptions(os.fspath(output).removeprefix("local://"))
 
 
-def _check_apart(config: Any, source: str, options: RecordOptions) -> None:
-    for callback in force_list(config.callbacks_on_algorithm_init):
-        other_source, path = getattr(callback, _TARGET, (source, None))
-        if other_source != source and path == options.path:
-            raise ConfigError(
-                f"This config records source={other_source!r} to {redact(options.path)} already. Steps and train "
-                "batches in one dataset would count each step twice: give each its own folder."
-            )
-
-
 def _warn_of_other_output(config: Any, options: RecordOptions) -> None:
     output = config.output
-    if output is not None and not hasattr(output, _OPTIONS) and output != options.path:
+    if output is not None and not hooking.options_of(output) and output != options.path:
         warnings.warn(
             f"config.output ({redact(str(output))}) is replaced by the recording to {redact(options.path)}. "
             "Leave output unset, or leave out the path to record there.",
             RLRecordWarning,
             stacklevel=3,
         )
-
-
-def _hook_old_stack(config: Any, options: RecordOptions) -> None:
-    config.output, config.output_write_episodes = _output(options, is_from_record=True), False
-    users_class = getattr(config.callbacks_class, RUNNER_MARK, config.callbacks_class)
-    config.callbacks_class = bound(checkpointed.recording_callbacks, options, users_class, **{RUNNER_MARK: users_class})
-
-
-def _hook_new_stack(config: Any, options: RecordOptions) -> None:
-    config.output = None
-    for name in ("on_algorithm_init", "on_environment_created", "on_episode_created", "on_sample_end"):
-        callback = bound(getattr(checkpointed, name), options, **{_TARGET: ("env_runner", options.path)})
-        _put_callback(config, name, callback, RUNNER_MARK)
-
-
-def _hook_learners(config: Any, options: RecordOptions) -> None:
-    if not config.enable_rl_module_and_learner:
-        raise ConfigError(
-            "source='learner' needs RLlib's new API stack, but this config is on the old one, which has no "
-            "learners. Switch stacks, or leave source out to record the env runners."
-        )
-    if options.one_in != 1 or "train" not in options.phases:
-        raise ConfigError(
-            f"source='learner' stores whole train batches, which have no episodes and no evaluation; found "
-            f"one_in={options.one_in} and phases={options.phases}. Leave both out."
-        )
-    users_class = vars(config.learner_class).get(LEARNER_MARK, config.learner_class)
-    # The class keeps the user's name, which names the Ray actors in logs. It has no code, as it is pickled whole.
-    attributes = {"__module__": checkpointed.__name__, LEARNER_MARK: users_class, _OPTIONS: options}
-    learner_class = type(users_class.__name__, (checkpointed.RecordingLearner, users_class), attributes)
-    ray_compat.set_learner_class(config, learner_class)
-    callback = bound(checkpointed.on_learners_built, options, **{_TARGET: ("learner", options.path)})
-    _put_callback(config, "on_algorithm_init", callback, LEARNER_MARK)
-
-
-def _put_callback(config: Any, name: str, callback: Callable[..., None], mark: str) -> None:
-    """Add a callback after the user's, in place of any earlier one of ours that has this mark."""
-    setattr(callback, mark, None)
-    others = [other for other in force_list(getattr(config, f"callbacks_{name}")) if not hasattr(other, mark)]
-    setattr(config, f"callbacks_{name}", [*others, callback])

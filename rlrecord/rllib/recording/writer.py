@@ -1,15 +1,10 @@
 """`ParquetWriter`, RLlib's `OutputWriter` for the format."""
 
-import logging
-import re
-import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ray.rllib.offline import offline_env_runner
 from ray.rllib.offline.output_writer import OutputWriter
 
-from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import Batch
 from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib import episodes
@@ -153,21 +148,3 @@ def open_output(options: RecordOptions, is_from_record: bool, ioctx: Any) -> Par
     writer = ParquetWriter.__new__(ParquetWriter)
     writer._open(options, ioctx, only_env_steps=is_from_record)
     return writer
-
-
-def _explain_ignored_output(log_record: logging.LogRecord) -> bool:
-    """A log filter that warns when the new API stack ignores an `output` function.
-
-    That stack never calls one. The only sign is that it logs its failure to take the function for a path.
-    """
-    if isinstance(log_record.msg, TypeError) and re.search(r"PathLike.* not '?function", str(log_record.msg)):
-        log_record.msg = (
-            "Nothing is being recorded: RLlib's new API stack ignores an output function such as "
-            "rlrecord.output_to(...). Call rlrecord.record(config) before building the algorithm."
-        )
-        warnings.warn(log_record.msg, RLRecordWarning, stacklevel=2)
-    return True
-
-
-# On import, which also happens on each remote runner that unpickles an `output_to`.
-offline_env_runner.logger.addFilter(_explain_ignored_output)

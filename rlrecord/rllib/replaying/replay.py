@@ -1,14 +1,17 @@
 """`replay`: train from a dataset on either API stack."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rlrecord.dataset.dataset import Dataset
-from rlrecord.errors import ConfigError
+from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.rllib.markers import APPLIED, evaluation_settings
+from rlrecord.rllib.recording import hooking
 from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
 from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
 from rlrecord.storage.listing import Paths
@@ -24,7 +27,7 @@ def replay(
     seed: int | None = None,
     memory_budget: int | None = None,
 ) -> Config:
-    """Make an algorithm train from a dataset. Call it last, before building.
+    """Make an algorithm train from a dataset. Call it after the rest of the config, before or after `record`.
 
     Args:
         config: An `AlgorithmConfig` of either API stack, which is changed and returned. Without an env or spaces,
@@ -58,10 +61,59 @@ def replay(
     options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
     source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
     if config.enable_env_runner_and_connector_v2:
+        if path is None and any(getattr(config.input_, "choices", ())):
+            _warn("The unit and columns of input_from are for the old API stack, and the new one ignores them.")
         replay_new_stack(config, source)
     else:
-        replay_old_stack(config, source)
+        # Both may wrap the user's callbacks class, and recording looks for its own on the outside.
+        recording = hooking.unhook_callbacks_class(config)
+        try:
+            replay_old_stack(config, source)
+        finally:
+            if recording:
+                hooking.hook_callbacks_class(config, recording)
+        setattr(config.input_, APPLIED, True)
     return config
+
+
+def has_marker(config: Any) -> bool:
+    """Whether a config has an `input_from` that needs `apply_inputs`.
+
+    The old API stack calls one in a mix or in `evaluation_config` by itself.
+    """
+    is_new_stack = config.enable_env_runner_and_connector_v2
+    return _is_marker(config.input_) or (is_new_stack and (_is_in_mix(config) or _is_in_evaluation(config)))
+
+
+def apply_inputs(config: Any) -> None:
+    """Replay the config's `input_from`, and speak up about one that the new API stack would pass over."""
+    if _is_in_mix(config):
+        raise ConfigError(
+            "input_ is a dict of inputs, which only RLlib's old API stack mixes. Give input_from a list of paths."
+        )
+    if config.enable_env_runner_and_connector_v2 and _is_in_evaluation(config):
+        _warn(
+            "The input_from in evaluation_config is not read: on RLlib's new API stack, evaluation plays in the env, "
+            "and offline evaluation reads only RLlib's own files. Leave it out, or use the old stack's estimators."
+        )
+    if _is_marker(config.input_):
+        replay(config)
+
+
+def _is_marker(input_: Any) -> bool:
+    return hasattr(input_, SOURCE_ATTRIBUTE) and not hasattr(input_, APPLIED)
+
+
+def _is_in_mix(config: Any) -> bool:
+    return isinstance(config.input_, dict) and any(map(_is_marker, config.input_))
+
+
+def _is_in_evaluation(config: Any) -> bool:
+    return any(_is_marker(evaluation_settings(config).get(key)) for key in ("input", "input_"))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RLRecordWarning, stacklevel=3)
 
 
 def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
