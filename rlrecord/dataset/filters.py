@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from rlrecord.common.arguments import whole_number
 from rlrecord.common.text import count
 from rlrecord.dataset.runs import last_written, listed, runs_of
-from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.scan import RUN_COLUMN, Scan
 from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import PHASES
 
@@ -40,6 +40,13 @@ def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration:
         _check_exist("phase", "phases", phases, PHASES)
     scan = scan.narrow(policies=policies, agents=agents, phases=phases)
     return scan if numbers is None else scan.narrow(iterations=_counted_back(scan, numbers) if counts_back else numbers)
+
+
+def check_runs_in(scan: Scan, where: Any) -> None:
+    """Raise if `Dataset.filter`'s `where` compares the run with what is no run's id, which would keep nothing."""
+    condition = where.get(RUN_COLUMN) if isinstance(where, Mapping) else None
+    if condition is not None and not callable(condition) and not scan.has_own_run_column:
+        _check_runs(scan, as_list(condition) or ())
 
 
 def iterations_of(scan: Scan) -> list[int]:
@@ -92,15 +99,19 @@ def _check_agents(scan: Scan, agents: list[Any]) -> None:
     _check_exist("agent", "agents", agents, Scan(scan.groups).agents)
 
 
+def _check_runs(scan: Scan, ids: Iterable[Any]) -> None:
+    existing = {source.footer.run_id for source, _ in scan.groups}
+    if unknown := [run for run in ids if str(run) not in existing]:
+        runs = list(runs_of(Scan(scan.groups)))
+        known = f"The runs are, oldest first: {listed(runs)}. Give one of these, or filter(run=-1) for the newest"
+        raise QueryError(f"The dataset has no run {unknown[0]!r}. {known if runs else 'It has no steps'}.")
+
+
 def _run_ids(scan: Scan, wanted: list[Any]) -> list[str]:
     """The ids that a user's `run` stands for. A negative int counts from the newest run that has selected rows."""
     counts = [int(run) for run in wanted if isinstance(run, int | np.integer) and run < 0]
     ids = [str(run) for run in wanted if not (isinstance(run, int | np.integer) and run < 0)]
-    existing = {source.footer.run_id for source, _ in scan.groups}
-    if unknown := [run for run in ids if run not in existing]:
-        runs = list(runs_of(Scan(scan.groups)))
-        known = f"The runs are, oldest first: {listed(runs)}. Give one of these, or -1 for the newest"
-        raise QueryError(f"The dataset has no run {unknown[0]!r}. {known if runs else 'It has no steps'}.")
+    _check_runs(scan, ids)
     runs = list(runs_of(scan)) if counts else []
     if runs and min(counts) < -len(runs):
         raise QueryError(

@@ -150,18 +150,22 @@ class Scan:
         unasked = {*INFO_COLUMNS, *ENV_OBSERVATION_COLUMNS.values()}
         return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in unasked))
 
+    @cached_property
+    def has_own_run_column(self) -> bool:
+        """Whether the user wrote a `RUN_COLUMN` in any file, selected or not, so that no filter changes its meaning."""
+        return any(name.partition(".")[0] == RUN_COLUMN for source, _ in self.groups for name in source.footer.columns)
+
     def resolve(self, columns: ColumnNames, *, with_run: bool = False) -> list[str]:
         """Column names, with a nested value such as `obs` standing for all of its leaves.
 
         Args:
-            with_run: Accept `RUN_COLUMN` too. If any file has a column of that name, selected or not, it means that.
+            with_run: Accept `RUN_COLUMN` too, for the run's id, unless the dataset has its own.
         """
         if columns is None:
             return self.names
         wanted, names = [columns] if isinstance(columns, str) else list(columns), self.names
-        if with_run and RUN_COLUMN in wanted:
-            stored = {name.partition(".")[0] for source, _ in self.groups for name in source.footer.columns}
-            names = names if RUN_COLUMN in stored else [*names, RUN_COLUMN]
+        if with_run and RUN_COLUMN in wanted and not self.has_own_run_column:
+            names = [*names, RUN_COLUMN]
         return list(dict.fromkeys(leaf for name in wanted for leaf in columns_under(name, names)))
 
     def describe_policy(self, policy_id: Id, run_id: str | None = None) -> dict[str, Any]:

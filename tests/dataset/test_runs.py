@@ -130,6 +130,8 @@ def test_a_run_in_a_journal_is_pickled_and_outlives_it(tmp_path):
 def test_an_unknown_run_is_refused_with_those_that_exist(data, run):
     with pytest.raises(rlrecord.QueryError, match="oldest first: 'old', 'new'"):
         data.filter(run=run)
+    with pytest.raises(rlrecord.QueryError, match="oldest first: 'old', 'new'"):
+        data.filter(where={"run": run})
 
 
 def test_the_run_that_wrote_last_is_the_newest_also_after_compacting(tmp_path):
@@ -185,6 +187,7 @@ def test_a_column_of_the_users_keeps_the_name_run(tmp_path):
     assert data.to_arrow("run")["run"].to_pylist() == data.to_numpy("run")["run"].tolist() == ["x", "y", None, None]
     assert data.to_pandas()["run"].dropna().tolist() == ["x", "y"]
     assert data.summary()["run"].tolist() == ["a", "b"]
+    assert len(data.filter(where={"run": "x"})) == 1
     with pytest.raises(rlrecord.QueryError, match="no column 'run'"):
         data.filter(run="b").to_pandas("run")
 
