@@ -18,6 +18,13 @@ class Padding(NamedTuple):
     stacked: bool = False
 
 
+class Description(NamedTuple):
+    """What footers say of rows: their `run`, and the `policy` of each policy by its id as text. It is never changed."""
+
+    run: Mapping[str, Any]
+    policies: Mapping[str, Mapping[str, Any]]
+
+
 @dataclass
 class Part:
     """Rows of one policy.
@@ -48,7 +55,7 @@ class Batch:
         kind: The class that was written, which an adapter rebuilds: `"columns"` for a plain mapping,
             `"SampleBatch"`, `"MultiAgentBatch"` and so on.
         env_steps: Steps of the env, where that differs from the rows.
-        writer_id, batch_id: Set on batches that were read; ignored by the writer.
+        writer_id, batch_id, description: Set on batches that were read; ignored by the writer.
     """
 
     parts: list[Part]
@@ -59,3 +66,4 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)
     writer_id: str | None = None
     batch_id: int | None = None
+    description: Description | None = field(default=None, compare=False, repr=False)

@@ -5,17 +5,20 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
-from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
+from rlrecord.format.encode import EncodedPart
+from rlrecord.storage.describer import Describer, SegmentLabel
+from rlrecord.storage.destination import FolderWatch, check_writable
 from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.devices.transfer import Cuda, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
-from rlrecord.storage.files import disk, store
+from rlrecord.storage.files import disk
 from rlrecord.storage.files.location import Location, PathLike, Suffix, segment_name
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.journal import records
@@ -23,6 +26,7 @@ from rlrecord.storage.journal.appending import Journal
 from rlrecord.storage.journal.recovery import recover_in_background, this_machine
 from rlrecord.storage.journal.sealer import Sealer
 from rlrecord.storage.parquet.limits import MAX_PARTS
+from rlrecord.storage.stated_spaces import StatedSpaces
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
@@ -34,6 +38,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     Args:
         path: A folder or an fsspec URL. It is created if need be.
+        run: The name of the run that the rows belong to. Writers that are given the same name make one run.
+        observation_space, action_space: The env's Gymnasium space, or a dict with one for each policy id. The rows
+            are then in the env's own units, and a batch of another nesting, shape or Discrete range is refused.
         storage_options: Options for the URL's file system.
         metadata: A dict that every file keeps, as JSON. Arrays become lists; paths, bytes, NaN and infinity
             become text.
@@ -59,6 +66,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self,
         path: PathLike,
         *,
+        run: str | None = None,
+        observation_space: Any = None,
+        action_space: Any = None,
         storage_options: Mapping[str, Any] | None = None,
         metadata: Mapping[str, Any] | None = None,
         strict: bool = False,
@@ -73,6 +83,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self.location = Location.parse(path, storage_options)
         self._intake = Intake(metadata, strict=strict)
         self._intake.description |= {**this_machine(), "dataset": str(self.location)}
+        self._describer = Describer(self._intake, run, StatedSpaces(observation_space, action_space))
         self.writer_id = self._intake.writer_id
         self._max_file_bytes = max_file_bytes
         self._max_pending_bytes = max_pending_bytes
@@ -89,10 +100,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         #: What signal handlers asked for meanwhile, which has to wait for the end of that batch.
         self._deferred: list[Callable[[], None]] = []
         self._batches = self._segments = 0
-        #: Whether the current journal holds the latest description of the run.
-        self._is_described = False
-        self._check_writable()
-        self._folder = self._watch_folder()
+        self._label = SegmentLabel()
+        check_writable(self.location, self._journal_folder)
+        self._folder = FolderWatch(self.location)
         self._recovery = recover_in_background(self.location)
 
     @property
@@ -163,11 +173,13 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if self._is_interrupted:
             raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
         try:
-            if has_device_columns(batch, self._devices) and self._stage(batch):
+            description = self._describer.description_of(batch)
+            may_stage = has_device_columns(batch, self._devices) and self._describer.has_checked_shapes(batch)
+            if may_stage and self._stage(replace(batch, description=description)):
                 return
             if self._staging is not None:
                 self._staging.wait_for_earlier()
-            self._store(batch)
+            self._store(batch, description)
         finally:
             if self._deferred and threading.current_thread() is threading.main_thread():
                 self._run_deferred()
@@ -176,6 +188,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
     ) -> None:
         """Add to what the footers of the current and later files say of the run and of each policy.
+
+        Rows that are written already keep their meaning: another run, other transforms or another space
+        begin a new file.
 
         Args:
             run: Values that JSON can hold, by name. Each replaces an earlier one of its name.
@@ -189,9 +204,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             'CartPole-v1'
         """
         self._check_process()
-        with self._sealer.lock:
-            self._intake.describe(run, policies)
-            self._is_described = False
+        self._describer.describe(run, policies)
 
     def flush(self, *, seal: bool = True) -> None:
         """Make every batch so far survive the machine.
@@ -265,7 +278,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                     # After Ctrl-C the seal goes on, and a second close waits for it.
                     self._closed = self._is_closing and not self._sealer.journals
                     if self._closed:
-                        self._folder = None
+                        self._folder.close()
         if self._recovery is not None:
             self._recovery.join()
         self._give_notices()
@@ -283,14 +296,19 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def _stage(self, batch: Batch) -> bool:
         """Hand a batch with device tensors to the staging thread. False if the caller has to store it after all."""
         if self._staging is None:
-            staging = Staging(self._store, self._max_pending_bytes, self._devices)
+            staging = Staging(self._store_staged, self._max_pending_bytes, self._devices)
             with self._sealer.lock:  # Another thread, or a signal handler, may have made one meanwhile.
                 self._staging = self._staging or staging
         return self._staging.stage(batch)
 
-    def _store(self, batch: Batch) -> None:
+    def _store_staged(self, batch: Batch) -> None:
+        assert batch.description is not None
+        self._store(batch, batch.description)
+
+    def _store(self, batch: Batch, description: Description) -> None:
         """Encode a batch whose values can be read on the host, and append it to the journal."""
         parts = self._intake.encode(batch)
+        self._describer.check(batch, parts, description)
         self._give_notices()
         with self._sealer.lock:
             self._sealer.wait(self._max_pending_bytes)
@@ -299,7 +317,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 with self._appending:
                     self._check_usable()
                     record, value_bytes = records.pack_batch(batch, self._batches, self._intake.tick(), parts)
-                    self._append(record, value_bytes, len(parts))
+                    self._append(record, value_bytes, parts, description)
             except WriteError:
                 raise
             except OSError as error:
@@ -331,17 +349,19 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             except WriteError as error:  # Raised from `write`, it would say that the batch was not stored.
                 warnings.warn(f"A signal handler's flush or close failed. {error}", RLRecordWarning, stacklevel=4)
 
-    def _append(self, record: list[Any], value_bytes: int, part_count: int) -> None:
+    def _append(self, record: list[Any], value_bytes: int, parts: list[EncodedPart], description: Description) -> None:
         """Add a batch's record to the current journal or a new one, and queue that to be sealed if it is full."""
         sealer, current = self._sealer, self._sealer.current
-        if current and (current.is_torn or current.value_bytes + value_bytes > self._max_file_bytes):
+        is_full = current and (current.is_torn or current.value_bytes + value_bytes > self._max_file_bytes)
+        if is_full or not self._label.admits(description):
             sealer.rotate()
-        journal = sealer.current or self._begin_journal()
+        journal = sealer.current or self._begin_journal(description)
         batch_id, size_before = self._batches, journal.size
         try:
-            if not self._is_described:
-                journal.append(records.pack_description(self._intake.description))
-                self._is_described, size_before = True, journal.size
+            if description is not self._label.description:
+                journal.append(self._pack_description(description))
+                self._label.description, size_before = description, journal.size
+            self._label.add(parts)
             # The batch is counted first, so that an interrupt can never make its id be used twice.
             self._batches += 1
             journal.append(record)
@@ -353,51 +373,29 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 self._check_folder()
             raise
         journal.value_bytes += value_bytes
-        journal.parts += part_count
+        journal.parts += len(parts)
         if journal.value_bytes >= self._max_file_bytes or journal.parts >= MAX_PARTS:
             sealer.rotate()
 
-    def _begin_journal(self) -> Journal:
-        if not self._batches and self._folder:  # Nothing was lost if the folder went before the first batch.
-            self._folder = self._watch_folder()
+    def _pack_description(self, description: Description) -> list[Any]:
+        facts = {"run": description.run, "policies": description.policies}
+        return records.pack_description(self._intake.description | facts)
+
+    def _begin_journal(self, description: Description) -> Journal:
+        if not self._batches:  # Nothing was lost if the folder went before the first batch.
+            self._folder.renew()
         self._check_folder()
         name = segment_name(self._intake.clock, self.writer_id, self._segments)
         path = self._journal_folder / (name + Suffix.JOURNAL)
         self._segments += 1
-        journal = Journal.create(path, records.pack_description(self._intake.description))
+        journal = Journal.create(path, self._pack_description(description))
+        self._label = SegmentLabel(description)
         self._sealer.begin(journal)
-        self._is_described = True
         return journal
 
-    def _check_writable(self) -> None:
-        with store.writing(self.location):
-            store.probe(self.location)
-        if not self.location.is_local:
-            try:
-                disk.probe_folder(self._journal_folder.parent)
-            except OSError as error:
-                raise WriteError(
-                    f"Cannot spool the journal in {self._journal_folder.parent}: {self.location.explain(error)}. "
-                    "Set RLRECORD_SPOOL to a local folder that can be written to."
-                ) from error
-
-    def _watch_folder(self) -> disk.WatchedFolder | None:
-        """Create a local dataset's folder and hold it open, to notice if it is deleted or moved."""
-        if not self.location.is_local:
-            return None
-        with store.writing(self.location):
-            disk.make_folder(Path(self.location.path))
-            return disk.WatchedFolder(Path(self.location.path))
-
     def _check_folder(self) -> None:
-        """Tell the caller, once, that the files sealed so far are not where they were put."""
-        if self._folder is None or not self._batches or not self._folder.has_vanished():
-            return
-        self._folder = self._watch_folder()
-        raise WriteError(
-            f"{self.location} was deleted or moved while it was being written, with the files sealed until then. "
-            "Batches that were still in the journal go to a new folder at the same path, as do later ones."
-        )
+        if self._batches:
+            self._folder.check()
 
     def _check_process(self) -> None:
         if self._pid != os.getpid():
