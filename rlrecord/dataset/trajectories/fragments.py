@@ -20,12 +20,16 @@ _KEY_COLUMNS = ("eps_id", "t", "terminateds", "dones", "truncateds")
 
 
 class Actor(NamedTuple):
-    """Whose steps these are. `agent_index` stands in only where there is no `agent_id`."""
+    """Whose steps these are. `agent_index` stands in only where there is no `agent_id`.
+
+    Each run has actors of its own, so no trajectory has steps of two runs.
+    """
 
     policy_id: Id
     phase: str
     agent_id: Id | None
     agent_index: int | None
+    run_id: str
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ class Fragments:
     @property
     def ended(self) -> Array:
         return np.asarray(self.terminated | self.truncated)
+
+    @property
+    def is_keyed(self) -> Array:
+        """Which have both an `eps_id` and a `t`. The others can be joined only by the order of writing."""
+        return np.asarray((self.t != NO_T) & self.eps_id.is_valid().to_numpy(zero_copy_only=False))
 
     def last_row(self, which: Array | slice) -> Array:
         """For each of these fragments, its last row among its chunk's selected rows."""
@@ -118,6 +127,9 @@ class Cutter:
 
         goes_on = (actor[1:] == actor[:-1]) & (writer[1:] == writer[:-1]) & (has_id[1:] == has_id[:-1])
         goes_on &= t[1:] == np.where(t[:-1] == NO_T, NO_T, t[:-1] + 1)
+        if (mask := chunk.mask) is not None:
+            # The rows that a filter leaves out still part their neighbours, as they do in the whole dataset.
+            goes_on &= np.diff(np.flatnonzero(mask)) == 1
         if has_id.any():
             goes_on &= pc.equal(eps_id[1:], eps_id[:-1]).fill_null(True).to_numpy(zero_copy_only=False)
         # N-step learning flags the last n steps, so `eps_id` and `t` together overrule a flag.
@@ -165,12 +177,12 @@ class Cutter:
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
         """Each row's index into `actors`."""
-        entries = chunk.all_entries
+        entries, policy_id, run_id = chunk.all_entries, chunk.policy_id, chunk.footer.run_id
         # Files store ids as text, and only the footer has them in their real types.
         by_text = {None if agent is None else str(agent): agent for entry in entries for agent in entry.agents}
         agents = list(by_text.values())
         if len(agents) == 1 and None not in by_text and len({entry.phase for entry in entries}) == 1:
-            only = Actor(chunk.policy_id, entries[0].phase, agents[0], None)
+            only = Actor(policy_id, entries[0].phase, agents[0], None, run_id)
             return np.full(len(part), self._actors.setdefault(only, len(self._actors)), np.int32)
         code_of = {text: code for code, text in enumerate(by_text)}
         if any(len(entry.agents) > 1 for entry in entries):
@@ -183,13 +195,13 @@ class Cutter:
             stored = _numbers(chunk.arrow(["agent_index"])["agent_index"], len(part), NO_T)
             agent_index = np.where(agent == code_of[None], stored, NO_T)
         is_eval = np.array([entry.phase == "eval" for entry in entries])[part]
-        # Adjacent rows of one actor make a run. Python looks up each distinct actor once, however many runs it has.
+        # Python looks up each distinct actor once, however often its rows alternate with those of others.
         bounds = run_bounds(agent, agent_index, is_eval)
         keys = np.column_stack([of_row[bounds[:-1]] for of_row in (agent, agent_index, is_eval)])
         order = np.lexsort(keys.T)
         is_new = changes(*keys[order].T)
         distinct = [
-            Actor(chunk.policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index)
+            Actor(policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index, run_id)
             for code, index, in_eval in keys[order[is_new]].tolist()
         ]
         numbers = np.array([self._actors.setdefault(actor, len(self._actors)) for actor in distinct], np.int32)

@@ -13,10 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from rlrecord.common.arrays import Array, ranges
-from rlrecord.dataset.chunk import Chunk, Selection
+from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.fragments import Cutter, Fragments, iterations_of_parts, run_bounds
+from rlrecord.dataset.trajectories import unfiltered
+from rlrecord.dataset.trajectories.contradictions import warn_of_contradictions
+from rlrecord.dataset.trajectories.fragments import Actor, Cutter, Fragments, iterations_of_parts, run_bounds
 from rlrecord.dataset.trajectories.stitching import stitch
 
 
@@ -35,17 +37,19 @@ class Trajectories:
     Trajectories are numbered in the order in which a pass over the chunks finishes them.
 
     Args:
+        cutter: What numbered the fragments' actors and writers, or an index that has its numbers.
         labels: For each fragment, what to stitch it by in place of its `eps_id`.
 
     Attributes:
         chunks: The scan's chunks.
         actors, writers: What the fragments' `actor` and `writer` are indices into.
         fragments: All fragments, in the order of the scan's rows. Each row is in exactly one. Every `t` is filled in.
+        is_keyed: For each fragment, whether it came with both an `eps_id` and a `t`, before any was filled in.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
         order, offsets: Trajectory `i` is the fragments `order[offsets[i] : offsets[i + 1]]`, in that order.
         first, last: Each trajectory's first and last fragment. The attributes below are also by trajectory.
         length: The number of its rows.
-        actor: An index into `actors`, which have the policy, the phase and the agent.
+        actor: An index into `actors`, which have the run, the policy, the phase and the agent.
         first_t: The `t` of its first step.
         iteration, terminated, truncated, ended: The iteration (-1 for none) and the flags of its last step.
         missing: How many steps between its first and its last it lacks.
@@ -54,10 +58,14 @@ class Trajectories:
             that may be a new episode under an old id. From a later `t`, steps were stored twice.
     """
 
-    def __init__(self, chunks: list[Chunk], cutter: Cutter, fragments: Fragments, labels: Array | None = None) -> None:
+    def __init__(
+        self, chunks: list[Chunk], cutter: "Cutter | Trajectories", fragments: Fragments, labels: Array | None = None
+    ) -> None:
         stitched = stitch(fragments if labels is None else replace(fragments, eps_id=pa.array(labels)))
-        self.chunks = chunks
-        self.actors, self.writers = cutter.actors, cutter.writers
+        self.chunks, self.labels = chunks, labels
+        self.actors: list[Actor] = cutter.actors
+        self.writers: list[str] = cutter.writers
+        self.is_keyed = fragments.is_keyed
         self.fragments = replace(fragments, t=stitched.t)
         self.trajectory = stitched.trajectory
         self.order = np.lexsort((stitched.t, stitched.trajectory))
@@ -83,6 +91,20 @@ class Trajectories:
     def eps_id(self) -> pa.Array:
         """Each trajectory's episode id. It is null where the data has none, and text if files disagree on its type."""
         return self.fragments.eps_id.take(self.first)
+
+    @cached_property
+    def is_guessed(self) -> Array:
+        """For each fragment in `order`, whether it may not belong after the one before.
+
+        That is so without keys. With keys it is so if another writer wrote it, or its own writer did so earlier: the
+        two may then be of different episodes under one id.
+        """
+        order = self.order
+        waited = np.diff(self.fragments.written_at[order])
+        is_odd = (waited < 0) | ((waited == 0) & (np.diff(order) < 0)) | (np.diff(self.fragments.writer[order]) != 0)
+        is_guessed: Array = ~self.is_keyed[order]
+        is_guessed[1:] |= is_odd & (np.diff(self.trajectory[order]) == 0)
+        return is_guessed
 
     @cached_property
     def stretches(self) -> Stretches:
@@ -140,26 +162,52 @@ class Trajectories:
 
 
 def index_trajectories(scan: Scan) -> Trajectories:
-    """Index a scan. This reads `eps_id`, `t`, the agent and the flags that end an episode, one chunk at a time."""
-    cutter, needs_whole = Cutter(), needs_unselected_rows(scan)
-    chunks = (Scan(scan.groups, Selection(scan.selection.policies)) if needs_whole else scan).chunks
-    fragments = Fragments.join([cutter.cut(chunk, number) for number, chunk in each_chunk(chunks, "Stitching")])
-    index = Trajectories(chunks, cutter, fragments)
-    return _narrow_index(index, cutter, scan) if needs_whole else index
+    """Index a scan. This reads `eps_id`, `t`, the agent and the flags that end an episode, one chunk at a time.
+
+    A filter only takes steps out of the whole dataset's trajectories: it never joins others. Where a join had to be
+    guessed and the observations contradict it, this warns.
+    """
+    if not unfiltered.may_cut(scan) or unfiltered.ids_are_unique(scan):
+        whole = stitch_scan(scan)
+    else:
+        whole = _stitch_around(scan)
+    warn_of_contradictions(whole, scan)
+    return whole if whole.chunks is scan.chunks else narrow_index(whole, scan)
 
 
 def needs_unselected_rows(scan: Scan) -> bool:
-    """Whether a filter may have cut trajectories where, for lack of `eps_id` or `t`, only the rows left out show it."""
-    may_cut = scan.selection.iterations is not None or bool(scan.selection.row_filters)
-    return may_cut and not all({"eps_id", "t"} <= source.footer.columns.keys() for source in scan.sources)
+    """Whether only `index_trajectories` can tell the trajectories, since a chunk's selected rows may mislead."""
+    return unfiltered.lacks_keys(scan) or (unfiltered.may_cut(scan) and not unfiltered.ids_are_unique(scan))
 
 
-def _narrow_index(whole: Trajectories, cutter: Cutter, scan: Scan) -> Trajectories:
-    """The index of a scan's selected rows, taken from the index of all the rows of its policies."""
+def stitch_scan(scan: Scan) -> Trajectories:
+    """Index the selected rows as if there were no others, and check nothing."""
+    cutter = Cutter()
+    cuts = [cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching")]
+    return Trajectories(scan.chunks, cutter, Fragments.join(cuts))
+
+
+def _stitch_around(scan: Scan) -> Trajectories:
+    """An index of the selected rows, and of as many others as it takes to join them as the whole dataset does."""
+    everything = unfiltered.everything(scan)
+    if not unfiltered.lacks_keys(scan):
+        # If nothing that their writers wrote meanwhile hints at an id that is used again, no other rows matter.
+        nearby = stitch_scan(unfiltered.meanwhile(scan))
+        is_plain = not (nearby.is_guessed.any() or nearby.repeats.any() or nearby.missing.any())
+        if is_plain or len(nearby.chunks) == len(everything.chunks):
+            return nearby
+    return stitch_scan(everything)
+
+
+def narrow_index(whole: Trajectories, scan: Scan) -> Trajectories:
+    """The index of a scan's selected rows, taken from an index that has more. Its `labels` are `whole`'s numbers."""
     numbers = {(id(chunk.source), chunk.group): number for number, chunk in enumerate(whole.chunks)}
     cuts, labels, all_fragments = [], [np.empty(0, np.int64)], np.arange(len(whole.fragments))
     for number, chunk in each_chunk(scan.chunks, "Stitching"):
-        fragment, mask = whole.for_rows(numbers[id(chunk.source), chunk.group], all_fragments), chunk.mask
+        in_whole = numbers[id(chunk.source), chunk.group]
+        fragment, mask, outer_mask = whole.for_rows(in_whole, all_fragments), chunk.mask, whole.chunks[in_whole].mask
+        if mask is not None and outer_mask is not None:
+            mask = mask[outer_mask]
         selected = np.arange(len(fragment)) if mask is None else np.flatnonzero(mask)
         # A new fragment starts where one of the whole does, and after each row that is left out.
         bounds = run_bounds(fragment[selected], selected - np.arange(len(selected)))
@@ -180,4 +228,4 @@ def _narrow_index(whole: Trajectories, cutter: Cutter, scan: Scan) -> Trajectori
             )
         )
         labels.append(whole.trajectory[fragment[selected[start]]])
-    return Trajectories(scan.chunks, cutter, Fragments.join(cuts), np.concatenate(labels))
+    return Trajectories(scan.chunks, whole, Fragments.join(cuts), np.concatenate(labels))

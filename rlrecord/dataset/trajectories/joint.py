@@ -9,8 +9,11 @@ from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
+from rlrecord.dataset.trajectories import unfiltered
 from rlrecord.dataset.trajectories.episodes import NamedArrays
-from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.fragments import Actor
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, narrow_index, stitch_scan
+from rlrecord.dataset.trajectories.stitching import episode_codes
 from rlrecord.dataset.trajectories.windows import spread
 from rlrecord.dataset.value_filters import by_eps_id
 from rlrecord.errors import QueryError
@@ -60,6 +63,7 @@ def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
     index = index_trajectories(scan)
     if not len(index):
         raise QueryError(f"The dataset has no episode {eps_id!r}. summary() lists those that it has.")
+    _require_one_episode(whole, scan, index, eps_id)
     # Only the files that hold the episode have a say in its columns and their shapes.
     scan = Scan([(chunk.source, chunk.group) for chunk in scan.chunks if chunk.rows], scan.selection, scan.name)
     names = [name for name in names if name in scan.names]
@@ -72,13 +76,70 @@ def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
     mask = np.zeros((len(steps), len(agents)), bool)
     mask[places] = True
     if mask.sum() < len(step):
-        raise QueryError(
-            f"Several episodes have the id {eps_id!r}, or an agent has a step twice. Filter to one first, as in "
-            "filter(where={'writer_id': ...}); summary() has each trajectory's writer."
-        )
+        raise _reused(eps_id)
     arrays = {name: spread(_read(scan, name), places, mask.shape) for name in names}
     described = {column.name: column for column in scan.written_columns}
     return JointEpisode(nest(arrays, described), index.eps_id[0].as_py(), agents, steps, mask)
+
+
+def _require_one_episode(whole: Scan, scan: Scan, index: Trajectories, eps_id: Id) -> None:
+    """Raise unless the rows of `scan`, which are those of `whole` with this id, are of one episode."""
+    actors = [index.actors[code] for code in index.actor.tolist()]
+    runners = index.fragments.writer[index.fragments.stays_with_writer]
+    for plural, values, remedy in (
+        ("runs", [actor.run_id for actor in actors], "filter(run=...)"),
+        ("phases", [actor.phase for actor in actors], "filter(phase=...)"),
+        ("env runners", [index.writers[code] for code in np.unique(runners)], "filter(where={'writer_id': ...})"),
+    ):
+        if len(distinct := list(dict.fromkeys(values))) > 1:
+            raise QueryError(
+                f"Several episodes have the id {eps_id!r}, in the {plural} {', '.join(map(repr, distinct))}. "
+                f"Choose one first, with {remedy}."
+            )
+    # An agent may change its policy within an episode, but it does not end twice, or act after its end.
+    ended = set()
+    for number in np.argsort(index.first_t, kind="stable").tolist():
+        agent = _agent_of(actors[number])
+        if agent is not None and agent in ended:
+            raise _reused(eps_id)
+        if index.ended[number]:
+            ended.add(agent)
+    if len(set(actors)) < len(actors) or (len(actors) > 1 and _mixes_uses_of_the_id(whole, scan)):
+        raise _reused(eps_id)
+
+
+def _mixes_uses_of_the_id(whole: Scan, scan: Scan) -> bool:
+    """Whether a filter has left, say, one agent's first trajectory under the id beside another's second."""
+    if not unfiltered.may_cut(whole) or unfiltered.ids_are_unique(scan):
+        return False
+    index = stitch_scan(unfiltered.everything(scan))
+    selected = np.unique(np.asarray(narrow_index(index, scan).labels))
+    episode, began = episode_codes(index.fragments)[index.first], index.fragments.written_at[index.first]
+    # An agent keeps its seat when it changes its policy.
+    seats = [
+        (actor.run_id, actor.phase, actor.policy_id if _agent_of(actor) is None else _agent_of(actor))
+        for actor in index.actors
+    ]
+    seat = np.array([seats.index(each) for each in seats])[index.actor]
+    runner = np.where(index.fragments.stays_with_writer, index.fragments.writer, -1)[index.first]
+    uses = set()
+    for number in selected.tolist():
+        alike = np.flatnonzero((episode == episode[number]) & (seat == seat[number]) & (runner == runner[number]))
+        in_order = alike[np.lexsort((index.first[alike], began[alike]))].tolist()
+        uses.add(np.count_nonzero(index.first_t[in_order[1 : in_order.index(number) + 1]] == 0))
+    return len(uses) > 1
+
+
+def _agent_of(actor: Actor) -> Id | None:
+    return actor.agent_index if actor.agent_id is None else actor.agent_id
+
+
+def _reused(eps_id: Id) -> QueryError:
+    return QueryError(
+        f"Several episodes have the id {eps_id!r}, or an agent has a step twice. Filter to one first, as in "
+        "filter(iteration=...) or filter(where={'writer_id': ...}); summary() has each trajectory's iteration and "
+        "writer. To avoid this, write an eps_id of its own for each episode."
+    )
 
 
 def _env_steps(scan: Scan, index: Trajectories) -> Array:
@@ -93,8 +154,9 @@ def _env_steps(scan: Scan, index: Trajectories) -> Array:
 
 def _agents(index: Trajectories, step: Array) -> tuple[list[Id | None], Array]:
     """The agents, and each row's index among them. One that changes its policy stays one agent."""
-    ids = [actor.agent_index if actor.agent_id is None else actor.agent_id for actor in index.actors]
-    if all(agent is None for agent in ids) and len({actor.policy_id for actor in index.actors}) > 1:
+    ids = list(map(_agent_of, index.actors))
+    present = [index.actors[code] for code in np.unique(index.actor).tolist()]
+    if all(_agent_of(actor) is None for actor in present) and len({actor.policy_id for actor in present}) > 1:
         ids = [actor.policy_id for actor in index.actors]
     actor = np.repeat(index.fragments.actor, index.fragments.rows)
     arrival = {code: step[actor == code].min() for code in np.unique(actor).tolist()}

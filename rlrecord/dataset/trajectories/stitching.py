@@ -79,8 +79,9 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
     The fragments come sorted by `keys`, which stand for an actor's episode, and then in written order.
     """
     labels, repeats = [], []
-    #: For each trajectory, the `t` that would continue it, or None once it has ended.
-    next_t: list[int | None] = []
+    #: For each trajectory, the `t` that would continue it, and whether its last step has a flag that ends it.
+    next_t: list[int] = []
+    has_ended: list[bool] = []
     #: Trajectories by the `t` that they wait for, with their writers; and the one that each writer last added to.
     waiting: dict[int, dict[int, int]] = {}
     latest: dict[int, int] = {}
@@ -90,18 +91,22 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
         if is_new_key:
             waiting, latest, reached = {}, {}, NO_T
         candidates = waiting.get(t, {})
-        label = candidates.get(writer)
-        if label is None and writer in latest and (expected := next_t[latest[writer]]) is not None and expected < t:
-            label = latest[writer]
+        label, previous = candidates.get(writer), latest.get(writer)
+        # N-step learning flags the last n steps, so the very next `t` overrules a flag. A gap does not.
+        if previous is not None and next_t[previous] == t:
+            label = previous
+        if label is None and previous is not None and not has_ended[previous] and next_t[previous] < t:
+            label = previous
         if label is None and candidates:
             label = max(candidates.values())
         repeats.append(label is None and t < reached)
         if label is None:
             label = len(next_t)
-            next_t.append(None)
-        elif (expected := next_t[label]) is not None:
-            waiting[expected] = {by: waiter for by, waiter in waiting[expected].items() if waiter != label}
-        next_t[label] = None if ended else t + rows
+            next_t.append(t)
+            has_ended.append(False)
+        elif not has_ended[label]:
+            waiting[next_t[label]] = {by: waiter for by, waiter in waiting[next_t[label]].items() if waiter != label}
+        next_t[label], has_ended[label] = t + rows, ended
         if not ended:
             waiting.setdefault(t + rows, {})[writer] = label
         latest[writer], reached = label, max(reached, t + rows)

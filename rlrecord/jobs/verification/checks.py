@@ -2,25 +2,25 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from rlrecord.common.arrays import Array, changes
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories.contradictions import chunks_with_guesses, find_contradictions
 from rlrecord.dataset.trajectories.index import Trajectories
-from rlrecord.dataset.trajectories.stitching import episode_codes
+from rlrecord.format.columns import Column, merge_column
+from rlrecord.format.footer import UNNAMED_RUN
+from rlrecord.jobs.verification.repeats import find_copies
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, writer_of
 from rlrecord.storage.footers import Source
 
 #: The kinds of finding that are no fault.
-NOTE_KINDS = ("journal", "id", "start")
+NOTE_KINDS = ("journal", "id", "start", "policies")
 #: How many trajectories with gaps, and how many with repeats, get a finding each. The rest are counted.
 _MOST_NAMED = 20
-#: The columns that tell a copy of a step from another step.
-_COMPARED = ("obs", "actions", "rewards")
 
 
 class Finding(NamedTuple):
@@ -28,8 +28,10 @@ class Finding(NamedTuple):
 
     Attributes:
         kind: For a problem, `"file"` (damaged or unreadable), `"schema"` (a policy's files differ in their columns),
-            `"gap"` (steps or batches are missing) or `"repeat"` (they are there twice). For a note, `"journal"` (one
-            is unsealed or set aside), `"id"` (an `eps_id` is used again) or `"start"` (trajectories start after `t=0`).
+            `"gap"` (steps or batches are missing), `"repeat"` (they are there twice) or `"join"` (observations
+            contradict guessed trajectories). For a note, `"journal"` (one is unsealed or set aside), `"id"` (an
+            `eps_id` is used again), `"start"` (trajectories start after `t=0`) or `"policies"` (they differ in their
+            columns, so other programs misread the folder).
         message: What was found and where, for people to read.
 
     Example:
@@ -39,7 +41,7 @@ class Finding(NamedTuple):
         [Finding(kind='start', message='Trajectories that start after t=0: 1.')]
     """
 
-    kind: Literal["file", "schema", "gap", "repeat", "journal", "id", "start"]
+    kind: Literal["file", "schema", "gap", "repeat", "join", "journal", "id", "start", "policies"]
     message: str
 
 
@@ -77,6 +79,48 @@ def check_schemas(scan: Scan) -> Iterator[Finding]:
             yield Finding("schema", f"{problem} rlrecord reads them all; for other programs, run rlrecord compact.")
 
 
+def check_policies(scan: Scan) -> Iterator[Finding]:
+    """Note the columns in which policies differ. Other programs take a folder's schema from its first file."""
+    forms: dict[str, dict[str, list[Column]]] = {}
+    footers = [source.footer for source in scan.sources if not source.is_journal]
+    for footer in footers:
+        for name, column in footer.columns.items():
+            forms.setdefault(name, {}).setdefault(repr(footer.policy_id), []).append(column)
+    policies = list(dict.fromkeys(repr(footer.policy_id) for footer in footers))
+    #: The columns, by what is the matter with them.
+    faults: dict[str, list[str]] = {}
+    clashing = []
+    for name, by_policy in forms.items():
+        if lacking := [policy for policy in policies if policy not in by_policy]:
+            faults.setdefault(f"only in {_show_names(by_policy)}, not in {_show_names(lacking)}", []).append(repr(name))
+        if len({frozenset(column.arrow_type for column in columns) for columns in by_policy.values()}) > 1:
+            faults.setdefault(f"of different types in {_show_names(by_policy)}", []).append(repr(name))
+            if not _fit_one_type(column for columns in by_policy.values() for column in columns):
+                clashing.append(repr(name))
+    if not faults:
+        return
+    found = "; ".join(f"{_show_names(names)} {fault}" for fault, names in faults.items())
+    remedy = "run rlrecord compact, which gives all policies one schema"
+    if clashing:
+        remedy = f"read one policy's folder at a time, since no one type holds {_show_names(clashing)}"
+    yield Finding(
+        "policies",
+        f"The policies of {scan.name} differ in their columns: {found}. Given the whole folder, pandas, polars and "
+        f"DuckDB may drop such a column, change its values or fail. rlrecord reads them all; for other programs, "
+        f"{remedy}.",
+    )
+
+
+def _fit_one_type(columns: Iterable[Column]) -> bool:
+    merged, *others = dict.fromkeys(columns)
+    for column in others:
+        # Whether ints are small enough to be exact as floats takes reading them, and they nearly always are.
+        if (wider := merge_column(merged, column, lambda name: True)) is None:
+            return False
+        merged = wider
+    return True
+
+
 def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:
     if journals := {source.location for source in scan.sources if source.is_journal}:
         remedy = "If their writers are dead, run rlrecord recover."
@@ -93,8 +137,7 @@ def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:
 def check_trajectories(index: Trajectories) -> Iterator[Finding]:
     if not len(index):
         return
-    is_copy = index.repeats & (index.first_t > 0)
-    is_copy[_copies(index, index.repeats & ~is_copy)] = True
+    is_copy = find_copies(index)
     missing, first_t = index.missing, index.first_t
     for number in np.flatnonzero(missing)[:_MOST_NAMED]:
         fragments = index.fragments.take(index.fragments_of(number))
@@ -107,8 +150,10 @@ def check_trajectories(index: Trajectories) -> Iterator[Finding]:
         yield Finding("gap", f"{more} more trajectories lack steps.")
     if (more := np.count_nonzero(is_copy) - _MOST_NAMED) > 0:
         yield Finding("repeat", f"{more} more trajectories have steps twice.")
+    if contradictions := find_contradictions(index, chunks_with_guesses(index)):
+        yield Finding("join", str(contradictions))
     if count := np.count_nonzero(index.repeats & ~is_copy):
-        yield Finding("id", f"Trajectories with the eps_id of an earlier one, but other steps: {count}.")
+        yield Finding("id", f"Trajectories that are new episodes under the eps_id of an earlier one: {count}.")
     if count := np.count_nonzero((first_t > 0) & ~is_copy):
         yield Finding("start", f"Trajectories that start after t=0: {count}.")
 
@@ -119,29 +164,13 @@ def _name(index: Trajectories, number: int) -> str:
     agent = "" if actor.agent_id is None else f", agent {actor.agent_id!r}"
     episode = "An episode" if eps_id is None else f"Episode {eps_id!r}"
     file = index.chunks[index.fragments.chunk[first]].source.location
-    return f"{episode} (policy {actor.policy_id!r}{agent}) in {file}"
+    run = "" if actor.run_id == UNNAMED_RUN else f"run {actor.run_id!r}, "
+    return f"{episode} ({run}policy {actor.policy_id!r}{agent}) in {file}"
 
 
-def _copies(index: Trajectories, restarts: Array) -> Array:
-    """Of the trajectories that start an id anew, those that equal the one before it in the last step that both have."""
-    episode = episode_codes(index.fragments)[index.first]
-    order = np.lexsort((index.first, index.fragments.written_at[index.first], index.actor, episode))
-    later = np.flatnonzero(restarts[order] & ~changes(episode[order], index.actor[order]))
-    new, old = order[later], order[later - 1]
-    position = np.minimum(index.length[new], index.length[old]) - 1
-    hashes = dict(_fingerprints(index, np.append(new, old), np.tile(position, 2)))
-    return np.asarray(new[[hashes[pair] == hashes[len(new) + pair] for pair in range(len(new))]])
-
-
-def _fingerprints(index: Trajectories, trajectory: Array, position: Array) -> Iterator[tuple[int, int]]:
-    """For each step that a trajectory and a position name, its index among them and a hash of its values."""
-    chunks, rows = index.locate(trajectory, position)
-    for number in np.unique(chunks):
-        chunk, in_chunk = index.chunks[number], np.flatnonzero(chunks == number)
-        names = sorted(name for name, column in chunk.footer.columns.items() if column.path[0] in _COMPARED)
-        columns = [array.take(rows[in_chunk]).to_pylist() for array in chunk.arrow(names).values()]
-        for step, *values in zip(in_chunk.tolist(), *columns, strict=True):
-            yield step, hash(repr(values))
+def _show_names(names: Collection[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(itertools.islice(names, _MOST_NAMED)) + more
 
 
 def _show_numbers(numbers: list[int]) -> str:

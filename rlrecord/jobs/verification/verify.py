@@ -6,7 +6,7 @@ from typing import Any
 
 from rlrecord.building.tasks import OnProgress, ProgressCounter
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.index import index_trajectories
+from rlrecord.dataset.trajectories.index import stitch_scan
 from rlrecord.errors import DatasetNotFoundError, FormatError, ReadError, RLRecordError
 from rlrecord.jobs.options import check_options
 from rlrecord.jobs.verification import checks
@@ -28,7 +28,7 @@ class Verification:
         files: The files and journals that were checked.
         rows: The steps that could be read.
         trajectories: The trajectories that were checked for gaps and repeats.
-        problems: A `Finding` for each thing that is lost, doubled or unreadable.
+        problems: A `Finding` for each thing that is lost, doubled, wrongly joined or unreadable.
         notes: A `Finding` for each thing that is worth knowing, and no fault.
 
     Example:
@@ -103,10 +103,11 @@ def verify(
         scan = Scan(groups, name=str(root))
         # A learner draws the same steps again and again, and leaves others out, so its trajectories are never whole.
         env_steps = Scan([(source, group) for source, group in groups if not source.footer.origin.batches_are_draws])
-        index = index_trajectories(env_steps)
+        index = stitch_scan(env_steps)
         rows += scan.rows
         trajectories += len(index)
-        findings += [*checks.check_schemas(scan), *checks.find_leftovers(root, scan), *checks.check_trajectories(index)]
+        findings += [*checks.check_schemas(scan), *checks.check_policies(scan), *checks.find_leftovers(root, scan)]
+        findings += checks.check_trajectories(index)
     problems = [finding for finding in findings if finding.kind not in NOTE_KINDS]
     notes = [finding for finding in findings if finding.kind in NOTE_KINDS]
     return Verification(len(files), rows, trajectories, problems, notes)
