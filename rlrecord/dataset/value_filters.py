@@ -3,17 +3,19 @@
 import hashlib
 import itertools
 import numbers
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rlrecord.common.arguments import whole_number
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.episode_ids import NUMBER, WHOLE_NUMBER, has_id, id_texts, wanted_ids
 from rlrecord.dataset.filters import as_ids, as_list, by_context
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
@@ -23,7 +25,10 @@ from rlrecord.dataset.tables.typed import as_text
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.returns import require_rewards, trajectory_returns, warn_of_n_step
 from rlrecord.dataset.trajectories.summary import FINAL_INFO, final_info_column, final_infos
-from rlrecord.errors import QueryError
+from rlrecord.errors import QueryError, RLRecordWarning
+
+#: The columns whose values are compared as text, as the arguments of `Dataset.filter` with these names are.
+_ID_COLUMNS = ("eps_id", "agent_id", "policy_id")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,27 +61,8 @@ def first_rows(scan: Scan, count: int) -> Scan:
 def by_eps_id(scan: Scan, wanted: Any) -> Scan:
     """Keep these episodes. Ids are compared as text, so those beyond the precision of a float stay apart."""
     scan.resolve("eps_id")  # Raises if the dataset has no such column.
-    ids = as_ids("eps_id", wanted) or []
-    # A table or a dict would give the names of its columns.
-    for value in [wanted] if getattr(wanted, "ndim", 1) > 1 or isinstance(wanted, Mapping) else ids:
-        if isinstance(value, bool) or not isinstance(value, str | bytes | numbers.Number | None):
-            raise QueryError(
-                f"eps_id holds a {type(value).__name__}; expected an id or a list of ids, as in "
-                "summary.loc[summary['return'] > 0, 'eps_id']."
-            )
-    texts = pa.array(list(map(str, ids)), pa.string())
-
-    def keep(_: int, chunk: Chunk) -> Array:
-        stored = chunk.arrow(["eps_id"]).get("eps_id")
-        if stored is None:
-            return np.zeros(chunk.rows, bool)
-        if pa.types.is_nested(stored.type):
-            stored = pc.list_element(stored, 0)
-        encoded = stored.dictionary_encode(null_encoding="encode")
-        is_wanted = pc.is_in(encoded.dictionary.cast(pa.string()), texts).to_numpy(zero_copy_only=False)
-        return np.asarray(is_wanted[encoded.indices.to_numpy()])
-
-    return keep_rows(scan, keep)
+    texts = id_texts(wanted_ids(scan, wanted))
+    return keep_rows(scan, lambda _, chunk: has_id(chunk, texts))
 
 
 def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
@@ -85,6 +71,8 @@ def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
     # Only for its checks, so that a mistyped policy, agent or phase gets the list of those that exist here too.
     policies, agents, phases = (_named_values(conditions.get(name)) for name in ("policy_id", "agent_id", "phase"))
     by_context(scan, policies, agents, phases, None)
+    if "eps_id" in conditions:
+        wanted_ids(scan, _named_values(conditions["eps_id"]))
     return _keep_where(scan, _meets_all(frame, conditions))
 
 
@@ -126,20 +114,37 @@ def by_trajectories(
 def split_episodes(scan: Scan, fraction: float, seed: int) -> tuple[Scan, Scan]:
     """The episodes to train on, and the `fraction` that is held out.
 
-    Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part.
+    Episodes are ranked by a hash of the seed and their id, so the layout of the files plays no part. Those of one run
+    that share an id stay on one side, since they may be one episode's agents, or its steps stored twice.
     """
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise QueryError(f"validation is {fraction!r}; expected a share of the episodes between 0 and 1, such as 0.1.")
     if not isinstance(seed, bool):  # A seed is only hashed, and programs may rely on True being one.
         whole_number("seed", seed, error=QueryError)
     index = index_trajectories(scan)
-    names = [f"#{n}" if eps_id is None else f"={eps_id}" for n, eps_id in enumerate(index.eps_id.to_pylist())]
+    names = _episode_names(index)
     hashes = b"".join(hashlib.blake2b(f"{seed}{name}".encode(), digest_size=8).digest() for name in names)
     distinct, rank = np.unique(np.frombuffer(hashes, "<u8"), return_inverse=True)
     if len(distinct) < 2:
-        raise QueryError(f"A split needs at least 2 episodes, but the dataset has {len(distinct)}.")
+        shared = " Trajectories with the same eps_id count as one." if len(index) > 1 else ""
+        raise QueryError(f"A split needs at least 2 episodes, but the dataset has {len(distinct)}.{shared}")
     is_held_out = rank < min(max(round(fraction * len(distinct)), 1), len(distinct) - 1)
     return _keep_trajectories(scan, index, ~is_held_out), _keep_trajectories(scan, index, is_held_out)
+
+
+def _episode_names(index: Trajectories) -> list[str]:
+    """For each trajectory, a name that those of its episode share.
+
+    It has the run's id only if several runs use the `eps_id`, so that a seed chooses the same episodes with or
+    without runs in the footers.
+    """
+    run_ids = [index.actors[actor].run_id for actor in index.actor.tolist()]
+    episodes = list(zip(index.eps_id.to_pylist(), run_ids, strict=True))
+    runs_with = Counter(eps_id for eps_id, _ in set(episodes))
+    return [
+        f"#{number}" if eps_id is None else f"={eps_id}" if runs_with[eps_id] == 1 else f"@{run_id!r}={eps_id}"
+        for number, (eps_id, run_id) in enumerate(episodes)
+    ]
 
 
 def _keep_trajectories(scan: Scan, index: Trajectories, kept: Array) -> Scan:
@@ -190,12 +195,22 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
     kind = pd.api.types.infer_dtype(series)
     if isinstance(condition, Mapping):
         raise _unmeetable(name, condition, kind)
+    if name in _ID_COLUMNS:
+        values = as_ids(name, values) or []
     if kind in ("integer", "floating", "boolean"):
-        # An info's key may hold text in steps that are not selected.
-        comparable: tuple[type, ...] = (numbers.Number, np.bool_, type(pd.NA), *([str] if infos.is_info(name) else []))
+        # Ids and infos may hold text in steps that are not selected. All their values would then be text.
+        may_be_text = name in _ID_COLUMNS or infos.is_info(name)
+        comparable: tuple[type, ...] = (numbers.Number, np.bool_, type(pd.NA), *([str] if may_be_text else []))
         if incomparable := [value for value in values if not isinstance(value, comparable)]:
             raise _unmeetable(name, incomparable[0], kind)
+        values = [_parsed(value) if isinstance(value, str) else value for value in values]
+        if texts := [value for value in values if isinstance(value, str)]:
+            _warn_of_kind(series, name, texts[0], f"{kind} values")
+        values = [value for value in values if not isinstance(value, str)]
     if kind == "string":
+        numeric = [value for value in values if isinstance(value, numbers.Number | np.bool_) and value == value]
+        if numeric and all(isinstance(_parsed(text), str) for text in series.dropna().unique()):
+            _warn_of_kind(series, name, numeric[0], "text")
         values = list(map(as_text, values))
     elif kind == "floating":
         # Most floats were written with 32 bits, in which 0.1 is another number.
@@ -207,6 +222,24 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
     if any(value is None for value in wanted):
         met |= series.isna().to_numpy()
     return met
+
+
+def _parsed(text: str) -> Any:
+    """The number or bool that `as_text` gives this text for, or else the text."""
+    if NUMBER.fullmatch(text):
+        return int(text) if WHOLE_NUMBER.fullmatch(text) else float(text)
+    return {"true": True, "false": False}.get(text, text)
+
+
+def _warn_of_kind(series: Any, name: str, value: Any, kind: str) -> None:
+    """Tell of a condition that no selected step can meet. It is no error, as other steps may hold another kind."""
+    if name not in _ID_COLUMNS and len(present := series.dropna()):  # Ids are checked against the whole dataset.
+        warnings.warn(
+            f"The condition for {name!r} is {value!r:.60}, but the selected steps hold only {kind} there, such as "
+            f"{present.iloc[:1].tolist()[0]!r:.60}, so it matches none of them. Give a value of that kind.",
+            RLRecordWarning,
+            stacklevel=6,
+        )
 
 
 def _unmeetable(name: str, value: Any, kind: str) -> QueryError:

@@ -383,7 +383,8 @@ def test_a_condition_that_nothing_could_meet_is_a_mistake(numbered, conditions, 
 
 
 def test_text_may_be_sought_in_an_info_that_holds_only_numbers_so_far(numbered):
-    assert len(numbered.filter(where={"infos.k": "timeout"})) == 0
+    with pytest.warns(rlrecord.RLRecordWarning, match="only integer values there, such as 1"):
+        assert len(numbered.filter(where={"infos.k": "timeout"})) == 0
 
 
 def test_a_scan_names_the_columns_of_its_selected_files(tmp_path):
