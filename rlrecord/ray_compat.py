@@ -48,6 +48,7 @@ def block_metadata(**known: Any) -> Any:
 users_learner_class = attrgetter("_learner_class")
 users_learner_connector = attrgetter("_learner_connector")
 users_env_to_module_connector = attrgetter("_env_to_module_connector")
+users_module_to_env_connector = attrgetter("_module_to_env_connector")
 users_module_spec = attrgetter("_rl_module_spec")
 is_frozen = attrgetter("_is_frozen")
 
