@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.described import join_chunks, read_key
+from rlrecord.dataset.described import Meaning, ReadColumns, join_chunks, lacks_rows
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
 from rlrecord.format.layout import ACTIONS_FOR_ENV
@@ -46,14 +45,19 @@ def action_probs(scan: Scan, *, env_units: bool) -> Any:
 def env_actions(scan: Scan) -> Any:
     if not any(column.path[0] == ACTIONS_FOR_ENV for column in scan.written_columns):
         scan.resolve("actions")  # Its error lists the columns that there are.
-    return join_chunks(scan, "actions", actions_of_chunk)
+    return join_chunks(scan, "actions", lambda chunk, file: given_actions(file, chunk.numpy))
 
 
-def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any:
+def _distributions(chunk: Chunk, file: Meaning, env_units: bool) -> Any:
     """Probabilities or a `Gaussian` for each leaf of the action space, nested as the space is."""
     from rlrecord.spaces import documents, structure, units
 
-    subject = f"policy {chunk.policy_id!r}"
+    subject, policy = f"policy {chunk.policy_id!r}", file.policy
+    if env_units and file.transforms.get(ACTIONS_FOR_ENV):
+        raise QueryError(
+            f"The env was given other actions than those that {subject} drew, so their distribution in the env's "
+            "units is not known. Leave out env_units, or use env_actions()."
+        )
     name = policy.get("action_distribution") or "Categorical"
     if not _READABLE_DISTRIBUTIONS.fullmatch(name):
         raise QueryError(
@@ -79,7 +83,7 @@ def _distributions(chunk: Chunk, policy: dict[str, Any], env_units: bool) -> Any
         )
     block_ends = np.cumsum([size for leaf_sizes in sizes.values() for size in leaf_sizes])
     blocks = iter(np.split(inputs, block_ends[:-1], axis=1))
-    rescales = env_units and _is_normalized(policy, chunk)
+    rescales = env_units and _is_normalized(file)
     by_path: dict[structure.LeafPath, Any] = {}
     for path, leaf in leaves.items():
         parameters = [next(blocks) for _ in sizes[path]]
@@ -143,22 +147,22 @@ def _moments_of_tanh(mean: Array, std: Array) -> Gaussian:
     return Gaussian(centre + first, np.sqrt(np.maximum(second - first**2, 0)))
 
 
-def actions_of_chunk(chunk: Chunk, policy: dict[str, Any]) -> Any:
-    """The actions that the env was given in a chunk's selected rows."""
-    given = read_key(chunk, ACTIONS_FOR_ENV)
-    if given is not None and not any(np.ma.is_masked(rows) for _, rows in tree_leaves(given)):
+def given_actions(file: Meaning, read_columns: ReadColumns) -> Any:
+    """The actions that the env was given in some rows of a file."""
+    given = file.read(ACTIONS_FOR_ENV, read_columns)
+    if given is not None and not lacks_rows(given):
         return given
-    if given is not None or (policy.get("transforms") or {}).get(ACTIONS_FOR_ENV):
+    if given is not None or file.transforms.get(ACTIONS_FOR_ENV):
         raise QueryError(
-            f"The env was given other actions than those that policy {chunk.policy_id!r} stored, and some steps in "
-            f"{chunk.source.location} lack them. Record the column {ACTIONS_FOR_ENV!r}, which columns= may have left "
-            "out. to_numpy('actions') has the policy's own."
+            f"A module or a connector chose the env's actions for {file.subject}, and some steps lack them. "
+            f"rlrecord.record stores those of env runners as {ACTIONS_FOR_ENV!r}, unless columns= leaves that out. "
+            "to_numpy('actions') has the policy's own."
         )
-    actions = read_key(chunk, "actions")
+    actions = file.read("actions", read_columns)
     if actions is None:
-        raise QueryError(f"Some steps of policy {chunk.policy_id!r} have no actions. Filter them out first.")
-    _is_normalized(policy, chunk)
-    return to_env_actions(actions, policy, chunk.footer.run.get("api_stack"))
+        raise QueryError(f"Some steps of policy {file.policy_id!r} have no actions. Filter them out first.")
+    _is_normalized(file)
+    return to_env_actions(actions, file.policy, file.api_stack)
 
 
 def to_env_actions(actions: Any, policy: dict[str, Any], api_stack: str | None) -> Any:
@@ -179,14 +183,14 @@ def to_env_actions(actions: Any, policy: dict[str, Any], api_stack: str | None) 
     return actions
 
 
-def _is_normalized(policy: dict[str, Any], chunk: Chunk) -> bool:
-    """Raises if the chunk has float actions and nothing says what the env made of them."""
-    stated = (policy.get("transforms") or {}).get("normalized_actions")
-    has_floats = any(c.path[0] == "actions" and "float" in c.dtype for c in chunk.footer.columns.values())
-    is_unknown = stated is None and chunk.footer.origin.units_may_be_unknown
-    if has_floats and (is_unknown or (stated and "action_space" not in policy)):
+def _is_normalized(file: Meaning) -> bool:
+    """Raises if the file has float actions and nothing says what the env made of them."""
+    stated = file.transforms.get("normalized_actions")
+    has_floats = any(column.path[0] == "actions" and "float" in column.dtype for column in file.columns.values())
+    is_unknown = stated is None and file.origin.units_may_be_unknown
+    if has_floats and (is_unknown or (stated and "action_space" not in file.policy)):
         raise QueryError(
-            f"The files of policy {chunk.policy_id!r} do not say how its actions map to the env's units, as "
+            f"The files of policy {file.policy_id!r} do not say how its actions map to the env's units, as "
             "converted ones cannot. to_numpy('actions') has them as they were stored."
         )
     return bool(stated)

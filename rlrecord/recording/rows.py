@@ -10,6 +10,7 @@ from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import Id, Part
 from rlrecord.format.dtypes import is_number
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
 
 #: The columns that come first in a live recording, on both API stacks. The model's outputs follow by name.
 STEP_COLUMNS = (
@@ -64,7 +65,7 @@ def rows_of(column: Any, rows: slice | Array) -> Any:
 
 def column_of_output(output: str) -> str:
     """The column of a model's output, which must not take the name of a step's own."""
-    return f"model_{output}" if output in STEP_COLUMNS else output
+    return f"model_{output}" if output in STEP_COLUMNS or output in ENV_OBSERVATION_COLUMNS.values() else output
 
 
 def stack_rows(items: list[Any]) -> Any:

@@ -143,7 +143,8 @@ def _episode_of(part: Part) -> Any:
     buffers["rewards"].space = episode.rewards.space
     episode.observations, episode.infos = buffers["obs"], buffers["infos"]
     episode.actions, episode.rewards = buffers["actions"], buffers["rewards"]
-    episode.extra_model_outputs.update({name: buffers[column_of_output(name)] for name in extras["outputs"]})
+    for name in extras["outputs"]:  # The first release renamed fewer outputs.
+        episode.extra_model_outputs[name] = buffers.get(column_of_output(name), buffers.get(name))
     for name, document in extras["spaces"].items():
         setattr(episode, name, space_from_json(document))
     ray_compat.custom_data(episode).update(extras["custom_data"])

@@ -10,6 +10,8 @@ from rlrecord.spaces.structure import leaves, map_leaves
 
 #: Up to here, float32 has every whole number.
 _LARGEST_EXACT_INT = 2**24
+#: The shapes of Atari's screen and memory.
+_ATARI_SHAPES = ((210, 160, 3), (128,))
 
 
 def survives_flattening(space: Any, how: Flattening) -> bool:
@@ -34,6 +36,11 @@ def has_doubles(space: Any) -> bool:
     return any(getattr(leaf, "dtype", None) == np.float64 for _, leaf in leaves(space))
 
 
+def is_taken_for_atari(space: Any) -> bool:
+    """Whether a space has a Box that the old API stack's preprocessors rescale, which they tell by its shape alone."""
+    return any(isinstance(leaf, spaces.Box) and leaf.shape in _ATARI_SHAPES for _, leaf in leaves(space))
+
+
 def in_dtypes_of(space: Any, rows: Any, *, may_round: bool = False) -> Any:
     """Rows in the nesting, shapes and dtypes of a space. What does not fit it, or would change, stays as it is.
 
@@ -43,7 +50,12 @@ def in_dtypes_of(space: Any, rows: Any, *, may_round: bool = False) -> Any:
 
     def convert(leaf_rows: Any, leaf: Any) -> Any:
         is_plain = isinstance(leaf, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-        if not is_plain or not isinstance(leaf_rows, np.ndarray) or leaf_rows.dtype.kind not in "biuf":
+        if not is_plain or not isinstance(leaf_rows, np.ndarray):
+            return leaf_rows
+        # The column is ragged if a policy's agents differ in their spaces, though these rows may not.
+        if leaf_rows.dtype == object and _are_arrays_of_one_shape(leaf_rows):
+            leaf_rows = np.array(leaf_rows.tolist())
+        if leaf_rows.dtype.kind not in "biuf":
             return leaf_rows
         if leaf_rows.size == len(leaf_rows) * np.prod(leaf.shape):
             leaf_rows = leaf_rows.reshape(len(leaf_rows), *leaf.shape)
@@ -55,6 +67,10 @@ def in_dtypes_of(space: Any, rows: Any, *, may_round: bool = False) -> Any:
         return cast if is_exact or (may_round and cast.dtype.kind == leaf_rows.dtype.kind == "f") else leaf_rows
 
     return map_leaves(convert, rows, space) if _is_nested_as(space, rows) else rows
+
+
+def _are_arrays_of_one_shape(rows: Any) -> bool:
+    return len(rows) > 0 and all(isinstance(row, np.ndarray) and row.shape == rows[0].shape for row in rows)
 
 
 def _is_nested_as(space: Any, rows: Any) -> bool:

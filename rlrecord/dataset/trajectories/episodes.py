@@ -7,14 +7,19 @@ second pass reads each chunk once, and keeps no rows but those of such trajector
 import itertools
 import operator
 from collections import Counter
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array, changes, ranges
+from rlrecord.common.trees import map_tree, tree_leaves
+from rlrecord.dataset.actions import given_actions
+from rlrecord.dataset.described import Meaning, ReadColumns, describe_sources, join_values
+from rlrecord.dataset.observations import own_observations
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments
@@ -104,6 +109,9 @@ class Trajectory(NamedArrays):
     terminated: bool
     truncated: bool
     complete: bool
+    # For each chunk that it was read from, what its file says and the positions of its steps. This is no field, so
+    # that `dataclasses.astuple` has only the attributes above.
+    _files: ClassVar[Sequence[tuple[Meaning, slice | Array]]] = ()
 
     def __len__(self) -> int:
         return self.length
@@ -113,6 +121,58 @@ class Trajectory(NamedArrays):
         end = "terminated" if self.terminated else "truncated" if self.truncated else "not ended"
         state = end if self.complete else f"{end}, incomplete"
         return f"<Trajectory {self.eps_id!r}{agent}: {self.length} steps, {state}; {', '.join(self.columns)}>"
+
+    def env_observations(self, *, new: bool = False) -> Any:
+        """Each step's observation as the env gave it, as `Dataset.env_observations` has them.
+
+        Args:
+            new: Give the observation that followed each step's action.
+
+        Returns:
+            An array of `[length, ...]`, or for Dict and Tuple observations a dict or tuple of those.
+
+        Raises:
+            QueryError: The env's own were not stored, or `episodes` was not asked for their column.
+
+        Example:
+            >>> next(rlrecord.open("runs/demo").episodes()).env_observations().shape
+            (3, 2)
+        """
+        return self._by_file("observations", partial(own_observations, new=new))
+
+    def env_actions(self) -> Any:
+        """Each step's action as the env got it, as `Dataset.env_actions` has them.
+
+        Returns:
+            An array of `[length, ...]`, or for Dict and Tuple actions a dict or tuple of those.
+
+        Raises:
+            QueryError: The files do not tell what the env got, or `episodes` was not asked for that column.
+
+        Example:
+            >>> next(rlrecord.open("runs/demo").episodes()).env_actions().tolist()
+            [0, 1, 0]
+        """
+        return self._by_file("actions", given_actions)
+
+    def _by_file(self, noun: str, read: Callable[[Meaning, ReadColumns], Any]) -> Any:
+        """What `read` makes of the steps from each file, in the order of the steps."""
+        if not self._files:
+            raise QueryError(f"Only a trajectory from episodes() knows what was done to its {noun}.")
+        by_path = dict(tree_leaves(self.columns))
+
+        def read_columns(file: Meaning, steps: slice | Array, names: list[str]) -> dict[str, Array]:
+            paths = {name: tuple(file.columns[name].path) for name in names}
+            if absent := [path for path in paths.values() if path not in by_path]:
+                raise QueryError(
+                    f"The env's {noun} come from the column {absent[0][0]!r}, but this trajectory has only "
+                    f"{', '.join(self.columns)}. Name that one too when you call episodes()."
+                )
+            return {name: by_path[path][steps] for name, path in paths.items()}
+
+        values = [read(file, partial(read_columns, file, steps)) for file, steps in self._files]
+        order = np.argsort(np.concatenate([np.arange(self.length)[steps] for _, steps in self._files]))
+        return map_tree(operator.itemgetter(order), join_values(values, [self.policy_id] * len(values), noun))
 
 
 class _TrajectoryRows(NamedTuple):
@@ -151,7 +211,11 @@ def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Col
     # For each trajectory that goes on in a later chunk: its positions and arrays so far, and how many rows those are.
     pending: dict[int, list[tuple[Array, dict[str, Array]]]] = {}
     pending_rows: Counter[int] = Counter()
+    pending_files: dict[int, list[tuple[Meaning, slice | Array]]] = {}
+    descriptions = describe_sources(scan)
     for number, indexes in _indexes_by_chunk(scan):
+        file = descriptions[id(scan.chunks[number].source)]
+        whole = [(file, slice(None))]
         names, columns = by_policy[str(scan.chunks[number].policy_id)]
         arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
         is_nested = any(column.nesting for column in columns.values())
@@ -165,18 +229,22 @@ def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Col
                 steps = {name: array[rows].copy() for name, array in arrays.items()}
             else:
                 steps = {name: array.take(rows, 0) for name, array in arrays.items()}
+            files: Sequence[tuple[Meaning, slice | Array]] = whole
             if len(positions) < length:
+                pending_files.setdefault(trajectory, []).append((file, positions.copy()))
                 pending.setdefault(trajectory, []).append((positions.copy(), steps))
                 pending_rows[trajectory] += len(positions)
                 if pending_rows[trajectory] < length:
                     continue
                 del pending_rows[trajectory]
-                steps = _joined(pending.pop(trajectory))
+                steps, files = _joined(pending.pop(trajectory)), pending_files.pop(trajectory)
             elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
                 steps |= {name: tables.concatenate([steps[name]]) for name in masked}
             eps_id = str(eps_id) if ids_are_text and eps_id is not None else eps_id
             steps = nest(steps, columns) if is_nested else steps
-            yield Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
+            result = Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
+            object.__setattr__(result, "_files", files)
+            yield result
         del arrays
 
 

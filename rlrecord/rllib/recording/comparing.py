@@ -81,20 +81,23 @@ class ComparingRecorder(RunnerRecorder):
             described["transforms"][ACTIONS_FOR_ENV] = True
         return described
 
+    def still_logged(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """A fragment's columns, without those left over from when more was logged. They would split its part."""
+        return _without_env_columns(columns, self.logging)
+
     def store(self, parts: list[Part], env_steps: int) -> None:
         doubts = self.doubts()
         by_policy = defaultdict(list)
         for part in parts:
             by_policy[part.policy_id].append(part)
         for policy_id, of_policy in by_policy.items():
-            # A list, so that every part is looked at.
-            if any([self._finds_more(part, doubts) for part in of_policy]):  # noqa: C419
+            is_news = [self._finds_more(part, doubts) for part in of_policy]
+            if any(is_news):
                 self._describe_anew(policy_id)
         for part in parts:
             findings = self._findings[part.policy_id]
-            is_needed = [bool(findings.rewriters)] * 2 + [findings.has_other_actions]
-            implied = {name for name, needed in zip(ENV_COLUMNS, is_needed, strict=True) if not needed}
-            part.columns = {name: value for name, value in part.columns.items() if name not in implied}
+            needed = Doubts(bool(findings.rewriters), findings.has_other_actions)
+            part.columns = _without_env_columns(part.columns, needed)
         if self._findings or self.phase not in self.options.phases:
             self.logging = Doubts(
                 doubts.observations or any(findings.rewriters for findings in self._findings.values()),
@@ -160,6 +163,11 @@ class ComparingRecorder(RunnerRecorder):
                 return same_values(implied, part.columns[ACTIONS_FOR_ENV], _ACTION_TOLERANCE)
         except _MISFITS:
             return False
+
+
+def _without_env_columns(columns: Mapping[str, Any], unless: Doubts) -> dict[str, Any]:
+    is_kept = dict.fromkeys(ENV_OBSERVATION_COLUMNS.values(), unless.observations) | {ACTIONS_FOR_ENV: unless.actions}
+    return {name: value for name, value in columns.items() if is_kept.get(name, True)}
 
 
 def env_shapes(columns: Mapping[str, Any]) -> tuple[str, ...]:

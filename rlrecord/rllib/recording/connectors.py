@@ -15,7 +15,7 @@ from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.recording.env_log import snapshot
 from rlrecord.recording.rows import same_values
 from rlrecord.spaces import flattening, structure
-from rlrecord.spaces.precision import has_doubles, survives_flattening
+from rlrecord.spaces.precision import has_doubles, is_taken_for_atari, survives_flattening
 
 #: In `observation_filter`, for observations that differ from the env's though no connector is to blame.
 UNKNOWN = "unknown"
@@ -38,8 +38,6 @@ _OLD_STACK_DEFAULTS = {
     *("ClipRewardAgentConnector", "ObsPreprocessorConnector", "StateBufferConnector", "ViewRequirementAgentConnector"),
     *("ConvertToNumpyConnector", "NormalizeActionsConnector", "ClipActionsConnector", "ImmutableActionsConnector"),
 }
-#: The old API stack's preprocessors take a Box of these shapes for Atari's screen or memory, and rescale it.
-_ATARI_SHAPES = ((210, 160, 3), (128,))
 
 
 class Doubts(NamedTuple):
@@ -110,8 +108,11 @@ def doubts_of_runner(runner: Any) -> Doubts:
 
 def may_choose_for_env(runner: Any, module: Any) -> bool:
     """Whether this is a module of the user's whose `actions_for_env`, if it gave any, would reach the env."""
-    is_users = module is not None and not type(module).__module__.startswith("ray.rllib.algorithms.")
-    return is_users and not _after_scaling(runner)[0]
+    return is_users_module(module) and not _after_scaling(runner)[0]
+
+
+def is_users_module(module: Any) -> bool:
+    return module is not None and not type(module).__module__.startswith("ray.rllib.algorithms.")
 
 
 def users_of_policy(policy: Any, pipeline: Any) -> list[str]:
@@ -136,12 +137,10 @@ def rounders_of_policy(policy: Any) -> list[str]:
     space = getattr(policy.observation_space, "original_space", policy.observation_space)
     if not has_preprocessor(policy):
         return [FLOAT32_CAST] if has_doubles(space) else []
-    leaves = dict(structure.leaves(space))
     # RLlib pairs a dict's values, sorted by key, with the preprocessors of the space's keys in their own order.
-    is_sorted = list(leaves) == list(dict(structure.leaves(space, sorted_keys=True)))
-    is_rescaled = any(isinstance(leaf, spaces.Box) and leaf.shape in _ATARI_SHAPES for leaf in leaves.values())
-    is_exact = is_sorted and not is_rescaled and survives_flattening(space, flattening.OLD_STACK_OBSERVATIONS)
-    return [] if is_exact else ["ObsPreprocessorConnector"]
+    is_sorted = list(dict(structure.leaves(space))) == list(dict(structure.leaves(space, sorted_keys=True)))
+    is_exact = is_sorted and survives_flattening(space, flattening.OLD_STACK_OBSERVATIONS)
+    return [] if is_exact and not is_taken_for_atari(space) else ["ObsPreprocessorConnector"]
 
 
 class Probe:

@@ -1,15 +1,19 @@
 """What a footer says of a live run and of its policies, in the terms of `schemas/footer-v1.schema.json`."""
 
 import contextlib
+import copy
 import importlib.metadata
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from ray.rllib.utils.spaces.space_utils import batch
 
 from rlrecord import ray_compat
 from rlrecord.format.batch import Id
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.rllib.recording import connectors
+from rlrecord.rllib.recording.model_outputs import returns_actions_for_env
 from rlrecord.spaces.documents import space_to_json
 
 
@@ -120,10 +124,25 @@ def describe_learner_module(learner: Any, module_id: Id) -> dict[str, Any]:
         "action_distribution": _module_distribution(module),
         "transforms": {
             "normalized_actions": bool(config.normalize_actions),
+            "clipped_actions": bool(config.clip_actions),
             "n_step": int(max(n_step) if isinstance(n_step, tuple | list) else n_step),
             **({"observation_filter": None} if is_raw and not config.is_offline else {}),
+            **({ACTIONS_FOR_ENV: True} if _may_give_env_other_actions(config, module) else {}),
         },
     }
+
+
+def _may_give_env_other_actions(config: Any, module: Any) -> bool:
+    """Whether env runners, which a learner cannot watch, may do more to this module's actions than RLlib does."""
+    if not config.add_default_connectors_to_module_to_env_pipeline:
+        return True
+    if config.normalize_actions or config.clip_actions:
+        return False  # RLlib's last connector then makes the env's actions anew from the stored ones.
+    if ray_compat.users_module_to_env_connector(config):
+        return True
+    if not connectors.is_users_module(module) or module.observation_space is None:
+        return False
+    return returns_actions_for_env(module, None, batch([copy.deepcopy(module.observation_space).sample()]))
 
 
 def _algorithm_name(config: Any) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rlrecord import ray_compat
-from rlrecord.common.hooks import around
+from rlrecord.common.hooks import around, before
 from rlrecord.common.trees import map_tree
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
@@ -57,6 +57,7 @@ class NewStackRecorder(ComparingRecorder):
         self._chooses_for_env: dict[Id, bool] = {}
         #: The env whose observations and actions are being logged, if it has a single agent.
         self._logged_env: Any = None
+        before(runner, "sample", self._before_sample)
 
     def describe_stored(self, part: Part) -> dict[str, Any]:
         return describe_module(self.runner, part.policy_id, self._an_agent(part), part.columns["obs"])
@@ -181,7 +182,7 @@ class NewStackRecorder(ComparingRecorder):
             if steps := log.take(agent_id, rows):
                 columns |= steps.columns()
                 if log.values is not None:
-                    columns |= log.values.take(agent_id, steps.times, steps.is_observed)
+                    columns |= self.still_logged(log.values.take(agent_id, steps.times, steps.is_observed))
                 if steps.is_truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
@@ -237,6 +238,18 @@ class NewStackRecorder(ComparingRecorder):
             if any(terminateds.values()):
                 rescue_last_steps(ray_compat.ongoing_episodes(self.runner), index, obs, terminateds, self._rescued)
         return result
+
+    def _before_sample(self, *_: Any, random_actions: bool = False, **__: Any) -> None:
+        """Random actions bypass the connectors, so they are in the env's units whatever the footer says of others."""
+        if not random_actions or self.logging.actions:
+            return
+        self.logging = self.logging._replace(actions=True)
+        self._start_logging_values()
+        for episode, log in self._open.values():
+            if log.values is None:
+                log.values = ValueLog()
+                if isinstance(log, InfoLog) and episode.is_reset:
+                    log.values.env_t = episode.t
 
     def _start_logging_values(self) -> None:
         """A single-agent env is wrapped only while its values are logged, so that it costs nothing otherwise."""

@@ -119,7 +119,8 @@ class OldStackRecorder(ComparingRecorder):
             groups = defaultdict(list)
             for fragment, row in fragments:
                 if fragment.columns is not None:
-                    groups[env_shapes(fragment.corrections or {})].append((fragment, row))
+                    fragment.corrections = self.still_logged(fragment.corrections or {})
+                    groups[env_shapes(fragment.corrections)].append((fragment, row))
             for kept in groups.values():
                 by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
                 parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
