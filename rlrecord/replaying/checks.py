@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,18 @@ from gymnasium import spaces
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY
-from rlrecord.format.footer import UNNAMED_RUN, Footer
+from rlrecord.format.footer import Footer
+from rlrecord.replaying import filtered
+from rlrecord.replaying.action_units import units_caveat
 from rlrecord.spaces import flattening
 from rlrecord.spaces.documents import space_from_json
 from rlrecord.spaces.flattening import Flattening
 from rlrecord.spaces.forms import ValueForm
 from rlrecord.spaces.structure import is_nested, leaves, same_space
 from rlrecord.spaces.units import is_scaled
+
+#: The column with what the env was given, where a module chose that itself. It is in the env's units.
+ENV_ACTIONS = "actions_for_env"
 
 
 def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
@@ -70,80 +76,62 @@ def check_in_order(scan: Scan, needed_by: str) -> None:
         )
 
 
-def stored_form(scan: Scan, observation_space: Any, action_space: Any, *, evaluates: bool = False) -> ValueForm:
+def stored_form(
+    scan: Scan,
+    observation_space: Any,
+    action_space: Any,
+    *,
+    evaluates: bool = False,
+    actions: str = "actions",
+    preprocesses: bool = False,
+) -> ValueForm:
     """How a scan of one policy holds its values, after checking each file's spaces and shapes against a config's.
 
     The config's observation space may be the flattened form of the dataset's, and may have other bounds.
 
     Args:
         evaluates: Whether the trained policy will also act in an env, and so must learn from what that env gives.
+        actions: The column that the learner takes for the actions: `actions`, or `ENV_ACTIONS`.
+        preprocesses: Whether the policy has the old API stack's preprocessors, and so can take what they made.
     """
-    caveat = _check_filters(scan, evaluates)
+    subject = subject_of(scan)
+    name, runs = filtered.common_filter(scan, subject)
+    is_foreign = name is not None and not (preprocesses and name == filtered.ATARI_PREPROCESSOR)
+    if is_foreign and evaluates:
+        raise filtered.unfit_for_evaluation(name, subject)
     footers = [source.footer for source in scan.sources]
     # Files that describe themselves alike are judged once.
     distinct = {(repr(f.policy), f.run.get("api_stack"), tuple(f.columns.values())): f for f in footers}
     forms: dict[tuple[Any, ...], ValueForm] = {}
     for footer in distinct.values():
-        form = _form_of(footer, observation_space, action_space, subject_of(scan))
+        form = _form_of(footer, observation_space, action_space, actions, subject)
         forms.setdefault((form.flat_observations, form.flat_actions, form.normalized_actions), form)
     if len(forms) > 1:
         raise ConfigError(
-            f"Expected all the files of {subject_of(scan)} to hold their values in one form, found "
+            f"Expected all the files of {subject} to hold their values in one form, found "
             f"{' and '.join(map(_describe, forms.values()))}. Replay them apart."
         )
     _check_discrete_actions(scan, action_space)
-    if caveat:
-        warnings.warn(caveat, RLRecordWarning, stacklevel=2)
-    return next(iter(forms.values()))
-
-
-def _check_filters(scan: Scan, evaluates: bool) -> str | None:
-    """Raise if `obs` was rewritten in a way that the learner cannot work with. Else what a user must know, if anything.
-
-    A file that also has the env's own observations is read as if it had only those, and so names no filter.
-    """
-    runs_by_filter: dict[str | None, set[str]] = {}
-    for source in scan.sources:
-        name = source.footer.transforms.get("observation_filter") or "NoFilter"
-        runs_by_filter.setdefault(None if name == "NoFilter" else str(name), set()).add(source.footer.run_id)
-    if runs_by_filter.keys() <= {None}:
-        return None
-    subject = subject_of(scan)
-    record_again = "record again, keeping the columns 'env_obs' and 'new_env_obs' as record does by default"
-    if len(runs_by_filter) > 1:
-        kinds = [
-            f"some {f'that went through {name!r}' if name else 'as the env gave them'} (run {listed(sorted(runs))})"
-            for name, runs in runs_by_filter.items()
-        ]
-        raise ConfigError(
-            f"Expected observations of one kind, but {subject} has {' and '.join(kinds)}, so the same numbers stand "
-            f"for different states. Replay them apart, or {record_again}."
+    if is_foreign:
+        warnings.warn(filtered.filter_caveat(name, runs, subject), RLRecordWarning, stacklevel=2)
+    if actions != ENV_ACTIONS and has_env_actions(scan):
+        warnings.warn(
+            f"The module that {subject} was recorded with gave the env {ENV_ACTIONS!r}, but the learner is given "
+            "'actions'. Unless its module turns one into the other in the same way, it will act differently. Give it "
+            "such a module, or write a copy whose 'actions' are the dataset's env_actions().",
+            RLRecordWarning,
+            stacklevel=2,
         )
-    ((name, runs),) = runs_by_filter.items()
-    has_statistics = "MeanStd" in str(name)
-    if has_statistics and len(runs) > 1:
-        raise ConfigError(
-            f"Expected observations on one scale, but those of {subject} went through {name!r} in the runs "
-            f"{listed(sorted(runs))}, each with its own statistics. Choose one with "
-            f"rlrecord.open(path).filter(run=...), or {record_again}."
-        )
-    if evaluates:
-        raise ConfigError(
-            f"Expected the env's own observations, which are what evaluation starts from, but {subject} has only what "
-            f"{name!r} made of them. Train without evaluating in the env, or {record_again}."
-        )
-    caveat = (
-        f"The observations of {subject} went through {name!r} before they were recorded, and the env's own were not "
-        "kept. A policy trained on them expects observations filtered in the same way."
-    )
-    if has_statistics:
-        caveat += " The filter's statistics drifted meanwhile, and are not in the dataset."
-    if len(runs) > 1 or UNNAMED_RUN in runs:
-        caveat += " If the files are from runs whose filters differed, no one filter fits them: replay those apart."
-    return caveat
+    (form,) = forms.values()
+    return replace(form, observation_filter=name, units_caveat=units_caveat(scan, form, subject))
 
 
-def _form_of(footer: Footer, observation_space: Any, action_space: Any, subject: str) -> ValueForm:
+def has_env_actions(scan: Scan) -> bool:
+    """Whether some file has the column `ENV_ACTIONS`."""
+    return any(column.path[0] == ENV_ACTIONS for column in scan.written_columns)
+
+
+def _form_of(footer: Footer, observation_space: Any, action_space: Any, actions: str, subject: str) -> ValueForm:
     recorded_observations = space_from_json(footer.policy.get("observation_space"))
     if recorded_observations is not None and not same_space(observation_space, recorded_observations, bounds=False):
         if not flattening.is_flattened(observation_space, recorded_observations):
@@ -158,12 +146,13 @@ def _form_of(footer: Footer, observation_space: Any, action_space: Any, subject:
     is_sorted = in_order or footer.run.get("api_stack") == "new"
     how = flattening.NEW_STACK_OBSERVATIONS if is_sorted else flattening.OLD_STACK_OBSERVATIONS
     is_scalable = any(is_scaled(leaf) for _, leaf in leaves(action_space))
+    is_normalized = False if actions == ENV_ACTIONS else footer.transforms.get("normalized_actions")
     return ValueForm(
         observation_space,
         action_space,
         _flattening(footer, "obs", observation_space, how, subject),
-        _flattening(footer, "actions", action_space, flattening.OLD_STACK_ACTIONS, subject),
-        footer.transforms.get("normalized_actions") if is_scalable else None,
+        _flattening(footer, actions, action_space, flattening.OLD_STACK_ACTIONS, subject),
+        is_normalized if is_scalable else None,
     )
 
 

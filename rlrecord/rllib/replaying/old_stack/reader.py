@@ -20,6 +20,7 @@ from rlrecord.replaying.steps import ReaderShard, Unit
 from rlrecord.rllib.batches import to_rllib
 from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
+from rlrecord.spaces.forms import UNITS_KEY
 from rlrecord.storage.listing import Paths
 
 _OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
@@ -153,6 +154,7 @@ def _policies_to_feed(worker: Any) -> list[Id]:
 
 def _from_input_config(input_config: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(input_config or {})
+    options.pop(UNITS_KEY, None)
     if "paths" in options:  # As RLlib's own DatasetReader calls it.
         options.setdefault("path", options.pop("paths"))
     if "path" not in options or options.keys() - _OPTIONS:
