@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import ray
 from ray.experimental import internal_kv
 
@@ -63,6 +64,10 @@ def mark_offline(config: Any) -> None:
         config._is_online = False
 
 
+#: The old API stack's settings that turn off the flattening of observations and of actions.
+FLATTENING_SETTINGS = ("_disable_preprocessor_api", "_disable_action_flattening")
+
+
 def flattens_actions(policy_config: Mapping[str, Any]) -> bool:
     return not policy_config.get("_disable_action_flattening")
 
@@ -113,6 +118,13 @@ weights_seq_no = attrgetter("_weights_seq_no")
 FORWARD_MODES = ("_forward_exploration", "_forward_inference")
 #: Gymnasium's vector envs pass each sub-env's own info through this method, and then each dict inside it.
 ADD_INFO = "_add_info"
+
+
+def set_running_statistics(statistics: Any, count: float, mean: Any, variance: Any) -> None:
+    """Overwrite a `RunningStat`. Older versions call its sum of squared differences `std_array`."""
+    squares = "sum_sq_diff_array" if hasattr(statistics, "sum_sq_diff_array") else "std_array"
+    statistics.num_pushes, statistics.mean_array = count, np.array(mean, np.float64)
+    setattr(statistics, squares, np.array(np.asarray(variance, np.float64) * (count - 1)))
 
 
 def ongoing_episodes(runner: Any) -> list[Any]:
