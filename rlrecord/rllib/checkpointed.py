@@ -27,6 +27,7 @@ from rlrecord.rllib.replaying.mapping import recorded_policy, recorded_seat
 from rlrecord.rllib.replaying.new_stack.connector import EncodableObservations, encodable_connector
 from rlrecord.rllib.replaying.new_stack.offline_data import ReplayData
 from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
+from rlrecord.rllib.replaying.old_stack.filters import filter_sharing_callbacks
 from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
 from rlrecord.rllib.replaying.old_stack.reader import open_input
 
