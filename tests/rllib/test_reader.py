@@ -128,7 +128,7 @@ class TestOnAWorker:
     )
     def test_only_the_needed_columns_are_decoded(self, tmp_path, monkeypatch, config_class, expected):
         columns = scripted([20], act=lambda obs: obs[:, :1] + 1, infos=np.array([{"a": 1}] * 20), extra=np.ones(20))
-        store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES))
+        store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES), transforms={"normalized_actions": False})
         read, original = set(), Chunk._read
         monkeypatch.setattr(Chunk, "_read", lambda chunk, wanted: read.update(out := original(chunk, wanted)) or out)
         first_batch(old_stack(config_class), tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
@@ -176,6 +176,7 @@ class TestOnAWorker:
         store(tmp_path, scripted([7], size=5, act=lambda obs: obs[:, :1]), spaces=None, policy_id="b")
         policies = {"a": PolicySpec(), "b": PolicySpec(observation_space=wide), "fixed": PolicySpec()}
         config = old_stack(CQLConfig, batch=28).multi_agent(policies=policies, policies_to_train=["a", "b"])
+        config.offline_data(actions_in_input_normalized=True)
         batch = first_batch(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))
         assert {name: rows["obs"].shape for name, rows in batch.policy_batches.items()} == {"a": (28, 3), "b": (28, 5)}
 
@@ -201,7 +202,9 @@ class TestValues:
         transforms = {} if recorded_normalized is None else {"normalized_actions": recorded_normalized}
         store(tmp_path, columns, spaces=(OBSERVATIONS, TORQUES), transforms=transforms)
         config = old_stack(BCConfig, batch=3).environment(normalize_actions=normalize, clip_actions=clip)
-        config.offline_data(actions_in_input_normalized=says_normalized)
+        config.offline_data(
+            actions_in_input_normalized=says_normalized, input_config={"normalized_actions": says_normalized}
+        )
         reader = worker_of(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES), unit="trajectory").input_reader
         for _epoch in range(2):
             assert reader.next()["actions"][:, 0].tolist() == expected
@@ -248,16 +251,19 @@ class TestValues:
         assert batch["seq_lens"].tolist() == [3, 3, 1] * 2
         assert batch["prev_actions"][:, 0].tolist() == [0, 1, 1, 0, 1, 0, 0] * 2
         assert batch["prev_rewards"].tolist() == [0, 1, 2, 3, 4, 5, 6] * 2
-        assert_same(batch["state_in_1"], np.zeros((6, 4), np.float32))
+        assert batch["state_in_1"].any(axis=1).tolist() == [False, True, True] * 2
 
-    def test_an_online_algorithm_gets_the_recorded_state_and_model_outputs(self, tmp_path):
+    def test_an_online_algorithm_gets_its_own_state_and_the_recorded_model_outputs(self, tmp_path):
         state = np.arange(1, 11, dtype=np.float32).reshape(5, 2)
         acted = {"action_logp": np.full(5, -0.5), "action_dist_inputs": state, "vf_preds": np.zeros(5, np.float32)}
         store(tmp_path, scripted([5], state_out_0=state, state_out_1=-state, **acted), fragment=3)
         model = {"use_lstm": True, "max_seq_len": 2, "lstm_cell_size": 2}
         config = old_stack(PPOConfig, batch=4, model=model, gamma=1.0).offline_data(postprocess_inputs=True)
-        batch = first_batch(config, tmp_path)
-        assert batch["state_in_0"].tolist() == [[0, 0], [3, 4], [7, 8]]
+        worker = worker_of(config, tmp_path)
+        batch, states = worker.input_reader.next(), [worker.get_policy().get_initial_state()]
+        for obs in batch["obs"]:
+            states.append(worker.get_policy().compute_single_action(obs, states[-1])[1])
+        np.testing.assert_allclose(batch["state_in_0"], [state[0] for state in states[::2]], atol=1e-6)
         assert batch["value_targets"].tolist() == [10, 10, 9, 7, 4]
         assert batch["action_logp"].tolist() == [-0.5] * 5
 
@@ -286,7 +292,7 @@ class TestPostprocessing:
 
     def test_an_n_step_learner_folds_rewards(self, tmp_path):
         store(tmp_path, scripted([4], act=lambda obs: obs[:, :1]), spaces=None, fragment=1)
-        config = old_stack(CQLConfig, batch=4, gamma=0.5, n_step=2)
+        config = old_stack(CQLConfig, batch=4, gamma=0.5, n_step=2).offline_data(actions_in_input_normalized=True)
         assert first_batch(config, tmp_path, policy_spaces=(OBSERVATIONS, TORQUES))["rewards"].tolist() == [
             0.5,
             2,

@@ -10,6 +10,7 @@ from rlrecord.replaying.policies import SpacePair, first_known, match_policies, 
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
+from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
 from rlrecord.rllib.replaying.policy_specs import policy_spec
@@ -25,6 +26,9 @@ def replay_old_stack(config: Any, source: ReplaySource) -> None:
         _evaluate_in_env(config)
     if would_fail(config, len(config.policies)):
         config.callbacks_class = checkpointed.bound(checkpointed.several_policy_callbacks, config.callbacks_class)
+    if _has_filter(config) and not hasattr(config.callbacks_class, SHARES_FILTERS):
+        sharing = checkpointed.filter_sharing_callbacks
+        config.callbacks_class = checkpointed.bound(sharing, config.callbacks_class, **{SHARES_FILTERS: True})
 
 
 def input_from(
@@ -36,22 +40,24 @@ def input_from(
     unit: Unit | None = None,
     columns: Sequence[str] | None = None,
 ) -> Callable[[IOContext], ParquetReader]:
-    """A dataset as the input of the old API stack. The arguments are `ParquetReader`'s. Nothing is read yet.
+    """A dataset as a config's input. When the algorithm is built, it does what `replay` does, on either API stack.
+
+    The arguments are `ParquetReader`'s; `unit` and `columns` apply only to the old stack. Nothing is read yet.
 
     Returns:
-        A function for `config.offline_data(input_=...)`, which makes a `ParquetReader` of a worker's `IOContext`.
+        A function for `config.offline_data(input_=...)`. The old stack also takes it in a mix of inputs, in
+        `evaluation_config` and in `register_input`, where it only makes a `ParquetReader` of a worker's `IOContext`.
 
     Example:
         This recording states no spaces, so the config gives them.
 
         >>> from gymnasium.spaces import Box, Discrete
         >>> from ray.rllib.algorithms.bc import BCConfig
-        >>> config = BCConfig().api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
-        >>> config = config.environment(observation_space=Box(0, 9, (2,)), action_space=Discrete(2))
-        >>> config = config.training(train_batch_size=5).offline_data(input_=rlrecord.input_from("runs/demo"))
-        >>> algorithm = config.build_algo()
-        >>> algorithm.train()["num_env_steps_trained"]
-        5
+        >>> config = BCConfig().environment(observation_space=Box(0, 9, (2,)), action_space=Discrete(2))
+        >>> config = config.training(train_batch_size_per_learner=4)
+        >>> algorithm = config.offline_data(input_=rlrecord.input_from("runs/demo")).build_algo()
+        >>> int(algorithm.train()["learners"]["default_policy"]["num_module_steps_trained"])
+        4
         >>> algorithm.stop()
     """
     source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
@@ -74,7 +80,7 @@ def _take_spaces(config: Any, source: ReplaySource) -> None:
         return
     whole, trained = source.open(), config.policies_to_train
     if trained is not None and not callable(trained):  # A policy that is not trained need not be in the dataset.
-        lacking = [name for name in lacking if name in trained or name in whole.policies]
+        lacking = [name for name in lacking if name in trained or str(name) in map(str, whole.policies)]
     for name, scan in match_policies(whole, lacking).items():
         holder = specs[name] if config.is_multi_agent else config
         configured = first_known(SpacePair.of(holder), SpacePair.of(config))
@@ -83,6 +89,12 @@ def _take_spaces(config: Any, source: ReplaySource) -> None:
                 setattr(holder, key, space)
     if config.is_multi_agent:
         config.multi_agent(policies=specs)
+
+
+def _has_filter(config: Any) -> bool:
+    """Whether the config or one of its policies has an `observation_filter`."""
+    settings = [config, *(policy_spec(config, name).config or {} for name in config.policies)]
+    return any(of_one.get("observation_filter", "NoFilter") != "NoFilter" for of_one in settings)
 
 
 def _evaluate_in_env(config: Any) -> None:

@@ -6,25 +6,23 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 
-from rlrecord import ray_compat
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
+from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
 from rlrecord.replaying.policies import unmasked
 from rlrecord.replaying.steps import ReaderShard, Unit, row_bounds, row_count, rows_at, stretch_lengths
+from rlrecord.rllib.replaying.old_stack.evaluation import check_model_inputs
 from rlrecord.rllib.replaying.old_stack.marwil_faults import bootstrap_truncation
+from rlrecord.rllib.replaying.old_stack.model_inputs import ModelInputs
 from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds, policy_needs
-from rlrecord.rllib.replaying.old_stack.views import with_views
-from rlrecord.spaces.flattening import OLD_STACK_ACTIONS, OLD_STACK_OBSERVATIONS
-from rlrecord.spaces.forms import Converter
-from rlrecord.spaces.structure import leaves
-from rlrecord.spaces.units import clip_normalized_to_bounds, clip_to_bounds
+from rlrecord.rllib.replaying.old_stack.updates import ignore_padding, train_on_every_step
+from rlrecord.rllib.replaying.old_stack.views import with_states, with_views
 
 
 class ReadOptions(NamedTuple):
@@ -106,17 +104,20 @@ class RecordedFeed:
 class PolicyFeed(RecordedFeed):
     """What a policy's own sampler would have given it, had it taken the recorded steps."""
 
-    def __init__(self, scan: Scan, options: ReadOptions, policy: Any) -> None:
-        self._policy = policy
+    def __init__(self, scan: Scan, options: ReadOptions, worker: Any, policy_id: Id) -> None:
+        self._policy = policy = worker.policy_map[policy_id]
         self._needs = needs = policy_needs(policy, scan)
         if needs.sums_rewards:
             checks.check_one_step(scan, needs.sums_rewards)
         if needs.order_needed_by:
             checks.check_in_order(scan, needs.sums_rewards or needs.order_needed_by)
         scan = unmasked(scan)
-        self._converter = _converter(scan, policy, needs)
         super().__init__(scan, options, needs)
+        self._inputs = ModelInputs(scan, worker, policy_id, needs, options.shard.memory_budget)
         bootstrap_truncation(policy)
+        if needs.is_offline:
+            train_on_every_step(policy)
+            ignore_padding(policy)
         if needs.complete_only:
             self._scan = scan_of(Dataset(scan).filter(complete=True))
             if not self._scan.rows:
@@ -124,11 +125,13 @@ class PolicyFeed(RecordedFeed):
                     f"Expected complete episodes for the off-policy estimators, but {scan.name} has only parts of "
                     "episodes. Record for longer, or set ope_split_batch_by_episode=False."
                 )
+        check_model_inputs(self._scan, worker.config, policy)
 
     def _batches_of(self, columns: dict[str, Any], lengths: Array | None) -> list[Any]:
-        columns = self._filled(self._converter(columns), lengths)
+        columns = self._filled(self._inputs(columns), lengths)
         if lengths is None:
             return [SampleBatch(columns)]
+        columns = with_states(columns, lengths, self._policy, final=self._needs.postprocess)
         if not self._needs.postprocess:
             return [with_views(columns, lengths, self._policy)]
         trajectories = (
@@ -156,24 +159,6 @@ class PolicyFeed(RecordedFeed):
             defaults["unroll_id"] = lambda: np.repeat(np.arange(len(lengths)), lengths)
             defaults["t"] = lambda: ranges(np.zeros_like(lengths), lengths)
         return columns | {key: defaults[key]() for key in self._needs.optional if key in defaults.keys() - columns}
-
-
-def _converter(scan: Scan, policy: Any, needs: PolicyNeeds) -> Converter:
-    """Converts steps into what the policy's preprocessor and action flattening would have made of them."""
-    config, seen = policy.config, policy.observation_space
-    original = getattr(seen, "original_space", seen)
-    # Only RLlib's own preprocessor can flatten a space such as Repeated, so those must come flattened.
-    has_shape = all(leaf.shape is not None for _, leaf in leaves(original))
-    stored = checks.stored_form(scan, original if has_shape else seen, policy.action_space)
-    is_same_box = isinstance(stored.observation_space, spaces.Box) and stored.observation_space.shape == seen.shape
-    clip = clip_normalized_to_bounds if config["normalize_actions"] else clip_to_bounds
-    return Converter.for_config(
-        config,
-        stored,
-        clip if needs.clips_actions else None,
-        flat_observations=OLD_STACK_OBSERVATIONS if isinstance(seen, spaces.Box) and not is_same_box else None,
-        flat_actions=OLD_STACK_ACTIONS if ray_compat.flattens_actions(config) else None,
-    )
 
 
 def _step_keys(scan: Scan) -> tuple[str, ...]:

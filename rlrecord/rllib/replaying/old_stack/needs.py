@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from rlrecord.dataset.scan import Scan
-from rlrecord.replaying.checks import steps_without
+from rlrecord.errors import ConfigError
+from rlrecord.replaying.checks import ENV_ACTIONS, has_env_actions, steps_without, subject_of
 from rlrecord.rllib.replaying.old_stack.views import history_views
 
 #: What a loss such as PPO's takes from the policy that acted.
@@ -22,6 +23,8 @@ class PolicyNeeds(NamedTuple):
         sums_rewards: Who adds up rewards over steps, if anyone does.
         complete_only: Whether trajectories without their first or last step are left out.
         clips_actions: Whether Box actions are clipped to their bounds.
+        actions: The column that the policy is given as its actions.
+        is_offline: Whether its algorithm is one that learns only from datasets: BC, MARWIL or CQL.
     """
 
     required: dict[str, str]
@@ -32,6 +35,8 @@ class PolicyNeeds(NamedTuple):
     sums_rewards: str = ""
     complete_only: bool = False
     clips_actions: bool = False
+    actions: str = "actions"
+    is_offline: bool = False
 
 
 def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
@@ -62,12 +67,22 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     takes_bare_steps = (is_marwil or is_cql) and not isinstance(config["input"], dict)
     if not takes_bare_steps:
         optional += [key for key, view in views.items() if view.used_for_training or postprocess]
-        optional += [view.data_col for view in history.values()]
     if not (is_marwil or is_cql) and config["output"] is None:  # With an output, RLlib keeps unused views too.
         computed = () if postprocess else ("advantages", "value_targets")
         used = [key for key in (*_ACTING_COLUMNS, *computed) if key in views]
         required |= {key: name for key in used if views[key].used_for_training or postprocess}
     optional += [key for key, view in views.items() if view.used_for_compute_actions and view.data_col is None]
+
+    # No policy of this stack has the module that turned `actions` into those for the env, so it must learn the latter.
+    actions = ENV_ACTIONS if has_env_actions(scan) else "actions"
+    if actions == ENV_ACTIONS:
+        if densities := [key for key in required if key.startswith("action_")]:
+            raise ConfigError(
+                f"Expected the {densities[0]!r} of the actions that the env got, which {required[densities[0]]} needs, "
+                f"but in {subject_of(scan)} a module gave the env {ENV_ACTIONS!r} instead. Train BC, MARWIL or CQL on "
+                "it, without off-policy estimators."
+            )
+        required[ENV_ACTIONS] = required.pop("actions")
 
     n_step_user = f"{name} with n_step={n_step}" if n_step != 1 else ""
     sums_rewards = n_step_user or estimators or ("MARWIL" if name == "MARWIL" else "")
@@ -87,4 +102,6 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
         complete_only=splits_episodes and config["in_evaluation"],
         # A Q-function must value the action that the env got, and RLlib clips a normalised one on its way there.
         clips_actions=bool(config["clip_actions"] or ("n_step" in config and config["normalize_actions"])),
+        actions=actions,
+        is_offline=is_marwil or is_cql,
     )

@@ -1,6 +1,9 @@
 """`ParquetReader`: a dataset as the input of RLlib's old API stack."""
 
+import contextlib
 import math
+import warnings
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +15,7 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
 from rlrecord.dataset.scan import Scan
-from rlrecord.errors import ConfigError
+from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import match_policies
 from rlrecord.replaying.source import ReplaySource
@@ -24,6 +27,8 @@ from rlrecord.spaces.forms import UNITS_KEY
 from rlrecord.storage.listing import Paths
 
 _OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
+#: The sources that a training worker of this process has checked.
+_CHECKED: "weakref.WeakSet[ReplaySource]" = weakref.WeakSet()
 
 
 class ParquetReader(InputReader):
@@ -80,7 +85,7 @@ class ParquetReader(InputReader):
         # The local worker samples only when it is asked to directly, so no rows are set aside for it.
         shards = max(workers, 1) if self.ioctx.worker_index else 1
         seed = config.get("seed") if self._source.seed is None else self._source.seed
-        budget = max(self._source.memory_budget // len(scans), 1) if self._source.memory_budget else MEMORY_BUDGET
+        budget = max((self._source.memory_budget or MEMORY_BUDGET) // len(scans), 1)
         shard = ReaderShard((self.ioctx.worker_index - 1) % shards, shards, seed, budget)
         steps = max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1)
         self._options = ReadOptions(steps, shard, unit, columns)
@@ -88,8 +93,8 @@ class ParquetReader(InputReader):
         self._feeds: dict[Id, RecordedFeed] = {}
         if worker is not None:
             check_policy_count(worker)
-            for name, scan in scans.items():
-                self._feeds[name] = PolicyFeed(scan, self._options, worker.policy_map[name])
+            with _warning_once(self._source, worker):
+                self._feeds = {name: PolicyFeed(scan, self._options, worker, name) for name, scan in scans.items()}
             # BC and MARWIL fail on a MultiAgentBatch, and give a SampleBatch their one policy's name themselves.
             is_named_later = isinstance(config, MARWILConfig) or DEFAULT_POLICY in self._feeds
             self._is_single = len(worker.policy_map) == 1 and is_named_later
@@ -144,6 +149,19 @@ class ParquetReader(InputReader):
 def open_input(source: Any, unit: Unit | None, columns: Sequence[str], ioctx: IOContext) -> ParquetReader:
     """A worker's reader of a `ReplaySource`, for the `input_` that `input_from` gives or `replay` sets."""
     return ParquetReader(source, ioctx, unit=unit, columns=columns)
+
+
+@contextlib.contextmanager
+def _warning_once(source: ReplaySource, worker: Any) -> Iterator[None]:
+    """Leaves warnings to the local worker, which is in the user's process, and to the first that reads a source."""
+    if worker.worker_index or (worker.config.in_evaluation and source in _CHECKED):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RLRecordWarning)
+            yield
+    else:
+        yield
+        if not worker.config.in_evaluation:
+            _CHECKED.add(source)
 
 
 def _policies_to_feed(worker: Any) -> list[Id]:
