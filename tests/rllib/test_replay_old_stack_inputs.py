@@ -290,3 +290,14 @@ def test_policies_share_the_default_memory_budget_and_their_ids_are_text(tmp_pat
         assert set(algorithm.training_step()) == {"0", "1"}
         assert algorithm.get_policy("2").action_space == CHOICES
     assert budgets == [2**29] * 2
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_either_stack_says_once_that_it_guesses_the_units(tmp_path, is_new):
+    path = store(tmp_path, scripted([8], act=lambda obs: obs[:, :1]), spaces=None)
+    config = (BCConfig() if is_new else old_stack(BCConfig)).environment("Pendulum-v1")
+    with pytest.warns(rlrecord.RLRecordWarning) as caught, built(rlrecord.replay(config, path)):
+        (message,) = [str(warning.message) for warning in caught if warning.category is rlrecord.RLRecordWarning]
+    assert "taken to be in the env's units" in message
+    with built(rlrecord.replay(config.offline_data(input_config={"normalized_actions": False}), path)) as algorithm:
+        assert algorithm.config.input_config["normalized_actions"] is False
