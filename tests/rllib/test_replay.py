@@ -215,7 +215,7 @@ def test_a_replaying_algorithms_evaluation_can_be_recorded(tmp_path):
 )
 def test_converted_json_trains(tmp_path, name, make, env):
     rlrecord.convert(JSON / name, tmp_path / "run")
-    config = small(make(), iterations=10).environment(env)
+    config = small(make(), iterations=10).environment(env).offline_data(input_config={"normalized_actions": False})
     with built(rlrecord.replay(config, tmp_path / "run")) as algorithm:
         losses = [algorithm.train()["learners"]["default_policy"]["total_loss"] for _ in range(5)]
     assert losses[-1] < losses[0]
