@@ -90,6 +90,13 @@ def trial_name(algorithm: Any) -> str | None:
     return getattr(algorithm._storage, "trial_dir_name", None)
 
 
+def trial_of_this_process() -> str | None:
+    """The same for an algorithm that is built inside a function which Tune runs as a trial."""
+    from ray.train._internal.session import get_session
+
+    return getattr(getattr(get_session(), "storage", None), "trial_dir_name", None)
+
+
 def runner_actors(group: Any, *, healthy_only: bool) -> list[Any]:
     manager = group._worker_manager
     return [actor for index, actor in manager.actors().items() if not healthy_only or manager.is_actor_healthy(index)]

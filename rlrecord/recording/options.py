@@ -17,6 +17,7 @@ from rlrecord.storage.writer import Writer
 LOGDIR = "logdir"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
+_DEFAULT_MAX_AGE_S = inspect.signature(Writer).parameters["max_age_s"].default
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,6 +66,10 @@ class RecordOptions:
     @property
     def is_url(self) -> bool:
         return "://" in self.path
+
+    @property
+    def max_age_s(self) -> float:
+        return float(self.writer_options.get("max_age_s", _DEFAULT_MAX_AGE_S))
 
     def open_writer(self, log_dir: str | None, max_file_bytes: int | None = None) -> Writer:
         """A new writer. `log_dir` stands for the path `LOGDIR`, and `max_file_bytes` holds unless the user gave one."""

@@ -1,5 +1,6 @@
 """What every recorder does with its writer, whether it listens to an env, an env runner or a learner."""
 
+import math
 import threading
 import warnings
 from collections import Counter
@@ -13,7 +14,11 @@ from rlrecord.recording.options import RecordOptions
 from rlrecord.storage.writer import Writer
 
 #: What a recorder is asked to do with its writer, if anything, before it hands over its error.
-Settlement = Literal["flush", "close"] | None
+#: A flush syncs the journal. A seal makes Parquet files of it, and starts the early seals; `seal_soon` does not wait.
+Settlement = Literal["flush", "seal", "seal_soon", "close"] | None
+#: After a recorder's first seal, the next is due this long after the next batch. Each later one waits so many times as
+#: long, until the writer's own `max_age_s` is sooner. So a young run is fresh, and a long one gains only a few files.
+_FIRST_SEAL_AGE_S, _SEAL_AGE_GROWTH = 5.0, 3
 
 
 class Notice(NamedTuple):
@@ -21,8 +26,10 @@ class Notice(NamedTuple):
 
     iteration: int | None = None
     log_dir: str | None = None
-    #: The name of Tune's folder for this trial.
-    trial: str | None = None
+    #: What footers say of the run, such as its id and its settings.
+    run: dict[str, Any] | None = None
+    #: Set outside of `train`. What is sampled or learnt by hand then is part of no iteration's training.
+    is_between_iterations: bool = False
     #: Set while the algorithm evaluates on a runner that otherwise samples for training.
     is_evaluating: bool = False
 
@@ -44,6 +51,11 @@ class Recorder:
         self._described: set[Id] = set()
         self._episodes_by_phase: Counter[str] = Counter()
         self._failure: RLRecordError | None = None
+        self._stated_run: dict[str, Any] | None = None
+        #: How old a batch may get before the next early seal, and the timer of that seal once there is a batch.
+        self._seal_age_s = math.inf
+        self._seal_timer: threading.Timer | None = None
+        self._is_seal_planned = False
 
     def describe_run(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -82,25 +94,57 @@ class Recorder:
             try:
                 if action == "close":
                     self.close()
-                elif action == "flush" and self._writer is not None:
-                    self._writer.flush(seal=False)
+                elif action is not None:
+                    self._flush(action)
             except RLRecordError as error:
                 return failure or error
             return failure
 
+    def state_run(self) -> None:
+        """Tell an open writer of the notice's run, which a restore may have changed."""
+        if self._writer is not None and self.notice.run != self._stated_run:
+            self._stated_run = self.notice.run
+            self._writer.describe(run=self._stated_run)
+
     def close(self) -> None:
         with self._lock:
+            self._seal_age_s = math.inf
+            if (timer := self._seal_timer) is not None:
+                timer.cancel()
+                timer.join()
             if self._writer is not None:
                 self._writer.close()
+
+    def _flush(self, action: Settlement) -> None:
+        if action != "flush" and not self.options.is_url:  # On a URL, each iteration's flush is a seal.
+            self._seal_age_s = _FIRST_SEAL_AGE_S
+        if self._writer is not None and action == "seal_soon":
+            self._seal_after(0, self._writer)
+        elif self._writer is not None:
+            self._writer.flush(seal=action == "seal")
+
+    def _seal_after(self, seconds: float, writer: Writer) -> None:
+        def seal() -> None:
+            # A batch that comes during this seal is left for the next, and has to start that one's timer.
+            self._is_seal_planned = False
+            try:
+                writer.flush()
+            except RLRecordError as error:
+                self._failure = self._failure or error
+
+        self._is_seal_planned = True
+        self._seal_timer = threading.Timer(seconds, seal)
+        self._seal_timer.daemon = True
+        self._seal_timer.start()
 
     def _write(self, batch: Batch, noun: str) -> None:
         options, notice = self.options, self.notice
         if self._writer is None:
             self._writer = options.open_writer(notice.log_dir, self._max_file_bytes)
+        self.state_run()
         for part in batch.parts:
             if part.policy_id not in self._described:
-                run = self.describe_run() | ({"trial": notice.trial} if notice.trial else {})
-                self._writer.describe(run=run, policies={part.policy_id: self.describe_policy(part)})
+                self._writer.describe(run=self.describe_run(), policies={part.policy_id: self.describe_policy(part)})
                 self._described.add(part.policy_id)
                 self._warn_of_absent_columns(part, noun)
         if options.columns is not None:
@@ -108,8 +152,11 @@ class Recorder:
                 replace(part, columns=options.select(part.columns), reserved=options.select(part.reserved))
                 for part in batch.parts
             ]
-        batch.iteration = notice.iteration
+        batch.iteration = None if notice.is_between_iterations and batch.phase == "train" else notice.iteration
         self._writer.write_batch(batch)
+        if not self._is_seal_planned and self._seal_age_s < options.max_age_s:
+            self._seal_after(self._seal_age_s, self._writer)
+            self._seal_age_s *= _SEAL_AGE_GROWTH
 
     def _warn_of_absent_columns(self, part: Part, noun: str) -> None:
         present = [*part.columns, *part.reserved]

@@ -83,8 +83,11 @@ def restored_twice(folder):
 
 @pytest.mark.parametrize("name", RECORDING)
 def test_a_restored_algorithm_goes_on_recording(saved, name):
-    for algorithm in restored_twice(saved / name):
-        algorithm.train()
+    # The release's checkpoint names no run, so a new one begins, which the second restore continues.
+    with pytest.warns(rlrecord.RLRecordWarning, match="holds a recording already") as caught:
+        for algorithm in restored_twice(saved / name):
+            algorithm.train()
+    assert sum(warning.category is rlrecord.RLRecordWarning for warning in caught) == 1
     data = rlrecord.open(saved / name / "data")
     steps = data.to_pandas()
     if name == "record-learner":
@@ -92,7 +95,8 @@ def test_a_restored_algorithm_goes_on_recording(saved, name):
     assert steps.groupby("writer_id").size().tolist() == [STEPS] * 3
     assert data.iterations == ([2, 3] if name == "output_to" else [1, 2, 3])
     assert "obs" in data.columns and "rewards" not in data.columns
-    assert data.metadata["user"] == {"by": "me"}
+    assert len(data.runs) == 2 and data.filter(run=-1).iterations == [2, 3]
+    assert data.filter(run=-1).metadata["user"] == {"by": "me"}
 
 
 @pytest.mark.parametrize("name", REPLAYING)

@@ -97,7 +97,8 @@ def test_a_killed_runner_loses_nothing_and_its_successor_knows_the_iteration(sta
         algorithm.env_runner_group.foreach_env_runner(lambda runner: runner.sample() and None, local_env_runner=False)
         algorithm.train()
     steps = assert_true_to_log(run, log, missing=2 if stack == "old" else 0)
-    assert sorted(step["iteration"] for step in steps) == [1] * 40 + [2] * 20
+    assert [len(rlrecord.open(run).filter(iteration=number)) for number in (1, 2)] == [20, 20]
+    assert (len(steps), len(rlrecord.open(run).runs)) == (60, 1)
     assert len({step["writer_id"] for step in steps}) == 2
 
 

@@ -18,6 +18,7 @@ from rlrecord.recording.recorder import Notice, Settlement
 from rlrecord.rllib.markers import evaluation_settings
 from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.rllib.recording.recorder import recorder_of
+from rlrecord.rllib.recording.run import AlgorithmRun
 
 #: One of IMPALA's learners may be waiting for a peer that has no batch left.
 _ASYNC_CLOSE_TIMEOUT_S = 60
@@ -27,17 +28,24 @@ class BaseDriver:
     """Wraps one algorithm's `step` and `cleanup`. A subclass says whose recorders it drives, and when it waits.
 
     The iteration is read from the algorithm as each step begins, so it is right however that was restored.
+
+    Args:
+        all_options: Those of each dataset that the recorders write to.
     """
 
-    def __init__(self, algorithm: Any, options: RecordOptions) -> None:
+    def __init__(self, algorithm: Any, *all_options: RecordOptions) -> None:
         self._algorithm = algorithm
-        self._options = options
+        self._run = AlgorithmRun.of(algorithm)
+        for options in all_options:
+            self._run.add_dataset(options)
+        self._run.listeners.append(self._announce_anew)
+        self._has_stepped = False
         # IMPALA's and APPO's runners and learners are always busy, and waiting for them would stall training.
         self._is_async = isinstance(algorithm, IMPALA)
         self._is_stepping = False
         #: References to the answers to `_settle` that Ray actors still owe.
         self._owed: list[Any] = []
-        self._announce(algorithm.iteration)
+        self._announce_anew()
         around(algorithm, "step", self._step)
         around(algorithm, "cleanup", self._cleanup)
 
@@ -49,7 +57,8 @@ class BaseDriver:
         """The runners or learners that are Ray actors."""
         raise NotImplementedError
 
-    def _after_step(self) -> None:
+    def _after_step(self, *, seal: bool) -> None:
+        """Let readers see the step's batches: with `seal`, also those readers who know only Parquet."""
         raise NotImplementedError
 
     def _close(self) -> None:
@@ -59,13 +68,16 @@ class BaseDriver:
         """Called if a Ray actor died before it answered. RLlib deals with that, and its batches are in its journal."""
 
     def _step(self, step: Callable[[], Any]) -> Any:
-        self._announce(self._algorithm.iteration + 1)
-        self._is_stepping = True
+        self._run.begin_writing()
+        iteration, self._is_stepping = self._algorithm.iteration + 1, True
         try:
+            self._announce(iteration)
             result = step()
         finally:
             self._is_stepping = False
-        self._after_step()
+            self._announce(iteration)
+        is_first, self._has_stepped = not self._has_stepped, True
+        self._after_step(seal=is_first)
         return result
 
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
@@ -75,8 +87,15 @@ class BaseDriver:
         finally:
             cleanup()
 
+    def _is_training(self) -> bool:
+        """Whether what the recorders get from now on belongs to an iteration's training."""
+        return self._is_stepping
+
+    def _announce_anew(self) -> None:
+        self._announce(self._algorithm.iteration + self._is_stepping)
+
     def _announce(self, iteration: int) -> None:
-        notice = Notice(iteration, str(self._algorithm.logdir), ray_compat.trial_name(self._algorithm))
+        notice = Notice(iteration, str(self._algorithm.logdir), self._run.facts, not self._is_training())
         for local in self._locals():
             _tell(notice, local)
         for remote in self._remotes(healthy_only=False) if ray.is_initialized() else ():
@@ -117,8 +136,10 @@ class RunnerDriver(BaseDriver):
                 "RLlib's callbacks, or the config was changed after rlrecord.record(config). Call that last, and "
                 "derive a custom runner from RLlib's own."
             )
-        self._has_url = any(found.is_url for found in (options, *filter(None, evaluation)))
-        super().__init__(algorithm, options)
+        all_options = options, *filter(None, evaluation)
+        self._has_url = any(found.is_url for found in all_options)
+        self._has_evaluated = False
+        super().__init__(algorithm, *all_options)
         around(algorithm, "evaluate", self._evaluate)
 
     def _locals(self) -> list[Any]:
@@ -135,12 +156,15 @@ class RunnerDriver(BaseDriver):
         ray_compat.post(actor_id, orjson.dumps(tuple(notice)))
         super()._send(notice, remote)
 
-    def _after_step(self) -> None:
+    def _after_step(self, *, seal: bool) -> None:
+        config = self._algorithm.config
         # Elsewhere than on its own node, a journal cannot be read until it is flushed.
         if self._has_url or count_nodes() > 1:
-            self._settle("flush", timeout_s=None)
+            self._settle("seal" if seal else "flush", timeout_s=None)
+        elif self._is_async and config.num_env_runners:
+            self._settle("seal_soon" if seal else None, timeout_s=0)
         else:
-            self._settle(None, timeout_s=0 if self._is_async else self._algorithm.config.sample_timeout_s)
+            self._settle("seal" if seal else None, timeout_s=0 if self._is_async else config.sample_timeout_s)
 
     def _close(self) -> None:
         try:
@@ -159,7 +183,8 @@ class RunnerDriver(BaseDriver):
     def _evaluate(self, evaluate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         algorithm = self._algorithm
         if not self._is_stepping:
-            self._announce(algorithm.iteration)
+            self._run.begin_writing()
+            self._announce_anew()
         # Without runners of its own, evaluation borrows the local one.
         borrowed = None if algorithm.eval_env_runner_group else recorder_of(algorithm.env_runner)
         if borrowed:
@@ -170,7 +195,8 @@ class RunnerDriver(BaseDriver):
             if borrowed:
                 borrowed.notice = borrowed.notice._replace(is_evaluating=False)
         if not self._is_stepping:
-            self._after_step()
+            is_first, self._has_evaluated = not (self._has_stepped or self._has_evaluated), True
+            self._after_step(seal=is_first)
         return result
 
 
@@ -193,8 +219,14 @@ class LearnerDriver(BaseDriver):
     def _remotes(self, *, healthy_only: bool) -> list[Any]:
         return [] if self._algorithm.learner_group.is_local else list(ray_compat.learner_actors(self._algorithm))
 
-    def _after_step(self) -> None:
-        self._settle("flush", timeout_s=0 if self._is_async else None)
+    def _is_training(self) -> bool:
+        return self._is_stepping or self._is_async  # Such learners go on between iterations.
+
+    def _after_step(self, *, seal: bool) -> None:
+        if self._is_async:
+            self._settle("seal_soon" if seal else "flush", timeout_s=0)
+        else:
+            self._settle("seal" if seal else "flush", timeout_s=None)
 
     def _close(self) -> None:
         if self._is_closed:

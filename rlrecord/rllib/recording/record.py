@@ -38,7 +38,7 @@ def record(
         phases: `"train"`, `"eval"`, or by default both.
         columns: Store only these, besides the few that identify a step and end a trajectory.
         one_in: Store one whole episode in this many, on each runner. By default all are stored.
-        **writer_options: As for `Writer`, such as `storage_options` and `metadata`.
+        **writer_options: As for `Writer`, such as `storage_options`, `metadata`, and `run` to name the run.
 
     Returns:
         The same config, changed in place.

@@ -39,12 +39,14 @@ class RunnerRecorder(Recorder):
         """Store one sample of the runner as one batch."""
         if not parts:
             return
-        # A runner that was restarted has missed the algorithm's notice.
-        if not self._described and self.notice == Notice() and (posted := ray_compat.posted_for_this_actor()):
-            self.notice = Notice(*orjson.loads(posted))
+        self._catch_up()
         is_plain = not self.is_multi_agent and [part.policy_id for part in parts] == [DEFAULT_POLICY]
         kind, steps = ("SampleBatch", None) if is_plain else ("MultiAgentBatch", env_steps)
         self.write(Batch(parts, kind, steps, self.phase), f"{self.phase} steps")
+
+    def state_run(self) -> None:
+        self._catch_up()
+        super().state_run()
 
     def fail(self, error: RLRecordError) -> None:
         """Raise the error, or on a remote runner keep it for the driver, if there is one that will ask.
@@ -55,6 +57,11 @@ class RunnerRecorder(Recorder):
             raise error
         logger.error("%s", error)
         super().fail(error)
+
+    def _catch_up(self) -> None:
+        """Fetch the algorithm's latest notice, which a runner has missed if it was restarted."""
+        if not self._described and self.notice == Notice() and (posted := ray_compat.posted_for_this_actor()):
+            self.notice = Notice(*orjson.loads(posted))
 
     def _stop(self, stop: Callable[[], Any]) -> Any:
         try:

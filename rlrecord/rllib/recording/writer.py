@@ -96,6 +96,7 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
             batch = self._as_batch(sample_batch)
             for part in batch.parts:
                 part.columns = self._options.select(part.columns)
+            recorder.state_run()
             self._writer.write_batch(batch)
 
     def flush(self) -> None:
