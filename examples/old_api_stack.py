@@ -25,8 +25,6 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 import rlrecord
 
-# Output writers and input readers belong to RLlib's old API stack. On its default stack, and on this one too,
-# call rlrecord.record(config, folder) and rlrecord.replay(config, folder) instead of offline_data().
 OLD_STACK = {"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False}
 MODEL = {"fcnet_hiddens": [64]}
 
@@ -39,7 +37,7 @@ def record(folder):
         .env_runners(num_env_runners=1, num_envs_per_env_runner=8)
         .training(train_batch_size=2000, minibatch_size=250, num_epochs=8, lr=0.005, model=MODEL)
         .debugging(seed=0, log_level="ERROR")
-        .offline_data(output=rlrecord.output_to(folder), output_write_episodes=False)
+        .offline_data(output=rlrecord.output_to(folder))
     )
     ppo = config.build_algo()
     for _ in range(8):

@@ -36,8 +36,9 @@ def record(folder):
         .rl_module(model_config=MODEL)
         .training(train_batch_size_per_learner=2000, minibatch_size=250, num_epochs=8, lr=0.005)
         .debugging(seed=0, log_level="ERROR")
+        .offline_data(output=rlrecord.output_to(folder))
     )
-    ppo = rlrecord.record(config, folder).build_algo()
+    ppo = config.build_algo()
     for _ in range(8):
         result = ppo.train()
         steps, mean_return = result["num_env_steps_sampled_lifetime"], result["env_runners"]["episode_return_mean"]
@@ -65,8 +66,9 @@ def clone(folder, iterations=200):
         .training(train_batch_size_per_learner=1000, lr=0.005)
         .evaluation(evaluation_interval=iterations, evaluation_duration=10, evaluation_config={"explore": False})
         .debugging(seed=0, log_level="ERROR")
+        .offline_data(input_=rlrecord.input_from(folder))
     )
-    bc = rlrecord.replay(config, folder).build_algo()
+    bc = config.build_algo()
     for _ in range(iterations):
         result = bc.train()
     bc.stop()
