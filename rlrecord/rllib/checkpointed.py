@@ -13,6 +13,7 @@ from rlrecord.recording.options import RecordOptions
 from rlrecord.replaying.source import ReplaySource
 from rlrecord.rllib import markers
 from rlrecord.rllib.recording.callbacks import (
+    RecordingCallbacks,
     on_algorithm_init,
     on_environment_created,
     on_episode_created,

@@ -9,6 +9,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rlrecord
 from rlrecord import input_from, output_to
@@ -114,6 +115,17 @@ def test_evaluation_is_recorded_though_it_overrides_a_callback(tmp_path):
         algorithm.train()
     assert labels(tmp_path / "run") == {("train", 1), ("eval", 1)}
     assert calls.exists()
+
+
+def test_the_old_stacks_policies_keep_the_users_callbacks(tmp_path):
+    class Counting(RLlibCallback):
+        def on_learn_on_batch(self, *, train_batch, result, **_):
+            result["rows"] = train_batch.count
+
+    config = tiny("old", Walk).callbacks(Counting).offline_data(output=output_to(tmp_path), output_write_episodes=False)
+    with built(config) as algorithm:
+        assert algorithm.train()["info"]["learner"]["default_policy"]["custom_metrics"] == {"rows": 20}
+    assert labels(tmp_path) == {("train", 1)}
 
 
 def test_markers_that_rllib_would_pass_over_are_reported(tmp_path):

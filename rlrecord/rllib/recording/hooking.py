@@ -70,7 +70,11 @@ def hook_callbacks_class(config: Any, options: RecordOptions) -> None:
     """Put ours around the user's callbacks on the old API stack."""
     users_class = getattr(config.callbacks_class, RUNNER_MARK, config.callbacks_class)
     attributes = {RUNNER_MARK: users_class, _OPTIONS: options}
-    config.callbacks_class = bound(checkpointed.recording_callbacks, options, users_class, **attributes)
+    if isinstance(users_class, type):  # Policies call `on_learn_on_batch` only if the config has a real class.
+        bases = checkpointed.RecordingCallbacks, users_class
+        config.callbacks_class = type(users_class.__name__, bases, attributes | {"__module__": checkpointed.__name__})
+    else:
+        config.callbacks_class = bound(checkpointed.recording_callbacks, options, users_class, **attributes)
 
 
 def unhook_callbacks_class(config: Any) -> RecordOptions | None:
