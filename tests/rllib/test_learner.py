@@ -94,6 +94,13 @@ def recorded(path):
     return [{name: dict(dict.items(own)) for name, own in batch.policy_batches.items()} for batch in batches]
 
 
+def files_by_rank(path):
+    files = {}
+    for file in sorted(path.rglob("*.parquet")):
+        files.setdefault(footer_of(file)["run"]["learner"], []).append(file)
+    return files
+
+
 def assert_true_to_witness(found, seen):
     assert len(found) == len(seen) > 0
     for own, expected in zip(found, seen, strict=True):
@@ -175,10 +182,10 @@ def test_two_remote_learners_each_store_their_own_batches(tmp_path):
             assert rlrecord.open(tmp_path / "run").filter(iteration=iteration).to_numpy()["loss_mask"].sum() == 40
     algorithm.stop()
     assert_finished(tmp_path / "run")
-    files = {footer_of(file)["run"]["learner"]: file for file in (tmp_path / "run").rglob("*.parquet")}
+    files = files_by_rank(tmp_path / "run")
     assert files.keys() == {0, 1}
-    for rank, file in files.items():
-        assert_true_to_witness(recorded(file), seen_by(tmp_path, rank))
+    for rank, own in files.items():
+        assert_true_to_witness(recorded(own), seen_by(tmp_path, rank))
 
 
 @pytest.mark.parametrize(
@@ -200,8 +207,8 @@ def test_a_learner_thread_stores_each_update_once(tmp_path, config_class, model,
         while not (tmp_path / "seen-0.pickle").exists() or len(rlrecord.open(tmp_path / "run")) < 150:
             algorithm.train()
     assert_finished(tmp_path / "run")
-    for file in (tmp_path / "run").rglob("*.parquet"):
-        found, seen = recorded(file), seen_by(tmp_path, footer_of(file)["run"]["learner"])
+    for rank, files in files_by_rank(tmp_path / "run").items():
+        found, seen = recorded(files), seen_by(tmp_path, rank)
         # The thread may have been in the middle of an update at the end, or may go on with its queue.
         assert len(found) <= len(seen) + 1
         assert_true_to_witness(found[: len(seen)], seen[: len(found)])
