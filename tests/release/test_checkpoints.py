@@ -93,7 +93,7 @@ def test_a_restored_algorithm_goes_on_recording(saved, name):
     if name == "record-learner":
         steps = steps[steps.loss_mask]
     assert steps.groupby("writer_id").size().tolist() == [STEPS] * 3
-    assert data.iterations == ([2, 3] if name == "output_to" else [1, 2, 3])
+    assert data.filter(run="unnamed").iterations == ([] if name == "output_to" else [1])
     assert "obs" in data.columns and "rewards" not in data.columns
     assert len(data.runs) == 2 and data.filter(run=-1).iterations == [2, 3]
     assert data.filter(run=-1).metadata["user"] == {"by": "me"}

@@ -70,6 +70,7 @@ def test_bad_paths_are_reported_at_once(tmp_path):
 
 
 @pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.filterwarnings("ignore:The columns .* differ")  # The batch written by hand has columns of its own.
 @pytest.mark.parametrize("how", ["output_to", "function"])
 def test_on_a_live_worker_it_stores_what_the_env_reported(how, tmp_path):
     run = tmp_path / "run"
