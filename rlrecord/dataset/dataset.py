@@ -528,21 +528,20 @@ class Dataset:
             >>> [batch["t"].tolist() for batch in rlrecord.open("runs/demo").batches(plain=True)]
             [[0, 1, 2], [0, 1]]
         """
-        from rlrecord.rllib.batches import sample_batch_of, to_rllib
+        from rlrecord.rllib.batches import hand_out, hand_out_plain
 
         keys = None
         if columns is not None:
             names = set(self._scan.resolve(columns))
             keys = {str(column.path[0]) for column in self._scan.written_columns if column.name in names}
         if not plain:
-            return map(to_rllib, self._scan.batches(keys))
+            return map(hand_out, self._scan.batches(keys))
         if len(self.policies) > 1:
             raise QueryError(
                 f"Plain batches are of one policy, but the dataset has {', '.join(map(repr, self.policies))}. "
                 "Choose one with filter(policy_id=...)."
             )
-        parts = (part for batch in self._scan.narrow(policies=self.policies).batches(keys) for part in batch.parts)
-        return (batch for batch in map(sample_batch_of, parts) if batch.count)
+        return hand_out_plain(self._scan.narrow(policies=self.policies).batches(keys))
 
 
 def scan_of(source: "Paths | Dataset", storage_options: Mapping[str, Any] | None = None) -> Scan:

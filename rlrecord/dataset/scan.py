@@ -12,7 +12,7 @@ from rlrecord.common.arguments import ColumnNames, columns_under
 from rlrecord.dataset.chunk import Chunk, RowFilter, Selection, written_order
 from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, OnDamage, RLRecordWarning
-from rlrecord.format.batch import Batch, Id, Part
+from rlrecord.format.batch import Batch, Description, Id, Part
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
@@ -199,10 +199,12 @@ def _merge_parts(chunks: list[Chunk], reader: ReadAhead[Iterator[tuple[PartEntry
     streams = [itertools.chain.from_iterable(map(reader.take, of_file)) for of_file in files]
     merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda decoded: written_order(decoded[0]))
     writer_id = chunks[0].footer.writer_id
+    described = Description(chunks[0].footer.run, {str(chunk.policy_id): chunk.footer.policy for chunk in chunks})
     for batch_id, of_batch in itertools.groupby(merged, lambda decoded: decoded[0].batch_id):
         # Every part's entry and extras say the same of their batch.
         (entry, *_), parts, (extras, *_) = zip(*of_batch, strict=True)
-        yield Batch(list(parts), entry.kind, entry.env_steps, entry.phase, entry.iteration, extras, writer_id, batch_id)
+        context = (entry.kind, entry.env_steps, entry.phase, entry.iteration)
+        yield Batch(list(parts), *context, extras, writer_id, batch_id, described)
 
 
 def warn_of_damage(error: DamageError) -> None:

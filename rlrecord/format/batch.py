@@ -23,6 +23,8 @@ class Description(NamedTuple):
 
     run: Mapping[str, Any]
     policies: Mapping[str, Mapping[str, Any]]
+    #: Whether a writer took it from rows that were read, and so was not told it.
+    is_copied: bool = False
 
 
 @dataclass
@@ -55,7 +57,7 @@ class Batch:
         kind: The class that was written, which an adapter rebuilds: `"columns"` for a plain mapping,
             `"SampleBatch"`, `"MultiAgentBatch"` and so on.
         env_steps: Steps of the env, where that differs from the rows.
-        writer_id, batch_id, description: Set on batches that were read; ignored by the writer.
+        writer_id, batch_id, description: Set on batches that were read; ignored by `Writer`.
     """
 
     parts: list[Part]

@@ -1,6 +1,6 @@
 """`SampleBatch` and `MultiAgentBatch` to and from the batches that the core stores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
 from rlrecord.format.leaves import is_sequence_state
+from rlrecord.storage import handouts
 
 
 def from_rllib(batch: Any, *, phase: str = "train", iteration: int | None = None) -> Batch:
@@ -39,6 +40,23 @@ def to_rllib(batch: Batch) -> Any:
     policy_batches = {part.policy_id: sample_batch_of(part) for part in parts}
     most_rows = max((rows.count for rows in policy_batches.values()), default=0)
     return MultiAgentBatch(policy_batches, most_rows if batch.env_steps is None else batch.env_steps)
+
+
+def hand_out(batch: Batch) -> Any:
+    """`to_rllib` for a user, who may give the result to a writer. That then knows the batch's description."""
+    result = to_rllib(batch)
+    if not batch.kind.endswith("Episode"):
+        handouts.remember(batch)
+    elif agents := [result] if batch.kind == "SingleAgentEpisode" else list(result.agent_episodes.values()):
+        handouts.remember(batch, agents[0].actions)  # An episode itself takes no weak reference.
+    return result
+
+
+def hand_out_plain(batches: Iterable[Batch]) -> Iterator[SampleBatch]:
+    """The same, as a `SampleBatch` for each part with steps, whatever was written."""
+    for batch in batches:
+        handouts.remember(batch)
+        yield from (rows for rows in map(sample_batch_of, batch.parts) if rows.count)
 
 
 def part_of(batch: SampleBatch, policy_id: Id) -> Part:

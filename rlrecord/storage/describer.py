@@ -1,5 +1,6 @@
 """Which description each of a writer's batches is stored under, and which batches may share a segment."""
 
+import functools
 import threading
 import time
 import warnings
@@ -7,22 +8,32 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlrecord.common.trees import tree_leaves
-from rlrecord.errors import ConfigError, RLRecordWarning
-from rlrecord.format.batch import Batch, Description
+from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
+from rlrecord.format.batch import Batch, Description, Part
 from rlrecord.format.encode import EncodedPart
+from rlrecord.storage import handouts
 from rlrecord.storage.intake import Intake
-from rlrecord.storage.stated_spaces import SPACE_COLUMNS, PolicyFacts, StatedSpaces
+from rlrecord.storage.stated_spaces import SPACE_COLUMNS, PolicyFacts, StatedSpaces, is_rescaled
 
 #: Facts of a run that say whose rows these are and how to read them. To state one for the first time changes that.
 _RUN_IDENTITY = ("id", "trial", "source")
 #: Facts of a run and of a policy that may be stated late, but of which a second value is untrue of the earlier rows.
 _RUN_SETTINGS = ("env", "algorithm", "api_stack", "seed", "config")
 _POLICY_SETTINGS = (*SPACE_COLUMNS, "env_observation_space", "action_distribution")
+#: The facts and transforms of a policy that are about one column, and are not copied once that has been changed.
+_ABOUT_COLUMN = {
+    "obs": {"observation_space", "env_observation_space"}
+    | {"flattened_observations", "observation_filter", "frame_stack", "connectors"},
+    "actions": {"action_space", "action_distribution", "normalized_actions", "clipped_actions", "flattened_actions"},
+}
+#: Facts of a run that are about its files and not its rows.
+_ABOUT_FILES = ("compacted", "converted_from", "converted_share")
+_IN_ENV_UNITS = {"observation_space": "env_observations()", "action_space": "env_actions()"}
 _MAX_SHAPES = 1024
 
 
 class Describer:
-    """Joins what a writer was given as options with what it is told through `describe`."""
+    """Joins a writer's options, what it is told through `describe`, and what was said of rows that it copies."""
 
     def __init__(self, intake: Intake, run: str | None, spaces: StatedSpaces) -> None:
         if not (run is None or (isinstance(run, str) and run)):
@@ -51,10 +62,10 @@ class Describer:
                 )
 
     def description_of(self, batch: Batch) -> Description:
-        """What footers are to say of a batch. It is the same object for as long as nothing changes."""
+        """What footers are to say of a batch. Raises `BatchError` if copied rows contradict a stated space."""
         if self._spaces and (new := {str(part.policy_id) for part in batch.parts} - self._own.policies.keys()):
             self.describe(None, {key: {} for key in new})
-        return self._own
+        return self._with_copied(batch, self._own) if handouts.has_any() else self._own
 
     def has_checked_shapes(self, batch: Batch) -> bool:
         """Whether a batch of these shapes has passed `check`. If not, its caller has to wait to hear of a misfit."""
@@ -67,6 +78,67 @@ class Describer:
                 self._spaces.check(part, description.policies.get(str(part.layout.policy_id), {}))
             if len(self._checked_shapes) < _MAX_SHAPES:
                 self._checked_shapes |= _shapes_of(batch)
+
+    def _with_copied(self, batch: Batch, own: Description) -> Description:
+        """The writer's own description, on top of what was said where the batch's rows were read."""
+        runs: list[Mapping[str, Any]] = []
+        policies: dict[str, PolicyFacts] = {}
+        for part in batch.parts:
+            if not isinstance(part.columns, Mapping) or not part.columns:
+                continue
+            key, source = str(part.policy_id), handouts.provenance_of(part, batch.kind.endswith("Episode"))
+            facts = {} if source is None else _still_true(source)
+            self._refuse_contradiction(key, facts)
+            if source is None or "actions" not in source.unchanged:
+                self._check_lost_units(part, own.policies.get(key, {}))
+            if source is not None and (
+                facts or any(value for name, value in source.run.items() if name != "libraries")
+            ):
+                runs.append(source.run)
+            # The spaces only fill in: they do not know, for one, that actions between -1 and 1 were clipped.
+            told = self._intake.description["policies"].get(key, {})
+            facts = _overlay(_overlay(self._spaces.of(key), facts), told)
+            policies[key] = self._agreed(policies.get(key, facts), facts, f"the policy {key!r}")
+        if not runs:
+            return own
+        copied = functools.reduce(lambda a, b: self._agreed(a, b, "their run"), runs)
+        run = {name: value for name, value in copied.items() if name not in _ABOUT_FILES} | dict(own.run)
+        run["user"] = own.run.get("user") or copied.get("user", {})
+        run["libraries"] = copied.get("libraries", {}) | own.run["libraries"]
+        return Description(run, policies, is_copied=True)
+
+    def _refuse_contradiction(self, key: str, facts: PolicyFacts) -> None:
+        if self._spaces and (contradiction := self._spaces.contradiction(key, facts)):
+            name, truth = contradiction
+            column = SPACE_COLUMNS[name][0]
+            raise BatchError(
+                f"Expected {column!r} in the writer's {name} and in the env's own units, but these values of the "
+                f"policy {key!r} come from batches() and {truth}. Write the dataset's {_IN_ENV_UNITS[name]} in their "
+                f"place, or leave {name} out and write each batch as batches() gives it, which keeps its meaning."
+            )
+
+    def _check_lost_units(self, part: Part, own: PolicyFacts) -> None:
+        """Refuse or warn if normalised actions from `batches()` arrive in another array, without their description."""
+        source = handouts.normalized_source_of(part)
+        if source is None or (own.get("transforms") or {}).get("normalized_actions"):
+            return
+        self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
+        if "action_space" in source and is_rescaled(source["action_space"]):
+            self._warn(
+                f"The actions of the policy {part.policy_id!r} begin like normalised ones from batches(), but were "
+                "copied, joined or changed, so the new files cannot state their units. Write each batch with the "
+                "actions that batches() gave it, or write the dataset's env_actions() to a writer with an action_space."
+            )
+
+    def _agreed(self, a: Mapping[str, Any], b: Mapping[str, Any], subject: str) -> Mapping[str, Any]:
+        """What holds for two parts of one batch, which have to share a description."""
+        if a is b or a == b:
+            return a
+        self._warn(
+            f"The parts of one batch differ in what is known of {subject}, so the files state only what they agree "
+            "on. Write rows of different recordings in batches of their own."
+        )
+        return {name: value for name, value in a.items() if b.get(name) == value}
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:
@@ -90,9 +162,23 @@ class SegmentLabel:
         old = self.description
         if old is None or old is new or not self._policies_with_rows:
             return True
+        if old.is_copied or new.is_copied:  # Rows from elsewhere say nothing of those before them, so none may differ.
+            shared = self._policies_with_rows & new.policies.keys()
+            return (
+                old.is_copied == new.is_copied
+                and all(old.run.get(key) == new.run.get(key) for key in (*_RUN_IDENTITY, *_RUN_SETTINGS, "user"))
+                and all(old.policies.get(key) == new.policies[key] for key in shared)
+            )
         return _is_same_run(old.run, new.run) and all(
             _is_same_policy(old.policies.get(key, {}), new.policies.get(key, {})) for key in self._policies_with_rows
         )
+
+    def update_for(self, new: Description) -> Description | None:
+        """The description that the journal needs before a batch that it admits, or None if it has that already."""
+        old = self.description
+        if old is not None and old.is_copied and new.is_copied:  # Each names only the policies of its own batch.
+            new = new._replace(policies={**old.policies, **new.policies})
+        return None if new is old or new == old else new
 
     def add(self, parts: list[EncodedPart]) -> None:
         for part in parts:
@@ -112,6 +198,16 @@ def _shapes_of(batch: Batch) -> set[Any]:
         for key in ("obs", "new_obs", "actions")
         if isinstance(part.columns, Mapping) and key in part.columns
     }
+
+
+def _still_true(source: handouts.Provenance) -> PolicyFacts:
+    """What was said of a policy, without what it said of columns that have been changed since."""
+    stale = {name for column, names in _ABOUT_COLUMN.items() if column not in source.unchanged for name in names}
+    if not stale:
+        return source.policy
+    facts = {name: value for name, value in source.policy.items() if name not in {*stale, "transforms"}}
+    transforms = {name: value for name, value in (source.policy.get("transforms") or {}).items() if name not in stale}
+    return facts | {"transforms": transforms} if transforms else facts
 
 
 def _overlay(below: PolicyFacts, above: PolicyFacts) -> PolicyFacts:

@@ -51,7 +51,7 @@ class StatedSpaces:
         for name in SPACE_COLUMNS:
             if name not in stated:
                 continue
-            if name == "action_space" and transforms.get("normalized_actions") and _is_rescaled(stated[name]):
+            if name == "action_space" and transforms.get("normalized_actions") and is_rescaled(stated[name]):
                 return name, "are normalised to [-1, 1]"
             if name == "observation_space" and transforms.get("observation_filter"):
                 return name, f"went through {transforms['observation_filter']}"
@@ -181,7 +181,7 @@ def _spelled(document: dict[str, Any]) -> str:
     return str(document.get("repr") or _space(document))
 
 
-def _is_rescaled(space: dict[str, Any]) -> bool:
+def is_rescaled(space: dict[str, Any]) -> bool:
     """Whether normalised actions of this space are in other units than the env's."""
     from rlrecord.spaces import structure, units
 

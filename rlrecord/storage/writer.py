@@ -358,9 +358,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         journal = sealer.current or self._begin_journal(description)
         batch_id, size_before = self._batches, journal.size
         try:
-            if description is not self._label.description:
-                journal.append(self._pack_description(description))
-                self._label.description, size_before = description, journal.size
+            if update := self._label.update_for(description):
+                journal.append(self._pack_description(update))
+                self._label.description, size_before = update, journal.size
             self._label.add(parts)
             # The batch is counted first, so that an interrupt can never make its id be used twice.
             self._batches += 1

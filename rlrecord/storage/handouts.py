@@ -1,0 +1,167 @@
+"""Remembers what footers said of the arrays that `batches()` handed out, so that a writer of them can say it too.
+
+Nothing is attached to a batch. Its observations and actions are known by their identity for as long as they live, and a
+checksum tells whether they were changed in place.
+"""
+
+import itertools
+import weakref
+import zlib
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlrecord.common.arrays import Array
+from rlrecord.common.trees import tree_leaves
+from rlrecord.format.batch import Batch, Description, Part
+
+#: The columns whose meaning a description gives. A part with neither is known by its first column.
+_DESCRIBED = ("obs", "actions")
+#: Of a larger array only about this much at its end is summed. A change of units or form reaches every row.
+_SUMMED_BYTES = 2048
+#: A slice is looked for among this many of the latest arrays.
+_MOST_SEARCHED = 64
+#: Normalised actions are also known by their first few numbers, which `copy` and `concat_samples` keep.
+_OPENING_SIZE = 4
+_MOST_OPENINGS = 2**14
+
+
+class Provenance(NamedTuple):
+    """What was said of a part's rows where they were read. `unchanged` has the columns that are still as they were."""
+
+    run: Mapping[str, Any]
+    policy: Mapping[str, Any]
+    unchanged: frozenset[str]
+
+
+class _Handout(weakref.ref):  # type: ignore[type-arg]
+    """Refers to one leaf that was handed out, or to a member of the episode that holds it."""
+
+    __slots__ = ("checksum", "description", "key", "place", "policy")
+    checksum: int
+    description: Description
+    key: Hashable
+    #: Its path in the part, and how many arrays its column had.
+    place: tuple[tuple[Any, ...], int]
+    policy: Mapping[str, Any]
+
+
+_handouts: dict[Hashable, _Handout] = {}
+_openings: dict[bytes, Mapping[str, Any]] = {}
+
+
+def remember(batch: Batch, of_episode: Any = None) -> None:
+    """Note a batch that was read.
+
+    An episode that was made of it has other arrays, so it is known by its id, for as long as `of_episode` lives.
+    """
+    if (description := batch.description) is None:
+        return
+    for part in batch.parts:
+        policy = description.policies.get(str(part.policy_id), {})
+        for column in _known_columns(part):
+            leaves = _arrays(part, column)
+            for path, rows in leaves:
+                handout = _Handout(rows if of_episode is None else of_episode, _forget)
+                handout.key = id(rows) if of_episode is None else _episode_key(part, path)
+                handout.description, handout.policy = description, policy
+                handout.place, handout.checksum = (path, len(leaves)), _checksum(rows)
+                _handouts[handout.key] = handout
+            if column == "actions" and leaves and (policy.get("transforms") or {}).get("normalized_actions"):
+                _note_opening(leaves, policy)
+
+
+def has_any() -> bool:
+    return bool(_handouts or _openings)
+
+
+def provenance_of(part: Part, is_episode: bool) -> Provenance | None:
+    """Where a part's rows were read, or None unless some column that tells is unchanged. A slice counts as such."""
+    first, unchanged = None, set()
+    for column in _known_columns(part):
+        leaves = _arrays(part, column)
+        for path, rows in leaves:
+            handout = _handouts.get(_episode_key(part, path)) if is_episode else _handout_of(rows)
+            if handout is None or handout.place != (path, len(leaves)):
+                break
+            whole = rows if is_episode else handout()
+            if whole is None or _checksum(whole) != handout.checksum or handout.policy != (first or handout).policy:
+                break
+            first = first or handout
+        else:
+            unchanged |= {column} if leaves else set()
+    return Provenance(first.description.run, first.policy, frozenset(unchanged)) if first and unchanged else None
+
+
+def normalized_source_of(part: Part) -> Mapping[str, Any] | None:
+    """The facts of the policy whose normalised actions this part's begin with, though in another array."""
+    opening = _opening(_arrays(part, "actions")) if _openings and "actions" in part.columns else None
+    # Actions that repeat, such as zeros or a bound, may be anyone's.
+    return _openings.get(opening.tobytes()) if opening is not None and len(set(opening.tolist())) > 2 else None
+
+
+def _known_columns(part: Part) -> list[str]:
+    return [column for column in _DESCRIBED if column in part.columns] or list(itertools.islice(part.columns, 1))
+
+
+def _arrays(part: Part, column: str) -> list[tuple[tuple[Any, ...], Array]]:
+    value = part.columns[column]
+    if type(value) is np.ndarray:
+        return [((column,), value)] if value.ndim else []
+    return [(path, rows) for path, rows in tree_leaves(value, (column,)) if type(rows) is np.ndarray and rows.ndim]
+
+
+def _episode_key(part: Part, path: tuple[Any, ...]) -> Hashable:
+    attributes = part.extras.get("attributes", {})
+    return attributes.get("id_"), attributes.get("t_started"), path
+
+
+def _checksum(rows: Array) -> int:
+    if rows.nbytes > _SUMMED_BYTES:
+        rows = rows[-1 - len(rows) * _SUMMED_BYTES // rows.nbytes :]
+    return 0 if rows.dtype.hasobject else zlib.crc32(rows.tobytes())
+
+
+def _forget(handout: _Handout) -> None:
+    if _handouts.get(handout.key) is handout:
+        _handouts.pop(handout.key, None)
+
+
+def _handout_of(rows: Array) -> _Handout | None:
+    """The handout of this array, or of the one that it has some whole rows of."""
+    if (handout := _handouts.get(id(rows))) is not None or rows.base is None:
+        return handout
+    for handout in _latest():
+        whole = handout()
+        is_related = type(whole) is np.ndarray and (rows.base is whole or rows.base is whole.base)
+        if is_related and _row_form(whole) == _row_form(rows) and np.may_share_memory(whole, rows):
+            return handout
+    return None
+
+
+def _latest() -> Iterator[_Handout]:
+    while True:
+        try:
+            return iter(list(itertools.islice(reversed(_handouts.values()), _MOST_SEARCHED)))
+        except RuntimeError:  # The garbage collector has freed an array meanwhile.
+            continue
+
+
+def _row_form(rows: Any) -> tuple[Any, ...]:
+    return rows.dtype, rows.shape[1:], rows.strides[1:]
+
+
+def _opening(leaves: list[tuple[tuple[Any, ...], Array]]) -> Array | None:
+    for _, rows in leaves:
+        if rows.dtype.kind == "f":
+            return rows.flat[:_OPENING_SIZE]
+    return None
+
+
+def _note_opening(leaves: list[tuple[tuple[Any, ...], Array]], policy: Mapping[str, Any]) -> None:
+    if (opening := _opening(leaves)) is not None:
+        if len(_openings) >= _MOST_OPENINGS:  # The earliest stay, since a whole dataset that is joined begins there.
+            for key in list(_openings)[_MOST_OPENINGS // 4 : -_MOST_OPENINGS // 4]:
+                _openings.pop(key, None)
+        _openings[opening.tobytes()] = policy
