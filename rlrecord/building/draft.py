@@ -36,6 +36,8 @@ def new_draft(destination: Location) -> Iterator[Location]:
         with store.writing(destination):
             _clear_earlier_drafts(destination)
             _check_empty(destination)
+            if is_beside:
+                stack.callback(_remove_empty, [folder for folder in Path(draft.path).parents if not folder.exists()])
             stack.callback(_discard, draft)
             if destination.is_local:
                 disk.make_folder(Path(draft.path))
@@ -116,6 +118,13 @@ def _locked(folder: Location) -> Iterator[None]:
         yield
     finally:
         os.close(fd)
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    """Remove the folders that were made for a draft, innermost first, unless they hold the dataset or anything else."""
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
 
 def _discard(draft: Location) -> None:

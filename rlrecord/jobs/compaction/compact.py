@@ -16,6 +16,7 @@ from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.jobs.compaction.file import write_file
+from rlrecord.jobs.compaction.one_schema import absent_fields
 from rlrecord.jobs.compaction.plan import FilePlan, plan_compaction
 from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike
@@ -58,6 +59,9 @@ def compact(
 ) -> Compaction:
     """Merge recordings into a new dataset with large files and whole episodes together. It appears whole or not at all.
 
+    Each row keeps its run and its meaning. All files get one schema, and a warning names any column whose types
+    do not allow that.
+
     Args:
         source: A folder, a file, a glob or an fsspec URL, or a list of those. It is only read.
         destination: A folder or a URL that does not exist yet, or is empty, outside the sources' datasets.
@@ -97,6 +101,7 @@ def compact(
         plans = plan_compaction(index_trajectories(scan), file_bytes)
         if typed_infos:
             _add_info_fields(plans, scan.chunks, builder)
+        _add_absent_fields(plans)
         size = builder.write_files(write_file, plans)
     return Compaction(scan.rows, len(files), len(plans), sum(files.values()), size)
 
@@ -113,15 +118,31 @@ def _check_apart(sources: list[Location], destination: Location) -> None:
 
 
 def _add_info_fields(plans: list[FilePlan], chunks: list[Chunk], builder: DatasetBuilder) -> None:
-    """Give the plans a column for each key of the infos. Every file of a policy gets the keys of all of them."""
+    """Give the plans a column for each key of their policy's infos, in a type that the policies share if they can."""
     samples: dict[str, list[Expanded]] = {}
     for chunk, sample in zip(chunks, builder.compute(_info_sample, chunks), strict=True):
         samples.setdefault(str(chunk.policy_id), []).append(sample)
     policy_types = {policy: key_types(of_policy) for policy, of_policy in samples.items()}
+    for name, common in key_types(sample for of_policy in samples.values() for sample in of_policy).items():
+        holders = [types for types in policy_types.values() if name in types]
+        # Text holds anything, but one policy's numbers would be of no use as text.
+        if _innermost(common) != pa.string() or all(_innermost(t[name]) in (pa.string(), pa.null()) for t in holders):
+            for types in holders:
+                types[name] = common
     for plan in plans:
         for name, kind in policy_types.get(str(plan.footer.policy_id), {}).items():
             if name not in plan.footer.columns:  # An info that was written as a dict of arrays has its columns already.
                 plan.info_fields.append(pa.field(name, kind))
+
+
+def _innermost(kind: pa.DataType) -> pa.DataType:
+    return _innermost(kind.value_type) if pa.types.is_list(kind) else kind
+
+
+def _add_absent_fields(plans: list[FilePlan]) -> None:
+    files = [(str(plan.footer.policy_id), [*plan.footer.schema, *plan.info_fields]) for plan in plans]
+    for plan, fields in zip(plans, absent_fields(files), strict=True):
+        plan.absent_fields.extend(fields)
 
 
 def _info_sample(chunk: Chunk) -> Expanded:

@@ -27,8 +27,8 @@ class _CompactedFile:
     def __init__(self, plan: FilePlan) -> None:
         self._plan = plan
         self.footer = replace(plan.footer)
-        # The copy's cached schema ends with the typed infos, which only other programs read.
-        vars(self.footer)["schema"] = pa.schema([*plan.footer.schema, *plan.info_fields])
+        # The copy's cached schema ends with the typed infos and the absent fields, which only other programs read.
+        vars(self.footer)["schema"] = pa.schema([*plan.footer.schema, *plan.info_fields, *plan.absent_fields])
         pieces = plan.pieces
         first_rows = np.cumsum(pieces["rows"], dtype=np.int64) - pieces["rows"]
         group_starts = np.cumsum([0, *self.footer.group_rows])
@@ -46,7 +46,8 @@ class _CompactedFile:
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         tables, positions = zip(*self._groups[group], strict=True)
         table = pa.concat_tables(tables).take(np.argsort(np.concatenate(positions)))
-        arrays = {name: table[name].combine_chunks() for name in names}
+        absent = {field.name: pa.nulls(len(table), field.type) for field in self._plan.absent_fields}
+        arrays = {name: absent[name] if name in absent else table[name].combine_chunks() for name in names}
         part_ends = np.cumsum([entry.rows for entry in self.footer.row_groups[group]])
         for name, column in self.footer.columns.items():
             if column.follows in arrays and (obs := arrays[column.follows]).type == arrays[name].type:
@@ -58,7 +59,7 @@ class _CompactedFile:
         return arrays
 
     def _read(self, chunk: Chunk, pieces: Array) -> pa.Table:
-        """These runs of a chunk's rows, in the new file's schema."""
+        """These runs of a chunk's rows, in the new file's schema without its absent fields."""
         rows = ranges(pieces["start"], pieces["rows"])
         schema = self._plan.footer.schema
         stored = chunk.arrow(schema.names)
@@ -68,7 +69,7 @@ class _CompactedFile:
         if self._plan.info_fields:
             infos = expand(chunk, INFO_COLUMNS, rows)
             arrays |= {f.name: cast_typed(infos.get(f.name), f.type, len(rows)) for f in self._plan.info_fields}
-        return pa.table(arrays, self.footer.schema)
+        return pa.table(arrays, pa.schema([*schema, *self._plan.info_fields]))
 
 
 def write_file(task: tuple[Location, FilePlan]) -> tuple[str, int]:

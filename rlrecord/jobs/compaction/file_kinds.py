@@ -12,9 +12,15 @@ from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import Id
+from rlrecord.format.codecs.base import FitsFloat
 from rlrecord.format.columns import Column, are_exact_as_floats, merge_column, merge_columns
+from rlrecord.format.footer import Footer
+from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.jobs.compaction.one_schema import ColumnsByName, stored_alike
 
-ColumnsByName = dict[str, Column]
+#: That a footer lists one of these says what `obs` or `actions` mean, so a run without them must not gain them.
+_TELLING_COLUMNS = (*ENV_OBSERVATION_COLUMNS.values(), ACTIONS_FOR_ENV)
 
 
 class FileKind(NamedTuple):
@@ -35,16 +41,29 @@ def file_kinds_of(chunks: list[Chunk]) -> tuple[list[FileKind], Array]:
     kind_of_chunk = np.empty(len(chunks), np.int32)
     for numbered in by_policy.values():
         schemas, schema_of_chunk = _schemas(list(numbered.values()))
-        # A writer only adds to its description, so its last holds for all of its files.
         latest = {chunk.footer.writer_id: chunk.footer for chunk in numbered.values()}
         for (number, chunk), schema in zip(numbered.items(), schema_of_chunk, strict=True):
             footer, last = chunk.footer, latest[chunk.footer.writer_id]
-            described = last if _is_within(footer.run, last.run) and _is_within(footer.policy, last.policy) else footer
+            described = last if _only_adds_to(footer, last) else footer
             run = {key: value for key, value in described.run.items() if key != "compacted"}
-            key = (footer.policy_id, schema, orjson.dumps([run, described.policy], option=orjson.OPT_SORT_KEYS))
-            kind = FileKind(footer.policy_id, schemas[schema], run, described.policy)
-            kind_of_chunk[number], _ = kinds.setdefault(key, (len(kinds), kind))
-    return [kind for _, kind in kinds.values()], kind_of_chunk
+            own_keys = {column.path[0] for column in footer.columns.values()}
+            lacked = tuple(key for key in _TELLING_COLUMNS if key not in own_keys)
+            # Each writer of a named run states its own start. The first one's is kept.
+            facts = orjson.dumps([run | {"started": None}, described.policy], option=orjson.OPT_SORT_KEYS)
+            if (key := (footer.policy_id, schema, lacked, facts)) not in kinds:
+                columns = {name: column for name, column in schemas[schema].items() if column.path[0] not in lacked}
+                kinds[key] = len(kinds), FileKind(footer.policy_id, columns, run, described.policy)
+            kind_of_chunk[number], _ = kinds[key]
+    alike = stored_alike([kind.columns for _, kind in kinds.values()], _fits_float(chunks))
+    return [kind._replace(columns=own) for (_, kind), own in zip(kinds.values(), alike, strict=True)], kind_of_chunk
+
+
+def _only_adds_to(footer: Footer, last: Footer) -> bool:
+    """Whether a writer's last description also holds for an earlier file, of the same run and in the same units."""
+    if footer.run.get("compacted"):  # Its writer stands for many.
+        return False
+    is_same = (footer.run_id, footer.origin, footer.transforms) == (last.run_id, last.origin, last.transforms)
+    return is_same and _is_within(footer.run, last.run) and _is_within(footer.policy, last.policy)
 
 
 def _is_within(old: Any, new: Any) -> bool:
@@ -59,7 +78,7 @@ def _schemas(chunks: list[Chunk]) -> tuple[list[ColumnsByName], list[int]]:
 
     There are several only if no type holds some column.
     """
-    fits_float = functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(chunks, name)))
+    fits_float = _fits_float(chunks)
     schemas: list[ColumnsByName] = []
     index_of: dict[tuple[Column, ...], int] = {}
     for columns in dict.fromkeys(tuple(chunk.footer.columns.values()) for chunk in chunks):
@@ -81,6 +100,10 @@ def _schemas(chunks: list[Chunk]) -> tuple[list[ColumnsByName], list[int]]:
         )
         warnings.warn(message, RLRecordWarning, stacklevel=2)
     return schemas, [index_of[tuple(chunk.footer.columns.values())] for chunk in chunks]
+
+
+def _fits_float(chunks: list[Chunk]) -> FitsFloat:
+    return functools.cache(lambda name: are_exact_as_floats(_64_bit_ints(chunks, name)))
 
 
 def _64_bit_ints(chunks: list[Chunk], name: str) -> Iterator[Array]:

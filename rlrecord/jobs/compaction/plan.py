@@ -46,6 +46,7 @@ class FilePlan:
         pieces: An array of `PIECE`, in the order of the file's rows.
         chunks: The chunks that the pieces come from, by their index.
         info_fields: Typed columns for the infos' keys.
+        absent_fields: The columns of other files, which are all null in this one.
     """
 
     target: str
@@ -53,6 +54,7 @@ class FilePlan:
     pieces: Array
     chunks: dict[int, Chunk]
     info_fields: list[pa.Field] = field(default_factory=list)
+    absent_fields: list[pa.Field] = field(default_factory=list)
 
 
 def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
