@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from rlrecord.common import threads
-from rlrecord.format.batch import Batch
+from rlrecord.format.batch import Batch, Description
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry
 from rlrecord.storage.file_plan import MAX_FILE_BYTES, PlannedPart, PreviousColumns, plan_files
@@ -26,7 +26,8 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
     """Writes batches as Parquet files. It is a context manager, for use by one thread.
 
     It holds two segments at most: one is filled while the other is written. Batches are not copied, so the caller
-    must not change their arrays afterwards.
+    must not change their arrays afterwards. A batch's `description` adds to what `describe` was told, for that
+    batch alone.
 
     Attributes:
         steps: How many rows all its batches have had so far.
@@ -42,6 +43,8 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
         self._held: list[PlannedPart] = []
         self.steps = self._bytes = self._batches = self._segments = 0
         self._ends_segment = False
+        #: What the batches that are held say of themselves.
+        self._label = Description({}, {})
 
     def describe(
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
@@ -55,8 +58,11 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
     def write_batch(self, batch: Batch) -> None:
         parts = [part.as_bytes() for part in self._intake.encode(batch)]
         sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
-        if self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._held) >= MAX_PARTS:
+        new, old = batch.description or Description({}, {}), self._label
+        differs = new.run != old.run or any(old.policies.get(key, own) != own for key, own in new.policies.items())
+        if differs or self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._held) >= MAX_PARTS:
             self._hand_over()
+        self._label = Description(new.run, {**self._label.policies, **new.policies})
         context = (batch.kind, batch.env_steps, batch.phase, batch.iteration, self._intake.tick())
         for position, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             extras = None if part.rows else part.extras
@@ -78,8 +84,10 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
         if self._held:
             self._wait()
             name = segment_name(self._held[0].entry.written_at, self._intake.writer_id, self._segments)
-            self._wait = threads.begin(self._pool, self._write_segment, name, self._intake.description, self._held)
-            self._held, self._bytes, self._ends_segment = [], 0, False
+            told = self._intake.description
+            facts = {key: {**told[key], **getattr(self._label, key)} for key in ("run", "policies")}
+            self._wait = threads.begin(self._pool, self._write_segment, name, told | facts, self._held)
+            self._held, self._bytes, self._ends_segment, self._label = [], 0, False, Description({}, {})
             self._segments += 1
 
     def _write_segment(self, name: str, description: Mapping[str, Any], parts: list[PlannedPart]) -> None:

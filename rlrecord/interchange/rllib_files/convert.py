@@ -20,8 +20,9 @@ from rlrecord.interchange.rllib_files.records import find_clash, show_path
 from rlrecord.interchange.rllib_files.task import TaskResult, run_task
 from rlrecord.storage.files.location import Location
 
-#: It may take an attempt each to learn which lists are tuples, whether agents take turns and the types, then one more.
-_MAX_ATTEMPTS = 4
+#: It may take an attempt each to learn which lists are tuples, whether agents take turns, the types, and which
+#: tasks have no steps; then one more.
+_MAX_ATTEMPTS = 5
 _TASKS_PER_CPU = 4
 #: In the files of one env, these columns have one shape and type, and so are of none of the uneven kinds.
 _EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
@@ -78,9 +79,27 @@ def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tup
         else:
             _check_nesting(plan)
             todo = [number for number, attempt in attempts.items() if not attempt.result.fits(plan)]
+            todo = todo or _move_stepless_files(task_files, attempts)
         if not todo:
             return plan, list(attempts.values())
     raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _move_stepless_files(task_files: list[list[SourceFile]], attempts: dict[int, Attempt[TaskResult]]) -> list[int]:
+    """Give the files of tasks without steps to the smallest one with steps, and return that to be run again.
+
+    Footers account for every byte of the source, and a task without steps writes no footer.
+    """
+    sizes = {number: sum(file.size for file in task_files[number]) for number in attempts}
+    with_steps = [number for number, attempt in attempts.items() if attempt.result.steps]
+    stepless = [number for number in attempts if number not in with_steps and sizes[number]]
+    if not with_steps or not stepless:
+        return []
+    smallest = min(with_steps, key=sizes.__getitem__)
+    for number in stepless:
+        task_files[smallest] = [*task_files[smallest], *task_files[number]]
+        del attempts[number]
+    return [smallest]
 
 
 def _by_series(files: list[SourceFile]) -> list[list[SourceFile]]:

@@ -17,10 +17,12 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.format.dtypes import is_small_float
+from rlrecord.format.footer import Footer
 from rlrecord.format.leaves import INFO_COLUMNS, is_sequence_state
 from rlrecord.interchange.rllib_files.parsing.packed import pack
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, PathLike
+from rlrecord.storage.stated_spaces import is_rescaled
 
 #: A folder gets files of about this size, because `JsonReader` gives each worker a file of its own to start with.
 _FILE_BYTES = 64 * 2**20
@@ -69,7 +71,39 @@ def export_rllib_json(
             with contextlib.suppress(Exception):
                 store.remove(temporary, and_empty_folder=False)
         raise
+    for loss in _lost_meanings(scan):
+        warnings.warn(f"RLlib's JSON cannot say that {loss}.", RLRecordWarning, stacklevel=2)
     return scan.rows
+
+
+def _lost_meanings(scan: Scan) -> Iterator[str]:
+    """What footers say of the rows that a reader of the JSON would get wrong, each with its remedy."""
+    if len(runs := {source.footer.run_id for source in scan.sources}) > 1:
+        yield f"the steps are of {len(runs)} runs, whose episodes may share ids. Export one at a time with --run"
+    for policy_id in scan.policies:
+        footers = [source.footer for source in scan.sources if source.footer.policy_id == policy_id]
+        subject = f"policy {policy_id!r}"
+        if any(are_normalized := list(map(_has_normalized_actions, footers))):
+            if all(are_normalized):
+                yield f"the actions of {subject} are normalised. Read it with actions_in_input_normalized=True"
+            else:
+                yield f"only some actions of {subject} are normalised, so no config reads all right. Export them apart"
+        if filters := {str(f.transforms.get("observation_filter") or "NoFilter") for f in footers} - {"NoFilter"}:
+            yield (
+                f"the observations of {subject} went through {', '.join(sorted(filters))}. A policy that is trained "
+                "on them misreads the env's own; train with rlrecord.replay instead"
+            )
+        if (n_step := max(int(footer.transforms.get("n_step") or 1) for footer in footers)) > 1:
+            yield f"the rewards and new_obs of {subject} span up to {n_step} steps. Do not sum them over steps again"
+
+
+def _has_normalized_actions(footer: Footer) -> bool:
+    """Whether a file says that its actions are in other units than the env's."""
+    if not footer.transforms.get("normalized_actions"):
+        return False
+    if space := footer.policy.get("action_space"):
+        return is_rescaled(space)
+    return any(column.path[0] == "actions" and "float" in column.dtype for column in footer.columns.values())
 
 
 def _lines(scan: Scan, advance: Callable[[int], None]) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """One task of a conversion: some of RLlib's files, read in order and written into one folder."""
 
 import copy
+import functools
 import gc
 import itertools
 from collections.abc import Iterator
@@ -12,8 +13,8 @@ import numpy as np
 from rlrecord.building.bulk_writer import BulkWriter
 from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.arrays import changes
-from rlrecord.errors import BatchError, ConversionError
-from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Part
+from rlrecord.errors import BatchError, ConversionError, ReadError
+from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
 from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan, cast_to_type, example_of, type_of
 from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T, Deriver, set_env_t_aside
@@ -27,6 +28,8 @@ from rlrecord.storage.files.location import Location
 _MAX_BATCH_BYTES = 2**25
 #: Reading the rest of the source takes about as long as writing this fraction of it.
 _NEAR_END = 0.75
+#: Tune writes these into the folder of each trial.
+_TRIAL_FILES = ("params.json", "result.json")
 
 
 @dataclass
@@ -73,7 +76,7 @@ def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: On
         advance(size)
 
     with task.writer(folder) as writer:
-        source, previous = _gather(task, result, writer, on_read), None
+        source, previous = _gather(task, result, on_read), None
         while gathered := _next_without_collection(source):
             _derive(gathered, deriver, result)
             if previous:  # It had to wait for this batch, which may have completed its infos.
@@ -85,12 +88,12 @@ def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: On
     return result
 
 
-def _gather(task: ConversionTask, result: TaskResult, writer: BulkWriter, advance: OnAdvance) -> Iterator[Gathered]:
+def _gather(task: ConversionTask, result: TaskResult, advance: OnAdvance) -> Iterator[Gathered]:
     """Join consecutive records of one series into batches, but never across input that was skipped."""
     gathered, problems = None, result.problems
-    described: dict[Id, Any] = {}
+    trial_of = functools.cache(_trial_of)
     for file in task.files:
-        series = series_of(file)
+        series, trial = series_of(file), trial_of(file.location.parent)
         records = read_source_records(file, result.plan.tuples, problems, task.max_line_bytes, advance)
         for record, size, where in records:
             skipped = problems.lines + problems.files
@@ -98,17 +101,24 @@ def _gather(task: ConversionTask, result: TaskResult, writer: BulkWriter, advanc
             if gathered is None or not (is_next and gathered.accepts(record, size)):
                 if gathered is not None:
                     yield gathered.joined()
-                gathered = Gathered(where, series, None if record.env_steps is None else 0, skipped)
+                env_steps = None if record.env_steps is None else 0
+                gathered = Gathered(where, series, env_steps, skipped, trial, record.spaces)
             gathered.add(record, size)
-            if record.spaces and (spaces := dict.fromkeys(record.policies, record.spaces)) != described:
-                writer.describe(policies=spaces)
-                described = spaces
             del record  # A record may be huge, so it is not held while the next is read.
             if gathered.size >= GATHER_BYTES:
                 yield gathered.joined()
                 gathered = None
     if gathered is not None:
         yield gathered.joined()
+
+
+def _trial_of(folder: Location) -> str | None:
+    """The name of a folder that is a Tune trial's, into which only that trial writes, as with `output="logdir"`.
+
+    Nothing else shows a run. A file's name has only its worker and the time at which the file was begun.
+    """
+    with folder.driver_errors(ReadError, "list"):
+        return folder.name if all(folder.fs.exists((folder / name).path) for name in _TRIAL_FILES) else None
 
 
 def _next_without_collection(source: Iterator[Gathered]) -> Gathered | None:
@@ -151,8 +161,11 @@ def _write(gathered: Gathered, result: TaskResult, writer: BulkWriter) -> None:
     parts = [part for policy_id, steps in policies.items() for part in _parts(policy_id, steps, plan)]
     kind = "SampleBatch" if env_steps is None and list(policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
     is_one_batch = len(parts) == len(policies)  # RLlib's batches hold each policy once.
+    run = {"trial": gathered.trial} if gathered.trial else {}
+    description = Description(run, {str(policy_id): gathered.spaces or {} for policy_id in policies})
     try:
         for batch in [Batch(parts, kind, env_steps)] if is_one_batch else [Batch([part], kind) for part in parts]:
+            batch.description = description
             writer.write_batch(batch)
     except BatchError as error:
         raise ConversionError(f"The steps from {gathered.origin} on cannot be stored: {error}") from error

@@ -41,6 +41,8 @@ class Gathered:
         origin: Where the first record is, for messages.
         env_steps: The sum of the records' env steps, or None unless they are of a `MultiAgentBatch`.
         skipped: How many bad lines and damaged files were skipped before the first record.
+        trial: The name of the Tune trial that wrote the files, if that is known.
+        spaces: The spaces that every record states, as a footer holds them.
         policies: Each policy's steps, with an array for each leaf, once `joined` has been called.
     """
 
@@ -48,6 +50,8 @@ class Gathered:
     series: FileSeries
     env_steps: int | None
     skipped: int
+    trial: str | None = None
+    spaces: dict[str, Any] | None = None
     size: int = 0
     policies: dict[Id, PolicyRows] = field(default_factory=dict)
     _steps: dict[Id, list[PolicyRows]] = field(default_factory=dict)
@@ -55,6 +59,8 @@ class Gathered:
     def accepts(self, record: SourceRecord, size: int) -> bool:
         """Whether the record fits, and is of the same kind. Only a `MultiAgentBatch` holds several policies."""
         if self.size + size > GATHER_BYTES or (record.env_steps is None) != (self.env_steps is None):
+            return False
+        if record.spaces != self.spaces:
             return False
         for policy_id, steps in record.policies.items():
             if policy_id in self._steps:
