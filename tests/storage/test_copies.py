@@ -156,6 +156,7 @@ class LoggedPendulum(gym.Wrapper):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_live_recording_keeps_its_true_units_whatever_it_is_told_and_so_does_its_copy(tmp_path):
     config = PPOConfig().environment(LoggedPendulum, disable_env_checking=True).env_runners(num_env_runners=0)
     config = rlrecord.record(config, tmp_path / "old", run="mine", action_space=TORQUE)
