@@ -270,6 +270,7 @@ def rows_by_batch(path):
 
 
 @pytest.mark.filterwarnings("ignore:Steps that do not follow each other")  # Random observations never do.
+@pytest.mark.filterwarnings("ignore:The policies could not be given one schema")
 @given(st.lists(strategies.batches(), min_size=1, max_size=4), st.sampled_from([1, 2**26]), st.booleans())
 @settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
 def test_any_batches_keep_their_bits(batches, file_bytes, typed_infos):
