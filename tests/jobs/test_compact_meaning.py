@@ -104,7 +104,7 @@ def test_runs_keep_their_rows_their_order_and_their_meaning(tmp_path):
         for run, (actions, obs) in expected.items():
             of_run = data.filter(run=run)
             assert (of_run.env_actions().ravel().tolist(), of_run.env_observations().tolist()) == (actions, obs)
-        assert sorted(data.summary()["length"]) == sorted(rlrecord.open(old).summary()["length"])
+        assert sorted(data.summary()["length"]) == [2, 2, 4]
         assert pd.read_parquet(new).new_env_obs.dropna().tolist() == [6, 7]
 
 
