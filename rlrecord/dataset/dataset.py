@@ -12,6 +12,7 @@ import pyarrow as pa
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
 from rlrecord.dataset import filters, runs
+from rlrecord.dataset.meanings import warn_if_mixed
 from rlrecord.dataset.scan import Scan, warn_of_damage
 from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import Id
@@ -273,7 +274,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables import tables
 
-        return tables.to_arrow(self._scan, self._scan.resolve(columns, with_run=True))
+        return tables.to_arrow(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
 
     def to_numpy(self, columns: ColumnNames = None) -> dict[str, Any]:
         """Read the steps in their real dtypes, shapes and nesting.
@@ -289,7 +290,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables import tables
 
-        names = self._scan.resolve(columns, with_run=True)
+        names = self._scan.resolve(self._checked(columns), with_run=True)
         return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
 
     def to_pandas(self, columns: ColumnNames = None) -> "pd.DataFrame":
@@ -306,7 +307,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables import frames
 
-        return frames.to_pandas(self._scan, columns)
+        return frames.to_pandas(self._scan, self._checked(columns))
 
     def to_polars(self, columns: ColumnNames = None) -> "pl.LazyFrame":
         """The columns of `to_pandas`, lazily. This call reads the chosen infos once, to find their keys.
@@ -320,7 +321,7 @@ class Dataset:
         """
         from rlrecord.dataset.tables.polars_frame import to_polars
 
-        return cast("pl.LazyFrame", to_polars(self._scan, columns))
+        return cast("pl.LazyFrame", to_polars(self._scan, self._checked(columns)))
 
     def to_ray(self, columns: ColumnNames = None) -> Any:
         """The steps for Ray Data, which reads a row group in each task. Imports Ray.
@@ -334,7 +335,7 @@ class Dataset:
         """
         from rlrecord.ray_data.datasource import to_ray
 
-        return to_ray(self._scan, self._scan.resolve(columns, with_run=True))
+        return to_ray(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
 
     def summary(self, *, gamma: float | None = None) -> "pd.DataFrame":
         """Each trajectory's length, its return, how it ended and its final info.
@@ -367,7 +368,7 @@ class Dataset:
         """
         from rlrecord.dataset.trajectories import episodes
 
-        return episodes.episodes(self._scan, columns)
+        return episodes.episodes(self._scan, self._checked(columns))
 
     def joint(self, eps_id: Id, columns: ColumnNames = None) -> "JointEpisode":
         """Read one episode with all of its agents side by side. By default it has no context columns.
@@ -401,7 +402,7 @@ class Dataset:
         """
         from rlrecord.dataset.trajectories import windows
 
-        return windows.read_windows(self._scan, length, stride, columns)
+        return windows.read_windows(self._scan, length, stride, self._checked(columns))
 
     def discounted_returns(self, gamma: float) -> Array:
         """For each row, the discounted rewards from its step to the last that follows it without a gap.
@@ -512,6 +513,7 @@ class Dataset:
         arguments = dict(locals())  # First, while the arguments are the only locals. `Sampler` takes them all.
         from rlrecord.dataset.sampling.sampler import Sampler
 
+        arguments["columns"] = self._checked(columns)
         return Sampler(arguments.pop("self")._scan, **arguments)
 
     def batches(self, columns: ColumnNames = None, *, plain: bool = False) -> Iterator[Any]:
@@ -542,6 +544,12 @@ class Dataset:
                 "Choose one with filter(policy_id=...)."
             )
         return hand_out_plain(self._scan.narrow(policies=self.policies).batches(keys))
+
+    def _checked(self, columns: ColumnNames) -> ColumnNames:
+        """The `columns` of a method that gives several files' rows together, after a warning if those disagree."""
+        columns = list(columns) if isinstance(columns, Iterator) else columns
+        warn_if_mixed(self._scan, columns)
+        return columns
 
 
 def scan_of(source: "Paths | Dataset", storage_options: Mapping[str, Any] | None = None) -> Scan:
