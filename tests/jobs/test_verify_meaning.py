@@ -90,8 +90,19 @@ def test_a_column_that_one_policy_lacks_is_noted(tmp_path):
     assert rlrecord.verify(tmp_path / "policy=main").notes == []
 
 
+def test_compact_is_the_remedy_where_it_is_named(tmp_path):
+    small, large = {"goal": np.ones((4, 2), np.int8)}, {"goal": np.ones((4, 3), np.float32), "logits": np.ones((4, 2))}
+    assert "run rlrecord compact" in write_policies(tmp_path / "run", a=small, b=large | {"infos": [{}] * 4})
+    rlrecord.compact(tmp_path / "run", merged := tmp_path / "merged")
+    assert rlrecord.verify(merged).notes == []
+    for frame in (pd.read_parquet(merged), pl.read_parquet(merged), duckdb.sql(f"FROM '{merged}/*/*.parquet'")):
+        assert (len(frame), "logits" in frame.columns) == (8, True)
+
+
 def test_types_that_compact_cannot_join_are_to_be_read_apart(tmp_path):
-    message = write_policies(tmp_path, a={"goal": ["door"] * 4}, b={"goal": np.ones((4, 2))})
+    message = write_policies(tmp_path / "run", a={"goal": ["door"] * 4}, b={"goal": np.ones((4, 2))})
     assert "'goal' of different types in 'a', 'b'" in message
     assert "read one policy's folder at a time, since no one type holds 'goal'" in message
-    assert pd.read_parquet(tmp_path / "policy=a")["goal"].tolist() == ["door"] * 4
+    assert pd.read_parquet(tmp_path / "run/policy=a")["goal"].tolist() == ["door"] * 4
+    with pytest.warns(rlrecord.RLRecordWarning, match="could not be given one schema"):
+        rlrecord.compact(tmp_path / "run", tmp_path / "merged")

@@ -2,20 +2,23 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.contradictions import chunks_with_guesses, find_contradictions
 from rlrecord.dataset.trajectories.index import Trajectories
-from rlrecord.format.columns import Column, merge_column
 from rlrecord.format.footer import UNNAMED_RUN
+from rlrecord.format.layout import NOTES_PREFIX
+from rlrecord.jobs.compaction.one_schema import stored_alike
 from rlrecord.jobs.verification.repeats import find_copies
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, writer_of
 from rlrecord.storage.footers import Source
+from rlrecord.storage.parquet.reading import ParquetFile
 
 #: The kinds of finding that are no fault.
 NOTE_KINDS = ("journal", "id", "start", "policies")
@@ -66,36 +69,40 @@ def check_batches(sources: list[Source], is_whole: bool) -> Iterator[Finding]:
 
 
 def check_schemas(scan: Scan) -> Iterator[Finding]:
-    by_policy: dict[str, list[Source]] = {}
-    for source in scan.sources:
-        if not source.is_journal:  # Its columns are settled when it is sealed.
-            by_policy.setdefault(str(source.footer.policy_id), []).append(source)
-    for policy, (first, *others) in by_policy.items():
-        fields = set(first.footer.schema)
-        if odd := [source for source in others if set(source.footer.schema) != fields]:
-            changed = {field.name for source in odd for field in fields ^ set(source.footer.schema)}
-            shown = sorted(name for name in changed if not name.startswith("_"))
-            problem = f"The files of policy {policy!r} differ in {shown}, first {odd[0].location}."
+    """Find the files that other programs cannot read together, since they take a folder's schema from its first."""
+    # A journal's columns are settled when it is sealed.
+    files = [source for source in scan.sources if isinstance(source, ParquetFile)]
+    # By policy: each of its schemas, with the first file that has it. `compact` adds columns that no footer lists.
+    schemas: dict[str, dict[frozenset[tuple[str, pa.DataType]], ParquetFile]] = {}
+    for file in files:
+        fields = frozenset((field.name, field.type) for field in file.metadata.schema.to_arrow_schema())
+        schemas.setdefault(str(file.footer.policy_id), {}).setdefault(fields, file)
+    for policy, of_policy in schemas.items():
+        first, *others = of_policy
+        if others:
+            shown = sorted({name for other in others for name, _ in first ^ other if not name.startswith("_")})
+            problem = f"The files of policy {policy!r} differ in {shown}, first {of_policy[others[0]].location}."
             yield Finding("schema", f"{problem} rlrecord reads them all; for other programs, run rlrecord compact.")
+    fields_of = {repr(policy): frozenset().union(*of_policy) for policy, of_policy in schemas.items()}
+    yield from _compare_policies(scan, fields_of)
 
 
-def check_policies(scan: Scan) -> Iterator[Finding]:
-    """Note the columns in which policies differ. Other programs take a folder's schema from its first file."""
-    forms: dict[str, dict[str, list[Column]]] = {}
-    footers = [source.footer for source in scan.sources if not source.is_journal]
-    for footer in footers:
-        for name, column in footer.columns.items():
-            forms.setdefault(name, {}).setdefault(repr(footer.policy_id), []).append(column)
-    policies = list(dict.fromkeys(repr(footer.policy_id) for footer in footers))
+def _compare_policies(scan: Scan, fields_of: dict[str, frozenset[tuple[str, pa.DataType]]]) -> Iterator[Finding]:
+    """Note the columns in which policies differ, given the names and types that the files of each have."""
+    types: dict[str, dict[str, set[pa.DataType]]] = {}
+    for policy, fields in fields_of.items():
+        for name, kind in fields:
+            if not name.startswith(NOTES_PREFIX):  # It comes and goes with its column.
+                types.setdefault(name, {}).setdefault(policy, set()).add(kind)
     #: The columns, by what is the matter with them.
     faults: dict[str, list[str]] = {}
     clashing = []
-    for name, by_policy in forms.items():
-        if lacking := [policy for policy in policies if policy not in by_policy]:
+    for name, by_policy in sorted(types.items()):
+        if lacking := [policy for policy in fields_of if policy not in by_policy]:
             faults.setdefault(f"only in {_show_names(by_policy)}, not in {_show_names(lacking)}", []).append(repr(name))
-        if len({frozenset(column.arrow_type for column in columns) for columns in by_policy.values()}) > 1:
+        if len(set(map(frozenset, by_policy.values()))) > 1:
             faults.setdefault(f"of different types in {_show_names(by_policy)}", []).append(repr(name))
-            if not _fit_one_type(column for columns in by_policy.values() for column in columns):
+            if not _fits_one_type(scan, name):
                 clashing.append(repr(name))
     if not faults:
         return
@@ -111,14 +118,12 @@ def check_policies(scan: Scan) -> Iterator[Finding]:
     )
 
 
-def _fit_one_type(columns: Iterable[Column]) -> bool:
-    merged, *others = dict.fromkeys(columns)
-    for column in others:
-        # Whether ints are small enough to be exact as floats takes reading them, and they nearly always are.
-        if (wider := merge_column(merged, column, lambda name: True)) is None:
-            return False
-        merged = wider
-    return True
+def _fits_one_type(scan: Scan, name: str) -> bool:
+    """Whether `compact` would store a column alike for all policies."""
+    columns = dict.fromkeys(column for column in scan.written_columns if column.name == name)
+    # Whether ints are small enough to be exact as floats takes reading them, and they nearly always are.
+    alike = stored_alike([{name: column} for column in columns], lambda name: True)
+    return len({schema[name].arrow_type for schema in alike}) == 1
 
 
 def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:

@@ -106,7 +106,7 @@ def verify(
         index = stitch_scan(env_steps)
         rows += scan.rows
         trajectories += len(index)
-        findings += [*checks.check_schemas(scan), *checks.check_policies(scan), *checks.find_leftovers(root, scan)]
+        findings += [*checks.check_schemas(scan), *checks.find_leftovers(root, scan)]
         findings += checks.check_trajectories(index)
     problems = [finding for finding in findings if finding.kind not in NOTE_KINDS]
     notes = [finding for finding in findings if finding.kind in NOTE_KINDS]
