@@ -89,14 +89,15 @@ class Describer:
             key, source = str(part.policy_id), handouts.provenance_of(part, batch.kind.endswith("Episode"))
             facts = {} if source is None else _still_true(source)
             self._refuse_contradiction(key, facts)
-            if source is None or "actions" not in source.unchanged:
-                self._check_lost_units(part, own.policies.get(key, {}))
+            told = self._intake.description["policies"].get(key, {})
+            has_units = "normalized_actions" in (told.get("transforms") or {})
+            if not has_units and (source is None or "actions" not in source.unchanged):
+                self._check_lost_units(part)
             if source is not None and (
                 facts or any(value for name, value in source.run.items() if name != "libraries")
             ):
                 runs.append(source.run)
             # The spaces only fill in: they do not know, for one, that actions between -1 and 1 were clipped.
-            told = self._intake.description["policies"].get(key, {})
             facts = _overlay(_overlay(self._spaces.of(key), facts), told)
             policies[key] = self._agreed(policies.get(key, facts), facts, f"the policy {key!r}")
         if not runs:
@@ -117,10 +118,9 @@ class Describer:
                 f"place, or leave {name} out and write each batch as batches() gives it, which keeps its meaning."
             )
 
-    def _check_lost_units(self, part: Part, own: PolicyFacts) -> None:
+    def _check_lost_units(self, part: Part) -> None:
         """Refuse or warn if normalised actions from `batches()` arrive in another array, without their description."""
-        source = handouts.normalized_source_of(part)
-        if source is None or (own.get("transforms") or {}).get("normalized_actions"):
+        if (source := handouts.normalized_source_of(part)) is None:
             return
         self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
         if "action_space" in source and is_rescaled(source["action_space"]):
