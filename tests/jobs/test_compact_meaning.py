@@ -69,7 +69,7 @@ def test_each_policy_reads_back_as_it_was_also_when_compacted_twice(tmp_path):
             before, after = (rlrecord.open(path).filter(policy_id=policy_id) for path in (old, new))
             assert_same(after.to_numpy(), before.to_numpy())
         assert len({frozenset(pq.read_schema(file)) for file in new.rglob("*.parquet")}) == 1
-        assert rlrecord.verify(new).ok
+        assert rlrecord.verify(new).ok and not rlrecord.verify(new).notes
         validate_footers(new)
 
 
@@ -105,6 +105,7 @@ def test_runs_keep_their_rows_their_order_and_their_meaning(tmp_path):
             of_run = data.filter(run=run)
             assert (of_run.env_actions().ravel().tolist(), of_run.env_observations().tolist()) == (actions, obs)
         assert sorted(data.summary()["length"]) == [2, 2, 4]
+        assert "schema" not in {problem.kind for problem in rlrecord.verify(new).problems}
         assert pd.read_parquet(new).new_env_obs.dropna().tolist() == [6, 7]
 
 
