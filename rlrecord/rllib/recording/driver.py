@@ -260,7 +260,8 @@ def count_nodes() -> int:
 
 
 def _runner_groups(algorithm: Any) -> list[Any]:
-    return [group for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group) if group is not None]
+    # While an offline algorithm is restored, a false stand-in takes the place of its training runners.
+    return [group for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group) if group]
 
 
 def _options_in(group: Any) -> list[RecordOptions | None]:
