@@ -44,9 +44,7 @@ def assert_given_actions(data, log):
 
 @pytest.mark.parametrize("env", [Walk, Turns, Crowd])
 def test_a_modules_actions_for_env(tmp_path, env):
-    # Ray 2.44 itself fails on several sub-envs whose agents come and go at random.
-    envs = 1 if env is Crowd else 2
-    data = recorded(choosing(env, tmp_path / "log", envs=envs, continuous=True), tmp_path / "run")
+    data = recorded(choosing(env, tmp_path / "log", envs=2, continuous=True), tmp_path / "run")
     assert_given_actions(data, tmp_path / "log")
     assert not np.array_equal(data.env_actions(), data.to_numpy("actions")["actions"])
     with pytest.raises(rlrecord.QueryError, match="given other actions"):

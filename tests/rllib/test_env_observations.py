@@ -54,9 +54,7 @@ def assert_own_observations(data, log):
 @both_stacks
 @pytest.mark.parametrize("env", [Walk, ComeAndGo, Turns, Crowd])
 def test_a_filter_leaves_the_envs_own_observations_beside_its_own(tmp_path, stack, env):
-    # Ray 2.44 itself fails on several sub-envs whose agents come and go at random.
-    envs = 1 if env is Crowd else 2
-    config = tiny(stack, env, tmp_path / "log", envs=envs)
+    config = tiny(stack, env, tmp_path / "log", envs=2)
     data = recorded(filtered(config if env is Walk else shared(config)), tmp_path / "run")
     assert_own_observations(data, tmp_path / "log")
     assert not np.array_equal(data.to_numpy("obs")["obs"], data.env_observations())

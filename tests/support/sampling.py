@@ -1,5 +1,8 @@
 """Recording a lone env runner, which is far quicker to make than an algorithm."""
 
+import pytest
+import ray
+from packaging.version import Version
 from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
@@ -7,6 +10,7 @@ from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
 import rlrecord
 from tests.support.footers import footer_of, validate_footers
+from tests.support.logging_envs import Crowd
 
 
 def shared(config):
@@ -15,6 +19,8 @@ def shared(config):
 
 def recorded(config, path, samples=3, prepare=lambda runner: None, **options):
     """The dataset of a few samples of a runner, which `prepare` gets first."""
+    if config.env is Crowd and config.enable_env_runner_and_connector_v2 and Version(ray.__version__) < Version("2.45"):
+        pytest.skip("This Ray's own runner fails when it cuts such an episode.")
     config = rlrecord.record(config, path, **options)
     if not config.enable_env_runner_and_connector_v2:
         runner = RolloutWorker(env_creator=config.env, default_policy_class=PPOTorchPolicy, config=config)
