@@ -8,6 +8,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,8 @@ users_env_to_module_connector = attrgetter("_env_to_module_connector")
 users_module_to_env_connector = attrgetter("_module_to_env_connector")
 users_module_spec = attrgetter("_rl_module_spec")
 is_frozen = attrgetter("_is_frozen")
+#: Where a config keeps the user's factories of env-to-module and of module-to-env connectors.
+CONNECTOR_SETTINGS = ("_env_to_module_connector", "_module_to_env_connector")
 
 
 def set_learner_class(config: Any, learner_class: type) -> None:
@@ -76,6 +79,39 @@ def env_creator(config: Any) -> Any:
     from ray.rllib.algorithms.algorithm import Algorithm
 
     return Algorithm._get_env_id_and_creator(config.env, config)[1]
+
+
+def call_connector_factory(factory: Callable[..., Any], observation_space: Any, action_space: Any) -> Any:
+    """Call a config's `env_to_module_connector` as RLlib does, but without making an env.
+
+    Newer versions pass spaces too, and often no env. For older ones, and for a factory that needs an env, something
+    with only the spaces stands in.
+    """
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+    pair = observation_space, action_space
+    env = SimpleNamespace(observation_space=observation_space, action_space=action_space, num_envs=1)
+    env.single_observation_space, env.single_action_space, env.unwrapped, env.envs = *pair, env, [env]
+    if "spaces" not in inspect.signature(AlgorithmConfig.build_env_to_module_connector).parameters:
+        return factory(env)
+    spaces = {"__env__": pair, "__env_single__": pair}
+
+    def call(env: Any) -> Any:
+        try:
+            return factory(env, spaces, None)
+        except TypeError as error:
+            if "positional argument" not in str(error):
+                raise
+            return factory(env)
+
+    try:
+        return call(None)
+    except AttributeError:
+        return call(env)
+
+
+def stop_updating(mean_std_filter: Any) -> None:
+    mean_std_filter._update_stats = False
 
 
 # Algorithms
