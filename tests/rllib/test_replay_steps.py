@@ -138,7 +138,8 @@ class FirstObservation(ConnectorV2):
 
 def test_a_learner_connector_of_the_users_sees_stitched_trajectories(tmp_path):
     config = small(BCConfig(), batch=20).training(learner_connector=lambda *_: FirstObservation())
-    with built(rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3))) as algorithm:
+    rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3))
+    with pytest.warns(rlrecord.RLRecordWarning, match="change the observations"), built(config) as algorithm:
         batch = next_batch(algorithm)
         assert len(batch["obs"]) == 20
         np.testing.assert_array_equal(batch["obs"], np.eye(2)[batch["actions"]])

@@ -1,8 +1,7 @@
 """Sets what a config of RLlib's new API stack needs in order to train from a dataset."""
 
 import functools
-from collections.abc import Collection
-from typing import Any, cast
+from typing import Any
 
 from gymnasium import spaces
 from ray.rllib.algorithms.cql import CQLConfig
@@ -13,21 +12,23 @@ from ray.rllib.utils import force_list
 
 from rlrecord import ray_compat
 from rlrecord.dataset.scan import Scan
-from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, dataset_spaces, first_known, match_policies, require_spaces
 from rlrecord.replaying.seats import recorded_seatings
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.replaying.new_stack.connector import encodable_space
-from rlrecord.rllib.replaying.new_stack.needs import RLLIB_ALGORITHMS, check_offline
+from rlrecord.rllib.replaying.new_stack.fitted_config import forget_fitting
+from rlrecord.rllib.replaying.new_stack.needs import check_offline
 from rlrecord.rllib.replaying.new_stack.offline_data import SPACES_KEY
+from rlrecord.rllib.replaying.new_stack.specs import agents_of, is_default_module, module_spec, spec_spaces
 from rlrecord.rllib.replaying.policy_specs import policy_spec
 
 
 def replay_new_stack(config: Any, source: ReplaySource) -> None:
     """Make the config train from `source`. `ReplayData` checks that the two fit, when the algorithm is built."""
     check_offline(config)
+    forget_fitting(config)
     scan = source.open()
     configured, is_by_agent = _configured_spaces(config)
     if not config.is_multi_agent and (is_by_agent or (len(scan.policies) > 1 and _may_be_by_agent(configured, scan))):
@@ -83,7 +84,7 @@ def _single_agent_spaces(config: Any, scan: Scan, configured: SpacePair, is_by_a
     """Find the one module's spaces, and set them as the config's."""
     if is_by_agent:
         configured = _of_agent(configured, next(iter(configured.observation_space.spaces)))
-    pair = first_known(configured, _spec_spaces(config, DEFAULT_POLICY))
+    pair = first_known(configured, spec_spaces(config, DEFAULT_POLICY))
     if not pair.is_complete:
         pair = first_known(pair, require_spaces(match_policies(scan, [DEFAULT_POLICY])[DEFAULT_POLICY]))
     config.environment(**pair._asdict())
@@ -99,9 +100,9 @@ def _multi_agent_spaces(config: Any, scan: Scan, configured: SpacePair) -> dict[
     shared = configured if is_shared else SpacePair()
     for module_id in config.policies:
         module_scan = scan.narrow(policies=[module_id])
-        agents = [] if is_shared else _agents_of(config, module_id, module_scan, configured.action_space.spaces)
+        agents = [] if is_shared else agents_of(config, module_id, module_scan, configured.action_space.spaces)
         from_env = _of_agent(configured, agents[0]) if agents else SpacePair()
-        pair = first_known(from_env, _spec_spaces(config, module_id), shared, dataset_spaces(module_scan))
+        pair = first_known(from_env, spec_spaces(config, module_id), shared, dataset_spaces(module_scan))
         by_module[module_id] = pair
         if pair.is_complete:
             by_agent |= dict.fromkeys(agents or module_scan.agents or [module_id], pair)
@@ -109,59 +110,25 @@ def _multi_agent_spaces(config: Any, scan: Scan, configured: SpacePair) -> dict[
     return by_module
 
 
-def _agents_of(config: Any, module_id: Id, module_scan: Scan, agents: Collection[Id]) -> list[Id]:
-    """Which of these agents use a module. The dataset is asked first, and then the config's mapping."""
-    recorded = [agent for agent in agents if str(agent) in map(str, module_scan.agents)]
-    return recorded + [agent for agent in agents if agent not in recorded and _mapped_to(config, agent) == module_id]
-
-
-def _mapped_to(config: Any, agent: Id) -> Id | None:
-    try:
-        return cast(Id, config.policy_mapping_fn(agent, None))
-    except (AttributeError, TypeError, ConfigError):
-        return None  # It needs an episode, or does not know the agent. The dataset's spaces stand in.
-
-
 def _set_module_spaces(config: Any, by_module: dict[Id, SpacePair]) -> None:
     """Put each module's spaces into its policy's spec. Without env runners RLlib has no other way to learn them."""
-    has_connector = ray_compat.users_env_to_module_connector(config) is not None
-    # RLlib asks evaluation runners what the user's connectors make of an observation.
-    is_left_to_rllib = has_connector and bool(config.evaluation_interval or config.evaluation_num_env_runners)
-    # A user who changes observations does so in both places.
-    is_left_to_user = has_connector and ray_compat.users_learner_connector(config) is not None
+    if ray_compat.users_env_to_module_connector(config) is not None:
+        return  # The spaces follow from the user's connectors, which `ModuleInputs` builds with the algorithm.
     specs, adapted = {module_id: policy_spec(config, module_id) for module_id in by_module}, []
     for module_id, pair in by_module.items():
         spec, observations = specs[module_id], pair.observation_space
-        if observations is None or is_left_to_rllib:
+        if observations is None:
             continue
-        is_adapted = not is_left_to_user and _is_default_module(_module_spec(config, module_id))
+        is_adapted = is_default_module(module_spec(config, module_id))
         if is_adapted and (encodable := encodable_space(observations)) is not observations:
             adapted.append(observations)
             spec.observation_space = encodable
         if config.is_multi_agent:
             spec.observation_space, spec.action_space = first_known(SpacePair.of(spec), pair)
     config.policies = specs
-    if adapted and not has_connector:
+    if adapted:
         connector = functools.partial(checkpointed.encodable_connector, adapted, config.is_multi_agent)
         config.env_runners(env_to_module_connector=connector)
-
-
-def _is_default_module(spec: Any) -> bool:
-    """Whether a module's spec, which may be None, names no class but RLlib's."""
-    classes = [getattr(spec, name, None) for name in ("module_class", "catalog_class")]
-    return all(cls is None or cls.__module__.startswith(RLLIB_ALGORITHMS) for cls in classes)
-
-
-def _module_spec(config: Any, module_id: Id) -> Any:
-    spec = ray_compat.users_module_spec(config)
-    by_module = getattr(spec, "rl_module_specs", spec)
-    return by_module.get(module_id) if isinstance(by_module, dict) else by_module
-
-
-def _spec_spaces(config: Any, module_id: Id) -> SpacePair:
-    """The spaces that the user gave in the module's spec, or else in its policy's."""
-    specs = (_module_spec(config, module_id), policy_spec(config, module_id))
-    return first_known(*(SpacePair.of(spec) for spec in specs if spec is not None))
 
 
 def _dict_spaces(by_agent: dict[Id, SpacePair]) -> SpacePair:

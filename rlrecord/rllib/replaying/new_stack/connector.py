@@ -56,9 +56,36 @@ class EncodableObservations(ConnectorV2):
         return batch
 
 
+class EncodableBatch(EncodableObservations):
+    """The same, after the user's connectors. It leaves episodes alone, since those connectors may look back."""
+
+    def __call__(self, *, batch: Any, episodes: list[Any], **kwargs: Any) -> Any:
+        stepped = list(self.single_agent_episode_iterator(episodes, agents_that_stepped_only=True))
+        if "obs" not in batch:
+            for episode in stepped:
+                self.add_batch_item(batch, "obs", episode.get_observations(-1), episode)
+        if stepped:
+            self.foreach_batch_item_change_in_place(batch, "obs", self._adapt)
+        return batch
+
+    def _adapt(self, observation: Any, episode_id: Any, agent: Any, module_id: Any) -> Any:
+        space = self._spaces.get(agent if self._multi_agent else None)
+        return observation if space is None else _encodable(observation, space)
+
+    def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (), {"adapted": self._adapted, "multi_agent": self._multi_agent}
+
+
 def encodable_connector(adapted: list[Any], is_multi_agent: bool, *args: Any) -> Any:
     """The `env_to_module_connector` of a config whose observations `replay` adapts."""
     return EncodableObservations(adapted=adapted, multi_agent=is_multi_agent)
+
+
+def batch_key(episode: Any) -> tuple[Any, ...]:
+    """Where a batch has the items of an agent's episode."""
+    if episode.agent_id is None:
+        return (episode.id_,)
+    return (episode.multi_agent_episode_id, episode.agent_id, episode.module_id)
 
 
 def _encodable(observation: Any, space: Any) -> Any:

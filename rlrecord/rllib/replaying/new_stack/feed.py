@@ -1,43 +1,86 @@
 """Hands batches to a learner, in its own process, and completes them with what only its modules know."""
 
-import uuid
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import tree
 from gymnasium.spaces import Box
-from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around
+from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Id
 from rlrecord.replaying import steps
+from rlrecord.replaying.policies import SpacePair
 from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard
 from rlrecord.rllib.replaying.new_stack.burn_in import overlapped, take_over_burn_in
+from rlrecord.rllib.replaying.new_stack.connected import EPISODE, MODULE, ConnectedSteps
+from rlrecord.rllib.replaying.new_stack.episodes import GivenInputsPipeline, episode_of, stretches_of
 from rlrecord.rllib.replaying.new_stack.stream import stream_batches
 from rlrecord.spaces.forms import OBSERVATION_KEYS
 
 _FEEDS: "weakref.WeakValueDictionary[str, LearnerFeed]" = weakref.WeakValueDictionary()
 
 
+class FeedPlan(NamedTuple):
+    """What a learner is sent in order to start its feed.
+
+    Attributes:
+        direct: The modules that read the dataset itself.
+        copied: For each of the others, what makes its steps of the scratch copy that `connected` writes.
+        episode_spaces: For each module that has learner connectors, the spaces of the episodes that those get.
+        shared_seed: A seed that is the same for all learners.
+    """
+
+    direct: Mapping[Id, ModuleSteps]
+    copied: Mapping[Id, Callable[[Scan], ModuleSteps]]
+    connected: ConnectedSteps | None
+    episode_spaces: Mapping[Id, SpacePair]
+    shared_seed: int
+
+
 class LearnerFeed:
     """Makes each batch only when its learner asks for it, so that value targets come from the latest weights."""
 
-    def __init__(self, learner: Any, modules: Mapping[Id, ModuleSteps], shard: ReaderShard, shared_seed: int) -> None:
-        self._learner, self._modules = weakref.proxy(learner), modules
-        self._device = ray_compat.learner_device(learner)
+    def __init__(self, learner: Any) -> None:
+        self._learner, self._device = weakref.proxy(learner), ray_compat.learner_device(learner)
+        self._batches: dict[Id, Iterator[BatchColumns]] = {}
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
         take_over_burn_in(learner)
         around(learner, "update", self._update)
-        self._batches = {}
-        for module_id, module in modules.items():
+
+    def start(self, plan: FeedPlan, shard: ReaderShard) -> None:
+        """Begin the first epoch, or begin anew."""
+        self.close()
+        self._plan, self._modules = plan, dict(plan.direct)
+        for module_id, module in plan.direct.items():
             # Whole trajectories span row groups, so each learner reads its own shard of them.
-            streams = learner.config.num_learners and not module.needs.episodes
-            self._batches[module_id] = stream_batches(module, shard, shared_seed) if streams else module.batches(shard)
+            streams = self._learner.config.num_learners and not module.needs.episodes
+            batches = stream_batches(module, shard, plan.shared_seed) if streams else module.batches(shard)
+            self._batches[module_id] = batches
+        if plan.connected is not None:
+            self._scratch = tempfile.TemporaryDirectory(prefix="rlrecord-replay-")
+            copy, shard = plan.connected.write(self._scratch.name, shard)
+            for module_id, steps_of in plan.copied.items():
+                self._modules[module_id] = module = steps_of(copy.narrow(policies=[module_id]))
+                self._batches[module_id] = module.batches(shard)
+
+    def close(self) -> None:
+        """Stop reading, and remove the scratch copy."""
+        self._batches = {}
+        if self._scratch is not None:
+            self._scratch.cleanup()
+
+    @cached_property
+    def _given_inputs(self) -> GivenInputsPipeline:
+        return GivenInputsPipeline(self._learner)
 
     def columns(self) -> dict[Id, BatchColumns]:
         """The next batch of each module, as tensors on the learner's device."""
@@ -72,26 +115,34 @@ class LearnerFeed:
             if is_open.any():
                 ends, places = np.unique(end[is_open], return_inverse=True)
                 final = steps.rows_at(self._modules[module_id].final_observations, ends)
-                batch[steps.RETURNS][is_open] += discount[is_open] * self._values(module, final, len(ends))[places]
+                values = self._values(module, self._unpacked(module_id, {"obs": final}), len(ends))
+                batch[steps.RETURNS][is_open] += discount[is_open] * values[places]
         if "mask" in batch:
             batch["seq_lens"] = batch["mask"].sum(axis=1)
             batch["loss_mask"] = batch.pop("mask") & ~batch.pop(steps.BURN_IN, np.False_)
-        tensors = self._tensors(module, batch)
+        tensors = self._tensors(module, self._unpacked(module_id, batch))
         if "seq_lens" in batch:
             tensors["state_in"] = self._initial_state(module, len(batch["seq_lens"]))
         return tensors
 
+    def _unpacked(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
+        """The batch with the module's own columns, if it comes from the scratch copy."""
+        if module_id not in self._plan.copied:
+            return batch
+        following = {"new_obs": batch["new_obs"][MODULE]["obs"]} if "new_obs" in batch else {}
+        return {**batch, **batch["obs"][MODULE], **following}
+
     def _tensors(self, module: Any, batch: BatchColumns) -> BatchColumns:
         """The batch on the learner's device. Images travel there as bytes, also for a module that takes floats."""
         tensors: BatchColumns = convert_to_torch_tensor(batch, device=self._device)
-        if isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32:
-            tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if key in tensors}
+        if _takes_floats(module):
+            tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if torch.is_tensor(tensors.get(key))}
         return tensors
 
-    def _values(self, module: Any, observations: Any, count: int) -> Any:
-        batch = self._tensors(module, {"obs": observations})
+    def _values(self, module: Any, inputs: BatchColumns, count: int) -> Any:
+        batch = self._tensors(module, inputs)
         if module.is_stateful():
-            batch["obs"] = tree.map_structure(lambda rows: rows.unsqueeze(1), batch["obs"])
+            batch = tree.map_structure(lambda rows: rows.unsqueeze(1), batch)
             batch["state_in"] = self._initial_state(module, count)
         with torch.no_grad():
             return module.compute_values(batch).reshape(count).cpu().numpy()
@@ -103,16 +154,30 @@ class LearnerFeed:
 
     def _connected(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
         """Whole trajectories as tensors, by way of the learner's connectors."""
-        learner = self._learner
-        episodes = list(_episodes(batch, module_id if learner.config.is_multi_agent else None))
-        by_module = ray_compat.learner_connector(learner)(
+        learner, is_copied = self._learner, module_id in self._plan.copied
+        connect, module = ray_compat.learner_connector(learner), learner.module[module_id].unwrapped()
+        keys = [key for key in OBSERVATION_KEYS if key in batch]
+        # One of the connectors may ask the module for values, so bytes cannot wait until they are on its device.
+        for holder, key in [(batch[key][MODULE], "obs") if is_copied else (batch, key) for key in keys]:
+            if _takes_floats(module) and getattr(holder[key], "shape", ())[1:] == module.observation_space.shape:
+                holder[key] = holder[key].astype(np.float32, copy=False)
+        stretches = list(stretches_of(batch))
+        if is_copied:
+            connect = partial(self._given_inputs, [{key: rows[key][MODULE] for key in keys} for rows in stretches])
+            for rows in stretches:
+                rows |= {key: rows[key].get(EPISODE, rows[key][MODULE]["obs"]) for key in keys}
+        spaces = self._plan.episode_spaces.get(module_id, SpacePair())
+        episodes = [
+            episode_of(rows, module_id if learner.config.is_multi_agent else None, spaces) for rows in stretches
+        ]
+        by_module = connect(
             rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
         )
-        tensors: BatchColumns = convert_to_torch_tensor(dict(by_module[module_id]), device=self._device)
+        tensors = self._tensors(module, dict(by_module[module_id]))
         if burn_in := self._modules[module_id].burn_in:
             # The lengths are taken last, since a connector may add a step to an episode.
             tensors = overlapped(tensors, np.array(list(map(len, episodes))), burn_in)
-            tensors["state_in"] = self._initial_state(learner.module[module_id].unwrapped(), len(tensors["seq_lens"]))
+            tensors["state_in"] = self._initial_state(module, len(tensors["seq_lens"]))
         return tensors
 
 
@@ -122,28 +187,19 @@ class FeedHandle(ray_compat.LearnerIterator):
 
     name: str
 
-    def attach(self, learner: Any, modules: Mapping[Id, ModuleSteps], shard: ReaderShard, shared_seed: int) -> None:
-        """Start the feed. Call it in the learner's process, where the feed lives as long as the learner."""
-        _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner, modules, shard, shared_seed)
+    def attach(self, learner: Any, plan: FeedPlan, shard: ReaderShard) -> None:
+        """Start the feed, or start it anew. Call it in the learner's process, where it lives as long as the learner."""
+        if self.name not in _FEEDS:
+            _FEEDS[self.name] = learner._rlrecord_feed = LearnerFeed(learner)
+        _FEEDS[self.name].start(plan, shard)
+
+    def close(self, learner: Any) -> None:
+        if self.name in _FEEDS:
+            _FEEDS[self.name].close()
 
     def columns(self) -> dict[Id, BatchColumns]:
         return _FEEDS[self.name].columns()
 
 
-def _episodes(batch: BatchColumns, module_id: Id | None) -> Iterator[Any]:
-    """An episode for each stretch of the batch's trajectories."""
-    for start, stop in steps.row_bounds(steps.stretch_lengths(batch["lengths"], batch.get("t"))):
-        rows = range(start, stop)
-        last_observation = steps.rows_at(batch.get("new_obs", batch["obs"]), stop - 1)
-        episode = SingleAgentEpisode(
-            observations=[*(steps.rows_at(batch["obs"], i) for i in rows), last_observation],
-            actions=[steps.rows_at(batch["actions"], i) for i in rows],
-            rewards=list(batch["rewards"][start:stop]) if "rewards" in batch else [0.0] * len(rows),
-            terminated="terminateds" in batch and bool(batch["terminateds"][stop - 1]),
-            truncated="truncateds" in batch and bool(batch["truncateds"][stop - 1]),
-            len_lookback_buffer=0,
-            agent_id=module_id,
-            module_id=module_id,
-            multi_agent_episode_id=None if module_id is None else uuid.uuid4().hex,
-        )
-        yield episode.to_numpy()
+def _takes_floats(module: Any) -> bool:
+    return isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32

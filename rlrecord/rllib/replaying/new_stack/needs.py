@@ -1,25 +1,41 @@
 """What each offline algorithm of the new API stack needs from a dataset."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
 from rlrecord import ray_compat
+from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.replaying.steps import ModuleNeeds
+from rlrecord.spaces.forms import ValueForm
 
 _STEP = ("obs", "actions")
 _TRANSITION = (*_STEP, "rewards", "terminateds", "new_obs")
 RLLIB_ALGORITHMS = "ray.rllib.algorithms."
 
 
-def module_needs(config: Any) -> ModuleNeeds:
-    """What a module needs, judged by that module's config."""
+class TrainedModule(NamedTuple):
+    """A module to train, with its steps and its config, after they were checked against each other."""
+
+    scan: Scan
+    config: Any
+    needs: ModuleNeeds
+    stored: ValueForm
+
+
+def module_needs(config: Any, *, skips_connectors: bool = False) -> ModuleNeeds:
+    """What a module needs, judged by that module's config.
+
+    Args:
+        skips_connectors: Whether the user's learner connectors have nothing left to do.
+    """
     families = _families(config)
     values_actions = bool(families & {"cql", "iql"})
     returns = "marwil" in families and not values_actions and config.beta != 0
     # Only returns without TD(lambda) can be computed before training.
-    episodes = ray_compat.users_learner_connector(config) is not None or (returns and config.lambda_ != 1)
+    has_connectors = ray_compat.users_learner_connector(config) is not None and not skips_connectors
+    episodes = has_connectors or (returns and config.lambda_ != 1)
     read = _TRANSITION if values_actions else _STEP
     # A learner or an algorithm of the user's may want more than its base class.
     is_custom = not families or ray_compat.users_learner_class(config) is not None

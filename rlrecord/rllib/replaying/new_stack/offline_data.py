@@ -1,7 +1,10 @@
 """The `offline_data_class` through which an algorithm of the new API stack reads a dataset."""
 
 import secrets
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import ray
 from ray.rllib.algorithms.cql import CQLConfig
@@ -15,26 +18,22 @@ from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, match_policies, unmasked
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
-from rlrecord.replaying.steps import ModuleNeeds, ModuleSteps, ReaderShard
+from rlrecord.replaying.steps import ModuleSteps, ReaderShard
 from rlrecord.rllib.replaying.new_stack.burn_in import burn_in_of
-from rlrecord.rllib.replaying.new_stack.feed import FeedHandle
-from rlrecord.rllib.replaying.new_stack.needs import check_trainable, module_needs
-from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, is_flattened
-from rlrecord.spaces.forms import Converter, ValueForm
-from rlrecord.spaces.structure import as_floats, same_space
-from rlrecord.spaces.units import clip_as_unsquashed
+from rlrecord.rllib.replaying.new_stack.episodes import (
+    only_redo_inputs,
+    try_learner_connectors,
+    users_learner_connectors,
+)
+from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, FeedPlan
+from rlrecord.rllib.replaying.new_stack.inputs import ModuleInputs
+from rlrecord.rllib.replaying.new_stack.learner_checks import check_unchanged, episode_form
+from rlrecord.rllib.replaying.new_stack.needs import TrainedModule, check_trainable, module_needs
+from rlrecord.spaces.forms import Converter
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
 SPACES_KEY = "rlrecord_spaces"
-
-
-class _TrainedModule(NamedTuple):
-    """A module to train, with its steps and its config, after they were checked against each other."""
-
-    scan: Scan
-    config: Any
-    needs: ModuleNeeds
-    stored: ValueForm
+_CLOSING_SECONDS = 10
 
 
 class ReplayData(OfflineData):
@@ -54,10 +53,16 @@ class ReplayData(OfflineData):
                 f"Expected the input that replay set, {self._source}, found input_={config.input_!r}. "
                 "Call rlrecord.replay after everything else that changes the config."
             )
-        self._modules = _checked_modules(config, self._source.open())
+        scan = unmasked(self._source.open())
+        scans, spaces = match_policies(scan, _trained_modules(config)), _complete_spaces(config, scan)
+        self._inputs = ModuleInputs(config, scan, spaces)
+        self._modules = {id_: _checked_module(config, id_, rows, self._inputs) for id_, rows in scans.items()}
+        self._inputs.prepare(self._modules)
         self._converters: dict[Id, Converter] = {}
+        self._episode_spaces: dict[Id, SpacePair] = {}
         self._module_spec: Any = None
-        self._handle: FeedHandle | None = None
+        self._handle = FeedHandle(secrets.token_hex(16))
+        self._is_started = False
 
     @property
     def module_spec(self) -> Any:
@@ -67,62 +72,114 @@ class ReplayData(OfflineData):
     def module_spec(self, spec: Any) -> None:
         self._module_spec = spec
         for module_id, module in self._modules.items():
-            self._converters[module_id] = _converter(module_id, module, spec.rl_module_specs[module_id])
+            self._converters[module_id] = self._inputs.converter(module_id, module, spec.rl_module_specs[module_id])
+            self._inputs.warn_of_single_frames(module_id, module.scan, lambda: self._in_learner(_windows))
+            if ray_compat.users_learner_connector(self.config) is not None:
+                self._check_learner_connectors(module_id, module)
+
+    def _check_learner_connectors(self, module_id: Id, module: TrainedModule) -> None:
+        inputs, trial = self._inputs, partial(self._in_learner, try_learner_connectors, module_id)
+        if inputs.connected is None or module_id not in inputs.connected.skipped:
+            converter = self._converters[module_id]
+            self._episode_spaces[module_id] = check_unchanged(inputs, module_id, module, converter, trial)
+            return
+        form, self._episode_spaces[module_id] = episode_form(inputs.connected, module_id, trial)
+        if only_redo_inputs(users_learner_connectors(self.config)):
+            # Their work is in the scratch copy already, which can then be sampled step by step.
+            module = self._modules[module_id] = module._replace(
+                needs=module_needs(module.config, skips_connectors=True)
+            )
+        if module.needs.episodes:
+            inputs.connected = replace(inputs.connected, forms={**inputs.connected.forms, module_id: form})
+
+    def adopt_states(self, states: Mapping[int, Any]) -> bool:
+        """Train on with a checkpoint's statistics. Returns whether they differ from those that the algorithm had."""
+        are_new = self._inputs.adopt_states(states)
+        self._is_started &= not are_new
+        return are_new
+
+    def close(self) -> None:
+        """Have the learners remove their scratch copies. Ray may end a learner's process before it would by itself."""
+        if self._inputs.connected is None:
+            return
+        if self.config.num_learners:
+            closing = [learner.apply.remote(self._handle.close) for learner in self.learner_handles]
+            ray.wait(closing, num_returns=len(closing), timeout=_CLOSING_SECONDS)
+        else:
+            self._in_learner(self._handle.close)
+
+    def _in_learner(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(learner, *arguments)`, in the process of the first learner."""
+        learner = self.learner_handles[0]
+        if self.config.num_learners:
+            return ray.get(learner.apply.remote(function, *arguments))
+        return function(learner, *arguments)
 
     def sample(self, num_samples: int, return_iterator: bool = False, num_shards: int = 1, **ignored: Any) -> Any:
         """A batch of `num_samples` steps for each module, or for each learner an iterator of such batches."""
-        if self._handle is None:
-            self._handle = self._start(num_samples)
+        if not self._is_started:
+            self._start(num_samples)
+            self._is_started = True
         # CQL takes whatever it gets for iterators.
         if return_iterator or isinstance(self.config, CQLConfig):
             return [self._handle] * len(self.learner_handles)
         return self._handle.batch()
 
-    def _start(self, batch_steps: int) -> FeedHandle:
+    def _start(self, batch_steps: int) -> None:
         """Attach a feed of its shard of each module's steps to each learner."""
-        handle, learners, is_remote = FeedHandle(secrets.token_hex(16)), self.learner_handles, self.config.num_learners
-        windows = ray.get(learners[0].apply.remote(_windows)) if is_remote else _windows(learners[0])
+        learners, windows, connected = self.learner_handles, self._in_learner(_windows), self._inputs.connected
         seed = self.config.seed if self._source.seed is None else self._source.seed
-        # Learners must agree on their shards even where no seed is given.
-        shared_seed = secrets.randbits(32) if seed is None else seed
         budget = max(1, (self._source.memory_budget or MEMORY_BUDGET) // len(self._modules))
-        modules = {}
+        direct: dict[Id, ModuleSteps] = {}
+        copied: dict[Id, Callable[[Scan], ModuleSteps]] = {}
         for module_id, (scan, config, needs, _) in self._modules.items():
-            converter, window = self._converters[module_id], windows.get(module_id)
+            window = windows.get(module_id)
             if window:  # Only a built module tells whether it is recurrent.
                 checks.check_in_order(scan, "a recurrent module")
-            burn_in = burn_in_of(self.config, module_id, window)
-            modules[module_id] = ModuleSteps(scan, needs, converter, config.gamma, batch_steps, window, burn_in)
+            steps_of = partial(
+                ModuleSteps,
+                needs=needs,
+                converter=self._converters[module_id],
+                gamma=config.gamma,
+                batch_steps=batch_steps,
+                window=window,
+                burn_in=burn_in_of(self.config, module_id, window),
+            )
+            if connected is not None and module_id in connected.skipped:
+                copied[module_id] = steps_of
+            else:
+                direct[module_id] = steps_of(scan)
+        # Learners must agree on their shards even where no seed is given.
+        plan = FeedPlan(direct, copied, connected, self._episode_spaces, secrets.randbits(32) if seed is None else seed)
         shards = [ReaderShard(rank, len(learners), seed, budget) for rank in range(len(learners))]
-        if is_remote:
-            ray.get([learners[shard.rank].apply.remote(handle.attach, modules, shard, shared_seed) for shard in shards])
+        if self.config.num_learners:
+            ray.get([learners[shard.rank].apply.remote(self._handle.attach, plan, shard) for shard in shards])
         else:
-            handle.attach(learners[0], modules, shards[0], shared_seed)
-        return handle
+            self._handle.attach(learners[0], plan, shards[0])
 
 
-def _checked_modules(config: Any, scan: Scan) -> dict[Id, _TrainedModule]:
+def _complete_spaces(config: Any, scan: Scan) -> dict[Id, SpacePair]:
     spaces = {module_id: SpacePair(*pair) for module_id, pair in config.input_config[SPACES_KEY].items()}
-    scans = match_policies(unmasked(scan), _trained_modules(config))
     for module_id in config.policies:
         if not spaces.get(module_id, SpacePair()).is_complete:
             raise ConfigError(
                 f"Expected spaces for the policy {module_id!r}, found none in the config or in {scan.name}. Give the "
                 "config an env, or Dict spaces by agent with a policy_mapping_fn, and call rlrecord.replay last."
             )
-    modules = {}
-    for module_id, module_scan in scans.items():
-        module_config = config.get_config_for_module(module_id)
-        needs = module_needs(module_config)
-        checks.check_columns(module_scan, dict.fromkeys(needs.required, needs.algorithm))
-        if "rewards" in needs.required:
-            checks.check_one_step(module_scan, needs.algorithm)
-        if needs.returns or needs.episodes:
-            checks.check_in_order(module_scan, needs.algorithm if needs.returns else "a learner connector")
-        stored = checks.stored_form(module_scan, *spaces[module_id])
-        modules[module_id] = _TrainedModule(module_scan, module_config, needs, stored)
-        check_trainable(module_config, needs, spaces[module_id].action_space)
-    return modules
+    return spaces
+
+
+def _checked_module(config: Any, module_id: Id, scan: Scan, inputs: ModuleInputs) -> TrainedModule:
+    module_config = config.get_config_for_module(module_id)
+    needs = module_needs(module_config)
+    checks.check_columns(scan, dict.fromkeys(needs.required, needs.algorithm))
+    if "rewards" in needs.required:
+        checks.check_one_step(scan, needs.algorithm)
+    if needs.returns or needs.episodes:
+        checks.check_in_order(scan, needs.algorithm if needs.returns else "a learner connector")
+    stored = inputs.stored_form(module_id, scan)
+    check_trainable(module_config, needs, stored.action_space)
+    return TrainedModule(scan, module_config, needs, stored)
 
 
 def _trained_modules(config: Any) -> list[Id]:
@@ -132,29 +189,6 @@ def _trained_modules(config: Any) -> list[Id]:
     if not trained:
         raise ConfigError(f"Expected policies_to_train to choose some of {list(config.policies)}, found {chosen!r}.")
     return trained
-
-
-def _converter(module_id: Id, module: _TrainedModule, spec: Any) -> Converter:
-    """Converts steps into what the module takes, or with connectors of the user's into what those take."""
-    stored, config = module.stored, module.config
-    forms = (stored.observation_space, as_floats(stored.observation_space))
-    fits = any(same_space(spec.observation_space, form, bounds=False) for form in forms)
-    is_flat = not fits and is_flattened(spec.observation_space, stored.observation_space)
-    if ray_compat.users_learner_connector(config) is not None:
-        is_flat = is_flat and ray_compat.users_env_to_module_connector(config) is not None
-    elif not (fits or is_flat):
-        raise ConfigError(
-            f"Expected observations in the space of the module {module_id!r}, {spec.observation_space}, but "
-            f"{module.scan.name} has {stored.observation_space}. Use the env that was recorded. An env-to-module "
-            "connector that does more than flatten needs a learner connector that does the same."
-        )
-    if not same_space(spec.action_space, stored.action_space, bounds=True):
-        raise ConfigError(
-            f"Expected actions in the space of the module {module_id!r}, {spec.action_space}, but "
-            f"{module.scan.name} has {stored.action_space}. Use the env that was recorded."
-        )
-    clip = clip_as_unsquashed if module.needs.values_actions and config.normalize_actions else None
-    return Converter.for_config(config, stored, clip, flat_observations=NEW_STACK_OBSERVATIONS if is_flat else None)
 
 
 def _windows(learner: Any) -> dict[Id, int]:
