@@ -25,8 +25,10 @@ from rlrecord.rllib.recording.callbacks import (
 from rlrecord.rllib.recording.learner import RecordingLearner
 from rlrecord.rllib.recording.writer import open_output
 from rlrecord.rllib.replaying.mapping import recorded_policy, recorded_seat
-from rlrecord.rllib.replaying.new_stack.connector import EncodableObservations, encodable_connector
+from rlrecord.rllib.replaying.new_stack.connector import EncodableBatch, EncodableObservations, encodable_connector
+from rlrecord.rllib.replaying.new_stack.masking import MaskingConnectors, ObeyActionMasks, RememberActionMasks
 from rlrecord.rllib.replaying.new_stack.offline_data import ReplayData
+from rlrecord.rllib.replaying.new_stack.pipeline import FittedConnectors, FrozenConnector
 from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
 from rlrecord.rllib.replaying.old_stack.filters import filter_sharing_callbacks
 from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
