@@ -131,6 +131,8 @@ def td_lambda():
 def student(make=BCConfig, inbound=None, learner=None, env=Script, recurrent=False, **env_config):
     config = scripted(make(), env, inbound, **env_config).evaluation(evaluation_interval=1, evaluation_duration=1)
     config.training(train_batch_size_per_learner=len(STEPS)).reporting(min_time_s_per_iteration=0)
+    if env is Duet:  # When it counts episodes, Ray 2.44 runs connectors twice on the last observation.
+        config.evaluation(evaluation_duration=16, evaluation_duration_unit="timesteps")
     if recurrent:
         config.rl_module(model_config={"fcnet_hiddens": [4], "use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 3})
     return config if learner is None else config.training(learner_connector=lambda *_: learner())
@@ -327,7 +329,11 @@ SPACES = ("observation_space", "action_space")
         (Previous, {"without": ["rewards"]}, "lacks the column 'rewards'"),
         (Previous, {"clipped_rewards": True}, "recorded with clip_rewards"),
         (Previous, {"n_step": 3}, "sums over n_step"),
-        (Previous, {"without": ["t", "eps_id", "terminateds", "new_obs"]}, "Expected the column 't', which an env-to-module"),
+        (
+            Previous,
+            {"without": ["t", "eps_id", "terminateds", "new_obs"]},
+            "Expected the column 't', which an env-to-module",
+        ),
         (Previous, {"change": lambda columns: columns | {"t": columns["t"] * 2 + 1}}, "all 12 .* must be left out"),
         (AddHistory, {}, "Expected the columns 'infos'"),
         (Filter, {"observation_filter": "MeanStdFilter"}, "Expected the env's own observations"),

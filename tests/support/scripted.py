@@ -159,12 +159,13 @@ def evaluation_inputs(runner):
             columns = {key: rows for key, rows in as_numpy(batch).items() if key != "state_in"}
             of_module[script.episode, script.t] = tree.map_structure(lambda rows: rows[first], columns)
 
-        for method in ("forward_inference", "forward_exploration"):
+        for method in ("_forward_inference", "_forward_exploration"):
             before(module, method, note)
-    # On older versions of Ray, a multi-agent runner's first episode after an earlier sample is not a whole one.
-    runner.sample(num_episodes=2 * len(LENGTHS) + 1)
+    # In fragments, as in an evaluation that is measured in steps, so that episodes are cut.
+    for number in range(8):
+        runner.sample(num_timesteps=4, force_reset=number == 0)
     for module in modules.values():
-        del module.forward_inference, module.forward_exploration
+        del module._forward_inference, module._forward_exploration
     return seen
 
 

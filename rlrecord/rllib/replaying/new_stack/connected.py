@@ -51,13 +51,7 @@ class ConnectedSteps:
 
     def write(self, folder: str, shard: ReaderShard) -> tuple[Scan, ReaderShard]:
         """Write a learner's copy. Returns it, and which shard of it is the learner's."""
-        useful = [
-            self.scenes.scene[module_id][skipped < self.scenes.readers[module_id].rows]
-            for module_id, skipped in self.skipped.items()
-        ]
-        numbers, learners = np.unique(np.concatenate(useful)), shard.world_size
-        if all(np.bincount(of_module % learners, minlength=learners).min() >= _LEAST_SCENES for of_module in useful):
-            numbers, shard = numbers[numbers % learners == shard.rank], shard._replace(rank=0, world_size=1)
+        numbers, shard = self._scenes_of(shard)
         held: dict[Id, list[BatchColumns]] = {module_id: [] for module_id in self.skipped}
         with Writer(
             folder, strict=True, max_pending_bytes=8 * _BATCH_BYTES, max_file_bytes=16 * _BATCH_BYTES
@@ -67,9 +61,25 @@ class ConnectedSteps:
                 held[module_id].append(columns)
                 size += sum(rows.nbytes for rows in tree.flatten(columns))
                 if size >= _BATCH_BYTES:
-                    size = _write_held(writer, held)
+                    _write_held(writer, held)
+                    size = 0
             _write_held(writer, held)
         return Scan.open(folder), shard
+
+    def _scenes_of(self, shard: ReaderShard) -> tuple[Array, ReaderShard]:
+        """The scenes that a learner copies: a random share with about as many steps as the others', or else all."""
+        useful = [
+            self.scenes.scene[module_id][skipped < self.scenes.readers[module_id].rows]
+            for module_id, skipped in self.skipped.items()
+        ]
+        rank, learners, rng = np.full(len(self.scenes), -1), shard.world_size, np.random.default_rng(0)
+        for of_module in useful:
+            numbers = rng.permutation(np.unique(of_module[rank[of_module] < 0]))
+            rows = self.scenes.rows[numbers]
+            rank[numbers] = (np.cumsum(rows) - rows / 2) * learners // max(rows.sum(), 1)
+        if all(len(ones) >= _LEAST_SCENES * learners and len(set(rank[ones])) == learners for ones in useful):
+            return np.flatnonzero(rank == shard.rank), shard._replace(rank=0, world_size=1)
+        return np.flatnonzero(rank >= 0), shard
 
     def converter(self, module_id: Id, clip: Clip | None) -> Converter:
         """For the copy, whose actions have the learner's units already, and whose observations stay as they are."""
@@ -131,10 +141,9 @@ def _continuous_parts(stretch: Stretch) -> list[Stretch]:
     return list(itertools.starmap(stretch.part, itertools.pairwise([0, *np.flatnonzero(jumps) + 1, stretch.rows])))
 
 
-def _write_held(writer: Any, held: dict[Id, list[BatchColumns]]) -> int:
-    """Write each module's rows as one batch, and return how many bytes are still held, which is none."""
+def _write_held(writer: Any, held: dict[Id, list[BatchColumns]]) -> None:
+    """Write each module's rows as one batch."""
     for module_id, stretches in held.items():
         if stretches:
             writer.write(tree.map_structure(lambda *rows: np.concatenate(rows), *stretches), policy_id=module_id)
             stretches.clear()
-    return 0

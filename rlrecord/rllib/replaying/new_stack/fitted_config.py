@@ -4,6 +4,7 @@ RLlib has frozen that config by then, but has not yet made its evaluation runner
 """
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,12 @@ def install(config: Any, fitted: FittedConnectors) -> None:
     _set(config, _INBOUND, fitted if fitted.states or fitted.adapted or fitted.masked_agents else fitted.factory)
     if fitted.masked_agents and not isinstance(factory := evaluation_setting(config, _OUTBOUND), MaskingConnectors):
         _set(config, _OUTBOUND, MaskingConnectors(factory))
+
+
+def keep_history(config: Any, steps: float) -> None:
+    """Have a runner keep this much of an episode when it cuts one, or its connectors would see zeros there."""
+    if evaluation_setting(config, "episode_lookback_horizon") < steps < math.inf:
+        _set(config, "episode_lookback_horizon", int(steps))
 
 
 def set_module_spaces(config: Any, by_module: Mapping[Id, SpacePair]) -> None:

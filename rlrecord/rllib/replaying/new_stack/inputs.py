@@ -80,6 +80,7 @@ class ModuleInputs:
             rerun = replace(self.rerun, fitted=replace(self._fitted, adapted=reshaped))
             self.connected = plan_connecting(rerun, self._scan, readers, lambda: self._untrained_readers(modules))
             self.rerun = self.connected.rerun
+            fitted_config.keep_history(self._config, self.connected.memory)
         masked = [
             agent for id_, module in modules.items() if self._is_masked(id_, module) for agent in self._agents[id_]
         ]
