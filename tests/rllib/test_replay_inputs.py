@@ -11,6 +11,7 @@ import tree
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
 from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
@@ -31,6 +32,7 @@ from tests.support.scripted import (
     spy_on,
     trained_rows,
 )
+from tests.support.students import next_batch
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 slow = pytest.mark.slow
@@ -395,3 +397,29 @@ def test_agents_that_see_each_other_need_all_their_steps(recorded):
         )
     with pytest.raises(rlrecord.ConfigError, match=r"the steps of all their agents.*policies_to_train"):
         rlrecord.replay(config, rlrecord.open(recorded(Duet)).filter(policy_id="ann")).build_algo()
+
+
+@slow
+def test_rllibs_example_of_agents_that_see_each_other_and_leave_early(tmp_path):
+    """Its recording holds what the connectors gave the teacher's modules, beside the env's own observations."""
+    examples = "ray.rllib.examples"
+    connectors = pytest.importorskip(f"{examples}.connectors.classes.add_other_agents_row_index_to_xy_pos")
+    envs = pytest.importorskip(f"{examples}.envs.classes.multi_agent.double_row_corridor_env")
+
+    def configured(config):
+        inbound = chain(connectors.AddOtherAgentsRowIndexToXYPos, for_agents(Flatten))
+        config.environment(envs.DoubleRowCorridorEnv, env_config={"length": 3}).debugging(seed=0)
+        config.env_runners(num_env_runners=0, env_to_module_connector=lambda *_: inbound())
+        config.multi_agent(policies={"agent_0", "agent_1"}, policy_mapping_fn=lambda agent, *_, **__: agent)
+        return config.rl_module(model_config={"fcnet_hiddens": [4]})
+
+    with built(rlrecord.record(configured(PPOConfig()), tmp_path)) as algorithm:
+        for _ in range(4):
+            algorithm.env_runner.sample(num_timesteps=50)
+    for agent in ("agent_0", "agent_1"):
+        steps = rlrecord.open(tmp_path).filter(policy_id=agent).to_numpy(["obs", "actions"])
+        config = configured(BCConfig()).training(train_batch_size_per_learner=len(steps["obs"]))
+        with built(rlrecord.replay(config, tmp_path)) as algorithm:
+            batch = next_batch(algorithm, agent)
+        found, expected = (sorted(np.column_stack([c["obs"], c["actions"]]).tolist()) for c in (batch, steps))
+        assert found == expected
