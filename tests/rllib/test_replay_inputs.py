@@ -178,28 +178,28 @@ def case(name, *marks, **options):
 
 CASES = [
     case("nothing"),
-    case("nothing, with a dict", obs="dict"),
+    case("nothing, with a dict", slow, obs="dict"),
     case("flattening", inbound=Flatten, obs="dict"),
     case("a filter", inbound=Filter),
-    case("flattening, a filter", inbound=chain(Flatten, Filter), obs="dict"),
+    case("flattening, a filter", slow, inbound=chain(Flatten, Filter), obs="dict"),
     case("a preprocessor, a filter", slow, inbound=chain(Halve, Filter)),
     case("a filter, a preprocessor", slow, inbound=chain(Filter, Halve)),
     case("a preprocessor and its learner's half", inbound=Halve, learner=HalveForLearner),
     case("a filter and reward shaping", make=MARWILConfig, inbound=Filter, learner=DoubleRewards),
     case("reward shaping alone", slow, make=MARWILConfig, learner=DoubleRewards),
-    case("frames", inbound=Stack, obs="image"),
-    case("frames of bytes", inbound=Stack, obs="bytes"),
+    case("frames", slow, inbound=Stack, obs="image"),
+    case("frames of bytes", slow, inbound=Stack, obs="bytes"),
     case("frames and their learner's half", inbound=Stack, learner=StackForLearner, obs="image"),
     case("a filter, frames, and their half", slow, inbound=chain(Filter, Stack), learner=StackForLearner, obs="image"),
     case("frames and reward shaping", slow, make=MARWILConfig, inbound=Stack, learner=DoubleRewards, obs="bytes"),
     case("frames with TD(lambda)", make=td_lambda, inbound=Stack, learner=StackForLearner, obs="image"),
-    case("previous steps", inbound=Previous),
+    case("previous steps", slow, inbound=Previous),
     case("previous steps, flattening", slow, inbound=chain(Previous, Flatten)),
     case("a filter, previous steps", slow, inbound=chain(Filter, Previous, Flatten)),
     case("previous steps, a filter", inbound=chain(Previous, Flatten, Filter)),
     case("a user's history", make=MARWILConfig, inbound=AddHistory),
     case("a user's history with TD(lambda)", slow, make=td_lambda, inbound=AddHistory),
-    case("a user's statistics, a filter", inbound=chain(ScaleByLargest, Filter)),
+    case("a user's statistics, a filter", slow, inbound=chain(ScaleByLargest, Filter)),
     case("recurrent", slow, make=MARWILConfig, recurrent=True),
     case("recurrent, previous steps", make=MARWILConfig, inbound=chain(Filter, Previous, Flatten), recurrent=True),
     case("recurrent, shaping", slow, make=MARWILConfig, inbound=Filter, learner=DoubleRewards, recurrent=True),
@@ -212,7 +212,7 @@ CASES = [
     case("agents, previous steps", slow, env=Duet, inbound=chain(for_agents(Previous), for_agents(Flatten))),
     case("agents, frames", slow, env=Duet, inbound=for_agents(Stack), learner=for_agents(StackForLearner), obs="image"),
     case("agents, history", slow, make=MARWILConfig, env=Duet, inbound=AddHistory, learner=DoubleRewards),
-    case("agents in turns, history", env=Duet, inbound=AddHistory, turns=True),
+    case("agents in turns, history", slow, env=Duet, inbound=AddHistory, turns=True),
     case("agents that see each other", env=Duet, inbound=chain(for_agents(Filter), SubtractOthers)),
 ]
 
@@ -376,6 +376,7 @@ def test_what_the_first_release_recorded_through_a_connector_is_not_transformed_
 
 
 @pytest.mark.filterwarnings("ignore::rlrecord.RLRecordWarning")  # That the trajectories are guessed.
+@slow
 def test_transitions_in_no_order_keep_their_own_new_obs(recorded, tmp_path):
     def shuffled(columns):
         return {key: rows[np.random.default_rng(0).permutation(len(STEPS))] for key, rows in columns.items()}
@@ -387,6 +388,7 @@ def test_transitions_in_no_order_keep_their_own_new_obs(recorded, tmp_path):
         assert "new_obs" in algorithm.learner_group._learner.trained["default_policy"][0]
 
 
+@slow
 def test_agents_that_see_each_other_need_all_their_steps(recorded):
     config = student(inbound=SubtractOthers, env=Duet).multi_agent(policies_to_train=["ann"])
     with built(rlrecord.replay(config, recorded(Duet))) as algorithm:

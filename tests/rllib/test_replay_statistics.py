@@ -126,6 +126,7 @@ def test_a_module_trained_without_an_env_is_evaluated_later_by_the_algorithms_co
     np.testing.assert_allclose(evaluated(SingleAgentEnvRunner(config=later)), normalised(RAW), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_agent_that_was_not_recorded_gets_its_modules_statistics(tmp_path):
     data = rlrecord.open(record_script(tmp_path, Duet)).filter(policy_id="ann")
     config = filtered(Duet).multi_agent(policies={"ann"}, policy_mapping_fn=lambda *_, **__: "ann")
