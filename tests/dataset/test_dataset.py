@@ -329,7 +329,7 @@ def test_the_sampler_takes_every_argument_of_its_class(hunt):
 
     assert (
         defaults(hunt.sampler).items()
-        == {n: d for n, d in defaults(Sampler).items() if n not in ("scan", "derive")}.items()
+        == {n: d for n, d in defaults(Sampler).items() if n not in ("scan", "derive", "stride")}.items()
     )
     assert sorted(next(iter(hunt.sampler(12, columns="rewards")))["rewards"]) == sorted(rewards(hunt))
 
