@@ -1,12 +1,14 @@
 """Encoded parts as one Arrow table: the second half of writing, done a row group at a time."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from rlrecord.common.arrays import Array
+from rlrecord.format.codecs.arrays import unrepeated_rows
 from rlrecord.format.codecs.base import coded_strings
 from rlrecord.format.columns import Column
 from rlrecord.format.encode import EncodedPart
@@ -29,6 +31,8 @@ def assemble(footer: Footer, group: int, parts: Sequence[EncodedPart], names: Co
 def _assemble_column(column: Column, parts: Sequence[EncodedPart]) -> Sequence[pa.Array]:
     """The column, followed by its notes if it has any."""
     name, per_step = column.name, column.per == "step"
+    if column.follows:
+        parts = [_without_repeats(part, name) for part in parts]
     leaves = [
         (part.layout.leaves[index].form, part.rows if per_step else len(_seq_lens(part)), part.buffers[index])
         for part in parts
@@ -37,6 +41,20 @@ def _assemble_column(column: Column, parts: Sequence[EncodedPart]) -> Sequence[p
     is_full = per_step and column.follows is None and len(leaves) == len(parts)
     present = None if is_full else np.concatenate([_present_rows(column, part) for part in parts])
     return column.codec.assemble(column, leaves, present)
+
+
+def _without_repeats(part: EncodedPart, name: str) -> EncodedPart:
+    """The part, with a leaf that `follows_once_sealed` in the buffers that a leaf which `follows` has in a journal."""
+    layout = part.layout
+    index = layout.stored_index.get(name)
+    if index is None or (followed := layout.leaves[index].follows_once_sealed) is None:
+        return part
+    new_obs, obs = (
+        np.frombuffer(pa.py_buffer(part.buffers[leaf][-1]), np.uint8).reshape(part.rows, -1)
+        for leaf in (index, layout.index[followed])
+    )
+    kept = unrepeated_rows(new_obs, obs)
+    return replace(part, buffers=[*part.buffers[:index], (kept, new_obs[kept]), *part.buffers[index + 1 :]])
 
 
 def _present_rows(column: Column, part: EncodedPart) -> Array:
@@ -48,7 +66,8 @@ def _present_rows(column: Column, part: EncodedPart) -> Array:
         begins_sequence, seq_lens = np.zeros(part.rows, bool), _seq_lens(part)
         begins_sequence[np.cumsum(seq_lens) - seq_lens] = True
         return begins_sequence
-    if column.follows and part.layout.leaves[index].follows:
+    leaf = part.layout.leaves[index]
+    if column.follows and (leaf.follows or leaf.follows_once_sealed):
         return np.frombuffer(part.buffers[index][0], bool)
     return np.ones(part.rows, bool)
 

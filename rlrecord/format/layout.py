@@ -77,6 +77,9 @@ class Leaf:
     form: Form
     #: For a wide `new_obs`, the `obs` column whose next row it usually equals.
     follows: str | None = None
+    #: The same for a wide `new_env_obs` and its `env_obs`. Its repeats are left out of Parquet files but not of
+    #: journals, where the first release expects every row.
+    follows_once_sealed: str | None = None
 
 
 class Layout:
@@ -149,9 +152,13 @@ def _name_leaves(tree: Tree, forms: Sequence[Form]) -> tuple[Leaf, ...]:
         name_at[path] = name
     leaves = []
     for path, nesting in places:
-        form, obs_path = form_at[path], ("obs", *path[1:])
-        follows = path[0] == "new_obs" and form.is_wide and form.per == "step" and form_at.get(obs_path) == form
-        leaves.append(Leaf(name_at[path], path, nesting[1:], form, name_at[obs_path] if follows else None))
+        form = form_at[path]
+        followed = {}
+        for key in ("obs", "env_obs"):
+            other = (key, *path[1:])
+            if path[0] == f"new_{key}" and form.is_wide and form.per == "step" and form_at.get(other) == form:
+                followed[key] = name_at[other]
+        leaves.append(Leaf(name_at[path], path, nesting[1:], form, followed.get("obs"), followed.get("env_obs")))
     return tuple(leaves)
 
 

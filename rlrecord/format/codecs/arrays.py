@@ -141,7 +141,7 @@ class BytesCodec(Codec):
         return kept, new_obs[kept]
 
     def column_for(self, leaf: Leaf, plain: "Column") -> "Column":
-        return replace(plain, follows=leaf.follows)
+        return replace(plain, follows=leaf.follows or leaf.follows_once_sealed)
 
     def arrow_type(self, column: "Column") -> pa.DataType:
         return pa.binary(column.row_bytes)
