@@ -82,7 +82,8 @@ class _View:
 
 
 def _has_env_observations(footer: Footer) -> bool:
-    return any(column.path[0] in _KEY_IN_VIEW for column in footer.columns.values())
+    """Judged by its parts, since a file keeps the columns of its writer's earlier files even if they are all null."""
+    return any(leaf.path[0] in _KEY_IN_VIEW for layout in footer.layouts for leaf in layout.leaves)
 
 
 def _policy_in_view(footer: Footer) -> dict[str, Any]:

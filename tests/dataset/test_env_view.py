@@ -40,6 +40,14 @@ def test_filtered_and_raw_files_both_give_the_envs_observations(tmp_path, is_sea
     }
 
 
+def test_a_file_that_only_inherited_the_column_keeps_its_obs(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"obs": [0.0], "env_obs": [7.0]})
+        writer.flush()
+        writer.write({"obs": [8.0]})
+    assert Dataset(with_env_observations(scan_of(tmp_path))).to_numpy("obs")["obs"].tolist() == [7.0, 8.0]
+
+
 def test_a_filtered_new_obs_is_not_paired_with_the_envs_obs(tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         writer.write({"obs": [0.0], "new_obs": [0.1], "env_obs": [7.0]})
