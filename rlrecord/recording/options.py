@@ -10,6 +10,8 @@ from typing import Any
 from rlrecord.common.arguments import whole_number
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import PHASES
+from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
 from rlrecord.storage.files.location import Location, PathLike, redact
 from rlrecord.storage.writer import Writer
 
@@ -17,6 +19,8 @@ from rlrecord.storage.writer import Writer
 LOGDIR = "logdir"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
+#: A chosen column brings along the one that has the env's side of it, without which its meaning would be lost.
+_ENV_SIDE = {**ENV_OBSERVATION_COLUMNS, "actions": ACTIONS_FOR_ENV}
 _DEFAULT_MAX_AGE_S = inspect.signature(Writer).parameters["max_age_s"].default
 
 
@@ -87,7 +91,8 @@ class RecordOptions:
         """Those of a part's columns that are to be stored."""
         if self.columns is None:
             return columns
-        return {name: value for name, value in columns.items() if name in self.columns or name in ALWAYS_STORED}
+        wanted = {*ALWAYS_STORED, *self.columns, *map(_ENV_SIDE.get, self.columns)}
+        return {name: value for name, value in columns.items() if name in wanted}
 
     def __repr__(self) -> str:
         return f"RecordOptions({redact(self.path)!r})"

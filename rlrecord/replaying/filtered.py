@@ -14,7 +14,7 @@ from rlrecord.spaces.structure import leaves
 #: The old API stack's preprocessors take any leaf of these shapes for an Atari's screen or memory, and rescale it.
 _ATARI_SHAPES = ((210, 160, 3), (128,))
 ATARI_PREPROCESSOR = "RLlib's preprocessor for Atari shapes"
-_RECORD_AGAIN = "record again, keeping the columns 'env_obs' and 'new_env_obs' as record does by default"
+_RECORD_AGAIN = "record again, which keeps the env's own in the columns 'env_obs' and 'new_env_obs'"
 
 
 def has_atari_shape(space: Any) -> bool:
