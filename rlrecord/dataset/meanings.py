@@ -11,7 +11,7 @@ from rlrecord.format.footer import Footer
 from rlrecord.spaces.bounds import bounds_from_json
 
 
-class _Meaning(NamedTuple):
+class _Aspect(NamedTuple):
     """Something that files may disagree on.
 
     Attributes:
@@ -33,15 +33,15 @@ def warn_if_mixed(scan: Scan, columns: ColumnNames) -> None:
     for footer in (source.footer for source in scan.sources):
         by_policy.setdefault(str(footer.policy_id), {}).setdefault((footer.run_id, repr(footer.policy)), footer)
     for policy_id, footers in by_policy.items():
-        for meaning in _MEANINGS if len(footers) > 1 else ():
+        for aspect in _ASPECTS if len(footers) > 1 else ():
             runs: dict[str, dict[str, None]] = {}
             for footer in footers.values():
-                is_read = any(c.path[0] in meaning.keys and c.path[0] in keys for c in footer.columns.values())
-                if is_read and (words := meaning.of(footer)):
+                is_read = any(c.path[0] in aspect.keys and c.path[0] in keys for c in footer.columns.values())
+                if is_read and (words := aspect.of(footer)):
                     runs.setdefault(words, {})[footer.run_id] = None
             if len(runs) > 1:
                 kinds = "; ".join(f"{words} (run {', '.join(map(repr, ids))})" for words, ids in runs.items())
-                message = f"The policy {policy_id!r} of {scan.name} mixes {meaning.noun}: {kinds}. {meaning.remedy}"
+                message = f"The policy {policy_id!r} of {scan.name} mixes {aspect.noun}: {kinds}. {aspect.remedy}"
                 warnings.warn(message, RLRecordWarning, stacklevel=4)
 
 
@@ -86,9 +86,9 @@ def _steps_spanned(footer: Footer) -> str:
 
 
 _APART = "Choose one kind with filter(run=...) or by its files"
-_MEANINGS = (
-    _Meaning("observations", ("obs", "new_obs"), _observations, f"{_APART}, or use env_observations()."),
-    _Meaning("actions", ("actions", "prev_actions"), _action_units, f"{_APART}, or use env_actions()."),
-    _Meaning("rewards", ("rewards", "prev_rewards"), _reward_clipping, f"{_APART}."),
-    _Meaning("transitions", ("rewards", "new_obs", "terminateds"), _steps_spanned, f"{_APART}."),
+_ASPECTS = (
+    _Aspect("observations", ("obs", "new_obs"), _observations, f"{_APART}, or use env_observations()."),
+    _Aspect("actions", ("actions", "prev_actions"), _action_units, f"{_APART}, or use env_actions()."),
+    _Aspect("rewards", ("rewards", "prev_rewards"), _reward_clipping, f"{_APART}."),
+    _Aspect("transitions", ("rewards", "new_obs", "terminateds"), _steps_spanned, f"{_APART}."),
 )

@@ -30,7 +30,9 @@ def test_raw_and_filtered_files_in_one_dataset(tmp_path):
     write(tmp_path, obs=OBS)
     data = write(tmp_path, FILTERED, obs=OBS * 0, env_obs=OBS + 2)
     assert data.env_observations().ravel().tolist() == [1, 2, 3, 4]
-    assert [trajectory.env_observations().ravel().tolist() for trajectory in data.episodes()] == [[1, 2], [3, 4]]
+    with pytest.warns(rlrecord.RLRecordWarning, match="mixes observations"):  # Their `obs` does.
+        trajectories = list(data.episodes())
+    assert [trajectory.env_observations().ravel().tolist() for trajectory in trajectories] == [[1, 2], [3, 4]]
 
 
 def test_a_column_that_is_only_reserved_is_not_the_envs(tmp_path):

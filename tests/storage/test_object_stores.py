@@ -163,7 +163,7 @@ def test_a_node_that_is_lost_during_an_upload(s3, run, fails, arrived):
     s3.heal()
     shutil.rmtree(run.spool)
     assert run.numbers() == [0]
-    assert "has not finished" in verify(run.url, **run.options).notes[0].message
+    assert "has not finished" in {note.kind: note.message for note in verify(run.url, **run.options).notes}["journal"]
     assert run.recover() == (["cleared"] if arrived else ["unsure"])
     assert run.recover(force=True) == ([] if arrived else ["salvaged"])
     assert run.numbers() == ([0, 1] if arrived else [0])
