@@ -232,6 +232,38 @@ def test_rounding_to_float32_is_a_rewrite(tmp_path, stack, case, named):
     assert any(name.startswith("env_obs") for name in data.columns) == bool(named)
 
 
+class Listing(gym.Env):
+    """Gives a list for a Tuple, which Gymnasium allows."""
+
+    observation_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 9, (2,))])
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        self.t = 0
+
+    def reset(self, **_):
+        self.t = -1
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return [self.t % 3, np.full(2, self.t, np.float32)], 1.0, self.t == 5, False, {}
+
+
+@both_stacks
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_a_list_for_a_tuple_comes_back_as_a_tuple(tmp_path, stack, is_filtered):
+    config = tiny(stack, Listing, tmp_path / "log")
+    if stack == "new":
+        with_connectors(config, lambda: [FlattenObservations(), *([MeanStdFilter()] if is_filtered else [])])
+    elif is_filtered:
+        filtered(config)
+    data = recorded(config, tmp_path / "run")
+    (choice, vector), t = data.env_observations(), data.to_numpy("t")["t"]
+    assert (choice.tolist(), vector[:, 1].tolist()) == ((t % 3).tolist(), t.tolist())
+    assert ("env_obs.0" in data.columns) == is_filtered
+
+
 def test_keys_that_flattening_removes_are_kept(tmp_path):
     space, at = UNSORTED
     if "keys_to_remove" not in inspect.signature(FlattenObservations).parameters:

@@ -4,12 +4,14 @@ A recorder logs both at the env during a runner's first sample, and compares the
 only what a connector or a module gives reason to doubt, so that an ordinary runner pays nothing at each step.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.actions import to_env_actions
@@ -18,7 +20,7 @@ from rlrecord.format.batch import Id, Part
 from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
 from rlrecord.recording.options import RecordOptions
-from rlrecord.recording.rows import same_values
+from rlrecord.recording.rows import same_values, stack_rows
 from rlrecord.rllib.recording.connectors import UNKNOWN, Changes, Doubts
 from rlrecord.rllib.recording.recorder import RunnerRecorder
 from rlrecord.spaces import flattening
@@ -90,6 +92,10 @@ class ComparingRecorder(RunnerRecorder):
         by_policy = defaultdict(list)
         for part in parts:
             by_policy[part.policy_id].append(part)
+            if logged := part.columns.keys() & ENV_OBSERVATION_COLUMNS.values():
+                with contextlib.suppress(LookupError):  # The old API stack runs envs that state no space for an agent.
+                    space = self.env_observation_space(part)
+                    part.columns = {**part.columns, **{name: _nested_as(space, part.columns[name]) for name in logged}}
         for policy_id, of_policy in by_policy.items():
             is_news = [self._finds_more(part, doubts) for part in of_policy]
             if any(is_news):
@@ -163,6 +169,18 @@ class ComparingRecorder(RunnerRecorder):
                 return same_values(implied, part.columns[ACTIONS_FOR_ENV], _ACTION_TOLERANCE)
         except _MISFITS:
             return False
+
+
+def _nested_as(space: Any, rows: Any) -> Any:
+    """Logged rows as a tuple of columns wherever their space is a Tuple, for which an env may give a list or array."""
+    is_by_row = isinstance(space, spaces.Tuple) and isinstance(rows, list | np.ndarray)
+    if is_by_row and all(isinstance(row, list | tuple | np.ndarray) and len(row) == len(space) for row in rows):
+        rows = tuple(stack_rows(list(column)) for column in zip(*rows, strict=True))
+    if isinstance(space, spaces.Tuple) and isinstance(rows, tuple) and len(rows) == len(space):
+        return tuple(map(_nested_as, space, rows))
+    if isinstance(space, spaces.Dict) and isinstance(rows, dict):
+        return {key: _nested_as(space.spaces.get(key), column) for key, column in rows.items()}
+    return rows
 
 
 def _without_env_columns(columns: Mapping[str, Any], unless: Doubts) -> dict[str, Any]:
