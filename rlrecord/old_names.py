@@ -109,7 +109,7 @@ class OldReplaySource:
         if hasattr(state["origin"], "groups"):  # It is a scan, and not a tuple of paths.
             state["origin"] = {"plain": plain_of_old_scan(state["origin"])}
         self.__class__ = ReplaySource  # type: ignore[assignment]
-        self.__setstate__(state)
+        self.__setstate__(state | {"is_as_stored": True})
 
 
 def plain_of_old_scan(scan: Any) -> dict[str, Any]:

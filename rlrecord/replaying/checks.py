@@ -84,6 +84,7 @@ def stored_form(
     evaluates: bool = False,
     actions: str = "actions",
     preprocesses: bool = False,
+    refuses_mix: bool = True,
 ) -> ValueForm:
     """How a scan of one policy holds its values, after checking each file's spaces and shapes against a config's.
 
@@ -93,9 +94,16 @@ def stored_form(
         evaluates: Whether the trained policy will also act in an env, and so must learn from what that env gives.
         actions: The column that the learner takes for the actions: `actions`, or `ENV_ACTIONS`.
         preprocesses: Whether the policy has the old API stack's preprocessors, and so can take what they made.
+        refuses_mix: False to only warn if the files' observations were filtered in different ways.
     """
     subject = subject_of(scan)
-    name, runs = filtered.common_filter(scan, subject)
+    try:
+        name, runs = filtered.common_filter(scan, subject)
+    except ConfigError as error:
+        if refuses_mix:
+            raise
+        warnings.warn(str(error), RLRecordWarning, stacklevel=2)
+        name, runs = None, []
     is_foreign = name is not None and not (preprocesses and name == filtered.ATARI_PREPROCESSOR)
     if is_foreign and evaluates:
         raise filtered.unfit_for_evaluation(name, subject)

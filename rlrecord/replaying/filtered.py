@@ -3,22 +3,14 @@
 A file that has those is read as if it had no others (see `dataset/env_view.py`), and so names no filter.
 """
 
-from typing import Any
-
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.footer import UNNAMED_RUN, Footer
 from rlrecord.spaces.documents import space_from_json
-from rlrecord.spaces.structure import leaves
+from rlrecord.spaces.precision import is_taken_for_atari
 
-#: The old API stack's preprocessors take any leaf of these shapes for an Atari's screen or memory, and rescale it.
-_ATARI_SHAPES = ((210, 160, 3), (128,))
 ATARI_PREPROCESSOR = "RLlib's preprocessor for Atari shapes"
 _RECORD_AGAIN = "record again, which keeps the env's own in the columns 'env_obs' and 'new_env_obs'"
-
-
-def has_atari_shape(space: Any) -> bool:
-    return space is not None and any(leaf.shape in _ATARI_SHAPES for _, leaf in leaves(space))
 
 
 def common_filter(scan: Scan, subject: str) -> tuple[str | None, list[str]]:
@@ -69,7 +61,7 @@ def _filter_of(footer: Footer) -> str | None:
     if (name := footer.transforms.get("observation_filter") or "NoFilter") != "NoFilter":
         return str(name)
     is_preprocessed = footer.run.get("api_stack") == "old" and footer.transforms.get("flattened_observations")
-    if is_preprocessed and has_atari_shape(space_from_json(footer.policy.get("observation_space"))):
+    if is_preprocessed and is_taken_for_atari(space_from_json(footer.policy.get("observation_space"))):
         return ATARI_PREPROCESSOR
     return None
 

@@ -16,6 +16,12 @@ from rlrecord.storage.listing import Paths
 #: `input_from` leaves its `ReplaySource` under this attribute of the function that it returns. On the new API
 #: stack it is under this key of `input_config`.
 SOURCE_ATTRIBUTE = "rlrecord_source"
+#: The warning for a source that `is_as_stored`, if its config changes observations.
+AS_STORED = (
+    "This config is from a checkpoint of rlrecord's first release. It goes on training without the connectors or the "
+    "filter that change observations in evaluation, so the two may see different inputs. To make them agree, train "
+    "anew from rlrecord.replay(config, path)."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +32,15 @@ class ReplaySource:
         origin: Absolute paths and URLs, which are listed anew by each `open`, or a `Dataset`.
         seed: The seed for the order of the steps, or None for the config's.
         memory_budget: Bytes for each reading process; None for the sampler's default.
+        is_as_stored: Set in the first release's checkpoints, whose weights were trained on the stored observations
+            whatever evaluation did to its own. They go on so, with a warning where a new config would be refused.
     """
 
     origin: tuple[str, ...] | Dataset
     storage_options: Mapping[str, Any] | None = None
     seed: int | None = None
     memory_budget: int | None = None
+    is_as_stored: bool = False
 
     @classmethod
     def of(

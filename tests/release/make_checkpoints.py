@@ -3,6 +3,7 @@
 `test_checkpoints.py` runs this with a released rlrecord on the path, so it uses public names only.
 """
 
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import rlrecord
@@ -101,6 +103,30 @@ def own_reader(folder):
     return bc("old").offline_data(input_=lambda ioctx: ParquetReader(data, ioctx))
 
 
+def filtered(folder, stack):
+    """Raw and filtered steps, and a filter that only evaluation applied: a config that today is refused."""
+    with rlrecord.Writer(written(folder)) as writer:
+        writer.describe(policies={"default_policy": {"transforms": {"observation_filter": "MeanStdFilter"}}})
+        writer.write(episode(min(SELECTED)))
+
+    class Still(gym.Env):
+        observation_space, action_space = OBSERVATIONS, ACTIONS
+
+        def __init__(self, config=None):
+            pass
+
+        def reset(self, **options):
+            return OBSERVATIONS.sample(), {}
+
+        def step(self, action):
+            return OBSERVATIONS.sample(), 1.0, True, False, {}
+
+    config = tiny(BCConfig(), stack).environment(Still).evaluation(evaluation_interval=1, evaluation_duration=2)
+    if stack == "new":
+        return rlrecord.replay(config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter()), folder)
+    return rlrecord.replay(config.env_runners(observation_filter="MeanStdFilter"), folder)
+
+
 #: Each makes a config from the folder that it records to.
 RECORDING = {
     "record-new": lambda folder: rlrecord.record(ppo("new"), folder, columns=["obs"], metadata={"by": "me"}),
@@ -126,10 +152,12 @@ REPLAYING = {
     ),
     "own-reader": own_reader,
 }
+#: As `REPLAYING`, but only the first release builds them.
+OUTDATED = {f"filtered-{stack}": functools.partial(filtered, stack=stack) for stack in ("new", "old")}
 
 if __name__ == "__main__":
     print(rlrecord.__file__)
-    for name, make_config in (RECORDING | REPLAYING).items():
+    for name, make_config in (RECORDING | REPLAYING | OUTDATED).items():
         folder = Path(sys.argv[1], name)
         algorithm = make_config(folder / "data").build_algo()
         algorithm.train()

@@ -14,7 +14,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rlrecord
 from tests.release import make_checkpoints
-from tests.release.make_checkpoints import RECORDING, REPLAYING, SELECTED, STEPS
+from tests.release.make_checkpoints import OUTDATED, RECORDING, REPLAYING, SELECTED, STEPS
 from tests.support.algorithms import built
 from tests.support.students import next_batch
 from tools.local_ray import REPOSITORY
@@ -112,6 +112,19 @@ def test_a_restored_algorithm_trains_on_the_same_steps(saved, name):
         assert set(np.concatenate([batch["obs"] for batch in batches]).flat) == SELECTED
         if name == "replay-agents-new":
             assert result["evaluation"]["env_runners"]["module_episode_returns_mean"] == {"left": 1, "right": 1}
+
+
+@pytest.mark.parametrize("name", OUTDATED)
+def test_a_config_that_is_refused_today_restores_with_warnings(saved, name, tmp_path):
+    with pytest.raises(rlrecord.ConfigError, match="observations of one kind"):
+        OUTDATED[name](tmp_path).build_algo()
+    with pytest.warns(rlrecord.RLRecordWarning) as caught:
+        for algorithm in restored_twice(saved / name):
+            assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] == 1
+            batch = next_batch(algorithm) if name.endswith("new") else algorithm.env_runner.sample()
+            assert set(batch["obs"].flat) <= SELECTED
+    for words in ("observations of one kind", "first release"):
+        assert sum(words in str(warning.message) for warning in caught) >= 2
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDING | REPLAYING if name != "own-reader"])

@@ -101,7 +101,9 @@ def apply_inputs(config: Any) -> None:
 
 
 def _is_marker(input_: Any) -> bool:
-    return hasattr(input_, SOURCE_ATTRIBUTE) and not hasattr(input_, APPLIED)
+    source = getattr(input_, SOURCE_ATTRIBUTE, None)
+    # A config in one of the first release's checkpoints was complete without the wrapper.
+    return source is not None and not source.is_as_stored and not hasattr(input_, APPLIED)
 
 
 def _is_in_mix(config: Any) -> bool:

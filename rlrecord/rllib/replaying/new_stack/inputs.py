@@ -18,6 +18,7 @@ from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, dataset_spaces
 from rlrecord.replaying.scenes import StretchReader
+from rlrecord.replaying.source import AS_STORED
 from rlrecord.rllib.replaying.new_stack import fitted_config, masking, probing, recorded_with, specs
 from rlrecord.rllib.replaying.new_stack.connected import ConnectedSteps
 from rlrecord.rllib.replaying.new_stack.connecting import plan_connecting
@@ -40,11 +41,15 @@ class ModuleInputs:
         evaluates: Whether the config has an env to evaluate in.
         as_stored: The modules whose recorded observations went through the connectors already.
         connected: How the connectors are run, if any module needs that.
+
+    Args:
+        is_as_stored: As for a `ReplaySource`. The config and its observations are then left as they are.
     """
 
-    def __init__(self, config: Any, scan: Scan, env_spaces: Mapping[Id, SpacePair]) -> None:
+    def __init__(self, config: Any, scan: Scan, env_spaces: Mapping[Id, SpacePair], is_as_stored: bool) -> None:
+        self._is_as_stored = is_as_stored
         self._config, self._scan, self._env_spaces = config, scan, env_spaces
-        self.evaluates = fitted_config.evaluation_setting(config, "env") is not None
+        self.evaluates = not is_as_stored and fitted_config.evaluation_setting(config, "env") is not None
         self._agents, by_agent, used = _agents_and_spaces(config, scan, env_spaces)
         explore = bool(fitted_config.evaluation_setting(config, "explore"))
         self.rerun = Rerun(fitted_config.fitted_in(config), by_agent, used, explore)
@@ -55,6 +60,9 @@ class ModuleInputs:
     def stored_form(self, module_id: Id, scan: Scan) -> ValueForm:
         """How a module's steps are stored, after checking them against the config."""
         pair, evaluates = self._env_spaces[module_id], self.evaluates
+        if self._is_as_stored:
+            self.as_stored.add(module_id)
+            return checks.stored_form(scan, *pair, refuses_mix=False)
         if recorded_with.names_connectors(scan, self.rerun):
             self.as_stored.add(module_id)
             pair = pair._replace(observation_space=dataset_spaces(scan).observation_space or pair.observation_space)
@@ -64,6 +72,10 @@ class ModuleInputs:
 
     def prepare(self, modules: Mapping[Id, TrainedModule]) -> None:
         """Fit the connectors to the dataset, and put them into the config with the spaces that they give."""
+        if self._is_as_stored:
+            if not all(map(flattens, self.rerun.unconnected)):
+                warnings.warn(AS_STORED, RLRecordWarning, stacklevel=2)
+            return
         outputs = {module_id: self._output_space(module_id, modules) for module_id in self._config.policies}
         readers = {}
         for module_id, module in modules.items():

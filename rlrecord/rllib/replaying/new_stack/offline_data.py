@@ -55,7 +55,7 @@ class ReplayData(OfflineData):
             )
         scan = unmasked(self._source.open())
         scans, spaces = match_policies(scan, _trained_modules(config)), _complete_spaces(config, scan)
-        self._inputs = ModuleInputs(config, scan, spaces)
+        self._inputs = ModuleInputs(config, scan, spaces, self._source.is_as_stored)
         self._modules = {id_: _checked_module(config, id_, rows, self._inputs) for id_, rows in scans.items()}
         self._inputs.prepare(self._modules)
         self._converters: dict[Id, Converter] = {}

@@ -11,6 +11,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.replaying.checks import check_one_step, listed, subject_of
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.views import history_views, reward_clipping
 
@@ -19,9 +20,14 @@ _MODEL_SETTINGS = ("observation_filter", "preprocessor_pref", "normalize_actions
 _OWN_PACKAGES = ("ray.rllib.connectors.", "rlrecord.")
 
 
+def is_as_stored(config: Any) -> bool:
+    """Whether the config's input `is_as_stored`, as a `ReplaySource` defines that."""
+    return bool(getattr(getattr(config.input_, SOURCE_ATTRIBUTE, None), "is_as_stored", False))
+
+
 def plays_env(config: Any) -> bool:
-    """Whether a training worker's algorithm has evaluation workers that act in an env."""
-    if not _has_evaluation_workers(config):
+    """Whether a training worker's algorithm has evaluation workers that act in an env, and must be matched."""
+    if is_as_stored(config) or not _has_evaluation_workers(config):
         return False
     evaluation = config.get_evaluation_config_object()
     return evaluation.env is not None and evaluation.input_ == "sampler"

@@ -1,5 +1,6 @@
 """Turns recorded steps into what a policy's agent connectors would have made of them, or says why it cannot."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
@@ -13,16 +14,17 @@ from ray.rllib.models.preprocessors import get_preprocessor
 from rlrecord import ray_compat
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
-from rlrecord.errors import ConfigError
+from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
-from rlrecord.replaying.filtered import has_atari_shape
+from rlrecord.replaying.source import AS_STORED
 from rlrecord.replaying.steps import row_count, rows_at
 from rlrecord.rllib.replaying.old_stack import evaluation
 from rlrecord.rllib.replaying.old_stack.filters import DatasetFilter, filter_of
 from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, OLD_STACK_ACTIONS, OLD_STACK_OBSERVATIONS, Flattening
 from rlrecord.spaces.forms import OBSERVATION_KEYS, Converter, ValueForm
+from rlrecord.spaces.precision import is_taken_for_atari
 from rlrecord.spaces.structure import LeafPath, leaves
 from rlrecord.spaces.units import clip_normalized_to_bounds, clip_to_bounds
 
@@ -41,7 +43,7 @@ class ModelInputs:
         # Only RLlib's own preprocessor can flatten a space such as Repeated, so those must come flattened.
         has_shape = all(leaf.shape is not None for _, leaf in leaves(original))
         preprocesses = bool(policy.agent_connectors and policy.agent_connectors["ObsPreprocessorConnector"])
-        evaluates = evaluation.plays_env(worker.config)
+        evaluates, is_as_stored = evaluation.plays_env(worker.config), evaluation.is_as_stored(worker.config)
         stored = checks.stored_form(
             scan,
             original if has_shape else seen,
@@ -49,11 +51,12 @@ class ModelInputs:
             evaluates=evaluates,
             actions=needs.actions,
             preprocesses=preprocesses,
+            refuses_mix=not is_as_stored,
         )
         # Observations that were rewritten for good are not rewritten again.
         is_raw = stored.observation_filter is None
         self._preprocessor = self._filter = flat = None
-        if preprocesses and has_atari_shape(original) and is_raw and not _is_from_json_writer(scan):
+        if preprocesses and is_taken_for_atari(original) and is_raw and not _is_from_json_writer(scan):
             self._preprocessor = get_preprocessor(original)(original, config["model"])
         elif isinstance(seen, spaces.Box) and not _is_box_of(stored.observation_space, seen.shape):
             flat = _flattening(stored, worker)
@@ -65,7 +68,9 @@ class ModelInputs:
             flat_observations=flat,
             flat_actions=OLD_STACK_ACTIONS if ray_compat.flattens_actions(config) else None,
         )
-        if filter_of(policy) is not None and "MeanStd" not in str(stored.observation_filter):
+        if filter_of(policy) is not None and is_as_stored:
+            warnings.warn(AS_STORED, RLRecordWarning, stacklevel=2)
+        elif filter_of(policy) is not None and "MeanStd" not in str(stored.observation_filter):
             evaluation.check_filter_is_shared(worker)
             self._filter = DatasetFilter(worker, policy_id, self._all_observations)
 
