@@ -59,7 +59,9 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
         parts = [part.as_bytes() for part in self._intake.encode(batch)]
         sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
         new, old = batch.description or Description({}, {}), self._label
-        differs = new.run != old.run or any(old.policies.get(key, own) != own for key, own in new.policies.items())
+        differs = new.run != old.run or any(
+            old.policies.get(key, facts) != facts for key, facts in new.policies.items()
+        )
         if differs or self._ends_segment or self._bytes + sum(sizes) > MAX_FILE_BYTES or len(self._held) >= MAX_PARTS:
             self._hand_over()
         self._label = Description(new.run, {**self._label.policies, **new.policies})

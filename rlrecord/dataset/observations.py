@@ -19,9 +19,9 @@ def own_observations(file: Meaning, read_columns: ReadColumns, *, new: bool) -> 
     """The env's own observations in some rows of a file, or with `new` those that followed their actions."""
     key = "new_obs" if new else "obs"
     own_key = ENV_OBSERVATION_COLUMNS[key]
-    if (own := file.read(own_key, read_columns)) is not None and not lacks_rows(own):
-        return _in_space(own, file.policy.get("env_observation_space"))
-    if doubt := _doubt(file, key) or (own is not None and f"have {own_key!r} in only some steps"):
+    if (stored := file.read(own_key, read_columns)) is not None and not lacks_rows(stored):
+        return _in_space(stored, file.policy.get("env_observation_space"))
+    if doubt := _doubt(file, key) or (stored is not None and f"have {own_key!r} in only some steps"):
         raise QueryError(
             f"The observations of {file.subject} {doubt}, so the env's own are not known. rlrecord.record stores those "
             f"of env runners as {own_key!r}, unless columns= leaves that out. to_numpy({key!r}) has the values as "

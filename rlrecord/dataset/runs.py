@@ -23,7 +23,9 @@ def runs_of(scan: Scan) -> dict[str, Scan]:
     groups: dict[str, list[tuple[Source, int]]] = {}
     for source, group in scan.groups:
         groups.setdefault(source.footer.run_id, []).append((source, group))
-    scans = {run: scan if len(groups) == 1 else Scan(own, scan.selection, scan.name) for run, own in groups.items()}
+    scans = {
+        run: scan if len(groups) == 1 else Scan(of_run, scan.selection, scan.name) for run, of_run in groups.items()
+    }
     ids = [run for run, of_run in scans.items() if of_run.has_rows]
     if len(ids) > 1:
         ids.sort(key=lambda run: (last_written(groups[run]), run))

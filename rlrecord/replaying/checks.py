@@ -13,6 +13,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY
 from rlrecord.format.footer import Footer
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.replaying import filtered
 from rlrecord.replaying.action_units import units_caveat
 from rlrecord.spaces import flattening
@@ -21,9 +22,6 @@ from rlrecord.spaces.flattening import Flattening
 from rlrecord.spaces.forms import ValueForm
 from rlrecord.spaces.structure import is_nested, leaves, same_space
 from rlrecord.spaces.units import is_scaled
-
-#: The column with what the env was given, where a module chose that itself. It is in the env's units.
-ENV_ACTIONS = "actions_for_env"
 
 
 def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
@@ -92,7 +90,7 @@ def stored_form(
 
     Args:
         evaluates: Whether the trained policy will also act in an env, and so must learn from what that env gives.
-        actions: The column that the learner takes for the actions: `actions`, or `ENV_ACTIONS`.
+        actions: The column that the learner takes for the actions: `actions`, or `ACTIONS_FOR_ENV`.
         preprocesses: Whether the policy has the old API stack's preprocessors, and so can take what they made.
         refuses_mix: False to only warn if the files' observations were filtered in different ways.
     """
@@ -122,9 +120,9 @@ def stored_form(
     _check_discrete_actions(scan, action_space)
     if is_foreign:
         warnings.warn(filtered.filter_caveat(name, runs, subject), RLRecordWarning, stacklevel=2)
-    if actions != ENV_ACTIONS and has_env_actions(scan):
+    if actions != ACTIONS_FOR_ENV and has_env_actions(scan):
         warnings.warn(
-            f"The module that {subject} was recorded with gave the env {ENV_ACTIONS!r}, but the learner is given "
+            f"The module that {subject} was recorded with gave the env {ACTIONS_FOR_ENV!r}, but the learner is given "
             "'actions'. Unless its module turns one into the other in the same way, it will act differently. Give it "
             "such a module, or write a copy whose 'actions' are the dataset's env_actions().",
             RLRecordWarning,
@@ -135,8 +133,8 @@ def stored_form(
 
 
 def has_env_actions(scan: Scan) -> bool:
-    """Whether some file has the column `ENV_ACTIONS`."""
-    return any(column.path[0] == ENV_ACTIONS for column in scan.written_columns)
+    """Whether some file has the column `ACTIONS_FOR_ENV`."""
+    return any(column.path[0] == ACTIONS_FOR_ENV for column in scan.written_columns)
 
 
 def _form_of(footer: Footer, observation_space: Any, action_space: Any, actions: str, subject: str) -> ValueForm:
@@ -154,7 +152,7 @@ def _form_of(footer: Footer, observation_space: Any, action_space: Any, actions:
     is_sorted = in_order or footer.run.get("api_stack") == "new"
     how = flattening.NEW_STACK_OBSERVATIONS if is_sorted else flattening.OLD_STACK_OBSERVATIONS
     is_scalable = any(is_scaled(leaf) for _, leaf in leaves(action_space))
-    is_normalized = False if actions == ENV_ACTIONS else footer.transforms.get("normalized_actions")
+    is_normalized = False if actions == ACTIONS_FOR_ENV else footer.transforms.get("normalized_actions")
     return ValueForm(
         observation_space,
         action_space,

@@ -12,8 +12,8 @@ from typing import Any
 from rlrecord.recording.options import RecordOptions
 from rlrecord.replaying.source import ReplaySource
 from rlrecord.rllib import markers
+from rlrecord.rllib.callbacks_class import init_callbacks
 from rlrecord.rllib.recording.callbacks import (
-    RecordingCallbacks,
     on_algorithm_init,
     on_environment_created,
     on_episode_created,

@@ -79,7 +79,7 @@ class Describer:
             if len(self._checked_shapes) < _MAX_SHAPES:
                 self._checked_shapes |= _shapes_of(batch)
 
-    def _with_copied(self, batch: Batch, own: Description) -> Description:
+    def _with_copied(self, batch: Batch, stated: Description) -> Description:
         """The writer's own description, on top of what was said where the batch's rows were read."""
         runs: list[Mapping[str, Any]] = []
         policies: dict[str, PolicyFacts] = {}
@@ -101,11 +101,11 @@ class Describer:
             facts = _overlay(_overlay(self._spaces.of(key), facts), told)
             policies[key] = self._agreed(policies.get(key, facts), facts, f"the policy {key!r}")
         if not runs:
-            return own
+            return stated
         copied = functools.reduce(lambda a, b: self._agreed(a, b, "their run"), runs)
-        run = {name: value for name, value in copied.items() if name not in _ABOUT_FILES} | dict(own.run)
-        run["user"] = own.run.get("user") or copied.get("user", {})
-        run["libraries"] = copied.get("libraries", {}) | own.run["libraries"]
+        run = {name: value for name, value in copied.items() if name not in _ABOUT_FILES} | dict(stated.run)
+        run["user"] = stated.run.get("user") or copied.get("user", {})
+        run["libraries"] = copied.get("libraries", {}) | stated.run["libraries"]
         return Description(run, policies, is_copied=True)
 
     def _refuse_contradiction(self, key: str, facts: PolicyFacts) -> None:

@@ -213,6 +213,20 @@ def test_rewards_that_rllib_gives_too_late_are_refused(tmp_path):
     assert [row[3] for row in seen[:3]] == [0, 0, REWARDS[0]]
 
 
+def test_a_filter_keeps_the_users_callbacks(tmp_path):
+    class Counting(RLlibCallback):
+        def __init__(self):
+            super().__init__()
+            self.key = "rows"
+
+        def on_learn_on_batch(self, *, train_batch, result, **_):
+            result[self.key] = train_batch.count
+
+    config = student(observation_filter="MeanStdFilter").callbacks(Counting)
+    with built(rlrecord.record(rlrecord.replay(config, store_tour(tmp_path / "in")), tmp_path / "out")) as algorithm:
+        assert algorithm.train()["info"]["learner"]["default_policy"]["custom_metrics"]["rows"] > 0
+
+
 def test_a_filter_needs_replay_to_reach_evaluation(tmp_path):
     config = student(**FILTER).offline_data(
         input_="rlrecord.ParquetReader", input_config={"path": store_tour(tmp_path)}

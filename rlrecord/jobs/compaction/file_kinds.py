@@ -55,7 +55,8 @@ def file_kinds_of(chunks: list[Chunk]) -> tuple[list[FileKind], Array]:
                 kinds[key] = len(kinds), FileKind(footer.policy_id, columns, run, described.policy)
             kind_of_chunk[number], _ = kinds[key]
     alike = stored_alike([kind.columns for _, kind in kinds.values()], _fits_float(chunks))
-    return [kind._replace(columns=own) for (_, kind), own in zip(kinds.values(), alike, strict=True)], kind_of_chunk
+    stored = [kind._replace(columns=columns) for (_, kind), columns in zip(kinds.values(), alike, strict=True)]
+    return stored, kind_of_chunk
 
 
 def _only_adds_to(footer: Footer, last: Footer) -> bool:

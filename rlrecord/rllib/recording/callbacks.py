@@ -46,18 +46,8 @@ def on_learners_built(options: RecordOptions, *, algorithm: Any, **_: Any) -> No
     LearnerDriver(algorithm, options)
 
 
-class RecordingCallbacks:
-    """The old API stack takes one callbacks class. `record` derives it from this and the user's, with the options."""
-
-    _rlrecord_options: RecordOptions
-
-    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
-        RunnerDriver(algorithm, self._rlrecord_options)
-        super().on_algorithm_init(algorithm=algorithm, **kwargs)  # type: ignore[misc]
-
-
 def recording_callbacks(options: RecordOptions, users_class: Callable[[], Any]) -> Any:
-    """The same, where the user gave a function that stands for a class."""
+    """The user's callbacks of the old API stack, which also start the driver."""
     callbacks = users_class()
     before(callbacks, "on_algorithm_init", lambda *, algorithm, **_: RunnerDriver(algorithm, options))
     return callbacks

@@ -149,11 +149,11 @@ class ComparingRecorder(RunnerRecorder):
         for name in ("obs", "new_obs") if transforms["n_step"] == 1 else ("obs",):
             if name not in part.columns:
                 continue
-            rows, own = part.columns[name], part.columns[ENV_OBSERVATION_COLUMNS[name]]
+            rows, logged = part.columns[name], part.columns[ENV_OBSERVATION_COLUMNS[name]]
             try:
                 if transforms["flattened_observations"]:
                     rows = flattening.unflatten(rows, space, how)
-                if not same_values(*(in_dtypes_of(space, value, may_round=True) for value in (rows, own))):
+                if not same_values(*(in_dtypes_of(space, value, may_round=True) for value in (rows, logged))):
                     return False
             except _MISFITS:
                 return False
@@ -192,5 +192,5 @@ def env_shapes(columns: Mapping[str, Any]) -> tuple[str, ...]:
     """What fragments must agree in to share a part. A connector may give one policy agents whose own spaces differ."""
     if "env_obs" not in columns and ACTIONS_FOR_ENV not in columns:
         return ()
-    own = {name: columns[name] for name in ENV_COLUMNS if name in columns}
-    return tuple(sorted(str((path, getattr(leaf, "shape", ())[1:])) for path, leaf in tree_leaves(own)))
+    logged = {name: columns[name] for name in ENV_COLUMNS if name in columns}
+    return tuple(sorted(str((path, getattr(leaf, "shape", ())[1:])) for path, leaf in tree_leaves(logged)))

@@ -11,6 +11,7 @@ from rlrecord import ray_compat
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib import checkpointed
+from rlrecord.rllib.callbacks_class import extend_callbacks
 from rlrecord.rllib.checkpointed import bound
 from rlrecord.rllib.markers import APPLIED, evaluation_settings
 from rlrecord.rllib.recording.callbacks import RUNNER_MARK
@@ -68,13 +69,9 @@ def hook_runners(config: Any, options: RecordOptions, *, only_env_steps: bool = 
 
 def hook_callbacks_class(config: Any, options: RecordOptions) -> None:
     """Put ours around the user's callbacks on the old API stack."""
-    users_class = getattr(config.callbacks_class, RUNNER_MARK, config.callbacks_class)
-    attributes = {RUNNER_MARK: users_class, _OPTIONS: options}
-    if isinstance(users_class, type):  # Policies call `on_learn_on_batch` only if the config has a real class.
-        bases = checkpointed.RecordingCallbacks, users_class
-        config.callbacks_class = type(users_class.__name__, bases, attributes | {"__module__": checkpointed.__name__})
-    else:
-        config.callbacks_class = bound(checkpointed.recording_callbacks, options, users_class, **attributes)
+    unhook_callbacks_class(config)
+    attributes = {RUNNER_MARK: config.callbacks_class, _OPTIONS: options}
+    extend_callbacks(config, bound(checkpointed.recording_callbacks, options), **attributes)
 
 
 def unhook_callbacks_class(config: Any) -> RecordOptions | None:

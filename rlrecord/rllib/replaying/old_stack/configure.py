@@ -10,6 +10,7 @@ from rlrecord.replaying.policies import SpacePair, first_known, match_policies, 
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
+from rlrecord.rllib.callbacks_class import extend_callbacks
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
@@ -25,10 +26,9 @@ def replay_old_stack(config: Any, source: ReplaySource) -> None:
     else:
         _evaluate_in_env(config)
     if would_fail(config, len(config.policies)):
-        config.callbacks_class = checkpointed.bound(checkpointed.several_policy_callbacks, config.callbacks_class)
+        extend_callbacks(config, checkpointed.several_policy_callbacks)
     if _has_filter(config) and not hasattr(config.callbacks_class, SHARES_FILTERS):
-        sharing = checkpointed.filter_sharing_callbacks
-        config.callbacks_class = checkpointed.bound(sharing, config.callbacks_class, **{SHARES_FILTERS: True})
+        extend_callbacks(config, checkpointed.filter_sharing_callbacks, **{SHARES_FILTERS: True})
 
 
 def input_from(

@@ -118,11 +118,11 @@ def _late_views(policy: Any) -> str | None:
 
 def _lost_rewards(scan: Scan, policy: Any) -> str | None:
     """A message if the rewards were recorded with less of their size than the model sees in an env."""
-    own = reward_clipping(policy)
+    limit = reward_clipping(policy)
     for recorded in (source.footer.transforms.get("clipped_rewards") for source in scan.sources):
-        if recorded and own is not True and (recorded is True or recorded < (own or math.inf)):
+        if recorded and limit is not True and (recorded is True or recorded < (limit or math.inf)):
             return (
-                f"Expected the rewards that the model sees in an env, with clip_rewards={own!r}, but "
+                f"Expected the rewards that the model sees in an env, with clip_rewards={limit!r}, but "
                 f"{subject_of(scan)} was recorded with clip_rewards={recorded!r}. Give the config that setting too."
             )
     return None

@@ -59,14 +59,14 @@ class DatasetFilter:
 
     def fixed(self) -> Any:
         """The filter, with statistics that stay: those that it was restored with, or else the dataset's."""
-        own = self._worker.filters[self._policy_id] = filter_of(self._worker.policy_map[self._policy_id])
-        statistics = tree.flatten(own.running_stats)
+        workers_filter = self._worker.filters[self._policy_id] = filter_of(self._worker.policy_map[self._policy_id])
+        statistics = tree.flatten(workers_filter.running_stats)
         if not all(leaf.n >= _FIXED_COUNT for leaf in statistics):
             is_restored = all(leaf.n > 1 for leaf in statistics)
             moments = [(leaf.mean, leaf.var) for leaf in statistics] if is_restored else _moments(self._observations())
             for leaf, (mean, variance) in zip(statistics, moments, strict=True):
                 ray_compat.set_running_statistics(leaf, _FIXED_COUNT, mean, variance)
-        return own
+        return workers_filter
 
 
 def _moments(batches: Iterable[Any]) -> list[tuple[Array, Array]]:
@@ -116,6 +116,6 @@ def _share(group_names: Iterable[str], *, algorithm: Any, **_: Any) -> None:
 
 def _adopt(shared: dict[Id, Any], worker: Any) -> None:
     for policy_id, statistics in shared.items():
-        if policy_id in worker.policy_map and (own := filter_of(worker.policy_map[policy_id])) is not None:
-            own.sync(statistics)
-            worker.filters[policy_id] = own
+        if policy_id in worker.policy_map and (workers_filter := filter_of(worker.policy_map[policy_id])) is not None:
+            workers_filter.sync(statistics)
+            worker.filters[policy_id] = workers_filter

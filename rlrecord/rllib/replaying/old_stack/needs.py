@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
-from rlrecord.replaying.checks import ENV_ACTIONS, has_env_actions, steps_without, subject_of
+from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.replaying.checks import has_env_actions, steps_without, subject_of
 from rlrecord.rllib.replaying.old_stack.views import history_views
 
 #: What a loss such as PPO's takes from the policy that acted.
@@ -74,15 +75,15 @@ def policy_needs(policy: Any, scan: Scan) -> PolicyNeeds:
     optional += [key for key, view in views.items() if view.used_for_compute_actions and view.data_col is None]
 
     # No policy of this stack has the module that turned `actions` into those for the env, so it must learn the latter.
-    actions = ENV_ACTIONS if has_env_actions(scan) else "actions"
-    if actions == ENV_ACTIONS:
+    actions = ACTIONS_FOR_ENV if has_env_actions(scan) else "actions"
+    if actions == ACTIONS_FOR_ENV:
         if densities := [key for key in required if key.startswith("action_")]:
             raise ConfigError(
                 f"Expected the {densities[0]!r} of the actions that the env got, which {required[densities[0]]} needs, "
-                f"but in {subject_of(scan)} a module gave the env {ENV_ACTIONS!r} instead. Train BC, MARWIL or CQL on "
-                "it, without off-policy estimators."
+                f"but in {subject_of(scan)} a module gave the env {ACTIONS_FOR_ENV!r} instead. Train BC, MARWIL or "
+                "CQL on it, without off-policy estimators."
             )
-        required[ENV_ACTIONS] = required.pop("actions")
+        required[ACTIONS_FOR_ENV] = required.pop("actions")
 
     n_step_user = f"{name} with n_step={n_step}" if n_step != 1 else ""
     sums_rewards = n_step_user or estimators or ("MARWIL" if name == "MARWIL" else "")
