@@ -1,10 +1,10 @@
-"""A scan as if no connector had rewritten its observations: `obs` and `new_obs` are the env's own.
+"""A scan with the env's side of each step in the usual columns: its own observations, or the actions that it got.
 
-The view is made of renamed sources, so every reader gets the env's observations without knowing of `env_obs`, and files
-that were recorded with and without a filter agree.
+A view is made of renamed sources, so every reader gets those values without knowing of `env_obs` or `actions_for_env`,
+and files that were recorded with and without a filter agree.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -13,13 +13,13 @@ import pyarrow as pa
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import Footer
-from rlrecord.format.layout import NOTES_PREFIX, NOTHING, Form, Layout, Leaf, Tree, layout_of
+from rlrecord.format.layout import ACTIONS_FOR_ENV, NOTES_PREFIX, NOTHING, Form, Layout, Leaf, Tree, layout_of
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
 from rlrecord.storage.files.location import Location
 from rlrecord.storage.footers import Source
 
-#: The key that each column of the env's observations has in the view.
-_KEY_IN_VIEW: dict[Any, str] = {stored: key for key, stored in ENV_OBSERVATION_COLUMNS.items()}
+#: For each column of a view, the stored one that takes its place.
+_Replacements = Mapping[Any, str]
 
 
 def with_env_observations(scan: Scan) -> Scan:
@@ -27,8 +27,30 @@ def with_env_observations(scan: Scan) -> Scan:
 
     Such a file's footer then states the env's space, and no filter or flattening. Other files are as they were.
     """
-    sources = {id(source): source for source, _ in scan.groups}
-    views = {key: _View.of(source) for key, source in sources.items() if _has_env_observations(source.footer)}
+
+    def describe(footer: Footer) -> dict[str, Any]:
+        policy, transforms = dict(footer.policy), {"observation_filter": None, "flattened_observations": False}
+        if "env_observation_space" in policy:
+            policy["observation_space"] = policy.pop("env_observation_space")
+        return policy | {"transforms": footer.transforms | transforms}
+
+    return _viewed(scan, ENV_OBSERVATION_COLUMNS, describe)
+
+
+def with_env_actions(scan: Scan) -> Scan:
+    """The same rows, with `actions_for_env` in place of `actions` in each file that has it, in the env's units."""
+    untransformed = dict.fromkeys(("normalized_actions", "flattened_actions", ACTIONS_FOR_ENV), False)
+    replacements = {"actions": ACTIONS_FOR_ENV}
+    return _viewed(scan, replacements, lambda footer: footer.policy | {"transforms": footer.transforms | untransformed})
+
+
+def _viewed(scan: Scan, replacements: _Replacements, describe: Callable[[Footer], dict[str, Any]]) -> Scan:
+    """`describe` gives the policy's description for a file in which columns are replaced."""
+    views = {}
+    for key, source in {id(source): source for source, _ in scan.groups}.items():
+        # Judged by its parts, since a file keeps the columns of its writer's earlier files even if they are all null.
+        if any(leaf.path[0] in replacements.values() for layout in source.footer.layouts for leaf in layout.leaves):
+            views[key] = _View.of(source, replacements, describe(source.footer))
     if not views:
         return scan
     groups = [(cast(Source, views.get(id(source), source)), group) for source, group in scan.groups]
@@ -51,10 +73,10 @@ class _View:
     is_journal: bool
 
     @classmethod
-    def of(cls, source: Source) -> "_View":
-        footer = source.footer
-        kept = [column for column in footer.columns.values() if column.path[0] not in ENV_OBSERVATION_COLUMNS]
-        columns = list(map(_column_in_view, kept))
+    def of(cls, source: Source, replacements: _Replacements, policy: dict[str, Any]) -> "_View":
+        footer, new_keys = source.footer, {stored: key for key, stored in replacements.items()}
+        kept = [column for column in footer.columns.values() if column.path[0] not in replacements]
+        columns = [_renamed_column(column, new_keys) for column in kept]
         stored_names = {
             prefix + column.name: prefix + stored.name
             for column, stored in zip(columns, kept, strict=True)
@@ -63,9 +85,9 @@ class _View:
         }
         in_view = replace(
             footer,
-            policy=_policy_in_view(footer),
+            policy=policy,
             columns={column.name: column for column in columns},
-            layouts=list(map(_layout_in_view, footer.layouts)),
+            layouts=[_renamed_layout(layout, new_keys) for layout in footer.layouts],
         )
         return cls(source, in_view, stored_names, source.location, source.size, source.is_journal)
 
@@ -81,35 +103,21 @@ class _View:
         self.stored.check(group)
 
 
-def _has_env_observations(footer: Footer) -> bool:
-    """Judged by its parts, since a file keeps the columns of its writer's earlier files even if they are all null."""
-    return any(leaf.path[0] in _KEY_IN_VIEW for layout in footer.layouts for leaf in layout.leaves)
+def _renamed_column(column: Column, new_keys: Mapping[Any, str]) -> Column:
+    def renamed(name: str) -> str:
+        key, dot, rest = name.partition(".")
+        return new_keys[key] + dot + rest
 
-
-def _policy_in_view(footer: Footer) -> dict[str, Any]:
-    policy = dict(footer.policy)
-    if "env_observation_space" in policy:
-        policy["observation_space"] = policy.pop("env_observation_space")
-    return policy | {"transforms": footer.transforms | {"observation_filter": None, "flattened_observations": False}}
-
-
-def _column_in_view(column: Column) -> Column:
-    if column.path[0] not in _KEY_IN_VIEW:
+    if column.path[0] not in new_keys:
         return column
-    follows = column.follows and _name_in_view(column.follows)
-    path = (_KEY_IN_VIEW[column.path[0]], *column.path[1:])
-    return replace(column, name=_name_in_view(column.name), path=path, follows=follows)
+    path = (new_keys[column.path[0]], *column.path[1:])
+    return replace(column, name=renamed(column.name), path=path, follows=column.follows and renamed(column.follows))
 
 
-def _name_in_view(name: str) -> str:
-    key, dot, rest = name.partition(".")
-    return _KEY_IN_VIEW[key] + dot + rest
-
-
-def _layout_in_view(layout: Layout) -> Layout:
+def _renamed_layout(layout: Layout, new_keys: Mapping[Any, str]) -> Layout:
     forms: list[Form] = []
     container, children = layout.tree
-    kept = ((_KEY_IN_VIEW.get(key, key), node) for key, node in children if key not in ENV_OBSERVATION_COLUMNS)
+    kept = ((new_keys.get(key, key), node) for key, node in children if key not in new_keys.values())
     tree = _renumbered((container, kept), layout.leaves, forms)
     return layout_of(layout.policy_id, tree, tuple(forms), NOTHING)
 

@@ -13,12 +13,14 @@ from rlrecord.errors import BatchError
 from rlrecord.format.arrays import CONVERSION_ERRORS, is_foreign_array, to_numpy
 from rlrecord.format.batch import Padding, Part
 from rlrecord.format.dtypes import MAX_EXACT_INT, DType, dtype_name, is_number, raw_bytes
-from rlrecord.format.layout import Form, KeyPath, Outline, Tree, dotted
+from rlrecord.format.layout import ACTIONS_FOR_ENV, Form, KeyPath, Outline, Tree, dotted
 from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
 #: For each column of observations, the one that has them as the env gave them, where a connector rewrote them for good.
 ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
+#: The same for the actions too. Where a part has both columns of a pair, `replay` reads the env's.
+ENV_SIDE_COLUMNS = {**ENV_OBSERVATION_COLUMNS, "actions": ACTIONS_FOR_ENV}
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 

@@ -10,8 +10,7 @@ from typing import Any
 from rlrecord.common.arguments import whole_number
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import PHASES
-from rlrecord.format.layout import ACTIONS_FOR_ENV
-from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.format.leaves import ENV_SIDE_COLUMNS
 from rlrecord.storage.files.location import Location, PathLike, redact
 from rlrecord.storage.writer import Writer
 
@@ -19,8 +18,6 @@ from rlrecord.storage.writer import Writer
 LOGDIR = "logdir"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
-#: A chosen column brings along the one that has the env's side of it, without which its meaning would be lost.
-_ENV_SIDE = {**ENV_OBSERVATION_COLUMNS, "actions": ACTIONS_FOR_ENV}
 _DEFAULT_MAX_AGE_S = inspect.signature(Writer).parameters["max_age_s"].default
 
 
@@ -88,10 +85,10 @@ class RecordOptions:
             self.open_writer(log_dir).close()
 
     def select(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Those of a part's columns that are to be stored."""
+        """Those of a part's columns that are to be stored. Each brings along the env's side of it."""
         if self.columns is None:
             return columns
-        wanted = {*ALWAYS_STORED, *self.columns, *map(_ENV_SIDE.get, self.columns)}
+        wanted = {*ALWAYS_STORED, *self.columns, *map(ENV_SIDE_COLUMNS.get, self.columns)}
         return {name: value for name, value in columns.items() if name in wanted}
 
     def __repr__(self) -> str:

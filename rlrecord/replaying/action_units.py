@@ -41,7 +41,7 @@ def units_caveat(scan: Scan, form: ValueForm, subject: str) -> str | None:
     return (
         f"Neither {subject} nor the config says whether the actions are normalised, as RLlib records them by default, "
         f"so they are taken to be in the env's units. {doubt} Say which with config.offline_data(input_config="
-        f"{{{UNITS_KEY!r}: True or False}}), or write the dataset with its spaces."
+        f"{{{UNITS_KEY!r}: True or False}}), or write the env's own actions to a Writer with an action_space."
     )
 
 

@@ -122,9 +122,9 @@ def stored_form(
         warnings.warn(filtered.filter_caveat(name, runs, subject), RLRecordWarning, stacklevel=2)
     if actions != ACTIONS_FOR_ENV and has_env_actions(scan):
         warnings.warn(
-            f"The module that {subject} was recorded with gave the env {ACTIONS_FOR_ENV!r}, but the learner is given "
-            "'actions'. Unless its module turns one into the other in the same way, it will act differently. Give it "
-            "such a module, or write a copy whose 'actions' are the dataset's env_actions().",
+            f"In {subject} the policy gave the env {ACTIONS_FOR_ENV!r}, which does not follow from 'actions'. The "
+            "learner is given 'actions', for your module or connector to turn into the other as the recorded one did. "
+            f"If it does not, write a copy with the dataset's env_actions() as 'actions' and no {ACTIONS_FOR_ENV!r}.",
             RLRecordWarning,
             stacklevel=2,
         )
@@ -210,7 +210,8 @@ def _other_space(kind: str, expected: Any, recorded: Any, subject: str) -> Confi
 def _describe(form: ValueForm) -> str:
     units = {True: "normalised actions", False: "actions in the env's units", None: "actions in unstated units"}
     observations = "flattened" if form.flat_observations else "unflattened"
-    actions = f"{'flattened ' if form.flat_actions else ''}{units[form.normalized_actions]}"
+    has_units = any(is_scaled(leaf) for _, leaf in leaves(form.action_space))
+    actions = ("flattened " if form.flat_actions else "") + (units[form.normalized_actions] if has_units else "actions")
     return f"{observations} observations with {actions}"
 
 

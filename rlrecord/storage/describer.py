@@ -11,6 +11,8 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
 from rlrecord.format.batch import Batch, Description, Part
 from rlrecord.format.encode import EncodedPart
+from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.format.leaves import ENV_SIDE_COLUMNS
 from rlrecord.storage import handouts
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.stated_spaces import SPACE_COLUMNS, PolicyFacts, StatedSpaces, is_rescaled
@@ -24,7 +26,8 @@ _POLICY_SETTINGS = (*SPACE_COLUMNS, "env_observation_space", "action_distributio
 _ABOUT_COLUMN = {
     "obs": {"observation_space", "env_observation_space"}
     | {"flattened_observations", "observation_filter", "frame_stack", "connectors"},
-    "actions": {"action_space", "action_distribution", "normalized_actions", "clipped_actions", "flattened_actions"},
+    "actions": {"action_space", "action_distribution", "normalized_actions", "clipped_actions", "flattened_actions"}
+    | {ACTIONS_FOR_ENV},
 }
 #: Facts of a run that are about its files and not its rows.
 _ABOUT_FILES = ("compacted", "converted_from", "converted_share")
@@ -89,6 +92,8 @@ class Describer:
             key, source = str(part.policy_id), handouts.provenance_of(part, batch.kind.endswith("Episode"))
             facts = {} if source is None else _still_true(source)
             self._refuse_contradiction(key, facts)
+            if source is not None:
+                _refuse_stale_env_side(part, source)
             told = self._intake.description["policies"].get(key, {})
             has_units = "normalized_actions" in (told.get("transforms") or {})
             if not has_units and (source is None or "actions" not in source.unchanged):
@@ -125,7 +130,7 @@ class Describer:
         self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
         if "action_space" in source and is_rescaled(source["action_space"]):
             self._warn(
-                f"The actions of the policy {part.policy_id!r} begin like normalised ones from batches(), but were "
+                f"The actions of the policy {part.policy_id!r} look like normalised ones from batches(), but were "
                 "copied, joined or changed, so the new files cannot state their units. Write each batch with the "
                 "actions that batches() gave it, or write the dataset's env_actions() to a writer with an action_space."
             )
@@ -198,6 +203,19 @@ def _shapes_of(batch: Batch) -> set[Any]:
         for key in ("obs", "new_obs", "actions")
         if isinstance(part.columns, Mapping) and key in part.columns
     }
+
+
+def _refuse_stale_env_side(part: Part, source: handouts.Provenance) -> None:
+    """Raise if a column was changed but the env's side of it was not, which readers would take in its place."""
+    for column in _ABOUT_COLUMN:
+        if column in part.columns and column not in source.unchanged and ENV_SIDE_COLUMNS[column] in source.unchanged:
+            stale = [name for key, name in ENV_SIDE_COLUMNS.items() if key.endswith(column) and name in part.columns]
+            names = " and ".join(map(repr, stale))
+            raise BatchError(
+                f"{column!r} of the policy {part.policy_id!r} has been changed since batches() gave it, but the batch "
+                f"still has the old {names}, which training would read instead. Leave out {names} if the new "
+                f"{column!r} is to count as the env's own, or change that too."
+            )
 
 
 def _still_true(source: handouts.Provenance) -> PolicyFacts:

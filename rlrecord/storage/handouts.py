@@ -15,14 +15,17 @@ import numpy as np
 from rlrecord.common.arrays import Array
 from rlrecord.common.trees import tree_leaves
 from rlrecord.format.batch import Batch, Description, Part
+from rlrecord.format.leaves import ENV_SIDE_COLUMNS
 
-#: The columns whose meaning a description gives. A part with neither is known by its first column.
-_DESCRIBED = ("obs", "actions")
+#: The columns whose meaning a description gives. A part with none is known by its first column.
+_DESCRIBED = ("obs", "actions", ENV_SIDE_COLUMNS["obs"], ENV_SIDE_COLUMNS["actions"])
 #: Of a larger array only about this much at its end is summed. A change of units or form reaches every row.
 _SUMMED_BYTES = 2048
 #: A slice is looked for among this many of the latest arrays.
 _MOST_SEARCHED = 64
-#: Normalised actions are also known by their first few numbers, which `copy` and `concat_samples` keep.
+#: Normalised actions are also known by their first few numbers, which `copy` and `concat_samples` keep, and those of
+#: a policy's latest batch by all their numbers, so many at most, of which choosing or clipping rows keeps some.
+_MOST_NUMBERS = 2**12
 _OPENING_SIZE = 4
 _MOST_OPENINGS = 2**14
 
@@ -49,6 +52,7 @@ class _Handout(weakref.ref):  # type: ignore[type-arg]
 
 _handouts: dict[Hashable, _Handout] = {}
 _openings: dict[bytes, Mapping[str, Any]] = {}
+_latest_actions: dict[str, tuple[Array, Mapping[str, Any]]] = {}
 
 
 def remember(batch: Batch, of_episode: Any = None) -> None:
@@ -69,7 +73,7 @@ def remember(batch: Batch, of_episode: Any = None) -> None:
                 handout.place, handout.checksum = (path, len(leaves)), _checksum(rows)
                 _handouts[handout.key] = handout
             if column == "actions" and leaves and (policy.get("transforms") or {}).get("normalized_actions"):
-                _note_opening(leaves, policy)
+                _note_normalized(part, policy)
 
 
 def has_any() -> bool:
@@ -95,10 +99,16 @@ def provenance_of(part: Part, is_episode: bool) -> Provenance | None:
 
 
 def normalized_source_of(part: Part) -> Mapping[str, Any] | None:
-    """The facts of the policy whose normalised actions this part's begin with, though in another array."""
-    opening = _opening(_arrays(part, "actions")) if _openings and "actions" in part.columns else None
+    """The facts of the policy whose normalised actions this part has some of, though in another array."""
+    numbers = _action_numbers(part) if _openings and "actions" in part.columns else None
+    if numbers is None:
+        return None
     # Actions that repeat, such as zeros or a bound, may be anyone's.
-    return _openings.get(opening.tobytes()) if opening is not None and len(set(opening.tolist())) > 2 else None
+    opening, telling = numbers[:_OPENING_SIZE], list(set(numbers[:_MOST_SEARCHED].tolist()) - {-1.0, 0.0, 1.0})
+    if len(set(opening.tolist())) > 2 and (policy := _openings.get(opening.tobytes())):
+        return policy
+    latest = list(_latest_actions.values()) if len(telling) > 2 else []
+    return next((policy for known, policy in latest if np.isin(telling, known).all()), None)
 
 
 def _known_columns(part: Part) -> list[str]:
@@ -152,16 +162,15 @@ def _row_form(rows: Any) -> tuple[Any, ...]:
     return rows.dtype, rows.shape[1:], rows.strides[1:]
 
 
-def _opening(leaves: list[tuple[tuple[Any, ...], Array]]) -> Array | None:
-    for _, rows in leaves:
-        if rows.dtype.kind == "f":
-            return rows.flat[:_OPENING_SIZE]
-    return None
+def _action_numbers(part: Part) -> Array | None:
+    """A flat copy of the first numbers of the actions' first leaf of floats."""
+    return next((rows.flat[:_MOST_NUMBERS] for _, rows in _arrays(part, "actions") if rows.dtype.kind == "f"), None)
 
 
-def _note_opening(leaves: list[tuple[tuple[Any, ...], Array]], policy: Mapping[str, Any]) -> None:
-    if (opening := _opening(leaves)) is not None:
+def _note_normalized(part: Part, policy: Mapping[str, Any]) -> None:
+    if (numbers := _action_numbers(part)) is not None:
         if len(_openings) >= _MOST_OPENINGS:  # The earliest stay, since a whole dataset that is joined begins there.
             for key in list(_openings)[_MOST_OPENINGS // 4 : -_MOST_OPENINGS // 4]:
                 _openings.pop(key, None)
-        _openings[opening.tobytes()] = policy
+        _openings[numbers[:_OPENING_SIZE].tobytes()] = policy
+        _latest_actions[str(part.policy_id)] = numbers, policy

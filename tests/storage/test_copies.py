@@ -104,6 +104,41 @@ def test_normalised_actions_are_not_taken_for_the_envs(tmp_path, take):
     assert len(rlrecord.open(tmp_path / "new")) == 12
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda batch: {key: rows[[4, 2, 5]] for key, rows in batch.items()},
+        lambda batch: {**batch, "actions": np.where(np.arange(6)[:, None] < 2, np.float32(1), batch["actions"])},
+    ],
+    ids=["some rows", "some clipped"],
+)
+def test_nor_are_some_of_them(tmp_path, change):
+    data, given = recording(tmp_path / "old")
+    batch = next(data.batches())
+    with rlrecord.Writer(tmp_path / "new", action_space=TORQUE) as writer:
+        with pytest.raises(rlrecord.BatchError, match="env_actions"):
+            writer.write(change(batch))
+        writer.write(change({**batch, "actions": given[:6]}))
+
+
+@pytest.mark.parametrize(("column", "env_side"), [("obs", "env_obs"), ("actions", "actions_for_env")])
+def test_a_changed_column_is_not_hidden_by_the_envs_old_one(tmp_path, column, env_side):
+    with rlrecord.Writer(tmp_path / "old") as writer:
+        transforms = {"observation_filter": "Mine", "actions_for_env": True, "normalized_actions": False}
+        writer.describe(policies={"default_policy": {"transforms": transforms}})
+        writer.write({name: np.zeros(2) for name in ("obs", "env_obs", "actions", "actions_for_env")})
+    (batch,) = rlrecord.open(tmp_path / "old").batches()
+    changed = {**batch, column: np.ones(2)}
+    with rlrecord.Writer(tmp_path / "new") as writer:
+        with pytest.raises(rlrecord.BatchError, match=f"still has the old '{env_side}'"):
+            writer.write(changed)
+        writer.write(changed | {env_side: np.full(2, 2.0)})
+        writer.flush()
+        writer.write({name: rows for name, rows in changed.items() if name != env_side})
+    copy = rlrecord.open(tmp_path / "new")
+    assert (copy.env_observations() if column == "obs" else copy.env_actions()).tolist() == [2, 2, 1, 1]
+
+
 def test_filtered_observations_are_not_taken_for_the_envs(tmp_path):
     data, _ = recording(tmp_path / "old", observation_filter="MeanStdFilter")
     writer = rlrecord.Writer(tmp_path / "new", observation_space=SEEN)

@@ -35,6 +35,12 @@ def fitted_in(config: Any) -> FittedConnectors:
     return FittedConnectors(factory, config.is_multi_agent)
 
 
+def users_outbound_connectors(config: Any) -> Any:
+    """What makes the user's own module-to-env connectors in evaluation, or None."""
+    factory = evaluation_setting(config, _OUTBOUND)
+    return factory.factory if isinstance(factory, MaskingConnectors) else factory
+
+
 def install(config: Any, fitted: FittedConnectors) -> None:
     """Make all runners use these connectors. Where nothing was added to the user's, the config keeps naming those."""
     _set(config, _INBOUND, fitted if fitted.states or fitted.adapted or fitted.masked_agents else fitted.factory)

@@ -12,6 +12,7 @@ from typing import Any
 from gymnasium import spaces
 
 from rlrecord import ray_compat
+from rlrecord.dataset.env_view import with_env_actions
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import Id
@@ -28,8 +29,8 @@ from rlrecord.rllib.replaying.new_stack.pipeline import flattens
 from rlrecord.rllib.replaying.new_stack.rerun import Rerun
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, is_flattened
 from rlrecord.spaces.forms import Converter, ValueForm
-from rlrecord.spaces.structure import as_floats, same_space
-from rlrecord.spaces.units import clip_as_unsquashed
+from rlrecord.spaces.structure import as_floats, leaves, same_space
+from rlrecord.spaces.units import clip_as_unsquashed, is_scaled
 
 _STEP_KEYS = ("obs", "actions", "rewards", "terminateds", "truncateds")
 
@@ -57,6 +58,12 @@ class ModuleInputs:
         self.as_stored: set[Id] = set()
         self.connected: ConnectedSteps | None = None
 
+    def steps_for(self, module_id: Id, scan: Scan) -> Scan:
+        """A module's steps. Unless the user's code may turn its actions into the env's, it learns those themselves."""
+        has_connector = fitted_config.users_outbound_connectors(self._config) is not None
+        is_default = specs.is_default_module(specs.module_spec(self._config, module_id))
+        return with_env_actions(scan) if is_default and not has_connector else scan
+
     def stored_form(self, module_id: Id, scan: Scan) -> ValueForm:
         """How a module's steps are stored, after checking them against the config."""
         pair, evaluates = self._env_spaces[module_id], self.evaluates
@@ -76,6 +83,7 @@ class ModuleInputs:
             if not all(map(flattens, self.rerun.unconnected)):
                 warnings.warn(AS_STORED, RLRecordWarning, stacklevel=2)
             return
+        self._check_action_units()
         outputs = {module_id: self._output_space(module_id, modules) for module_id in self._config.policies}
         readers = {}
         for module_id, module in modules.items():
@@ -154,6 +162,16 @@ class ModuleInputs:
                 "module.",
                 RLRecordWarning,
                 stacklevel=2,
+            )
+
+    def _check_action_units(self) -> None:
+        trained = bool(self._config.normalize_actions)
+        evaluated = bool(fitted_config.evaluation_setting(self._config, "normalize_actions"))
+        has_units = any(is_scaled(leaf) for pair in self._env_spaces.values() for _, leaf in leaves(pair.action_space))
+        if self.evaluates and has_units and evaluated != trained:
+            raise ConfigError(
+                f"Expected evaluation to take the module's actions in the units that it learns, with normalize_actions="
+                f"{trained}; found {evaluated} in evaluation_config. Leave it out there."
             )
 
     def _output_space(self, module_id: Id, modules: Mapping[Id, TrainedModule]) -> Any:

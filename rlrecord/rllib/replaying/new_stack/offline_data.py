@@ -170,7 +170,7 @@ def _complete_spaces(config: Any, scan: Scan) -> dict[Id, SpacePair]:
 
 
 def _checked_module(config: Any, module_id: Id, scan: Scan, inputs: ModuleInputs) -> TrainedModule:
-    module_config = config.get_config_for_module(module_id)
+    module_config, scan = config.get_config_for_module(module_id), inputs.steps_for(module_id, scan)
     needs = module_needs(module_config)
     checks.check_columns(scan, dict.fromkeys(needs.required, needs.algorithm))
     if "rewards" in needs.required:
