@@ -235,7 +235,7 @@ class Dataset:
             return Dataset(scan)
         from rlrecord.dataset import value_filters
 
-        filters.check_runs_in(scan, where)
+        filters.check_where(scan, where, iteration)
         if eps_id is not None:
             scan = value_filters.by_eps_id(scan, eps_id)
         if of_trajectories:

@@ -29,6 +29,7 @@ class Meaning(NamedTuple):
         columns: Those that some part has written, without any that the file has only to agree with others.
     """
 
+    run_id: str
     policy_id: Id
     file: str
     policy: dict[str, Any]
@@ -66,6 +67,7 @@ def describe_sources(scan: Scan) -> dict[int, Meaning]:
         footer = source.footer
         written = {name for layout in footer.layouts for name in layout.index}
         descriptions[id(source)] = Meaning(
+            footer.run_id,
             footer.policy_id,
             str(source.location),
             footer.policy or stated.get(key(source), {}),

@@ -42,11 +42,17 @@ def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration:
     return scan if numbers is None else scan.narrow(iterations=_counted_back(scan, numbers) if counts_back else numbers)
 
 
-def check_runs_in(scan: Scan, where: Any) -> None:
-    """Raise if `Dataset.filter`'s `where` compares the run with what is no run's id, which would keep nothing."""
-    condition = where.get(RUN_COLUMN) if isinstance(where, Mapping) else None
-    if condition is not None and not callable(condition) and not scan.has_own_run_column:
-        _check_runs(scan, as_list(condition) or ())
+def check_where(scan: Scan, where: Any, iteration: Any) -> None:
+    """Raise if `Dataset.filter`'s `where` would keep nothing because it is taken for `run=` or `iteration=`."""
+    conditions = where if isinstance(where, Mapping) else {}
+    run, numbers = conditions.get(RUN_COLUMN), conditions.get("iteration")
+    if run is not None and not scan.has_own_run_column:
+        if iteration is not None and min(_iterations(scan, iteration) or [0]) < 0:
+            raise QueryError("A negative iteration chooses its run before `where` applies. Give the run as run=.")
+        if not callable(run):
+            _check_runs(scan, as_list(run) or ())
+    if any(isinstance(number, int | np.integer) and number < 0 for number in as_list(numbers) or ()):
+        raise QueryError(f"where compares stored values, and no iteration is {numbers}. Give iteration={numbers}.")
 
 
 def iterations_of(scan: Scan) -> list[int]:
@@ -148,7 +154,7 @@ def _newest(scan: Scan, how_many: int) -> list[int]:
 
 
 def _warn_if_gone_back(scan: Scan, highest: int) -> None:
-    """Warn if the run's latest writer began only after its highest iteration, and is training at a lower one."""
+    """Warn if the run's latest writer is training below its highest iteration, and is not just lagging behind."""
     recorded = [(source, group) for source, group in scan.groups if not source.footer.run.get("compacted")]
     if not recorded:
         return
@@ -156,9 +162,10 @@ def _warn_if_gone_back(scan: Scan, highest: int) -> None:
     footer, latest = source.footer, source.footer.row_groups[group][-1]
     if latest.phase != "train" or latest.iteration is None or latest.iteration >= highest:
         return
-    of_writer = (other.footer for other, _ in recorded if other.footer.writer_id == footer.writer_id)
+    of_writer = [other.footer for other, _ in recorded if other.footer.writer_id == footer.writer_id]
     began = min(other.row_groups[0][0].written_at for other in of_writer)
-    if began > last_written(group for group in scan.groups if highest in group[0].footer.group_iterations[group[1]]):
+    at_highest = [group for group in scan.groups if highest in group[0].footer.group_iterations[group[1]]]
+    if began > last_written(at_highest) or any(other.footer.writer_id == footer.writer_id for other, _ in at_highest):
         warnings.warn(
             f"Run {footer.run_id!r} went back to a lower iteration after {highest}, as happens when an earlier "
             f"checkpoint is restored, or when recordings that name no run share a folder. Iteration -1 is {highest}, "

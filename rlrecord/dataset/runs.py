@@ -5,11 +5,13 @@ newest again, and `runs`, `metadata`, `run=-1` and `iteration=-1` agree on which
 """
 
 import copy
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.scan import Scan
+from rlrecord.errors import RLRecordWarning
 from rlrecord.format.footer import Footer
 from rlrecord.storage.footers import Source
 
@@ -88,6 +90,13 @@ def differing_settings(facts: Sequence[Mapping[str, Any]]) -> list[str]:
     return list(differing)
 
 
+def changed_settings(stated: Iterable[Mapping[str, Any]]) -> list[str]:
+    """The settings on which some descriptions of one run disagree, as they do after a restore into another config."""
+    configs = (facts["config"] for facts in stated if isinstance(facts.get("config"), Mapping))
+    first: dict[Any, Any] = {}
+    return list({name: None for c in configs for name, value in c.items() if first.setdefault(name, value) != value})
+
+
 def runs_frame(scan: Scan) -> Any:
     """`Dataset.runs`."""
     import pyarrow as pa
@@ -95,7 +104,13 @@ def runs_frame(scan: Scan) -> Any:
     from rlrecord.dataset.tables.frames import data_frame
     from rlrecord.dataset.tables.typed import typed
 
-    rows = [facts_of(*item) for item in runs_of(scan).items()]
+    runs = runs_of(scan)
+    rows = [facts_of(*item) for item in runs.items()]
+    for run, of_run in runs.items():
+        by_writer = {source.footer.writer_id: source.footer.run for source in of_run.sources}
+        if names := changed_settings(by_writer.values()):
+            message = f"The run {run!r} went on with other values of {', '.join(names)}. Its row has the latest."
+            warnings.warn(message, RLRecordWarning, stacklevel=3)
     types = dict.fromkeys(("run", "trial"), pa.string()) | {"started": pa.timestamp("us", "UTC"), "steps": pa.int64()}
     types |= dict.fromkeys(("env", "algorithm"), pa.string())
     columns = {name: pa.array([row[name] for row in rows], kind) for name, kind in types.items()}

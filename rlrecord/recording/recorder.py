@@ -56,6 +56,7 @@ class Recorder:
         self._seal_age_s = math.inf
         self._seal_timer: threading.Timer | None = None
         self._is_seal_planned = False
+        self._owed_seal: Settlement = None
 
     def describe_run(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -94,6 +95,9 @@ class Recorder:
             try:
                 if action == "close":
                     self.close()
+                elif self._owed_seal and self._described:
+                    action, self._owed_seal = self._owed_seal, None
+                    self._flush(action)
                 elif action is not None:
                     self._flush(action)
             except RLRecordError as error:
@@ -116,6 +120,8 @@ class Recorder:
                 self._writer.close()
 
     def _flush(self, action: Settlement) -> None:
+        if action != "flush" and not self._described:  # The first steps may come only in a later iteration.
+            self._owed_seal = action
         if action != "flush" and not self.options.is_url:  # On a URL, each iteration's flush is a seal.
             self._seal_age_s = _FIRST_SEAL_AGE_S
         if self._writer is not None and action == "seal_soon":

@@ -18,12 +18,14 @@ from typing import Any
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rlrecord import ray_compat
+from rlrecord.errors import ConfigError
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE
 
 #: An attribute of an `output` or `input_` whose config has all that goes with it, so that it is no marker any more.
 #: Checkpoints keep this name.
 APPLIED = "_rlrecord_is_applied"
 
-_is_recording_off = ContextVar("is_recording_off", default=False)
+is_recording_off = ContextVar("is_recording_off", default=False)
 
 
 def install() -> None:
@@ -40,7 +42,7 @@ def install() -> None:
 
 @contextlib.contextmanager
 def without_recording() -> Iterator[None]:
-    """Algorithms that are built or restored in this `with` block record nothing, then or later.
+    """Algorithms that are built in this `with` block, also by `from_checkpoint`, record nothing, then or later.
 
     Their configs lose what `record` put there, and any `output`. The recorded folder is not touched, and may be gone.
     It holds for this thread, and so not for Tune's trials.
@@ -65,11 +67,11 @@ def without_recording() -> Iterator[None]:
     """
     from rlrecord.rllib import checkpointed  # noqa: F401 - It installs the wrapper.
 
-    token = _is_recording_off.set(True)
+    token = is_recording_off.set(True)
     try:
         yield
     finally:
-        _is_recording_off.reset(token)
+        is_recording_off.reset(token)
 
 
 def evaluation_settings(config: Any) -> dict[str, Any]:
@@ -85,8 +87,10 @@ def _apply_markers(config: Any) -> None:
 
     if config.in_evaluation:
         return  # It is derived from a config that has been through here.
-    change_output = hooking.unhook if _is_recording_off.get() else hooking.apply_outputs
-    has_output, has_input = _is_recording_off.get() or hooking.has_marker(config), replay.has_marker(config)
+    if hasattr(config.output, SOURCE_ATTRIBUTE) or hooking.options_of(config.input_):
+        raise ConfigError("Expected offline_data(output=output_to(...), input_=input_from(...)), found them swapped.")
+    change_output = hooking.unhook if is_recording_off.get() else hooking.apply_outputs
+    has_output, has_input = is_recording_off.get() or hooking.has_marker(config), replay.has_marker(config)
     if has_output or has_input:
         _unshare(config)
     if has_input:

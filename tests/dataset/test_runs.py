@@ -147,6 +147,29 @@ def test_the_run_that_wrote_last_is_the_newest_also_after_compacting(tmp_path):
             assert data.metadata["env"] == "A"
 
 
+def test_a_writer_that_went_back_is_warned_of_but_not_one_that_lags(tmp_path, recwarn):
+    write_run(tmp_path / "back", "a", [1, 2, 3, 2])
+    with pytest.warns(rlrecord.RLRecordWarning, match="went back"):
+        rlrecord.open(tmp_path / "back").filter(iteration=-1)
+    with rlrecord.Writer(tmp_path / "lag", run="a") as slow:
+        slow.write(episode(1), iteration=1)
+        write_run(tmp_path / "lag", "a", [1, 2])
+        slow.write(episode(1), iteration=1)
+    assert rewards(rlrecord.open(tmp_path / "lag").filter(iteration=-1)) == [2]
+    assert not recwarn.list
+
+
+def test_where_is_not_taken_for_run_or_iteration(tmp_path):
+    write_run(tmp_path, "a", [1, 2])
+    write_run(tmp_path, "b", [1])
+    data = rlrecord.open(tmp_path)
+    assert [trajectory.run for trajectory in data.episodes()] == ["a", "a", "b"]
+    with pytest.raises(rlrecord.QueryError, match="Give the run as run="):
+        data.filter(where={"run": "a"}, iteration=-1)
+    with pytest.raises(rlrecord.QueryError, match="Give iteration=-1"):
+        data.filter(where={"iteration": -1})
+
+
 def test_a_run_that_went_back_is_warned_of(tmp_path):
     write_run(tmp_path, "a", [1, 2, 3])
     write_run(tmp_path, "a", [2], 10)

@@ -128,6 +128,12 @@ def test_the_old_stacks_policies_keep_the_users_callbacks(tmp_path):
     assert labels(tmp_path) == {("train", 1)}
 
 
+def test_swapped_markers_are_named(tmp_path):
+    for swapped in ({"output": input_from(tmp_path)}, {"input_": output_to(tmp_path)}):
+        with pytest.raises(rlrecord.ConfigError, match="swapped"):
+            PPOConfig().offline_data(**swapped).validate()
+
+
 def test_markers_that_rllib_would_pass_over_are_reported(tmp_path):
     taught = teach(tmp_path / "taught", episodes=1)
     with pytest.warns(rlrecord.RLRecordWarning, match="this config has none"):

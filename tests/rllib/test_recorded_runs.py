@@ -133,6 +133,37 @@ def test_a_second_run_is_noticed_on_a_url(s3):  # noqa: F811
         algorithm.train()
 
 
+@both_stacks
+def test_a_restore_into_other_settings_is_said_so(stack, tmp_path):
+    config, checkpoint = rlrecord.record(tiny(stack, Walk), tmp_path / "run"), str(tmp_path / "checkpoint")
+    with built(config.training(gamma=0.9)) as algorithm:
+        algorithm.train()
+        algorithm.save(checkpoint)
+    with built(config.training(gamma=0.5)) as algorithm:
+        with rlrecord.without_recording(), pytest.raises(rlrecord.ConfigError, match="built to record"):
+            algorithm.restore(checkpoint)
+        with pytest.warns(rlrecord.RLRecordWarning, match=r"other values of gamma\. To make it a run of its own"):
+            algorithm.restore(checkpoint)
+        algorithm.train()
+    with pytest.warns(rlrecord.RLRecordWarning, match=r"other values of gamma\. Its row"):
+        assert rlrecord.open(tmp_path / "run").runs["config.gamma"].tolist() == [0.5]
+
+
+@both_stacks
+def test_the_first_steps_are_sealed_in_whichever_iteration_they_come(stack, tmp_path):
+    config = tiny(stack, Walk).evaluation(evaluation_interval=2, evaluation_duration=1)
+    with built(rlrecord.record(config, tmp_path, phases="eval")) as algorithm:
+        algorithm.train()
+        algorithm.train()
+        assert len(pd.read_parquet(tmp_path)) == len(rlrecord.open(tmp_path)) > 0
+
+
+def test_counts_are_no_secrets():
+    counts = {"num_keys": 2, "passengers": 3, "max_tokens": 4, "max-steps": 5}
+    config = PPOConfig().environment(env_config=counts | {"passcode": 6, "max_token": "SECRET"})
+    assert plain_settings(config)["env_config"] == counts
+
+
 def trials(trainable, param_space, folder, **run_options):
     run_config = tune.RunConfig(storage_path=str(folder), verbose=0, **run_options)
     tune_config = tune.TuneConfig(max_concurrent_trials=1)

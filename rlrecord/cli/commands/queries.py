@@ -83,7 +83,7 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
 
 
 def _span_text(iterations: dict[str, int] | None) -> str | None:
-    return f"{iterations['first']} to {iterations['last']}" if iterations else None
+    return " to ".join(map(str, dict.fromkeys(iterations.values()))) if iterations else None
 
 
 def _ids_text(ids: list[Any]) -> str | None:

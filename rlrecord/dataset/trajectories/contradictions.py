@@ -38,7 +38,8 @@ class Contradictions(NamedTuple):
             "Steps that do not follow each other are joined into trajectories: new_obs is not the next step's obs in "
             f"{self.found:,} of the {self.compared:,} pairs that were compared, as in {self.chunk.source.location}. "
             "Lengths, returns and windows are then wrong. The data does not say which steps belong together, as when "
-            "several envs take turns without ids. Write each step with its t, and an eps_id that no other episode has."
+            "several envs take turns without ids of their own. "
+            "Write each step with its t, and an eps_id that no other episode has."
         )
 
 
@@ -75,7 +76,7 @@ def find_contradictions(index: "Trajectories", numbers: Iterable[int]) -> Contra
     earlier, later = order[:-1], order[1:]
     is_join = index.is_guessed[1:] & (index.stretch[earlier] == index.stretch[later]) & ~fragments.ended[earlier]
     # Keyed rows may be shuffled over all the files, and comparing them all would hold most observations at once.
-    is_join &= ~index.is_keyed[later] | (abs(fragments.chunk[earlier] - fragments.chunk[later]) <= 1)
+    is_join &= ~index.is_told_apart[later] | (abs(fragments.chunk[earlier] - fragments.chunk[later]) <= 1)
     # For each join: the chunk and the row of the step before it, and the same of the step after it.
     chunks = np.stack([fragments.chunk[earlier[is_join]], fragments.chunk[later[is_join]]])
     rows = np.stack([fragments.last_row(earlier[is_join]), fragments.start[later[is_join]]])
@@ -87,7 +88,7 @@ def find_contradictions(index: "Trajectories", numbers: Iterable[int]) -> Contra
         leaves = _leaves(chunk.footer)
         arrays = chunk.numpy([*leaves, *leaves.values()])
         sides = [{name: arrays[new_name] for name, new_name in leaves.items()}, {name: arrays[name] for name in leaves}]
-        is_here, is_unkeyed = chunks == number, ~index.is_keyed[in_chunk]
+        is_here, is_unkeyed = chunks == number, ~index.is_told_apart[in_chunk]
         inner = ranges(fragments.start[in_chunk][is_unkeyed], fragments.rows[in_chunk][is_unkeyed] - 1)
         pairs = np.hstack([np.stack([inner, inner + 1]), rows[:, is_here.all(axis=0)]])
         block = max(1, _BLOCK_BYTES * chunk.rows // _bytes_to_check(chunk))

@@ -122,6 +122,19 @@ class Trajectory(NamedArrays):
         state = end if self.complete else f"{end}, incomplete"
         return f"<Trajectory {self.eps_id!r}{agent}: {self.length} steps, {state}; {', '.join(self.columns)}>"
 
+    @property
+    def run(self) -> str | None:
+        """The run that it belongs to.
+
+        Returns:
+            The run's id, as in `Dataset.runs`. None for a trajectory that was not read from a dataset.
+
+        Example:
+            >>> next(rlrecord.open("runs/demo").episodes()).run
+            'unnamed'
+        """
+        return self._files[0][0].run_id if self._files else None
+
     def env_observations(self, *, new: bool = False) -> Any:
         """Each step's observation as the env gave it, as `Dataset.env_observations` has them.
 
@@ -262,25 +275,28 @@ def _indexes_by_chunk(scan: Scan) -> Iterator[tuple[int, list[Trajectories]]]:
     All trajectories that reach over several chunks are in the same index, so their numbers tell them apart.
     """
     numbers = [number for number, chunk in enumerate(scan.chunks) if chunk.rows]
-    if len(numbers) < 2 or needs_unselected_rows(scan):
-        index = index_trajectories(scan)
-        yield from ((number, [index]) for number in numbers)
-        return
-    cutter = Cutter()
+    cutter, has_guesses = Cutter(), False
 
     def cut(number: int, *, whole: bool) -> Fragments:
         """A chunk's fragments of the trajectories that it holds whole, or else all its others."""
+        nonlocal has_guesses
         fragments = cutter.cut(scan.chunks[number], number)
         local = Trajectories(scan.chunks, cutter, fragments)
+        has_guesses = has_guesses or (not whole and bool(local.is_guessed.any()))
         is_whole = local.complete[local.trajectory] & (fragments.t != NO_T)
         # Steps that were written before the start of their trajectory may end an earlier episode with the same id.
         before_start = np.arange(len(fragments)) < local.first[local.trajectory]
         is_whole &= ~np.isin(local.trajectory, local.trajectory[before_start])
         return fragments.take(np.flatnonzero(is_whole == whole))
 
-    spanning = Trajectories(scan.chunks, cutter, Fragments.join([cut(number, whole=False) for number in numbers]))
-    for number in numbers:
-        yield number, [Trajectories(scan.chunks, cutter, cut(number, whole=True)), spanning]
+    if len(numbers) > 1 and not needs_unselected_rows(scan):
+        spanning = Trajectories(scan.chunks, cutter, Fragments.join([cut(number, whole=False) for number in numbers]))
+        if not (has_guesses or spanning.is_guessed.any()):  # Only the whole index checks guesses.
+            for number in numbers:
+                yield number, [Trajectories(scan.chunks, cutter, cut(number, whole=True)), spanning]
+            return
+    index = index_trajectories(scan)
+    yield from ((number, [index]) for number in numbers)
 
 
 def _trajectory_rows(index: Trajectories, chunk: int) -> Iterator[_TrajectoryRows]:

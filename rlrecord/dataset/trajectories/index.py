@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
 from rlrecord.dataset.trajectories.contradictions import warn_of_contradictions
 from rlrecord.dataset.trajectories.fragments import Actor, Cutter, Fragments, iterations_of_parts, run_bounds
-from rlrecord.dataset.trajectories.stitching import stitch
+from rlrecord.dataset.trajectories.stitching import episode_codes, stitch
 
 
 class Stretches(NamedTuple):
@@ -93,16 +93,33 @@ class Trajectories:
         return self.fragments.eps_id.take(self.first)
 
     @cached_property
+    def is_told_apart(self) -> Array:
+        """For each fragment, whether its keys tell its episode.
+
+        They do not where one writer's episodes take turns under one id, as a vector env's do if that id counts resets.
+        """
+        if not self.repeats.any():
+            return self.is_keyed
+        fragments, episode = self.fragments, episode_codes(self.fragments)
+        order = np.lexsort((fragments.written_at, fragments.writer, fragments.actor, episode))
+        key = np.cumsum(changes(episode[order], fragments.actor[order], fragments.writer[order]))
+        turns = np.flatnonzero(changes(key, self.trajectory[order]))
+        pairs, counts = np.unique(np.stack([key[turns], self.trajectory[order[turns]]]), axis=1, return_counts=True)
+        is_told_apart: Array = self.is_keyed.copy()
+        is_told_apart[order[np.isin(key, pairs[0, counts > 1])]] = False
+        return is_told_apart
+
+    @cached_property
     def is_guessed(self) -> Array:
         """For each fragment in `order`, whether it may not belong after the one before.
 
-        That is so without keys. With keys it is so if another writer wrote it, or its own writer did so earlier: the
-        two may then be of different episodes under one id.
+        That is so without keys that tell. With those it is so if another writer wrote it, or its own writer did so
+        earlier: the two may then be of different episodes under one id.
         """
         order = self.order
         waited = np.diff(self.fragments.written_at[order])
         is_odd = (waited < 0) | ((waited == 0) & (np.diff(order) < 0)) | (np.diff(self.fragments.writer[order]) != 0)
-        is_guessed: Array = ~self.is_keyed[order]
+        is_guessed: Array = ~self.is_told_apart[order]
         is_guessed[1:] |= is_odd & (np.diff(self.trajectory[order]) == 0)
         return is_guessed
 

@@ -134,7 +134,7 @@ class RunnerDriver(BaseDriver):
             raise ConfigError(
                 f"The runners ({algorithm.env_runner_group.env_runner_cls.__name__}) cannot be recorded: they ignore "
                 "RLlib's callbacks, or the config was changed after rlrecord.record(config). Call that last, and "
-                "derive a custom runner from RLlib's own."
+                "derive a custom runner from RLlib's own. To stop recording, build inside rlrecord.without_recording()."
             )
         all_options = options, *filter(None, evaluation)
         self._has_url = any(found.is_url for found in all_options)

@@ -11,8 +11,10 @@ from typing import Any
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around
 from rlrecord.dataset.dataset import scan_of
+from rlrecord.dataset.runs import changed_settings
 from rlrecord.errors import ConfigError, ReadError, RLRecordError, RLRecordWarning
 from rlrecord.recording.options import LOGDIR, RecordOptions
+from rlrecord.rllib import markers
 from rlrecord.rllib.recording.settings import plain_settings
 from rlrecord.storage.files.location import POLICY_PREFIX, Location, Suffix, redact
 
@@ -96,15 +98,27 @@ class AlgorithmRun:
         state = get_state(*args, **kwargs)
         # Whoever asks for some components, such as the weights, is not saving the run.
         if (args[0] if args else kwargs.get("components")) is None:
-            state[_STATE_KEY] = self._state | {"paths": list(self._state["paths"])}
+            state[_STATE_KEY] = self._state | self._settings | {"paths": list(self._state["paths"])}
         return state
 
     def _set_state(self, set_state: Callable[[Any], None], /, state: dict[str, Any]) -> None:
+        if markers.is_recording_off.get():
+            raise ConfigError(
+                "This algorithm was built to record, which without_recording cannot undo. Build it inside the `with` "
+                "block too, or restore it there with Algorithm.from_checkpoint."
+            )
         set_state(state)
         saved = state.get(_STATE_KEY)
         # A trial that starts from another's checkpoint, as under PBT, goes on beside that one and must not join it.
         if saved and self._trial in (None, saved["trial"]) and self._name in (None, saved["name"]):
             self._state = saved | {"paths": list(saved["paths"])}
+            if names := changed_settings([saved, self._settings]):
+                warnings.warn(
+                    f"This restore continues the run {saved['id']!r}, but with other values of {', '.join(names)}. "
+                    'To make it a run of its own, name it with run="..." in output_to or record.',
+                    RLRecordWarning,
+                    stacklevel=2,
+                )
         self._tell_listeners()
 
     def _tell_listeners(self) -> None:

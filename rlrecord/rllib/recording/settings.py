@@ -12,7 +12,9 @@ import orjson
 #: RLlib's value for a setting that it has given up.
 _DEPRECATED = -1
 _MAX_DEPTH, _MAX_ITEMS, _MAX_TEXT, _MAX_SETTING_BYTES = 4, 100, 200, 3000
-_SECRET_NAME = re.compile(r"key|secret|token|pass|pwd|cred|auth|login|(\b|_)(pin|otp|sas)(\b|_)", re.I)
+_SECRET_NAME = re.compile(r"key|secret|token|pass(?![ae])|pwd|cred|auth|login|(\b|_)(pin|otp|sas)(\b|_)", re.I)
+#: A number under such a name counts something, whatever that is called.
+_COUNT_NAME = re.compile(r"(n|num|max|min)[_-]")
 #: Inside a dict, RLlib names its choices under these keys. Any other text there may be a secret, whatever its key.
 _CHOICE_NAME = re.compile(r"type|\w+_(activation|initializer)")
 #: These say where data is and how to log in there, and nothing about the training.
@@ -66,7 +68,9 @@ def _plain(value: Any, depth: int) -> Any:
 
 def _plain_item(name: Any, value: Any, depth: int) -> Any:
     """`_plain` for what a user has named. The name is judged too: it may be a URL, or say that a number is a secret."""
-    if not isinstance(name, str) or not name.isidentifier() or _SECRET_NAME.search(name):
+    if not isinstance(name, str) or not name.replace("-", "_").isidentifier():
+        return None
+    if _SECRET_NAME.search(name) and not (_COUNT_NAME.match(name) and isinstance(value, int)):
         return None
     if isinstance(value, str):
         return str(value) if _CHOICE_NAME.fullmatch(name) and value.isidentifier() else None
