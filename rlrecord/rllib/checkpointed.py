@@ -32,6 +32,7 @@ from rlrecord.rllib.replaying.new_stack.pipeline import FittedConnectors, Frozen
 from rlrecord.rllib.replaying.new_stack.restore import allow_restoring
 from rlrecord.rllib.replaying.old_stack.filters import filter_sharing_callbacks
 from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
+from rlrecord.rllib.replaying.old_stack.masking import masking_callbacks
 from rlrecord.rllib.replaying.old_stack.reader import open_input
 
 for _pinned in list(globals().values()):

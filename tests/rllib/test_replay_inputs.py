@@ -287,8 +287,9 @@ class AddNoise(ConnectorV2):
 
 
 class AskModule(ConnectorV2):
-    def __call__(self, *, batch, rl_module, **kwargs):
-        rl_module.get_initial_state()
+    def __call__(self, *, batch, episodes, rl_module, **kwargs):
+        last_bias = list(rl_module.get_state().values())[-1]
+        self.add_batch_item(batch, "hint", last_bias, episodes[0])
         return batch
 
 
@@ -298,7 +299,7 @@ class AskModule(ConnectorV2):
         ({"learner": HalveForLearner}, "no env-to-module connector does the same. Change observations in an env-to"),
         ({"inbound": Filter, "learner": HalveForLearner}, r"observations that .*\(MeanStdFilter\) give it in evalu"),
         ({"inbound": AddNoise}, "to give the same for the same steps.*get_state"),
-        ({"inbound": AskModule}, "raised AttributeError.*neither the module"),
+        ({"inbound": AskModule}, "whatever the module's weights.*in the module itself"),
         ({"inbound": SubtractOthers, "env": Duet, "turns": True}, "take turns.*wrapper of the env"),
         ({"inbound": chain(Stack, Halve), "obs": "image"}, "stacking must come after"),
     ],

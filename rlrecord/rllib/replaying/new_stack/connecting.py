@@ -38,6 +38,7 @@ def plan_connecting(
     for module_id, reader in trained.items():
         for scene in example_scenes(scenes, module_id):
             probing.check_repeatable(rerun, scene)
+            probing.check_weights_unused(rerun, scene)
             memory = max(memory, probing.memory_of(rerun, scene))
             if (fault := _fault_of_rewards(reader.scan)) and probing.reads_rewards(rerun, scene):
                 raise ConfigError(

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 import tree
 from gymnasium.spaces import Box
+from ray.rllib.algorithms.bc import BCConfig
+from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord import ray_compat
@@ -23,6 +26,7 @@ from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard
 from rlrecord.rllib.replaying.new_stack.burn_in import overlapped, take_over_burn_in
 from rlrecord.rllib.replaying.new_stack.connected import EPISODE, MODULE, ConnectedSteps
 from rlrecord.rllib.replaying.new_stack.episodes import GivenInputsPipeline, episode_of, stretches_of
+from rlrecord.rllib.replaying.new_stack.needs import RLLIB_ALGORITHMS
 from rlrecord.rllib.replaying.new_stack.stream import stream_batches
 from rlrecord.spaces.forms import OBSERVATION_KEYS
 
@@ -71,6 +75,7 @@ class LearnerFeed:
             for module_id, steps_of in plan.copied.items():
                 self._modules[module_id] = module = steps_of(copy.narrow(policies=[module_id]))
                 self._batches[module_id] = module.batches(shard)
+        self._valued_first = set(filter(self._may_need_valuing, self._modules))
 
     def close(self) -> None:
         """Stop reading, and remove the scratch copy."""
@@ -88,12 +93,35 @@ class LearnerFeed:
         for module_id, batches in self._batches.items():
             complete = self._connected if self._modules[module_id].needs.episodes else self._completed
             batch = complete(module_id, next(batches))
+            if module_id in self._valued_first:
+                self._value_first(module_id, batch)
             # RLlib counts a batch's steps by its first column.
             if not any(map(torch.is_tensor, batch.values())):
                 batch["loss_mask"] = torch.ones(steps.row_count(batch), dtype=torch.bool, device=self._device)
             tensors_first = sorted(batch, key=lambda key: not torch.is_tensor(batch[key]))
             by_module[module_id] = {key: batch[key] for key in tensors_first}
         return by_module
+
+    def _may_need_valuing(self, module_id: Id) -> bool:
+        """Whether a module may count on its `compute_values` getting each batch before its `forward_train` does.
+
+        MARWIL's learner connectors make that call, and RLlib's example of action masking unpacks observations in it.
+        BC's do not make it, so there only that example gets it, which could not train otherwise.
+        """
+        module, config = self._learner.module[module_id].unwrapped(), self._learner.config
+        if isinstance(config, BCConfig):
+            return any(cls.__name__ == "ActionMaskingTorchRLModule" for cls in type(module).__mro__)
+        needs, is_users = self._modules[module_id].needs, not type(module).__module__.startswith(RLLIB_ALGORITHMS)
+        is_marwil = isinstance(config, MARWILConfig) and not needs.values_actions
+        return is_marwil and is_users and isinstance(module, ValueFunctionAPI) and not needs.episodes
+
+    def _value_first(self, module_id: Id, batch: BatchColumns) -> None:
+        """Call `compute_values` for what it does to the batch. It costs a forward pass, so stop if that is nothing."""
+        before = dict(tree.flatten_with_path(batch))
+        with torch.no_grad():
+            self._learner.module[module_id].unwrapped().compute_values(batch)
+        if all(before.get(path) is leaf for path, leaf in tree.flatten_with_path(batch)):
+            self._valued_first.remove(module_id)
 
     def _update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Take one gradient step on a whole batch.

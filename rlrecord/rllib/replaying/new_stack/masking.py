@@ -21,7 +21,7 @@ MASK_KEY = "action_mask"
 #: Under this key a runner's `shared_data` has the latest masks, by episode and agent.
 _MASKS = "rlrecord_action_masks"
 #: What is added to a forbidden action's logit, as in RLlib's own example. It is finite, so entropies stay numbers.
-_FORBIDDEN = -3.4e38
+FORBIDDEN = -3.4e38
 
 
 def has_mask(observation_space: Any, action_space: Any) -> bool:
@@ -70,7 +70,7 @@ class ObeyActionMasks(ConnectorV2):
             if mask is None or not mask.any() or key not in batch.get("action_dist_inputs", {}):
                 continue
             (logits,) = batch["action_dist_inputs"][key]
-            logits = np.where(mask, logits, _FORBIDDEN).astype(np.float32)
+            logits = np.where(mask, logits, FORBIDDEN).astype(np.float32)
             # RLlib's `seed` sets NumPy's global generator. The largest of these sums is a draw from the softmax.
             action = np.argmax(logits + np.random.gumbel(size=len(logits)) if explore else logits)
             batch["action_dist_inputs"][key] = [logits]

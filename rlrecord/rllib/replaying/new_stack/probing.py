@@ -93,6 +93,18 @@ def check_repeatable(rerun: Rerun, scene: Scene) -> None:
         )
 
 
+def check_weights_unused(rerun: Rerun, scene: Scene) -> None:
+    """Raise if repeatable connectors give other inputs beside a module with other weights."""
+    if rerun.untrained is None:
+        return
+    shaken = replace(rerun, untrained=replace(rerun.untrained, is_shaken=True))
+    if not are_equal(_inputs(rerun, scene), _inputs(shaken, scene)):
+        raise ConfigError(
+            f"Expected {rerun.subject} to give the same whatever the module's weights, found that they do not. They "
+            "run once, before training changes those. Do what needs the weights in the module itself."
+        )
+
+
 def reads_rewards(rerun: Rerun, scene: Scene) -> bool:
     scene = [_cycled(stretch, TRIAL_STEPS // 2) for stretch in scene]
     return not are_equal(_inputs(rerun, scene), _inputs(rerun, list(map(_with_rewards_changed, scene))))

@@ -1,5 +1,6 @@
 """Runs a config's env-to-module connectors over recorded steps, one step at a time, as an env runner does."""
 
+import traceback
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -22,6 +23,7 @@ from rlrecord.replaying.scenes import Scene, Stretch
 from rlrecord.replaying.steps import BatchColumns, rows_at
 from rlrecord.rllib.replaying.new_stack.connector import batch_key
 from rlrecord.rllib.replaying.new_stack.pipeline import FittedConnectors, are_plain, names_of, without_batchers
+from rlrecord.rllib.replaying.new_stack.untrained import UntrainedModule
 
 
 class Seen(NamedTuple):
@@ -48,12 +50,14 @@ class Rerun:
         env_spaces: The env's spaces, which in a multi-agent config are Dicts by agent.
         modules: The modules that some agent uses.
         explore: The evaluation's setting, which connectors are told.
+        untrained: The module that connectors get. RLlib's plain ones need none.
     """
 
     fitted: FittedConnectors
     env_spaces: SpacePair
     modules: Sequence[Id]
     explore: bool
+    untrained: UntrainedModule | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -109,7 +113,8 @@ class Rerun:
 
     def _connected(self, episode: Any, shared_data: dict[str, Any]) -> Any:
         batch: Any = {}
-        options = {"rl_module": None, "explore": self.explore, "shared_data": shared_data, "metrics": self._metrics}
+        module = None if self.untrained is None else self.untrained.built
+        options = {"rl_module": module, "explore": self.explore, "shared_data": shared_data, "metrics": self._metrics}
         for connector in self.connectors:
             try:
                 batch = connector(batch=batch, data=batch, episodes=[episode], **options)
@@ -117,9 +122,7 @@ class Rerun:
                 raise
             except Exception as error:
                 raise ConfigError(
-                    f"Expected {self.subject} to run on recorded steps, but one raised {error!r}. They get "
-                    "observations, actions, rewards and infos, but neither the module nor its earlier outputs. Do "
-                    "what needs those in the module itself."
+                    f"Expected {self.subject} to run on recorded steps, but one raised {error!r}{_advice_on(error)}"
                 ) from error
         return batch
 
@@ -180,6 +183,17 @@ class _NoInfos(dict[str, Any]):
         )
 
     __getitem__ = __contains__ = __iter__ = get = items = keys = values = _refuse
+
+
+def _advice_on(error: Exception) -> str:
+    """The end of a message on a connector's error, which may be any mistake in its code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if any("extra_model_outputs" in f"{frame.name} {frame.line}" for frame in frames):
+        return (
+            ". They get observations, actions, rewards and infos, but not the module's earlier outputs. Do what needs "
+            "those in the module itself."
+        )
+    return f" in {frames[-1].filename}, line {frames[-1].lineno}."
 
 
 def _steps_of(stretch: Stretch) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline import IOContext
 
 from rlrecord.dataset.dataset import Dataset
@@ -11,8 +12,10 @@ from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.callbacks_class import extend_callbacks
+from rlrecord.rllib.replaying.old_stack.evaluation import has_evaluation_workers
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
+from rlrecord.rllib.replaying.old_stack.masking import OBEYS_MASKS
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
 from rlrecord.rllib.replaying.policy_specs import policy_spec
 from rlrecord.storage.listing import Paths
@@ -25,6 +28,10 @@ def replay_old_stack(config: Any, source: ReplaySource) -> None:
         _take_spaces(config, source)
     else:
         _evaluate_in_env(config)
+        # Only a built worker knows whether the env has action masks. A Q-learner's model gives no logits to mask.
+        may_mask = isinstance(config, MARWILConfig) and has_evaluation_workers(config)
+        if may_mask and not hasattr(config.callbacks_class, OBEYS_MASKS):
+            extend_callbacks(config, checkpointed.masking_callbacks, **{OBEYS_MASKS: True})
     if would_fail(config, len(config.policies)):
         extend_callbacks(config, checkpointed.several_policy_callbacks)
     if _has_filter(config) and not hasattr(config.callbacks_class, SHARES_FILTERS):

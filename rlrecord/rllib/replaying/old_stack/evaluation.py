@@ -13,6 +13,7 @@ from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.replaying.checks import check_one_step, listed, subject_of
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
+from rlrecord.rllib.replaying.old_stack.masking import plan_masking
 from rlrecord.rllib.replaying.old_stack.views import history_views, reward_clipping
 
 #: The settings that decide how an observation reaches a model, and how its action reaches the env.
@@ -27,13 +28,13 @@ def is_as_stored(config: Any) -> bool:
 
 def plays_env(config: Any) -> bool:
     """Whether a training worker's algorithm has evaluation workers that act in an env, and must be matched."""
-    if is_as_stored(config) or not _has_evaluation_workers(config):
+    if is_as_stored(config) or not has_evaluation_workers(config):
         return False
     evaluation = config.get_evaluation_config_object()
     return evaluation.env is not None and evaluation.input_ == "sampler"
 
 
-def _has_evaluation_workers(config: Any) -> bool:
+def has_evaluation_workers(config: Any) -> bool:
     return not config.in_evaluation and bool(config.evaluation_interval or config.evaluation_num_env_runners)
 
 
@@ -44,7 +45,7 @@ def check_filter_is_shared(worker: Any) -> None:
             "Expected one input with observation_filter, found a mix, whose other inputs RLlib would not filter. Give "
             "rlrecord.replay(config, paths) a list of datasets, or leave the filter out."
         )
-    if _has_evaluation_workers(worker.config) and not hasattr(worker.callbacks, SHARES_FILTERS):
+    if has_evaluation_workers(worker.config) and not hasattr(worker.callbacks, SHARES_FILTERS):
         raise ConfigError(
             "Expected evaluation to filter observations as training does, but nothing gives it the dataset's "
             "statistics for observation_filter. Call rlrecord.replay(config, path) last, or leave the filter out."
@@ -57,6 +58,7 @@ def check_model_inputs(scan: Scan, config: Any, policy: Any) -> None:
     evaluates = plays_env(config)
     if evaluates:
         _check_settings(config, (*_MODEL_SETTINGS, "clip_rewards") if "rewards" in seen else _MODEL_SETTINGS)
+        plan_masking(scan, config, policy)
     faults = [_foreign_connectors(policy), _lost_state(policy), _late_views(policy)]
     faults += [_lost_rewards(scan, policy)] if "rewards" in seen else []
     for fault in filter(None, faults):
