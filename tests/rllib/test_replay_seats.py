@@ -32,7 +32,7 @@ class Duel(MultiAgentEnv):
 
 
 def write_games(folder, seatings, eps_id=None):
-    with rlrecord.Writer(folder) as writer:
+    with rlrecord.Writer(folder, observation_space=spaces.Box(0, 1, (1,)), action_space=spaces.Discrete(2)) as writer:
         for number, seating in enumerate(seatings):
             for agent, policy in seating.items():
                 step = {"obs": np.zeros((1, 1), np.float32), "actions": [0], "terminateds": [True], "t": [0]}
@@ -58,3 +58,18 @@ def test_both_policies_play_both_seats_in_evaluation(tmp_path):
         games = algorithm.eval_env_runner.sample(num_episodes=40)
     seated = {tuple(game.agent_episodes[agent].module_id for agent in "xo") for game in games}
     assert seated == {("main", "rival"), ("rival", "main")}
+
+
+@pytest.mark.usefixtures("ray_cluster")
+@pytest.mark.parametrize("env", [Duel, None])
+def test_the_old_stack_takes_the_policies_too(tmp_path, env):
+    write_games(tmp_path, [MAIN_FIRST, MAIN_SECOND] * 2)
+    config = BCConfig().api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.training(train_batch_size=4, model={"fcnet_hiddens": [4]}).reporting(min_time_s_per_iteration=0)
+    if env:
+        config.environment(env).evaluation(evaluation_interval=9)
+    with built(config.offline_data(input_=rlrecord.input_from(tmp_path))) as algorithm:
+        assert algorithm.train()["info"]["learner"].keys() == {"main", "rival"}
+        games = [algorithm.eval_env_runner.sample() for _ in range(40 if env else 0)]
+    seats = {(policy, rows["agent_index"][0]) for game in games for policy, rows in game.policy_batches.items()}
+    assert len(seats) == (4 if env else 0)

@@ -9,7 +9,7 @@ from rlrecord.replaying.seats import Seatings, seated_policy
 
 def recorded_seat(seatings: Seatings, policies: list[Id], agent: Id, episode: Any = None, *_: Any, **__: Any) -> Id:
     """An agent's policy in an episode. An agent that the dataset lacks gets the policy of its name, or the only one."""
-    policy = seated_policy(seatings, agent, getattr(episode, "id_", None))
+    policy = seated_policy(seatings, agent, getattr(episode, "id_", None) or getattr(episode, "episode_id", None))
     if policy is not None:
         return policy
     if agent in policies or len(policies) == 1:

@@ -5,18 +5,15 @@ from typing import Any
 
 from gymnasium import spaces
 from ray.rllib.algorithms.cql import CQLConfig
-from ray.rllib.env.env_context import EnvContext
-from ray.rllib.env.multi_agent_env import MultiAgentEnv
-from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils import force_list
 
 from rlrecord import ray_compat
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, dataset_spaces, first_known, match_policies, require_spaces
-from rlrecord.replaying.seats import recorded_seatings
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib import checkpointed
+from rlrecord.rllib.replaying.adopting import adopt_policies, configured_spaces, dict_spaces_of
 from rlrecord.rllib.replaying.new_stack.connector import encodable_space
 from rlrecord.rllib.replaying.new_stack.fitted_config import forget_fitting
 from rlrecord.rllib.replaying.new_stack.needs import check_offline
@@ -30,9 +27,8 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     check_offline(config)
     forget_fitting(config)
     scan = source.open()
-    configured, is_by_agent = _configured_spaces(config)
-    if not config.is_multi_agent and (is_by_agent or (len(scan.policies) > 1 and _may_be_by_agent(configured, scan))):
-        _adopt_policies(config, scan)
+    configured, is_by_agent = configured_spaces(config)
+    adopt_policies(config, scan, configured, is_by_agent)
     if config.is_multi_agent:
         by_module = _multi_agent_spaces(config, scan, configured)
     else:
@@ -54,30 +50,6 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     if isinstance(config, CQLConfig) and config.lr == CQLConfig().lr:
         config.lr = None  # CQL's default is for the old stack, and fails its own validation on this one.
     ray_compat.mark_offline(config)
-
-
-def _configured_spaces(config: Any) -> tuple[SpacePair, bool]:
-    """The config's spaces or else its env's, and whether they are from an env that has them by agent."""
-    configured = SpacePair.of(config)
-    if config.env is None or configured.is_complete:
-        return configured, False
-    env = ray_compat.env_creator(config)(EnvContext(config.env_config, worker_index=0, num_workers=0))
-    try:
-        inner = getattr(env, "unwrapped", env)
-        if not isinstance(inner, MultiAgentEnv):
-            return first_known(configured, SpacePair.of(env)), False
-        agents = inner.possible_agents or inner.agents
-        by_agent = {id_: SpacePair(inner.get_observation_space(id_), inner.get_action_space(id_)) for id_ in agents}
-        return first_known(configured, _dict_spaces(by_agent)), True
-    finally:
-        env.close()
-
-
-def _adopt_policies(config: Any, scan: Scan) -> None:
-    """Give the config the dataset's policies, and seat them in each episode as a recorded episode had them."""
-    if scan.policies and scan.policies != [DEFAULT_POLICY]:
-        mapping = functools.partial(checkpointed.recorded_seat, recorded_seatings(scan), scan.policies)
-        config.multi_agent(policies={policy: PolicySpec() for policy in scan.policies}, policy_mapping_fn=mapping)
 
 
 def _single_agent_spaces(config: Any, scan: Scan, configured: SpacePair, is_by_agent: bool) -> SpacePair:
@@ -106,7 +78,7 @@ def _multi_agent_spaces(config: Any, scan: Scan, configured: SpacePair) -> dict[
         by_module[module_id] = pair
         if pair.is_complete:
             by_agent |= dict.fromkeys(agents or module_scan.agents or [module_id], pair)
-    config.environment(**first_known(configured, _dict_spaces(by_agent))._asdict())
+    config.environment(**first_known(configured, dict_spaces_of(by_agent))._asdict())
     return by_module
 
 
@@ -131,17 +103,5 @@ def _set_module_spaces(config: Any, by_module: dict[Id, SpacePair]) -> None:
         config.env_runners(env_to_module_connector=connector)
 
 
-def _dict_spaces(by_agent: dict[Id, SpacePair]) -> SpacePair:
-    observations = spaces.Dict({agent: pair.observation_space for agent, pair in by_agent.items()})
-    return SpacePair(observations, spaces.Dict({agent: pair.action_space for agent, pair in by_agent.items()}))
-
-
 def _of_agent(dict_spaces: SpacePair, agent: Id) -> SpacePair:
     return SpacePair(*(space.spaces.get(agent) if isinstance(space, spaces.Dict) else None for space in dict_spaces))
-
-
-def _may_be_by_agent(configured: SpacePair, scan: Scan) -> bool:
-    """Whether the config has no spaces, or Dict spaces whose keys are the dataset's agents."""
-    agents = {*map(str, scan.agents), *map(str, scan.policies)}
-    stated = [space for space in configured if space is not None]
-    return all(isinstance(space, spaces.Dict) and {*map(str, space)} & agents for space in stated)

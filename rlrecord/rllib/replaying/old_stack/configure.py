@@ -1,5 +1,6 @@
 """`input_from`, and `replay` on the old API stack: a `ParquetReader` as the input, and the settings that go with it."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,11 +8,13 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline import IOContext
 
 from rlrecord.dataset.dataset import Dataset
+from rlrecord.errors import DatasetNotFoundError
 from rlrecord.replaying.policies import SpacePair, first_known, match_policies, require_spaces
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.callbacks_class import extend_callbacks
+from rlrecord.rllib.replaying.adopting import adopt_policies, configured_spaces
 from rlrecord.rllib.replaying.old_stack.evaluation import has_evaluation_workers
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
@@ -24,6 +27,7 @@ from rlrecord.storage.listing import Paths
 def replay_old_stack(config: Any, source: ReplaySource) -> None:
     """Make the config train from `source`. Each worker's reader checks that the two fit, when it is built."""
     config.offline_data(input_=_input_of(source, *getattr(config.input_, "choices", ())))
+    _adopt_policies(config, source)
     if config.env is None:
         _take_spaces(config, source)
     else:
@@ -77,6 +81,13 @@ def _input_of(
     # A later `replay` takes these over. Checkpoints keep their names.
     attributes = {SOURCE_ATTRIBUTE: source, "choices": (unit, columns)}
     return checkpointed.bound(checkpointed.open_input, source, unit, columns, **attributes)
+
+
+def _adopt_policies(config: Any, source: ReplaySource) -> None:
+    # With an env or spaces, the dataset need not exist before the algorithm is built. Its reader reports any fault.
+    with contextlib.suppress(DatasetNotFoundError):
+        if not config.is_multi_agent and len((scan := source.open()).policies) > 1:
+            adopt_policies(config, scan, *configured_spaces(config))
 
 
 def _take_spaces(config: Any, source: ReplaySource) -> None:

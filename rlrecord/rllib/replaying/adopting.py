@@ -1,0 +1,56 @@
+"""Takes the policies from the dataset, on either API stack, for a config that names none."""
+
+import functools
+from typing import Any
+
+from gymnasium import spaces
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.policy.policy import PolicySpec
+
+from rlrecord import ray_compat
+from rlrecord.dataset.scan import Scan
+from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.replaying.policies import SpacePair, first_known
+from rlrecord.replaying.seats import recorded_seatings
+from rlrecord.rllib import checkpointed
+
+
+def configured_spaces(config: Any) -> tuple[SpacePair, bool]:
+    """The config's spaces or else its env's, and whether they are from an env that has them by agent."""
+    configured = SpacePair.of(config)
+    if config.env is None or configured.is_complete:
+        return configured, False
+    env = ray_compat.env_creator(config)(EnvContext(config.env_config, worker_index=0, num_workers=0))
+    try:
+        inner = getattr(env, "unwrapped", env)
+        if not isinstance(inner, MultiAgentEnv):
+            return first_known(configured, SpacePair.of(env)), False
+        agents = inner.possible_agents or inner.agents
+        by_agent = {id_: SpacePair(inner.get_observation_space(id_), inner.get_action_space(id_)) for id_ in agents}
+        return first_known(configured, dict_spaces_of(by_agent)), True
+    finally:
+        env.close()
+
+
+def adopt_policies(config: Any, scan: Scan, configured: SpacePair, is_by_agent: bool) -> None:
+    """Give the dataset's policies to a config that has several agents and names none.
+
+    They are seated in each episode as a recorded episode had them. The other arguments are `configured_spaces`.
+    """
+    has_agents = is_by_agent or (len(scan.policies) > 1 and _may_be_by_agent(configured, scan))
+    if has_agents and not config.is_multi_agent and scan.policies and scan.policies != [DEFAULT_POLICY]:
+        mapping = functools.partial(checkpointed.recorded_seat, recorded_seatings(scan), scan.policies)
+        config.multi_agent(policies={policy: PolicySpec() for policy in scan.policies}, policy_mapping_fn=mapping)
+
+
+def _may_be_by_agent(configured: SpacePair, scan: Scan) -> bool:
+    """Whether the config has no spaces, or Dict spaces whose keys are the dataset's agents."""
+    agents = {*map(str, scan.agents), *map(str, scan.policies)}
+    stated = [space for space in configured if space is not None]
+    return all(isinstance(space, spaces.Dict) and {*map(str, space)} & agents for space in stated)
+
+
+def dict_spaces_of(by_agent: dict[Id, SpacePair]) -> SpacePair:
+    observations = spaces.Dict({agent: pair.observation_space for agent, pair in by_agent.items()})
+    return SpacePair(observations, spaces.Dict({agent: pair.action_space for agent, pair in by_agent.items()}))
