@@ -86,7 +86,8 @@ def test_random_actions_are_in_the_envs_units(tmp_path):
         for is_random in (False, True, False):
             runner.sample(num_timesteps=9, force_reset=True, random_actions=is_random)
 
-    data = recorded(tiny("new", Walk, tmp_path / "log", continuous=True), tmp_path / "run", 0, sample_in_turns)
+    with pytest.warns(rlrecord.RLRecordWarning, match="'actions_for_env'.* differ from those of its earlier"):
+        data = recorded(tiny("new", Walk, tmp_path / "log", continuous=True), tmp_path / "run", 0, sample_in_turns)
     assert_given_actions(data, tmp_path / "log")
 
 

@@ -125,12 +125,14 @@ def test_the_footer_names_just_the_connectors_that_rewrote(tmp_path, env, make, 
 
 
 def test_a_connector_that_begins_late_gets_a_file_of_its_own(tmp_path):
-    data = recorded(
-        with_connectors(tiny("new", Walk, tmp_path / "log", steps=17), lambda: Halving(30)), tmp_path / "run"
-    )
+    config = with_connectors(tiny("new", Walk, tmp_path / "log", steps=17), lambda: Halving(30))
+    with pytest.warns(rlrecord.RLRecordWarning, match="'env_obs', 'new_env_obs'.* differ from those of its earlier"):
+        data = recorded(config, tmp_path / "run")
     assert [policy["transforms"]["observation_filter"] for policy in policies(tmp_path / "run")] == [None, "Halving"]
     assert_own_observations(data, tmp_path / "log")
-    for trajectory in data.episodes():
+    with pytest.warns(rlrecord.RLRecordWarning, match="mixes observations"):
+        trajectories = list(data.episodes())
+    for trajectory in trajectories:
         assert (trajectory.env_observations()[:, 1] * 64).tolist() == trajectory["t"].tolist()
 
 

@@ -27,6 +27,7 @@ from rlrecord.rllib.replaying.new_stack.connector import encodable_space
 from rlrecord.rllib.replaying.new_stack.needs import TrainedModule
 from rlrecord.rllib.replaying.new_stack.pipeline import flattens
 from rlrecord.rllib.replaying.new_stack.rerun import Rerun
+from rlrecord.rllib.replaying.new_stack.untrained import UntrainedModule
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, is_flattened
 from rlrecord.spaces.forms import Converter, ValueForm
 from rlrecord.spaces.structure import as_floats, leaves, same_space
@@ -85,6 +86,9 @@ class ModuleInputs:
             return
         self._check_action_units()
         outputs = {module_id: self._output_space(module_id, modules) for module_id in self._config.policies}
+        if not (self.as_stored >= modules.keys() or self.rerun.is_plain):
+            connected = {id_: self._env_spaces[id_]._replace(observation_space=space) for id_, space in outputs.items()}
+            self.rerun = replace(self.rerun, untrained=UntrainedModule.of(self._config, connected))
         readers = {}
         for module_id, module in modules.items():
             if module_id not in self.as_stored and not self._only_flattens(module_id, outputs[module_id]):

@@ -29,9 +29,6 @@ from rlrecord.rllib.replaying.new_stack.feed import FeedHandle, FeedPlan
 from rlrecord.rllib.replaying.new_stack.inputs import ModuleInputs
 from rlrecord.rllib.replaying.new_stack.learner_checks import check_unchanged, episode_form
 from rlrecord.rllib.replaying.new_stack.needs import TrainedModule, check_trainable, module_needs
-from rlrecord.rllib.replaying.new_stack.rerun import Rerun
-from rlrecord.rllib.replaying.new_stack.specs import agents_of
-from rlrecord.rllib.replaying.new_stack.untrained import UntrainedModule
 from rlrecord.spaces.forms import Converter
 
 #: Under this key `input_config` has each module's spaces as the env gives them, before any connector.
@@ -60,8 +57,6 @@ class ReplayData(OfflineData):
         scans, spaces = match_policies(scan, _trained_modules(config)), _complete_spaces(config, scan)
         self._inputs = ModuleInputs(config, scan, spaces, self._source.is_as_stored)
         self._modules = {id_: _checked_module(config, id_, rows, self._inputs) for id_, rows in scans.items()}
-        if not (self._inputs.as_stored >= scans.keys() or self._inputs.rerun.is_plain):
-            self._inputs.rerun = _with_module(self._inputs.rerun, config, scan, spaces)
         self._inputs.prepare(self._modules)
         self._converters: dict[Id, Converter] = {}
         self._episode_spaces: dict[Id, SpacePair] = {}
@@ -172,19 +167,6 @@ def _complete_spaces(config: Any, scan: Scan) -> dict[Id, SpacePair]:
                 "config an env, or Dict spaces by agent with a policy_mapping_fn, and call rlrecord.replay last."
             )
     return spaces
-
-
-def _with_module(rerun: Rerun, config: Any, scan: Scan, env_spaces: Mapping[Id, SpacePair]) -> Rerun:
-    """The same connectors, with a module in the spaces that they give."""
-    connected = {}
-    for module_id, pair in env_spaces.items():
-        agent = None
-        if config.is_multi_agent:
-            listed = list(rerun.env_spaces.action_space.spaces)
-            alike = [agent for agent in listed if rerun.spaces_of(agent) == pair]
-            agent = (agents_of(config, module_id, scan.narrow(policies=[module_id]), listed) or alike or listed)[0]
-        connected[module_id] = pair._replace(observation_space=rerun.output_space(agent))
-    return replace(rerun, untrained=UntrainedModule.of(config, connected))
 
 
 def _checked_module(config: Any, module_id: Id, scan: Scan, inputs: ModuleInputs) -> TrainedModule:
