@@ -284,10 +284,11 @@ def test_an_epoch_gives_each_step_a_gradient_once_and_padding_none(tmp_path, con
     assert sorted(learned) == sorted(columns["obs"][:, 0].tolist())
 
 
-def test_policies_that_swap_seats_are_never_mapped_by_a_guess(tmp_path):
+def test_a_single_agents_config_is_not_given_one_of_several_policies(tmp_path):
     for policy_id, agent_id in [("main", "x"), ("rival", "o"), ("main", "o"), ("rival", "x")]:
         store(tmp_path, scripted([2]), policy_id=policy_id, agent_id=agent_id)
-    assert "name them in config.multi_agent()" in refusal(old_stack(BCConfig), tmp_path)
+    config = old_stack(BCConfig).environment(observation_space=OBSERVATIONS, action_space=CHOICES)
+    assert "name them in config.multi_agent()" in refusal(config, tmp_path)
 
 
 def test_policies_share_the_default_memory_budget_and_their_ids_are_text(tmp_path, monkeypatch):
