@@ -142,6 +142,7 @@ def test_agents_that_take_turns_have_whole_trajectories(tmp_path, without):
     assert data.joint(1).mask.T.tolist() == [[1, 0, 1, 1, 0, 0, 0], [0, 1, 0, 1, 0, 1, 1]]
 
 
+@pytest.mark.slow
 def test_a_ray_cluster_counts_turns_across_files(tmp_path, ray_cluster):
     for number, line in enumerate(GAME):
         write_lines(tmp_path / f"json/{number}.json", line)

@@ -75,7 +75,8 @@ def test_remote_runners_for_training_and_evaluation_with_a_relative_path(stack, 
     assert len(pd.read_parquet("run")) == len(steps)
 
 
-@pytest.mark.parametrize("make", [APPOConfig, pytest.param(IMPALAConfig, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("make", [APPOConfig, IMPALAConfig])
+@pytest.mark.slow
 def test_asynchronous_algorithms(make, tmp_path):
     config = make().training(train_batch_size_per_learner=20).env_runners(rollout_fragment_length=10)
     with built(rlrecord.record(tiny("new", Walk, tmp_path / "log", config=config, runners=1), tmp_path / "run")) as a:
@@ -160,7 +161,8 @@ with local_ray():
 """
 
 
-@pytest.mark.parametrize("runners", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("runners", [0, 1])
+@pytest.mark.slow
 def test_a_driver_that_exits_without_stopping(runners, tmp_path):
     subprocess.run([sys.executable, "-c", DRIVER, str(runners), tmp_path], cwd=tmp_path, check=True, timeout=400)
     for stack in ("old", "new"):

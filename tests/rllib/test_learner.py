@@ -174,6 +174,7 @@ def test_only_the_modules_that_are_trained_are_stored(tmp_path):
 
 
 @pytest.mark.skipif(ray.__version__.startswith("2.44."), reason="It cannot shard a batch without minibatches.")
+@pytest.mark.slow
 def test_two_remote_learners_each_store_their_own_batches(tmp_path):
     config = witnessed(ppo(model=LSTM, **WHOLE).learners(num_learners=2), tmp_path)
     with built(rlrecord.record(config, tmp_path / "run", source="learner")) as algorithm:

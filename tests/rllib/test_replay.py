@@ -240,7 +240,8 @@ def test_the_old_stack_learns_from_a_recording_of_the_new(tmp_path):
     assert np.mean(actions == steps["taught"]) > 0.8
 
 
-@pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stack", ["new", "old"])
+@pytest.mark.slow
 def test_rllibs_own_input_trains_bc_on_a_recording(tmp_path, stack):
     """The recorded policy is made a teacher: each action's logit is its observation, a hundred times over."""
     config = tiny(stack, Lesson, steps=600, model={"fcnet_hiddens": [2], "fcnet_activation": "linear"})

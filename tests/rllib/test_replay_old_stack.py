@@ -61,6 +61,7 @@ def test_bc_takes_the_datasets_spaces_learns_and_restores(taught, tmp_path):
     restored.stop()
 
 
+@pytest.mark.slow
 def test_two_remote_workers_read_disjoint_shards_and_bc_learns(taught):
     config = old_stack(BCConfig, batch=100, lr=0.03).env_runners(num_env_runners=2, rollout_fragment_length=50)
     config.offline_data(input_=rlrecord.input_from(taught, columns=["rewards"]))

@@ -33,6 +33,7 @@ def keeping_learner():
     return KeepingLearner
 
 
+@pytest.mark.slow
 def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
     """`large` has more steps than the updates use, in four files, and more than the budget. `small` is repeated."""
     large = play(Lesson, 1200)
