@@ -168,14 +168,10 @@ class Scan:
             names = [*names, RUN_COLUMN]
         return list(dict.fromkeys(leaf for name in wanted for leaf in columns_under(name, names)))
 
-    def describe_policy(self, policy_id: Id, run_id: str | None = None) -> dict[str, Any]:
-        """A policy's spaces and transforms, from its latest file that has them.
-
-        Args:
-            run_id: Look only at this run's files. Another run's policy of the same id may have other spaces and units.
-        """
+    def describe_policy(self, policy_id: Id) -> dict[str, Any]:
+        """A policy's spaces and transforms, from its latest file that has them, whatever its run."""
         footers = (source.footer for source in reversed(self.sources) if str(source.footer.policy_id) == str(policy_id))
-        return next((footer.policy for footer in footers if footer.policy and run_id in (None, footer.run_id)), {})
+        return next((footer.policy for footer in footers if footer.policy), {})
 
     def segments(self) -> list["Scan"]:
         """A scan for each sealed or open journal, oldest first. No batch spans two."""

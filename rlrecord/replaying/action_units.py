@@ -1,7 +1,5 @@
 """What the values of actions show of their units, where a dataset does not state them."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
@@ -11,7 +9,7 @@ from rlrecord.format.decode import nest
 from rlrecord.spaces.flattening import unflatten
 from rlrecord.spaces.forms import UNITS_KEY, ValueForm
 from rlrecord.spaces.structure import cast_to_space, is_continuous, leaves, value_at
-from rlrecord.spaces.units import is_scaled
+from rlrecord.spaces.units import changes_when_normalized
 
 #: A Gaussian's normalised actions are recorded before they are clipped to [-1, 1], but they do not stray this far.
 _NORMALIZED_REACH = 10
@@ -19,7 +17,7 @@ _NORMALIZED_REACH = 10
 
 def units_caveat(scan: Scan, form: ValueForm, subject: str) -> str | None:
     """What to tell a user before unstated units are taken for the env's. None if that cannot be a mistake."""
-    boxes = {path: leaf for path, leaf in leaves(form.action_space) if _has_two_readings(leaf)}
+    boxes = {path: leaf for path, leaf in leaves(form.action_space) if changes_when_normalized(leaf)}
     if not boxes or form.normalized_actions is not None:
         return None
     names = [name for name in scan.written_names if name.partition(".")[0] == "actions"]
@@ -43,13 +41,6 @@ def units_caveat(scan: Scan, form: ValueForm, subject: str) -> str | None:
         f"so they are taken to be in the env's units. {doubt} Say which with config.offline_data(input_config="
         f"{{{UNITS_KEY!r}: True or False}}), or write the env's own actions to a Writer with an action_space."
     )
-
-
-def _has_two_readings(leaf: Any) -> bool:
-    """Whether normalising changes the leaf's values."""
-    if not is_scaled(leaf):
-        return False
-    return bool(np.any(leaf.low != -1) or np.any(leaf.high != 1)) if is_continuous(leaf) else bool(leaf.low.any())
 
 
 def _may_be_normalized(rows: Array, box: spaces.Box) -> bool:

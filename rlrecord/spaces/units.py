@@ -18,6 +18,13 @@ def is_scaled(leaf: Any) -> bool:
     return isinstance(leaf, spaces.Box) and leaf.is_bounded("both")
 
 
+def changes_when_normalized(leaf: Any) -> bool:
+    """Whether normalising gives this leaf other values. It does not for floats in [-1, 1], nor for ints from 0."""
+    if not is_scaled(leaf):
+        return False
+    return bool(np.any(leaf.low != -1) or np.any(leaf.high != 1)) if is_continuous(leaf) else bool(leaf.low.any())
+
+
 def to_env_units(rows: Array, leaf: Any) -> Any:
     """What the env was given for normalised actions.
 

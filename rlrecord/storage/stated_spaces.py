@@ -185,8 +185,7 @@ def is_rescaled(space: dict[str, Any]) -> bool:
     """Whether normalised actions of this space are in other units than the env's."""
     from rlrecord.spaces import structure, units
 
-    boxes = [leaf for _, leaf in structure.leaves(_space(space)) if units.is_scaled(leaf)]
-    return any(((box.low != -1) | (box.high != 1) if structure.is_continuous(box) else box.low).any() for box in boxes)
+    return any(units.changes_when_normalized(leaf) for _, leaf in structure.leaves(_space(space)))
 
 
 def _are_alike(a: dict[str, Any], b: dict[str, Any], bounds: bool) -> bool:

@@ -225,7 +225,8 @@ def test_metadata_describes_one_run_and_says_so(data):
 
 
 def test_a_policy_is_described_within_a_run(data):
-    assert [scan_of(data).describe_policy("default_policy", run) for run in ("old", "new")] == [TWO, {}]
+    described = [scan_of(data.filter(run=run)).describe_policy("default_policy") for run in ("old", "new")]
+    assert described == [TWO, {}]
 
 
 def test_iterations_of_different_runs_are_not_joined_in_silence(data):

@@ -18,7 +18,7 @@ from rlrecord.dataset.actions import to_env_actions
 from rlrecord.errors import RLRecordError
 from rlrecord.format.batch import Id, Part
 from rlrecord.format.layout import ACTIONS_FOR_ENV
-from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, ENV_SIDE_COLUMNS
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rows import same_values, stack_rows
 from rlrecord.rllib.recording.connectors import UNKNOWN, Changes, Doubts
@@ -29,7 +29,7 @@ from rlrecord.spaces.precision import in_dtypes_of
 from rlrecord.storage.writer import Writer
 
 #: The columns that come from a `ValueLog`.
-ENV_COLUMNS = (*ENV_OBSERVATION_COLUMNS.values(), ACTIONS_FOR_ENV)
+ENV_COLUMNS = tuple(ENV_SIDE_COLUMNS.values())
 #: RLlib unsquashes one action at a time, in other dtypes than a reader does.
 _ACTION_TOLERANCE = 1e-5
 #: What values raise if they are not nested or shaped as their space says.
