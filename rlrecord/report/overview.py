@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any
 
 from rlrecord.common.text import show
@@ -75,7 +75,7 @@ def _span(iterations: list[int]) -> dict[str, int] | None:
 
 
 def _time(microseconds: int) -> datetime:
-    return datetime.fromtimestamp(microseconds / 1e6, UTC)
+    return datetime.fromtimestamp(microseconds / 1e6, timezone.utc)
 
 
 def meaning_of(policy: Mapping[str, Any]) -> dict[str, str | None]:

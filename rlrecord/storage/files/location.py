@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import functools
-import hashlib
 import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +18,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from rlrecord.errors import ConfigError, RLRecordError, WriteError
 from rlrecord.format.batch import Id
+from rlrecord.storage.files.spool import spool_of
 
 PathLike = str | os.PathLike[str]
 
@@ -153,17 +153,7 @@ class Location:
 
     def journal_folder(self) -> Path:
         """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
-        if self.is_local:
-            return Path(self.path, JOURNAL_FOLDER)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "rlrecord", "spool")
-        # The same bucket name on two servers is two datasets.
-        options = self.fs.storage_options
-        server = options.get("endpoint_url") or (options.get("client_kwargs") or {}).get("endpoint_url")
-        server = server or options.get("host") or options.get("account_name") or ""
-        if not server and self.scheme.startswith("s3"):
-            server = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
-        digest = hashlib.sha256(f"{server} {self}".encode()).hexdigest()[:24]
-        return Path(os.environ.get("RLRECORD_SPOOL") or cache, digest).expanduser().absolute()
+        return Path(self.path, JOURNAL_FOLDER) if self.is_local else spool_of(self.fs, str(self))
 
 
 def policy_folder(policy_id: Id) -> str:
@@ -173,7 +163,7 @@ def policy_folder(policy_id: Id) -> str:
 def segment_name(microseconds: int, writer_id: str, number: int) -> str:
     """`TIME-WRITER-NUMBER`, so that one writer's segments sort in the order in which they were written."""
     seconds, micros = divmod(microseconds, 10**6)
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y%m%dT%H%M%S}{micros:06}Z-{writer_id}-{number:06}"
+    return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y%m%dT%H%M%S}{micros:06}Z-{writer_id}-{number:06}"
 
 
 def segment_of(file_name: str) -> str:
