@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
+# The az:// tests run against Azurite, and are skipped where there is no npm to install it.
+AZURITE_VERSION := 3.35.0
+AZURITE_INSTALLED := $(if $(shell command -v npm),.azurite/.installed-$(AZURITE_VERSION))
 
 .PHONY: demo test test-all test-oldest lint bench
 
@@ -12,7 +15,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: $(VENV)/.installed
+test-all: $(VENV)/.installed $(AZURITE_INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # The same tests on the oldest supported Ray, pyarrow, pandas and NumPy.
@@ -36,4 +39,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -q -c constraints-oldest.txt -e ".[test]"
+	touch $@
+
+.azurite/.installed-%:
+	npm install --prefix .azurite --save-exact --ignore-scripts --no-audit --no-fund --loglevel error azurite@$*
 	touch $@
