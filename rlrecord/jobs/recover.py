@@ -8,6 +8,7 @@ from rlrecord.building.tasks import ProgressCounter
 from rlrecord.errors import ConfigError, DatasetNotFoundError
 from rlrecord.jobs.options import check_options
 from rlrecord.storage.files import store
+from rlrecord.storage.files.globs import expand_glob
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location
 from rlrecord.storage.journal.recovery import Recovery, recover_dataset
 from rlrecord.storage.listing import Paths, is_policy_folder, parse_paths
@@ -61,7 +62,7 @@ def _datasets(location: Location) -> list[Location]:
                 raise ConfigError(f"{location} is a file. Give the folder that was recorded to.")
             folders = [location]
         else:
-            matches = location.fs.glob(location.path) if glob.has_magic(location.path) else []
+            matches = expand_glob(location) if glob.has_magic(location.path) else {}
             folders = [location.at(path.rstrip("/")) for path in matches if location.fs.isdir(path)]
         if not folders:
             raise DatasetNotFoundError(

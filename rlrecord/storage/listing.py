@@ -13,9 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from fsspec.utils import glob_translate
-
 from rlrecord.errors import ConfigError, DatasetNotFoundError, OnDamage, ReadError
+from rlrecord.storage.files.globs import expand_glob, glob_pattern
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike, Suffix, segment_of
 from rlrecord.storage.folder_view import RLLIB_SUFFIXES, FolderView, Listed, listed_file, view_folder, visible_entries
 from rlrecord.storage.journal.segment import SegmentFile
@@ -145,9 +144,9 @@ def _folder_to_list(folder: Location) -> _FolderToList:
 
 
 def _glob(location: Location) -> list[Listed | _FolderToList]:
-    info_by_path = location.fs.glob(location.path, detail=True)
+    info_by_path = expand_glob(location)
     # The pattern also selects among the policies and files that a journal is going to become.
-    pattern = re.compile(f"{glob_translate(location.path)}|{glob_translate(location.path + '/*')}")
+    pattern = re.compile(rf"{glob_pattern(location)}(/[^/]+)?\Z")
     matches: list[Listed | _FolderToList] = []
     if not info_by_path:
         roots = [root for root in (location.parent, location.parent.parent) if root.journal_folder().exists()]

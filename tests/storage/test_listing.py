@@ -76,6 +76,23 @@ def test_odd_folder_names(tmp_path, name):
     assert numbers_in(tmp_path / name) == [0, 1]
 
 
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+@pytest.mark.parametrize(("pattern", "rows"), [("*", 25), ("[x]", 15), ("*/policy=b", 10), ("**/*.parquet", 25)])
+def test_a_glob_under_a_folder_with_brackets(tmp_path, scheme, pattern, rows):
+    with rlrecord.Writer(f"{scheme}{tmp_path}/l/x") as writer:  # What the brackets would match.
+        write_numbered(writer, range(7), source=2)
+    top = f"{scheme}{tmp_path}/[old]"
+    with rlrecord.Writer(f"{top}/y") as writer:
+        write_numbered(writer, range(2), source=1)
+    with rlrecord.Writer(f"{top}/x") as writer:
+        write_numbered(writer, range(3))
+        writer.flush()
+        assert len(rlrecord.open(f"{top}/{pattern}")) == rows
+        writer.write_batch(numbered(3))
+        assert len(rlrecord.open(f"{top}/x/policy=*")) == 20
+        assert [recovery.status for recovery in rlrecord.recover(f"{top}/*")] == ["live"]
+
+
 @pytest.mark.parametrize("pattern", ["*/*.parquet", "policy=*", "*"])
 def test_a_glob_never_shows_half_a_seal(tmp_path, pattern):
     with rlrecord.Writer(tmp_path / "run") as writer:
