@@ -16,6 +16,9 @@ from rlrecord._version import __version__
 from rlrecord.cli import commands, console
 from rlrecord.errors import RLRecordError, RLRecordWarning
 
+#: What a shell reports of a program that SIGPIPE ended. Windows has no such signal.
+_BROKEN_PIPE_STATUS = 128 + 13
+
 
 def build_app(first_argument: str | None = None) -> typer.Typer:
     """The program, with all of its commands.
@@ -44,7 +47,8 @@ def main() -> None:
     # Imports and footers make many objects and no garbage, which the collector would look through again and again.
     gc.set_threshold(200_000)
     try:
-        build_app(next(iter(sys.argv[1:]), None))(prog_name="rlrecord")
+        # On Windows, Typer would expand patterns and variables in every argument, even in a password.
+        build_app(next(iter(sys.argv[1:]), None))(prog_name="rlrecord", windows_expand_args=False)
     finally:
         gc.freeze()
 
@@ -79,7 +83,7 @@ def _guarded(command: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             # Or Python would fail once more, as it flushes at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            raise typer.Exit(128 + signal.SIGPIPE) from None
+            raise typer.Exit(_BROKEN_PIPE_STATUS) from None
         except KeyboardInterrupt:
             console.complain("error", "Interrupted.")
             raise typer.Exit(128 + signal.SIGINT) from None

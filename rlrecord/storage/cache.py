@@ -1,10 +1,11 @@
 """What a process keeps of the files and journals that it has opened."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
+
+from rlrecord.common.forks import after_fork
 
 _T = TypeVar("_T")
 
@@ -18,7 +19,7 @@ class BoundedCache(Generic[_T]):
     def __init__(self, max_size: int) -> None:
         self._max_size = max_size
         self.clear()
-        os.register_at_fork(after_in_child=self.clear)  # Another thread may have held the lock at the fork.
+        after_fork(self.clear)  # Another thread may have held the lock at the fork.
 
     def clear(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[_T, int]] = OrderedDict()

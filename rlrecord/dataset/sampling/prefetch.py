@@ -8,6 +8,7 @@ import threading
 from collections.abc import Generator
 from typing import Any, TypeVar
 
+from rlrecord.common.forks import after_fork
 from rlrecord.errors import ReadError
 
 T = TypeVar("T")
@@ -92,4 +93,4 @@ def _stop_at_exit() -> None:
         worker.stop()
 
 
-os.register_at_fork(after_in_child=_running.clear)
+after_fork(_running.clear)

@@ -1,6 +1,6 @@
-"""Local files that outlast a power cut."""
+"""Local files that outlast a power cut. Reading them works on any system, and writing needs a POSIX one."""
 
-import fcntl
+import errno
 import os
 import tempfile
 import weakref
@@ -8,7 +8,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+try:
+    import fcntl
+except ImportError:
+    IS_POSIX = False
+else:
+    IS_POSIX = True
+
+# Linux and macOS refuse a call with more than 1,024 buffers, and macOS one with 2 GiB or more.
 _MAX_BUFFERS_PER_CALL = 512
+_MAX_BYTES_PER_CALL = 2**30
+#: How a file system, such as a network share, says that it does not know a request.
+_UNSUPPORTED = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL}
 
 
 class WatchedFolder:
@@ -31,7 +42,10 @@ def write_all(fd: int, buffers: Sequence[Any]) -> None:
     views = [memoryview(buffer) for buffer in buffers if len(buffer)]
     first = 0
     while first < len(views):
-        written = os.writev(fd, views[first : first + _MAX_BUFFERS_PER_CALL])
+        offered = views[first : first + _MAX_BUFFERS_PER_CALL]
+        if sum(map(len, offered)) > _MAX_BYTES_PER_CALL:
+            offered = [offered[0][:_MAX_BYTES_PER_CALL]]
+        written = os.writev(fd, offered)
         while first < len(views) and written >= len(views[first]):
             written -= len(views[first])
             first += 1
@@ -40,9 +54,17 @@ def write_all(fd: int, buffers: Sequence[Any]) -> None:
 
 
 def read_into(fd: int, target: memoryview, offset: int) -> None:
-    """Fill `target` from this offset of a file, going on after short reads."""
+    """Fill `target` from this offset of a file, going on after short reads.
+
+    Windows has to move the file's position for this, so threads must not share `fd`.
+    """
     while len(target):
-        count = os.preadv(fd, [target], offset)
+        if hasattr(os, "preadv"):
+            count = os.preadv(fd, [target[:_MAX_BYTES_PER_CALL]], offset)
+        else:
+            with open(fd, "rb", buffering=0, closefd=False) as file:
+                file.seek(offset)
+                count = file.readinto(target[:_MAX_BYTES_PER_CALL])
         if not count:
             raise EOFError("it ends early")
         target, offset = target[count:], offset + count
@@ -52,9 +74,21 @@ def sync(path: Path | str) -> None:
     """Make a file's bytes, or the names in a folder, outlast a power cut."""
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        sync_open(fd)
     finally:
         os.close(fd)
+
+
+def sync_open(fd: int) -> None:
+    """`sync` for an open file or folder. On macOS, `fsync` alone would leave the bytes in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(fd)
 
 
 def lock(fd: int) -> bool:
@@ -90,7 +124,7 @@ def publish(path: Path, buffers: Sequence[Any]) -> None:
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb", buffering=0) as file:
             write_all(file.fileno(), buffers)
-            os.fsync(file.fileno())
+            sync_open(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)

@@ -16,6 +16,7 @@ from urllib.parse import quote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rlrecord.common.forks import after_fork
 from rlrecord.errors import ConfigError, RLRecordError, WriteError
 from rlrecord.format.batch import Id
 from rlrecord.storage.files.spool import spool_of
@@ -210,4 +211,4 @@ def _forget_event_loop() -> None:
         module.reset_lock()
 
 
-os.register_at_fork(after_in_child=_forget_event_loop)
+after_fork(_forget_event_loop)

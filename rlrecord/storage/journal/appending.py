@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rlrecord.common.forks import after_fork
 from rlrecord.storage.files import disk
 from rlrecord.storage.journal import records
 
@@ -100,7 +101,7 @@ class Journal:
             raise
 
     def sync(self) -> None:
-        os.fsync(self.fd)
+        disk.sync_open(self.fd)
         disk.sync(self.path.parent)
 
     def remove(self) -> None:
@@ -141,4 +142,4 @@ def _let_go_in_child() -> None:
             journal.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+after_fork(_let_go_in_child)

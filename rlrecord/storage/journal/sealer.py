@@ -3,7 +3,6 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 - Its exit hook must be registered first, to run after ours.
 import contextlib
-import os
 import threading
 import time
 import weakref
@@ -11,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, MutableSet
 from typing import NoReturn, TypeVar
 
+from rlrecord.common.forks import after_fork
 from rlrecord.errors import WriteError
 from rlrecord.format.columns import arrow_schema
 from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
@@ -203,7 +203,7 @@ def finish_at_exit(unfinished: MutableSet[_T], finish: Callable[[_T], None]) -> 
         if failures:
             raise WriteError("\n".join(failures))
 
-    os.register_at_fork(after_in_child=unfinished.clear)
+    after_fork(unfinished.clear)
 
 
 def _seal_at_exit(sealer: Sealer) -> None:

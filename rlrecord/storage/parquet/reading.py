@@ -21,6 +21,8 @@ _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
 # How much of a file's end is read first. Most footers fit, and so take only one request.
 _TAIL_GUESS = 2**16
+# Shared memory, which is the default on POSIX, is slower to fill. Windows has no such flag.
+_PRIVATE_MEMORY: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 # What a malformed document raises, and then what pyarrow does too.
 _DOCUMENT_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
 _MALFORMED = (*_DOCUMENT_ERRORS, pa.ArrowException, OSError)
@@ -106,7 +108,7 @@ class ParquetFile:
         ranges = [checksums.chunk_range(chunks.column(index)) for index in indices]
         if not all(0 <= start <= end <= self.size for start, end in ranges):
             raise damaged(str(self.location), "its footer points outside the file")
-        image = memoryview(mmap.mmap(-1, self.size, flags=mmap.MAP_PRIVATE))
+        image = memoryview(mmap.mmap(-1, self.size, **_PRIVATE_MEMORY))
         _read_ranges(self.location, _adjoined(ranges), image)
         for index, (start, end) in zip(indices, ranges, strict=True):
             digits = 8 * (group * self.metadata.num_columns + index)
