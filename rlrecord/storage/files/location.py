@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from urllib.parse import quote
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from rlrecord.common.credentials import is_secret_option
 from rlrecord.common.forks import after_fork
 from rlrecord.errors import ConfigError, RLRecordError, WriteError
 from rlrecord.format.batch import Id
+from rlrecord.storage.files import disk
 from rlrecord.storage.files.spool import spool_of
 
 PathLike = str | os.PathLike[str]
@@ -28,7 +30,6 @@ POLICY_PREFIX = "policy="
 
 _PROTOCOLS_BY_DRIVER = {"s3fs": ("s3", "s3a"), "gcsfs": ("gs", "gcs"), "adlfs": ("az", "abfs", "abfss")}
 _DRIVERS = {protocol: driver for driver, protocols in _PROTOCOLS_BY_DRIVER.items() for protocol in protocols}
-_SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|sas|connection_string", re.IGNORECASE)
 # A password may hold "/" and "@". Digits before a "/" are a port.
 _LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
@@ -51,11 +52,15 @@ class Location:
     """A file or folder. It prints without credentials."""
 
     _fs: Any
+    #: With forward slashes on every system, such as `C:/runs` and `//server/share/runs` on Windows.
     path: str
     #: What stands before the path when it is shown, such as `s3://`.
     scheme: str = ""
     secrets: tuple[str, ...] = ()
     _pid: int = field(default_factory=os.getpid, compare=False)
+    #: Some drivers leave the account or the host out of a path. Then this is how `short_url` starts, and how the URL
+    #: that was given does, such as `("abfs://container", "abfs://container@account.dfs.core.windows.net")`.
+    _starts: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, path: PathLike, storage_options: Mapping[str, Any] | None = None) -> "Location":
@@ -69,8 +74,8 @@ class Location:
             raise ConfigError(
                 f"The path starts with {match[0]}, which is what pathlib makes of {match[0]}/. Pass a URL as a string."
             )
-        if "://" not in url:
-            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(url)))
+        if "://" not in url or os.path.splitdrive(url)[0]:
+            return cls(LocalFileSystem(), "").at(os.path.abspath(os.path.expanduser(url)))
         protocol = url.split("://")[0]
         options = dict(storage_options or {})
         secrets = (*_option_secrets(options), *_url_secrets(url))
@@ -85,16 +90,18 @@ class Location:
             raise ConfigError(f"Cannot open {redact(url)}: {cause}. Check the URL and storage_options.") from None
         scheme = "" if isinstance(fs, LocalFileSystem) or "://" in fs_path else f"{protocol}://"
         # The driver may have more secrets from fsspec's configuration.
-        return cls(fs, fs_path.rstrip("/") or "/", scheme, (*secrets, *_option_secrets(fs.storage_options)))
+        secrets = (*secrets, *_option_secrets(fs.storage_options))
+        location = cls(fs, "", scheme, secrets).at(fs_path.rstrip("/") or "/")
+        return replace(location, _starts=_differing_starts(location.short_url, url)) if scheme else location
 
-    def to_plain(self) -> tuple[dict[str, Any], str, str, tuple[str, ...]]:
+    def to_plain(self) -> tuple[Any, ...]:
         """Built-in values, for a pickle that outlives this release. They include the file system's credentials."""
-        return self._fs.to_dict(), self.path, self.scheme, self.secrets
+        return self._fs.to_dict(), self.path, self.scheme, self.secrets, *self._starts
 
     @classmethod
-    def from_plain(cls, plain: tuple[dict[str, Any], str, str, tuple[str, ...]]) -> "Location":
-        fs, path, scheme, secrets = plain
-        return cls(fsspec.AbstractFileSystem.from_dict(fs), path, scheme, secrets)
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Location":
+        fs, path, scheme, secrets, *starts = plain
+        return cls(fsspec.AbstractFileSystem.from_dict(fs), path, scheme, secrets, _starts=tuple(starts))
 
     @property
     def fs(self) -> Any:
@@ -111,17 +118,35 @@ class Location:
 
     @property
     def parent(self) -> "Location":
+        if os.sep != "/" and self.is_local:  # There is nothing above a drive or a share.
+            return self.at(os.path.dirname(self.path))
         return self.at(self.path.rpartition("/")[0] or "/")
 
+    @property
+    def short_url(self) -> str:
+        """The scheme and the driver's path, without credentials, and without an account or host that the path lacks.
+
+        The names of spools and the digests of conversions are made from it, so its spelling never changes.
+        """
+        return redact(self.scheme + self.path.lstrip("/")) if self.scheme or "://" in self.path else self.path
+
     def at(self, path: str) -> "Location":
-        """Another path on the same file system."""
-        return Location(self._fs, path, self.scheme, self.secrets, self._pid)
+        """Another path on the same file system, as its driver or `os` spells it."""
+        if os.sep != "/" and self.is_local:
+            path = _with_forward_slashes(path)
+        return Location(self._fs, path, self.scheme, self.secrets, self._pid, self._starts)
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(f"{self.path.rstrip('/')}/{name}")
 
     def __str__(self) -> str:
-        return redact(self.scheme + self.path.lstrip("/")) if self.scheme or "://" in self.path else self.path
+        """A path or URL that leads to the same place, since messages prescribe commands with it."""
+        url = self.short_url
+        if self._starts:
+            short, given = self._starts
+            if url == short or url.startswith(short if short == self.scheme else f"{short}/"):
+                return f"{given}/{url.removeprefix(short).lstrip('/')}".rstrip("/")
+        return url
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
@@ -141,7 +166,13 @@ class Location:
         """Raise a file system's errors as `error_type("Cannot ACTION LOCATION: why. REMEDY")`, without credentials.
 
         rlrecord's own errors pass. Only a local error is kept as the cause, since a driver's may show credentials.
+        All writing begins in such a block for `WriteError`, so this is also where Windows is refused.
         """
+        if error_type is WriteError and not disk.IS_POSIX:
+            raise WriteError(
+                f"Cannot {action} {self}: on Windows, rlrecord only reads. Writing needs the locks and syncs of Linux "
+                "or macOS, so run this there, or in WSL."
+            )
         try:
             yield
         except RLRecordError:
@@ -154,7 +185,7 @@ class Location:
 
     def journal_folder(self) -> Path:
         """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
-        return Path(self.path, JOURNAL_FOLDER) if self.is_local else spool_of(self.fs, str(self))
+        return Path(self.path, JOURNAL_FOLDER) if self.is_local else spool_of(self.fs, self.short_url)
 
 
 def policy_folder(policy_id: Id) -> str:
@@ -181,6 +212,25 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _LOGIN.sub("://", text))
 
 
+def _with_forward_slashes(windows_path: str) -> str:
+    """One spelling for each path. Only a drive's root ends in a slash, since `C:` is that drive's working folder."""
+    # The prefix for long paths means nothing with forward slashes, and its "?" would be taken for a glob.
+    path = re.sub(r"^//\?/(?=\w:)|(?<=^//)\?/UNC/", "", windows_path.replace("\\", "/")).rstrip("/")
+    return f"{path}/" if path.endswith(":") else path
+
+
+def _differing_starts(short_url: str, url: str) -> tuple[str, ...]:
+    """What each of two spellings has before the folders that they share, or nothing if they start alike."""
+    # `redact` is made for prose, so it passes over a login with a space or an "@" in it.
+    scheme, _, rest = re.sub("://[^/]*:[^/]*@", "://", redact(url), count=1).partition("://")
+    authority, _, folders = rest.partition("/")
+    given, short_path, folders = f"{scheme}://{authority}", short_url.partition("://")[2], folders.strip("/")
+    if not authority or "://" in rest or not short_path.endswith(folders):
+        return ()
+    short = f"{scheme}://{short_path.removesuffix(folders).rstrip('/')}"
+    return () if short == given else (short, given)
+
+
 @functools.lru_cache(64)
 def _reopened(fs: Any, pid: int) -> Any:
     return copy.copy(fs)  # fsspec makes it anew from its arguments.
@@ -197,11 +247,11 @@ def _url_secrets(url: str) -> list[str]:
 def _option_secrets(options: Mapping[str, Any], is_secret: bool = False) -> Iterator[str]:
     """The values of storage options, at any depth, whose names suggest a credential."""
     for name, value in options.items():
-        hides_value = is_secret or bool(_SECRET_OPTION.search(str(name)))
+        hides_value = is_secret or is_secret_option(str(name))
         if isinstance(value, Mapping):
             yield from _option_secrets(value, hides_value)
-        elif hides_value and isinstance(value, str) and len(value) > 3:
-            yield value
+        elif hides_value and isinstance(value, str | int) and not isinstance(value, bool) and len(str(value)) > 3:
+            yield str(value)
 
 
 def _forget_event_loop() -> None:
