@@ -1,11 +1,14 @@
 """Windows reads everything, and is refused before anything is written. A process without POSIX stands in for it."""
 
+import errno
 import json
 import ntpath
+import os
 import shutil
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +45,8 @@ from tests.support.cli import run_cli
 path = sys.argv[1]
 data = rlrecord.open(path)
 walker = data.filter(policy_id="walker")
-commands = [run_cli(name, path, "--json") for name in ("info", "schema", "head", "episodes", "verify")]
+names = ("info", "schema", "head", "episodes", "verify")
+commands = [run_cli(name, path + "/policy=walker", "--json") for name in names]
 print(json.dumps({
     "rows": [len(data), len(rlrecord.open(path + "/policy=w*")), len(data.to_arrow("policy_id"))],
     "obs": pickle.loads(pickle.dumps(walker)).to_numpy()["obs"].tolist(),
@@ -104,7 +108,7 @@ def test_writing_is_refused_before_anything_is_made(tmp_path, monkeypatch):
 
 @pytest.fixture
 def windows_paths(monkeypatch):
-    monkeypatch.setattr(location, "os", types.SimpleNamespace(**vars(location.os) | {"path": ntpath, "sep": "\\"}))
+    monkeypatch.setattr(location, "os", types.SimpleNamespace(**vars(os) | {"path": ntpath, "sep": "\\"}))
 
 
 @pytest.mark.parametrize(
@@ -125,6 +129,21 @@ def test_a_windows_path_has_forward_slashes(windows_paths, given, path, parent):
     assert (found.path, found.parent.path) == (path, parent)
     assert found.at(ntpath.join(path, "file")) == found / "file"
     assert (found / "file").parent == found
+
+
+def test_a_glob_is_not_an_invalid_name(monkeypatch):
+    def stat(path, **options):
+        if "*" in str(path):
+            error = OSError(errno.EINVAL, "The filename, directory name, or volume label syntax is incorrect")
+            error.winerror = 123
+            raise error
+        return real(path, **options)
+
+    real = os.stat
+    monkeypatch.setattr(os, "stat", stat)
+    monkeypatch.setattr(Path, "exists", lambda path: os.path.exists(path))  # pathlib knows this error on Windows.
+    monkeypatch.setattr(location, "os", types.SimpleNamespace(**vars(os) | {"sep": "\\"}))
+    assert len(rlrecord.open(frozen.FOLDER / "sea*" / "policy=w*")) == 5
 
 
 def test_elsewhere_a_backslash_is_part_of_a_name(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import errno
 import functools
 import os
 import re
@@ -33,6 +34,7 @@ _DRIVERS = {protocol: driver for driver, protocols in _PROTOCOLS_BY_DRIVER.items
 # A password may hold "/" and "@". Digits before a "/" are a port.
 _LOGIN = re.compile(r"://[^/@:\s\[]*:(?!\d*/)(\S*)@")
 _QUERY = re.compile(r"(://[^\s?'\"]*)\?([\w%.-]+=[^\s'\"]*)")
+_ERROR_INVALID_NAME = 123
 
 
 class Suffix:
@@ -45,6 +47,18 @@ class Suffix:
     UNFINISHED = ".unfinished"
     #: What recovery set aside. Readers ignore it.
     DAMAGED = ".damaged"
+
+
+class _WindowsFileSystem(LocalFileSystem):  # type: ignore[misc]
+    """Says that nothing is at a path such as `runs/*`, as other systems do. Windows calls that name invalid."""
+
+    def info(self, path: Any, **options: Any) -> Any:
+        try:
+            return super().info(path, **options)
+        except OSError as error:
+            if getattr(error, "winerror", None) != _ERROR_INVALID_NAME:
+                raise
+            raise FileNotFoundError(errno.ENOENT, error.strerror, path) from error
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +120,9 @@ class Location:
     @property
     def fs(self) -> Any:
         """The file system. A forked process, such as a `DataLoader`'s worker, cannot use its parent's connections."""
-        return self._fs if self.is_local or self._pid == os.getpid() else _reopened(self._fs, os.getpid())
+        if self.is_local:
+            return self._fs if os.sep == "/" else _WindowsFileSystem()
+        return self._fs if self._pid == os.getpid() else _reopened(self._fs, os.getpid())
 
     @property
     def is_local(self) -> bool:
