@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.legend import Legend
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -70,8 +72,7 @@ def draw(panels: Sequence[Panel], runs: Mapping[str, str], path: Path, file_form
             title = _label(panel.name)
             if not by_run:
                 labels = [f"{_label(series.policy_id)}, {series.phase}" for series in panel.series]
-                # With handles given, a label that begins with an underscore is shown too.
-                axes.legend(handles, labels, fontsize="small", ncols=math.ceil(len(labels) / 8))
+                _add_legend(axes, handles, labels, ncols=math.ceil(len(labels) / 8))
             elif panel.kind != "curve" and len(policies) > 1:
                 title += f" of {_label(panel.series[0].policy_id)}"
             axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
@@ -109,12 +110,20 @@ def _add_legend_below(figure: Figure, entries: Sequence[tuple[Line2D, str]]) -> 
     """One legend for all panels, in as many columns as fit. The figure grows, so the panels keep their size."""
     handles, labels = zip(*entries, strict=True)
     width, height = figure.get_size_inches()
-    one_column = figure.legend(handles, labels, fontsize="small")
+    one_column = _add_legend(figure, handles, labels)
     entry_width = one_column.get_window_extent().width / figure.dpi + 0.2
     one_column.remove()
     columns = max(1, int(width / entry_width))
-    legend = figure.legend(handles, labels, fontsize="small", loc="outside lower center", ncols=columns)
+    legend = _add_legend(figure, handles, labels, loc="outside lower center", ncols=columns)
     figure.set_size_inches(max(width, entry_width), height + legend.get_window_extent().height / figure.dpi)
+
+
+def _add_legend(parent: Axes | Figure, handles: Sequence[Any], labels: Sequence[str], **layout: Any) -> Legend:
+    """The labels are set afterwards, since matplotlib before 3.10 drops one that begins with an underscore."""
+    legend = parent.legend(handles, [""] * len(labels), fontsize="small", **layout)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
+    return legend
 
 
 def _colors(keys: Sequence[Any]) -> dict[Any, str]:

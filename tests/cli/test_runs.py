@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import rlrecord
 from rlrecord.report.overview import meaning_of, transforms_text
 from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.cli import run_cli
@@ -90,6 +91,13 @@ def test_plot_has_a_line_for_each_run(folder, tmp_path):
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
     picture = (tmp_path / "plot.svg").read_text()
     assert "old (env=A, lr=0.1)" in picture and "_$\\frac$\\x1b[31m" in picture
+
+
+def test_a_legend_names_a_policy_that_begins_with_an_underscore(tmp_path):
+    with rlrecord.Writer(tmp_path / "data") as writer:
+        writer.write({"actions": [0, 1]}, policy_id="_frozen")
+    output("plot", tmp_path / "data", "-s", "actions", "-o", tmp_path / "plot.svg")
+    assert "_frozen, train" in (tmp_path / "plot.svg").read_text()
 
 
 def test_plot_says_which_runs_it_lacks_and_takes_a_users_column_run(tmp_path):
