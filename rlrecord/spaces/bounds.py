@@ -17,10 +17,11 @@ def bounds_to_json(bounds: Array) -> Any:
 
 def bounds_from_json(box: dict[str, Any]) -> tuple[Array, Array]:
     """A Box's low and high, each in its dtype and shape."""
+    shape: list[int] = box["shape"]
 
     def parse(bounds: Any) -> Array:
         if isinstance(bounds, list):
-            return np.array([float(x) if isinstance(x, str) else x for x in bounds], box["dtype"]).reshape(box["shape"])
-        return np.full(box["shape"], float(bounds) if isinstance(bounds, str) else bounds, box["dtype"])
+            return np.array([float(x) if isinstance(x, str) else x for x in bounds], box["dtype"]).reshape(shape)
+        return np.full(shape, float(bounds) if isinstance(bounds, str) else bounds, box["dtype"])
 
     return parse(box["low"]), parse(box["high"])

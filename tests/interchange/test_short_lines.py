@@ -67,7 +67,8 @@ def lines(draw):
 
 def outcome(file, destination):
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             rlrecord.convert(file, destination)
     except rlrecord.ConversionError as error:
         return str(error)

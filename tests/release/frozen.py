@@ -4,7 +4,6 @@
 change: every later release has to read the one as the other. A new format version adds a folder.
 """
 
-import contextlib
 import shutil
 import tempfile
 from collections import OrderedDict
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import rlrecord
 from rlrecord.common.arrays import object_array
@@ -87,7 +87,8 @@ def episodes():
 
 def freeze():
     FOLDER.mkdir()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(scratch)
         with rlrecord.Writer("run", metadata={"note": "frozen"}) as writer:
             # A journal names its machine and its folder; this one belongs to none.
             writer._intake.description.update(host="example", dataset="run")

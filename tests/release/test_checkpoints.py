@@ -22,6 +22,8 @@ from tools.local_ray import REPOSITORY
 #: The commit of each release.
 RELEASES = ["9411051"]
 CHECKPOINTED = "rlrecord.rllib.checkpointed"
+#: The first release imports two names that Python 3.10 lacks. Lent those, it can be tested with the oldest Ray too.
+LENT_NAMES = "import datetime, typing; datetime.UTC = datetime.timezone.utc; typing.Self = typing.Any"
 
 
 @pytest.fixture(scope="module", params=RELEASES)
@@ -33,6 +35,8 @@ def release(request, tmp_path_factory):
         pytest.skip(f"This copy lacks the git history that holds the release {request.param}.")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    if sys.version_info < (3, 11):
+        (folder / "sitecustomize.py").write_text(LENT_NAMES)
     return folder
 
 

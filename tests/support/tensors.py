@@ -6,7 +6,9 @@ import torch
 
 from rlrecord.dataset.scan import Scan
 
-SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"]
+SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
+if hasattr(torch, "float8_e8m0fnu"):  # The oldest supported torch lacks it.
+    SMALL_FLOATS.append("float8_e8m0fnu")
 INTS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES = ["bool", *INTS, "float16", "float32", "float64", "complex64", "complex128", *SMALL_FLOATS]
 

@@ -120,7 +120,8 @@ def _encode_row(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes
             _flat_notes.clear()
         _nested_notes[signature] = note
         if type(row) is dict and set(map(type, row)) == {str} and _SCALARS.issuperset(map(type, row.values())):
-            _flat_notes[(*row, *map(type, row.values()))] = note
+            keys_and_types = (*row, *map(type, row.values()))
+            _flat_notes[keys_and_types] = note
     return text, note
 
 
