@@ -22,10 +22,11 @@ BATCHES = {
     "512 frames": ((512, 84, 84, 4), torch.uint8),
 }
 Record = Callable[[rlrecord.Writer, dict[str, Any]], None]
+STAGED = "tensors as they are"
 WAYS: dict[str, Record] = {
     "not recording": lambda writer, batch: None,
     "`.cpu()` for each column": lambda writer, batch: writer.write({key: value.cpu() for key, value in batch.items()}),
-    "tensors as they are": lambda writer, batch: writer.write(batch),
+    STAGED: lambda writer, batch: writer.write(batch),
 }
 
 
@@ -39,8 +40,9 @@ def make_batch(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> dict[
     }
 
 
-def train(batch: dict[str, Any], record: Record, weights: Any) -> tuple[float, float]:
+def train(batch: dict[str, Any], way: str, weights: Any) -> tuple[float, float]:
     """For each update, the seconds spent recording and those in all, up to the last batch being safe."""
+    record = WAYS[way]
     with tempfile.TemporaryDirectory() as folder, rlrecord.Writer(folder) as writer:
         record(writer, batch)
         writer.flush()
@@ -55,15 +57,19 @@ def train(batch: dict[str, Any], record: Record, weights: Any) -> tuple[float, f
             blocked += time.perf_counter() - before
         writer.flush(seal=False)
         result[0, 0].item()
-        return blocked / UPDATES, (time.perf_counter() - start) / UPDATES
+        in_all = time.perf_counter() - start
+        staged = writer._staging.staged if writer._staging else 0
+    if way == STAGED and staged != UPDATES + 1:
+        raise SystemExit(f"{staged} of {UPDATES + 1} batches took the fast path, so the times would not be its own.")
+    return blocked / UPDATES, in_all / UPDATES
 
 
 def measure(device: str, width: int) -> list[list[str]]:
     weights, rows = torch.randn(width, width, device=device), []
     for name, form in BATCHES.items():
         batch = make_batch(*form, device)
-        for way, record in WAYS.items():
-            runs = [train(batch, record, weights) for _ in range(REPEATS)]
+        for way in WAYS:
+            runs = [train(batch, way, weights) for _ in range(REPEATS)]
             rows.append([name, way, *(f"{1000 * min(times):.2f} ms" for times in zip(*runs, strict=True))])
     return rows
 

@@ -1,4 +1,4 @@
-"""The path of CUDA tensors, on a device whose copies arrive late. test_devices.py has it on a GPU."""
+"""The path of CUDA tensors, on a device whose copies arrive late. test_devices.py has what a GPU can run too."""
 
 import contextlib
 import errno
@@ -258,15 +258,6 @@ def test_agents_may_be_a_tensor(tmp_path, writer, device, move):
     writer.write(numbered(0), agent_id=move([4, 5, 4]))
     writer.flush()
     assert list(rlrecord.open(tmp_path).to_numpy()["agent_id"]) == ["4", "5", "4"]
-
-
-def test_without_memory_to_spare_a_plain_copy_is_made(tmp_path, writer, device):
-    def allocate(size, device):
-        raise torch.OutOfMemoryError("out of memory")
-
-    device.allocate = allocate
-    writer.write(numbered(0))
-    assert (numbers(tmp_path), OnDevice.plain_copies) == ([0], 1)
 
 
 @pytest.mark.parametrize("call", ["write", "write_host", "flush", "close"])

@@ -1,5 +1,7 @@
 """Torch tensors of every kind, each beside the NumPy array that it should be stored as."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -38,6 +40,15 @@ def awkward_columns(move=lambda tensor: tensor):
         "obs": ({"a": (tensor[:, 0], tensor > 3)}, {"a": (array[:, 0], array > 3)}),
     }
     return tuple({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+
+
+@contextlib.contextmanager
+def fast_path(writer, batches):
+    """Fails unless the writer staged so many batches in all. A plain copy would store the very same values."""
+    with writer:
+        yield writer
+    staged = writer._staging.staged if writer._staging else 0
+    assert staged == batches, f"{staged} of {batches} batches took the fast path."
 
 
 def stored(path):

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -16,7 +16,8 @@ from rlrecord.format.batch import Batch, Part
 from rlrecord.format.dtypes import DType, dtype_name
 from rlrecord.format.encode import encode_batch
 from rlrecord.format.leaves import is_sequence_state
-from rlrecord.storage.devices.transfer import MAX_STAGED_DEPTH, Cuda, Wait, send_packed
+from rlrecord.storage.devices.owned import PinnedBuffer
+from rlrecord.storage.devices.transfer import MAX_STAGED_DEPTH, Cuda, Wait
 from rlrecord.storage.files.location import policy_folder
 
 _ALIGNMENT = 64
@@ -26,7 +27,10 @@ _SCALARS = {bool, int, float, str, type(None), np.bool_, np.int32, np.int64, np.
 
 
 class NotStageableError(Exception):
-    """The batch may be refused or warned about, so it has to be stored while its caller waits."""
+    """The batch may be refused or warned about, so it has to be stored while its caller waits.
+
+    Its message is the cause. It has none in the cases that are meant to be slow, which `docs/tensors.md` lists.
+    """
 
 
 class _ArrivingTensor:
@@ -39,7 +43,7 @@ class _ArrivingTensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.array is None:
-            raise NotStageableError
+            raise NotStageableError("checking the batch needs the values of a device tensor")
         return np.array(self.array, dtype) if copy else np.asarray(self.array, dtype)
 
 
@@ -60,11 +64,15 @@ class Snapshot:
         self._tensors: dict[Any, list[tuple[Any, _ArrivingTensor]]] = {}
         self.device_bytes = self.host_bytes = 0
         self.batch = replace(batch, parts=list(map(self._copy_part, batch.parts)), extras=self._copy(batch.extras, 1))
+        # Extras have been checked by copying them, as infos have, and may hold device tensors too.
+        stand_in = replace(self.batch, parts=list(map(_stand_in, self.batch.parts)), extras={})
         try:
-            encoded = encode_batch(replace(self.batch, parts=list(map(_stand_in, self.batch.parts))), _refuse_staging)
-        except BatchError:
-            raise NotStageableError from None
+            encoded = encode_batch(stand_in, _refuse_staging)
+        except BatchError as error:
+            raise NotStageableError(f"without its values, the batch seemed wrong: {error}") from None
         if any(len(policy_folder(part.layout.policy_id)) > _SAFE_NAME_LENGTH for part in encoded):
+            raise NotStageableError(f"a policy's folder has a name of more than {_SAFE_NAME_LENGTH} characters")
+        if not self.device_bytes:
             raise NotStageableError
 
     @property
@@ -72,28 +80,35 @@ class Snapshot:
         """The device of the batch's first tensor."""
         return next(iter(self._tensors))
 
-    def send(self, buffer: Any) -> list[Wait]:
+    def send(self, buffer: PinnedBuffer) -> list[Wait]:
         """Start one copy from each device into this host buffer, and let go of the caller's tensors."""
-        memory, waits, end = buffer.numpy(), [], 0
+        memory, waits, end = np.asarray(buffer), [], 0
         for pairs in self._tensors.values():
             start, offsets = end, []
             for tensor, arriving in pairs:
                 arriving.array = np.ndarray(arriving.shape, arriving.dtype, memory, end)
                 offsets.append(end - start)
                 end += _aligned_size(tensor)
-            waits.append(send_packed(self._devices, [tensor for tensor, _ in pairs], offsets, buffer[start:end]))
+            waits.append(self._devices.send([tensor for tensor, _ in pairs], offsets, buffer.value[start:end]))
         self._tensors = {}
         return waits
 
     def _copy_part(self, part: Part) -> Part:
         if not isinstance(part.columns, Mapping):
             raise NotStageableError
-        columns = {key: np.asarray(value) if type(value) is range else value for key, value in part.columns.items()}
-        columns, agent_id, extras = self._copy(columns, 0), self._copy(part.agent_id, 1), self._copy(part.extras, 1)
-        return replace(part, columns=columns, agent_id=agent_id, extras=extras, reserved=dict(part.reserved))
+        bytes_before = self.device_bytes
+        agent_id = self._copy(part.agent_id, 1, is_column=type(part.agent_id) is range)
+        if self.device_bytes > bytes_before:  # The agents cannot be checked without their values.
+            raise NotStageableError
+        columns, reserved = self._copy(part.columns, 0, is_column=True), self._copy(part.reserved, 0, is_column=True)
+        return replace(part, columns=columns, agent_id=agent_id, extras=self._copy(part.extras, 1), reserved=reserved)
 
-    def _copy(self, value: Any, depth: int) -> Any:
-        """A deep copy in which device tensors are replaced by stand-ins. It adds to the two counts of bytes."""
+    def _copy(self, value: Any, depth: int, is_column: bool = False) -> Any:
+        """A deep copy in which device tensors are replaced by stand-ins. It adds to the two counts of bytes.
+
+        Args:
+            is_column: Whether the value is a column or a nesting of columns, and not something within a row.
+        """
         kind = type(value)
         if kind in _SCALARS:
             return value
@@ -103,8 +118,12 @@ class Snapshot:
             self.host_bytes += 64 * (len(value) + 1)
             if kind is dict and _SCALARS.issuperset(map(type, (*value, *value.values()))):
                 return dict(value)
-            items = ((self._copy(key, depth + 1), self._copy(item, depth + 1)) for key, item in value.items())
+            items = (
+                (self._copy(key, depth + 1), self._copy(item, depth + 1, is_column)) for key, item in value.items()
+            )
             return OrderedDict(items) if kind is OrderedDict else dict(items)
+        if is_column and isinstance(value, range | deque):
+            value = np.asarray(value) if kind is range else list(value)
         if isinstance(value, np.ndarray):
             return self._copy_array(value, depth)
         if self._devices.holds(value) and (dtype := _numpy_dtype(value.dtype)) is not None:
@@ -115,23 +134,29 @@ class Snapshot:
         for collection in (list, tuple, set, frozenset):
             if isinstance(value, collection):
                 self.host_bytes += 32 * len(value)
-                return collection([self._copy(item, depth + 1) for item in value])
-        if isinstance(value, int | float | complex | str | bytes | np.number | np.bool_):
+                return collection([self._copy(item, depth + 1, is_column and collection is tuple) for item in value])
+        if isinstance(value, np.generic):
+            if dtype_name(value.dtype) is None:
+                raise NotStageableError
             return value
+        if isinstance(value, int | float | complex | str | bytes | bytearray):
+            return bytearray(value) if isinstance(value, bytearray) else value
         if not is_foreign_array(value):
             raise NotStageableError
+        if is_column and getattr(value, "hasnans", False) and not isinstance(value.dtype, np.dtype):
+            raise NotStageableError("a pandas column has missing values, which an array cannot hold")
         try:
             return self._copy_array(to_numpy(value), depth)
-        except CONVERSION_ERRORS:
-            raise NotStageableError from None
+        except CONVERSION_ERRORS as error:
+            raise NotStageableError(f"a {kind.__name__} could not be copied: {error}") from None
 
     def _copy_array(self, array: Array, depth: int) -> Array:
-        if np.ma.isMaskedArray(array):
+        if np.ma.is_masked(array):
             raise NotStageableError
         self.host_bytes += array.nbytes
         if array.dtype == object:
             return object_array([self._copy(item, depth + 1) for item in array.flat]).reshape(array.shape)
-        if dtype_name(array.dtype) is None or not array.dtype.itemsize:
+        if array.dtype.kind != "T" and (dtype_name(array.dtype) is None or not array.dtype.itemsize):
             raise NotStageableError
         return np.array(array, order="C")
 
@@ -167,11 +192,13 @@ def _stand_in(part: Part) -> Part:
     if isinstance(seq_lens, _ArrivingTensor) and len(seq_lens.shape) == 1 and seq_lens.shape[0]:
         # Its values are not here yet, so take any that fit the other columns.
         (sequences,) = seq_lens.shape
-        steps = lengths[0] if lengths and part.padding is None else sequences
+        padding = part.padding
+        padded_length = None if padding is None else sequences * (1 if padding.stacked else padding.length)
+        steps = next((length for length in lengths if length != padded_length), sequences)
         if isinstance(part.agent_id, list | np.ndarray):
             steps = len(part.agent_id)
         columns["seq_lens"] = ((steps + np.arange(sequences)) // sequences).astype(seq_lens.dtype)
-    return replace(part, columns=columns)
+    return replace(part, columns=columns, extras={})
 
 
 def _without_values(value: Any, lengths: list[int]) -> Any:
@@ -182,6 +209,6 @@ def _without_values(value: Any, lengths: list[int]) -> Any:
         return tuple(_without_values(item, lengths) for item in value)
     shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
     if not shape:
-        raise NotStageableError
+        raise NotStageableError(f"a column is a single {type(value).__name__}")
     lengths.append(shape[0])
     return np.empty((*shape[:2], 0), np.uint8)

@@ -1,12 +1,16 @@
 """Holds batches while their device tensors come to the host, and then stores them in order."""
 
+import re
 import threading
+import warnings
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rlrecord.errors import WriteError
+from rlrecord.errors import RLRecordWarning, WriteError
+from rlrecord.format.arrays import CONVERSION_ERRORS
 from rlrecord.format.batch import Batch
+from rlrecord.storage.devices.owned import PinnedBuffer
 from rlrecord.storage.devices.transfer import Cuda, Wait
 from rlrecord.storage.journal.sealer import finish_at_exit
 
@@ -21,7 +25,7 @@ _unsettled: "set[Staging]" = set()
 
 class _StagedBatch(NamedTuple):
     batch: Batch
-    buffer: Any
+    buffer: PinnedBuffer
     waits: list[Wait]
     #: The bytes of the buffer and of the host's copies.
     size: int
@@ -34,7 +38,7 @@ class Staging:
     was raised. A batch that can never be stored is dropped, and reported.
 
     Args:
-        store: Called for one staged batch at a time. It keeps no reference to the batch's arrays.
+        store: Stores a batch, on whichever thread. It keeps no reference to the batch's arrays.
         max_bytes: The limit for the staged batches and the idle buffers together. A larger batch is staged alone.
     """
 
@@ -44,50 +48,43 @@ class Staging:
         self._devices = devices
         self._changed = threading.Condition()
         self._queue: deque[_StagedBatch] = deque()
-        self._idle_buffers: list[Any] = []
+        self._idle_buffers: list[PinnedBuffer] = []
         self._thread: threading.Thread | None = None
         #: How many batches have left the queue. Waits count on it, since other threads may go on adding.
         self._settled = 0
         #: These are yet to be raised: why the first batch could not be stored, and why others were dropped.
         self._refusal: BaseException | None = None
         self._losses: list[BaseException] = []
+        self._warned: set[str] = set()
 
     @property
     def pending(self) -> int:
         """How many batches are staged and not stored yet."""
         return len(self._queue)
 
+    @property
+    def staged(self) -> int:
+        """How many batches were ever staged, by which tests and benchmarks know that no plain copy was made instead."""
+        with self._changed:
+            return self._settled + len(self._queue)
+
     def stage(self, batch: Batch) -> bool:
-        """Start a batch's copy to the host, and queue it. If this returns False or raises, it was not staged."""
+        """Start a batch's copy to the host, and queue it. If that fails, store it by a plain copy, and then warn.
+
+        Returns False, having done nothing, for a batch of which the caller is meant to make a plain copy.
+        """
         # Once the interpreter is ending, nothing would wait for a new thread.
         if not threading.main_thread().is_alive():
             return False
-        from rlrecord.storage.devices.snapshot import NotStageableError, Snapshot  # Host data never needs it.
-
-        try:
-            snapshot = Snapshot(batch, self._devices)
-        except NotStageableError:
+        cause = self._enqueue(batch)
+        if cause is None:
+            return True
+        if not cause:
             return False
-        if not snapshot.device_bytes:
-            return False
-        # Torch rounds pinned memory up to a power of two anyway, and few sizes make reuse likely.
-        capacity = max(_SMALLEST_BUFFER, 1 << (snapshot.device_bytes - 1).bit_length())
-        size = capacity + snapshot.host_bytes
-        with self._changed:
-            self._wait_until(lambda: not self._queue or (self._free_bytes >= size and len(self._queue) < _MAX_BATCHES))
-            buffer = self._reuse_buffer(capacity, size)
-            try:
-                buffer = self._devices.allocate(capacity, snapshot.device) if buffer is None else buffer
-                waits = snapshot.send(buffer)
-            except RuntimeError:  # Such as no memory to spare. A plain copy needs none, or else says what is wrong.
-                return False
-            _unsettled.add(self)
-            self._queue.append(_StagedBatch(snapshot.batch, buffer, waits, size))
-            try:
-                self._start_thread()
-            except RuntimeError:  # No thread can be started.
-                self._queue.pop()
-                return False
+        # The warning comes last: a bad batch gets only its error, and a warning that is raised loses nothing.
+        self.wait_for_earlier()
+        self._store(batch)
+        self._warn(cause)
         return True
 
     def wait_for_earlier(self) -> None:
@@ -116,11 +113,56 @@ class Staging:
             with self._changed:
                 self._idle_buffers.clear()
 
+    def _enqueue(self, batch: Batch) -> str | None:
+        """None if the batch was staged, or else why not, which is empty if that is by design.
+
+        The cause is text, because an exception's frames would keep the device memory that a plain copy may need.
+        """
+        from rlrecord.storage.devices.snapshot import NotStageableError, Snapshot  # Host data never needs it.
+
+        try:
+            snapshot = Snapshot(batch, self._devices)
+        except NotStageableError as error:
+            return str(error)
+        # Torch rounds pinned memory up to a power of two anyway, and few sizes make reuse likely.
+        capacity = max(_SMALLEST_BUFFER, 1 << (snapshot.device_bytes - 1).bit_length())
+        size = capacity + snapshot.host_bytes
+        with self._changed:
+            self._wait_until(lambda: not self._queue or (self._free_bytes >= size and len(self._queue) < _MAX_BATCHES))
+            try:
+                buffer = self._reuse_buffer(capacity, size) or self._devices.allocate(capacity, snapshot.device)
+                waits = snapshot.send(buffer)
+            except CONVERSION_ERRORS as error:  # A plain copy needs no memory to spare, or else says what is wrong.
+                return f"{type(error).__name__}: {error}"
+            _unsettled.add(self)
+            self._queue.append(_StagedBatch(snapshot.batch, buffer, waits, size))
+            try:
+                self._start_thread()
+            except RuntimeError as error:
+                self._queue.pop()
+                return f"no thread could be started: {error}"
+        return None
+
+    def _warn(self, cause: str) -> None:
+        # Only the opening words tell causes apart. Sizes and addresses follow, which differ each time.
+        kind = re.split(r"[.\d\n]", cause, maxsplit=1)[0]
+        with self._changed:
+            if kind in self._warned:
+                return
+            self._warned.add(kind)
+        warnings.warn(
+            "A batch was stored whole, but write() had to wait for the GPU, since its tensors could not be copied in "
+            f"the background ({cause.strip().rstrip('.')}). Later batches try again. To wait without this warning, "
+            "write tensors that are on the CPU.",
+            RLRecordWarning,
+            stacklevel=6,
+        )
+
     @property
     def _free_bytes(self) -> int:
         return self._max_bytes - sum(staged.size for staged in self._queue)
 
-    def _reuse_buffer(self, capacity: int, size: int) -> Any:
+    def _reuse_buffer(self, capacity: int, size: int) -> PinnedBuffer | None:
         """An idle buffer of this capacity, if any. Others are freed until a batch of this size fits."""
         index = next((index for index, buffer in enumerate(self._idle_buffers) if len(buffer) == capacity), None)
         buffer = None if index is None else self._idle_buffers.pop(index)
