@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, NamedTuple
 
-from rlrecord.building.draft import ATTEMPTS_FOLDER, files_in, new_draft
+from rlrecord.building.draft import Draft, new_draft
 from rlrecord.building.tasks import OnAdvance, OnProgress, ProgressCounter, R, T, TaskRunner
 from rlrecord.errors import WriteError
 from rlrecord.storage.files import store
@@ -30,7 +30,7 @@ class DatasetBuilder:
     or whether they are right, uses `attempt` and then `keep`. Every method gives its results in the tasks' order.
     """
 
-    def __init__(self, draft: Location, runner: TaskRunner, progress: OnProgress | None) -> None:
+    def __init__(self, draft: Draft, runner: TaskRunner, progress: OnProgress | None) -> None:
         self.runner = runner
         self._draft = draft
         self._progress = ProgressCounter(progress)
@@ -50,9 +50,9 @@ class DatasetBuilder:
 
         def check_seen(written: tuple[str, int]) -> None:
             path, _ = written
-            self._check_seen(self._draft / path, "A file that another node wrote cannot be seen from this one.")
+            self._check_seen(self._draft.files / path, "A file that another node wrote cannot be seen from this one.")
 
-        files = self._run(write, [(self._draft, plan) for plan in plans], [1] * len(plans), check_seen)
+        files = self._run(write, [(self._draft.files, plan) for plan in plans], [1] * len(plans), check_seen)
         return sum(size for _, size in files)
 
     def attempt(
@@ -64,20 +64,20 @@ class DatasetBuilder:
             write: Is given a task, its folder, and a function that it may tell of its progress.
             sizes: How much work each task is, such as the bytes that it reads. They add to the progress's total.
         """
+
+        def check_seen(attempt: Attempt[R]) -> None:
+            problem = f"{attempt.folder} was written on another machine and cannot be seen from this one."
+            self._check_seen(attempt.folder / _FINISHED, problem)
+
         advance: OnAdvance = self._progress.advance if self.runner.is_local else lambda amount: None
-        return self._run(partial(_in_new_folder, write, self._draft, advance), tasks, sizes)
+        return self._run(partial(_in_new_folder, write, self._draft.folder, advance), tasks, sizes, check_seen)
 
     def keep(self, attempt: Attempt[Any]) -> None:
-        """Make an attempt's files part of the dataset."""
-        folder = attempt.folder
-        problem = f"{folder} was written on another machine and cannot be seen from this one."
-        self._check_seen(folder / _FINISHED, problem)
-        with store.writing(self._draft):
-            for path in files_in(folder):
-                store.move(folder / path, self._draft / path)
+        """Make an attempt's files part of the dataset. They move when the draft is published, so this cannot fail."""
+        self._draft.kept.append(attempt.folder.name)
 
     def _check_seen(self, file: Location, problem: str) -> None:
-        with store.writing(self._draft):
+        with store.writing(self._draft.folder):
             if not store.exists(file):
                 raise WriteError(f"{problem} Choose a destination that all nodes share, such as an s3:// URL.")
 
@@ -106,7 +106,7 @@ class DatasetBuilder:
 def build_dataset(
     destination: PathLike, storage_options: Mapping[str, Any] | None, runner: TaskRunner, progress: OnProgress | None
 ) -> Iterator[DatasetBuilder]:
-    """What the builder writes and keeps becomes `destination` if the block succeeds. Otherwise nothing is left."""
+    """What the builder writes and keeps becomes `destination` if the block succeeds. If it fails, nothing is left."""
     with new_draft(Location.parse(destination, storage_options)) as draft:
         yield DatasetBuilder(draft, runner, progress)
 
@@ -115,7 +115,7 @@ def _in_new_folder(
     write: Callable[[T, Location, OnAdvance], R], draft: Location, advance: OnAdvance, task: T
 ) -> Attempt[R]:
     # The folder is chosen where the task runs, so that a task that Ray runs again does not add to its earlier files.
-    folder = draft / ATTEMPTS_FOLDER / os.urandom(6).hex()
+    folder = draft / os.urandom(6).hex()
     result = write(task, folder, advance)
     with store.writing(draft):
         store.put(folder / _FINISHED, [b""])

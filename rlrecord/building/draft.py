@@ -1,123 +1,103 @@
-"""The draft of a new dataset, which makes the dataset appear all at once.
+"""The draft of a new dataset: a hidden folder, which is published if its job succeeds and is otherwise removed.
 
-It is written in a hidden folder. If the destination is local and does not exist, that folder is
-renamed. Otherwise its files are moved in, behind a marker that makes readers refuse the destination.
+It lies beside a local destination that does not exist, and inside any other. Once it is finished, no failure removes
+it: it stays until it is published, or until a later draft for the same destination is finished.
 """
 
 import contextlib
-import hashlib
+import logging
 import os
-import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import orjson
-
-from rlrecord.errors import ConfigError, WriteError
+from rlrecord.building import leftovers
+from rlrecord.building.leftovers import MANIFEST, OWNER
+from rlrecord.building.publishing import MAIN_FOLDER, LostFilesError, publish, write_manifest
+from rlrecord.errors import ConfigError, RLRecordError, WriteError
+from rlrecord.storage.destination import check_renames
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix
-from rlrecord.storage.journal.appending import remove_if_empty
+from rlrecord.storage.files.location import Location
 
-#: Files that are left under this folder of a draft do not become part of the dataset.
-ATTEMPTS_FOLDER = ".parts"
-# This file is gone if another program cleared the draft, even when a writer has made the folder again.
-_OWNER = ".owner"
-_DRAFT = r"\.[0-9a-f]{12}\.draft"
-_FILE = re.compile(rf"{POLICY_PREFIX}[^/]*/[^/.][^/]*\.parquet")
+_log = logging.getLogger("rlrecord")
+
+
+class Draft(NamedTuple):
+    folder: Location
+    #: The names of the folders in it whose files make up the dataset. A job may add to them.
+    kept: list[str]
+
+    @property
+    def files(self) -> Location:
+        """The folder that is kept from the start."""
+        return self.folder / MAIN_FOLDER
 
 
 @contextlib.contextmanager
-def new_draft(destination: Location) -> Iterator[Location]:
-    """A folder to put files under, inside the block. They become `destination` if the block succeeds."""
+def new_draft(destination: Location) -> Iterator[Draft]:
+    """A draft to put files in, inside the block. It becomes `destination` if the block succeeds."""
     name = f".{os.urandom(6).hex()}.draft"
     is_beside = destination.is_local and not os.path.lexists(destination.path)
-    draft = destination.parent / f"{_prefix(destination)}{name}" if is_beside else destination / name
-    with contextlib.ExitStack() as stack:
+    folder = destination.parent / f"{leftovers.prefix_beside(destination)}{name}" if is_beside else destination / name
+    draft = Draft(folder, [MAIN_FOLDER])
+    with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_finished:
         with store.writing(destination):
-            _clear_earlier_drafts(destination)
-            _check_empty(destination)
+            _make_way(destination)
             if is_beside:
-                stack.callback(_remove_empty, [folder for folder in Path(draft.path).parents if not folder.exists()])
-            stack.callback(_discard, draft)
+                always.callback(_remove_empty, [parent for parent in Path(folder.path).parents if not parent.exists()])
+            unless_finished.callback(leftovers.discard, folder)
             if destination.is_local:
-                disk.make_folder(Path(draft.path))
-                stack.enter_context(_locked(draft))
-            store.probe(draft)
-            store.put(draft / _OWNER, [b""])
+                disk.make_folder(Path(folder.path))
+            always.enter_context(leftovers.locked(folder, destination))
+            check_renames(folder, destination)
+            store.put(folder / OWNER, [b""])
         yield draft
-        with store.writing(destination):
-            if not store.exists(draft / _OWNER):
-                raise WriteError(
-                    f"The unfinished files of {destination} were removed by another program. Run it again."
-                )
-            store.remove_tree(draft / ATTEMPTS_FOLDER)
-            _check_empty(destination)
-            store.remove(draft / _OWNER, and_empty_folder=False)
-            if is_beside:
-                store.move(draft, destination)
-            else:
-                _move_in(draft, destination)
+        unless_finished.pop_all()
+        _finish(draft, destination)
+        leftovers.discard(folder)
 
 
-def files_in(folder: Location) -> list[str]:
-    """The paths of a dataset's finished Parquet files, from its folder."""
-    return [path for path in store.find(folder) if _FILE.fullmatch(path)]
-
-
-def _prefix(destination: Location) -> str:
-    """The start of a draft's name, which tells the drafts of neighbouring destinations apart and is always short."""
-    return f".{destination.name[:40]}-{hashlib.sha256(os.fsencode(destination.name)).hexdigest()[:8]}"
-
-
-def _check_empty(destination: Location) -> None:
-    others = [name for name in store.names_in(destination) if not re.fullmatch(_DRAFT, name)]
-    if others or destination.fs.isfile(destination.path):
+def _make_way(destination: Location) -> None:
+    """Raise unless the destination is free, and remove the unfinished drafts that dead programs left."""
+    is_free = leftovers.is_free(destination)
+    for earlier in leftovers.drafts_of(destination):
+        with leftovers.locked(earlier, destination):
+            if store.exists(earlier / MANIFEST):
+                fate = " If this run finishes, its files replace them." if is_free else ""
+                _log.warning("An earlier run was not published.%s %s", fate, _how_to_finish(earlier, destination))
+            elif is_free:
+                leftovers.discard(earlier)
+    if not is_free:
         raise ConfigError(
             f"{destination} already exists and is not an empty folder. Choose a new one, or delete it first."
         )
 
 
-def _move_in(draft: Location, destination: Location) -> None:
-    names = files_in(draft)
-    marker = destination / JOURNAL_FOLDER / f"{draft.name.split('.')[1]}{Suffix.UNFINISHED}"
-    store.put(marker, [orjson.dumps(names)])
-    for name in names:
-        store.move(draft / name, destination / name)
-    store.remove(marker)
-
-
-def _clear_earlier_drafts(destination: Location) -> None:
-    """Remove the drafts that dead programs left, and the files that they had begun to move in."""
-    drafts = [destination / name for name in store.names_in(destination) if re.fullmatch(_DRAFT, name)]
-    if destination.is_local:
-        parent, beside = destination.parent, re.escape(_prefix(destination)) + _DRAFT
-        drafts += [parent / name for name in store.names_in(parent) if re.fullmatch(beside, name)]
-    for draft in drafts:
-        try:
-            with _locked(draft) if draft.is_local else contextlib.nullcontext():
-                _discard(draft)
-        except BlockingIOError:
-            raise ConfigError(f"Another program is writing {destination}. Wait for it, or choose another.") from None
-    for name in store.names_in(destination / JOURNAL_FOLDER):
-        marker = destination / JOURNAL_FOLDER / name
-        if name.endswith(Suffix.UNFINISHED):
-            for moved in filter(_FILE.fullmatch, orjson.loads(store.get(marker))):
-                store.remove(destination / moved)
-        if name.removesuffix(".tmp").endswith(Suffix.UNFINISHED):
-            store.remove(marker)
-    if destination.is_local:
-        remove_if_empty(destination.journal_folder())
-
-
-@contextlib.contextmanager
-def _locked(folder: Location) -> Iterator[None]:
-    """Hold a local draft's lock, or raise `BlockingIOError` if a live program has it."""
-    fd = os.open(folder.path, os.O_RDONLY)
+def _finish(draft: Draft, destination: Location) -> None:
+    """Publish a draft, or else tell the user where it is and how to do that."""
+    # Until the manifest is written, only this process knows that the draft is finished, so the command has to say it.
+    options = ["--finished", ",".join(draft.kept)]
     try:
-        disk.lock(fd)  # Without locks, the later of two programs wins and the earlier one fails.
-        yield
-    finally:
-        os.close(fd)
+        with destination.driver_errors(WriteError, "publish"):
+            write_manifest(draft.folder, draft.kept)
+            options = []
+            publish(draft.folder, destination)
+    except LostFilesError:
+        if options:
+            leftovers.discard(draft.folder)
+        raise
+    except RLRecordError as error:
+        raise type(error)(f"{error} {_how_to_finish(draft.folder, destination, *options)}") from error.__cause__
+    except BaseException:
+        # Ctrl-C must stay what it is, which a warning that has been made an error would change.
+        _log.warning("%s", _how_to_finish(draft.folder, destination, *options))
+        raise
+
+
+def _how_to_finish(draft: Location, destination: Location, *options: str) -> str:
+    command = shlex.join(["rlrecord", "publish", str(draft), str(destination), *options])
+    return f"The finished files are kept in {draft}. To move them into place, run: {command}"
 
 
 def _remove_empty(folders: list[Path]) -> None:
@@ -125,9 +105,3 @@ def _remove_empty(folders: list[Path]) -> None:
     with contextlib.suppress(OSError):
         for folder in folders:
             folder.rmdir()
-
-
-def _discard(draft: Location) -> None:
-    # What cannot be removed is hidden, and the next draft for this destination tries again.
-    with contextlib.suppress(Exception):
-        store.remove_tree(draft)

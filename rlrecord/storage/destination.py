@@ -1,16 +1,31 @@
-"""Whether a writer's folder can be written to, and is still where it was."""
+"""Whether a folder can be written to in the way that rlrecord writes, and is still where it was."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from rlrecord.errors import WriteError
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import Location
+from rlrecord.storage.files.location import Location, Suffix
+from rlrecord.storage.journal.appending import remove_if_empty
+
+#: How a file system says that it never does a thing, whoever asks.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.EBADF}
 
 
 def check_writable(location: Location, journal_folder: Path) -> None:
     """Raise `WriteError` unless files can be made in the dataset and, for a URL, in the spool."""
-    with store.writing(location):
+    with store.writing(location), _explaining_mounts(location):
         store.probe(location)
+        if location.is_local:
+            # Another writer or a recovery may clear the journals' folder meanwhile, which shows that it works here.
+            try:
+                with contextlib.suppress(FileNotFoundError, FileExistsError):
+                    _probe_rename(journal_folder, os.O_RDWR | os.O_APPEND)
+            finally:
+                remove_if_empty(journal_folder)
     if not location.is_local:
         try:
             disk.probe_folder(journal_folder.parent)
@@ -19,6 +34,47 @@ def check_writable(location: Location, journal_folder: Path) -> None:
                 f"Cannot spool the journal in {journal_folder.parent}: {location.explain(error)}. "
                 "Set RLRECORD_SPOOL to a local folder that can be written to."
             ) from error
+
+
+def check_renames(folder: Location, destination: Location) -> None:
+    """Raise unless files can be made in a folder and renamed, as those that are meant for `destination` will be."""
+    with _explaining_mounts(destination):
+        store.probe(folder)
+        if folder.is_local:
+            _probe_rename(Path(folder.path), os.O_WRONLY)
+
+
+def _probe_rename(folder: Path, flags: int) -> None:
+    """Write a file and rename it. With `os.O_APPEND` it stays open and is then written to again, as a journal is."""
+    # Recovery removes files with such names, should this process die here.
+    first, second = (folder / f".{os.urandom(6).hex()}{Suffix.JOURNAL}.tmp" for _ in range(2))
+    disk.make_folder(folder)
+    try:
+        with open(os.open(first, flags | os.O_CREAT | os.O_EXCL, 0o666), "wb", buffering=0) as file:
+            file.write(b"0")
+            if not flags & os.O_APPEND:
+                file.close()
+            os.rename(first, second)
+            if not file.closed:
+                file.write(b"1")
+    finally:
+        for path in (first, second):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+@contextlib.contextmanager
+def _explaining_mounts(destination: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not destination.is_local or error.errno not in _UNSUPPORTED:
+            raise
+        raise WriteError(
+            f"Cannot write to {destination}: {destination.explain(error)}. rlrecord has to rename, append to and "
+            "delete files, which mountpoint-s3 and some other mounts of buckets refuse. On such a mount, give the "
+            "bucket's s3:// URL instead of the path. Otherwise choose a folder that can be written to."
+        ) from error
 
 
 class FolderWatch:

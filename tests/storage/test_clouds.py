@@ -3,11 +3,15 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
+import fsspec
 import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
+from rlrecord.storage.files import store
+from tests.support.cli import run_cli
 from tests.support.clouds import az, azurite, gcs_emulator, gs  # noqa: F401
 from tests.support.numbered import BATCH_ROWS, numbers_by_source, numbers_in, start_python, write_numbered
 
@@ -105,6 +109,80 @@ def test_verify(bucket):
     assert path.rpartition("/")[2] in str(problem)
 
 
-def test_a_missing_bucket_is_refused_at_the_start(bucket):
+def test_a_missing_bucket_is_refused_at_once(bucket, monkeypatch):
+    monkeypatch.setattr(store, "time", SimpleNamespace(sleep=lambda _: pytest.fail("It was tried again.")))
     with pytest.raises(rlrecord.WriteError, match="Check that the bucket exists"):
         rlrecord.Writer(bucket.url.replace(bucket.name, "missing") + "/run", storage_options=bucket.storage_options)
+
+
+@pytest.mark.parametrize("file_format", ["jsonl", "rllib-json"])
+def test_export(bucket, monkeypatch, file_format):
+    for protocol in bucket.fs.protocol:
+        monkeypatch.setitem(fsspec.config.conf, protocol, bucket.storage_options)
+    with rlrecord.Writer(f"{bucket.url}/run") as writer:
+        writer.write({"rewards": [0.5]})
+    command = ["export", f"{bucket.url}/run", "-f", file_format, "-o", f"{bucket.url}/out/a.json"]
+    assert run_cli(*command).stderr == ""
+    assert json.loads(bucket.fs.cat_file(f"{bucket.name}/out/a.json"))["rewards"] in (0.5, [0.5])
+    assert "--overwrite" in run_cli(*command).stderr
+    assert [name for name in bucket.files() if not name.startswith("run/")] == ["out/a.json"]
+
+
+@pytest.fixture
+def container(request):
+    container = request.getfixturevalue("az")
+    record(container, "run", [0, 1])
+    return container
+
+
+def compact_in(container):
+    return rlrecord.compact(f"{container.url}/run", f"{container.url}/new", storage_options=container.storage_options)
+
+
+def test_the_empty_folders_of_data_lake_storage_are_not_in_the_way(container):
+    async def make_folder(path):
+        blob = container.fs.service_client.get_blob_client(container.name, path)
+        await blob.upload_blob(b"", metadata={"hdi_isfolder": "true"})
+
+    for path in ("new", "new/_journal", "new/policy=a", "new/.0123456789ab.draft"):
+        fsspec.asyn.sync(container.fs.loop, make_folder, path)
+    compact_in(container)
+    assert stored(container, "new", "number") == sorted([0, 1] * BATCH_ROWS)
+
+
+@pytest.mark.parametrize("outcome", ["success", "failed", "pending"])
+def test_a_copy_that_azure_takes_its_time_over(container, monkeypatch, outcome):
+    """Azurite copies at once. Azure may leave an empty blob, whose copy is pending and needs its source to the end."""
+    from azure.storage.blob.aio import BlobClient
+
+    start_copy, get_properties, copies = BlobClient.start_copy_from_url, BlobClient.get_blob_properties, {}
+
+    async def start_slowly(blob, source):
+        await blob.upload_blob(b"", overwrite=True)
+        copies[blob.blob_name] = (source, iter(["pending"] * 4))
+
+    async def get_with_status(blob, **options):
+        source, statuses = copies.get(blob.blob_name, (None, None))
+        status = next(statuses, outcome) if source else None
+        if status == "success":
+            await start_copy(blob, copies.pop(blob.blob_name)[0])
+        properties = await get_properties(blob, **options)
+        properties.copy.status = status or properties.copy.status
+        return properties
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlobClient, "start_copy_from_url", start_slowly)
+        patch.setattr(BlobClient, "get_blob_properties", get_with_status)
+        patch.setattr(store, "RETRY_PAUSES_S", ())
+        if outcome == "success":
+            compact_in(container)
+        else:
+            patch.setattr(store, "COPY_PATIENCE_S", 0 if outcome == "pending" else 60)
+            with pytest.raises(rlrecord.WriteError, match=r"ended as 'failed'|has stood at") as caught:
+                compact_in(container)
+    if outcome != "success":
+        assert numbers_in(f"{container.url}/new", container.storage_options) == []
+        monkeypatch.setitem(fsspec.config.conf, "az", container.storage_options)
+        monkeypatch.setitem(fsspec.config.conf, "abfs", container.storage_options)
+        assert run_cli(*str(caught.value).partition("run: rlrecord ")[2].split()).stderr == ""
+    assert stored(container, "new", "number") == sorted([0, 1] * BATCH_ROWS)

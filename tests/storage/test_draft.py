@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 
@@ -12,8 +13,10 @@ from tests.storage.steps import restore, states_during
 from tests.support.numbered import leftovers, numbers_in, write_numbered
 
 
+@contextlib.contextmanager
 def new_dataset(dest, storage_options=None):
-    return new_draft(Location.parse(dest, storage_options))
+    with new_draft(Location.parse(dest, storage_options)) as draft:
+        yield draft.files
 
 
 def fill(folder, numbers=range(2), **options):
@@ -68,7 +71,7 @@ def test_two_at_once(tmp_path):
 def test_a_draft_that_was_removed_and_begun_again_is_not_published(tmp_path):
     with pytest.raises(rlrecord.WriteError, match="removed by another"), new_dataset(tmp_path / "dest") as draft:
         fill(draft)
-        shutil.rmtree(draft.path)
+        shutil.rmtree(draft.parent.path)
         fill(draft, [2])
     assert os.listdir(tmp_path) == []
 
@@ -79,13 +82,21 @@ def test_only_the_attempt_that_is_kept_counts(tmp_path):
             fill(folder)
 
     with build_dataset(tmp_path / "dest", None, TaskRunner(), None) as builder:
-        _, kept, empty, unseen = builder.attempt(write, [True, True, False, True], [1] * 4)
+        _, kept, empty = builder.attempt(write, [True, True, False], [1] * 3)
         builder.keep(kept)
         builder.keep(empty)
-        shutil.rmtree(unseen.folder.path)
-        with pytest.raises(rlrecord.WriteError, match="all nodes share"):
-            builder.keep(unseen)
     assert (numbers_in(tmp_path / "dest"), leftovers(tmp_path / "dest")) == ([0, 1], [])
+
+
+def test_a_draft_that_lost_a_kept_attempt_is_not_published(tmp_path):
+    with (
+        pytest.raises(rlrecord.WriteError, match="removed by another"),
+        build_dataset(tmp_path / "dest", None, TaskRunner(), None) as builder,
+    ):
+        for attempt in builder.attempt(lambda _, folder, advance: fill(folder), [0, 1], [1, 1]):
+            builder.keep(attempt)
+        shutil.rmtree(attempt.folder.path)
+    assert os.listdir(tmp_path) == []
 
 
 def test_on_an_object_store(s3):

@@ -5,9 +5,10 @@ import io
 import os
 import pkgutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 from typer import Option
 
@@ -24,13 +25,16 @@ from rlrecord.cli.options import (
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.interchange.formats import EXPORT_FORMATS
 
+if TYPE_CHECKING:
+    from rlrecord.storage.files.location import Location
+
 
 @reads_dataset
 def run_export(
     data: DatasetArgument,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="PATH", help="A file, or a folder for rllib-json. Else standard output."),
+        Option("--output", "-o", metavar="PATH", help="A file or URL, or a folder for rllib-json. Else stdout."),
     ] = None,
     file_format: Annotated[
         Literal[tuple(EXPORT_FORMATS)] | None,  # type: ignore[valid-type]
@@ -45,27 +49,30 @@ def run_export(
     from rlrecord.dataset.dataset import scan_of
     from rlrecord.dataset.progress import watched_by
     from rlrecord.dataset.tables.blocks import frame_block, step_blocks
+    from rlrecord.storage.files.location import Location
 
     output = None if output == "-" else output
-    format_name = file_format or _format_of(output)
+    options = parse_storage_options(storage_option)
+    target = None if output is None else Location.parse(output, options)
+    format_name = file_format or _format_of(target)
     export_format = EXPORT_FORMATS[format_name]
     write = pkgutil.resolve_name(export_format.writer)
     if export_format.writes_batches:
-        if output is None or columns or summary:
+        if target is None or columns or summary:
             raise ConfigError(
                 f"--format {format_name} writes {export_format.writes_batches}. "
                 "Name it with --output, and leave out --column and --summary."
             )
-        _refuse_to_replace(Path(output), overwrite=overwrite)
+        _refuse_to_replace(target, overwrite=overwrite)
         with console.progress("Exporting", len(data)) as progress:
             advance = ProgressCounter(progress, len(data)).advance
-            write(scan_of(data), output, storage_options=parse_storage_options(storage_option), advance=advance)
+            write(scan_of(data), output, storage_options=options, advance=advance)
         return
     if summary and columns:
         raise ConfigError("--column chooses among the columns of steps. Leave it out with --summary.")
     # A bar would be drawn over rows that go to the same terminal.
     watcher = None if output is None and sys.stdout.isatty() else console.watch_chunks
-    with _opened(output, overwrite) as file, watched_by(watcher):
+    with _opened(target, overwrite) as file, watched_by(watcher):
         if summary:
             block = frame_block(data.summary())
             names, blocks = list(block), iter([block])
@@ -78,8 +85,8 @@ def run_export(
 def run_plot(
     data: DatasetArgument,
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="FILE", help="A .png or .svg file, which is replaced if it exists."),
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="A .png or .svg file or URL, which is replaced if it exists."),
     ] = None,
     show: Annotated[
         list[str] | None,
@@ -92,40 +99,48 @@ def run_plot(
         ),
     ] = None,
     as_json: Json = False,
+    storage_option: StorageOptions = None,
 ) -> None:
     """Draw returns, lengths or infos over each run's iterations, or the distribution of actions."""
     from rlrecord.report.drawing import draw
     from rlrecord.report.panels import panels_of, settings_by_run
+    from rlrecord.storage.files.location import Location
 
     if output is None and not as_json:
         raise ConfigError("Name a picture with --output, such as -o returns.png, or print the numbers with --json.")
-    if output is not None and output.suffix.lower() not in (".png", ".svg"):
-        raise ConfigError(f"The name {str(output)!r} ends in neither .png nor .svg. Choose one of the two.")
+    target = None if output is None else Location.parse(output, parse_storage_options(storage_option))
+    if target is not None and _suffix(target) not in (".png", ".svg"):
+        raise ConfigError(f"The name {target.name!r} ends in neither .png nor .svg. Choose one of the two.")
     panels = panels_of(data, show or ["return", "length"])
-    if output is not None:
-        with _new_file(output, overwrite=True) as path:
-            draw(panels, settings_by_run(data), path, output.suffix.lower().removeprefix("."))
+    if target is not None:
+        with _new_file(target, overwrite=True) as path:
+            draw(panels, settings_by_run(data), path, _suffix(target).removeprefix("."))
     if as_json:
         console.print_json([panel.to_json() for panel in panels])
     else:
-        console.say(f"Wrote {output}")
+        console.say(f"Wrote {output if target is None or target.is_local else target}")
 
 
-def _format_of(output: str | None) -> str:
+def _suffix(file: "Location") -> str:
+    return Path(file.name).suffix.lower()
+
+
+def _format_of(output: "Location | None") -> str:
     """The name of the format that the output's suffix stands for."""
-    suffix = ".csv" if output is None else Path(output).suffix.lower()
+    if output is None:
+        return "csv"
     for name, export_format in EXPORT_FORMATS.items():
-        if suffix in export_format.suffixes:
+        if _suffix(output) in export_format.suffixes:
             return name
     usual = " nor ".join(entry.suffixes[0] for entry in EXPORT_FORMATS.values() if entry.suffixes)
-    raise ConfigError(f"The name {output!r} ends in neither {usual}. Add --format {'|'.join(EXPORT_FORMATS)}.")
+    raise ConfigError(f"The name {output.name!r} ends in neither {usual}. Add --format {'|'.join(EXPORT_FORMATS)}.")
 
 
 @contextlib.contextmanager
-def _opened(output: str | None, overwrite: bool) -> Iterator[TextIO]:
+def _opened(output: "Location | None", overwrite: bool) -> Iterator[TextIO]:
     """A new file for UTF-8 text, or standard output if there is no `output`."""
     if output is not None:
-        with _new_file(Path(output), overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
+        with _new_file(output, overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
             yield file
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -133,28 +148,43 @@ def _opened(output: str | None, overwrite: bool) -> Iterator[TextIO]:
     yield sys.stdout
 
 
-def _refuse_to_replace(path: Path, *, overwrite: bool) -> None:
-    if path.is_file() and not overwrite:
-        raise ConfigError(f"{path} exists. Choose another name, or add --overwrite.")
+def _refuse_to_replace(target: "Location", *, overwrite: bool) -> None:
+    from rlrecord.storage.files import store
+
+    with store.writing(target):
+        if not overwrite and store.is_file(target):
+            raise ConfigError(f"{target} exists. Choose another name, or add --overwrite.")
 
 
 @contextlib.contextmanager
-def _new_file(path: Path, *, overwrite: bool) -> Iterator[Path]:
-    """Yields where to write what becomes `path` if the block succeeds. A device or a pipe is written to directly."""
-    if path.is_dir():
-        raise ConfigError(f"{path} is a folder; expected the name of a file.")
-    if path.exists() and not path.is_file():
+def _new_file(target: "Location", *, overwrite: bool) -> Iterator[Path]:
+    """Yields a local path to write what becomes `target` if the block succeeds. A device or a pipe is that path."""
+    from rlrecord.storage.destination import check_renames
+    from rlrecord.storage.files import store
+
+    path = Path(target.path)
+    with store.writing(target):
+        if target.fs.isdir(target.path):
+            raise ConfigError(f"{target} is a folder; expected the name of a file.")
+    if target.is_local and path.exists() and not path.is_file():
         yield path
         return
-    _refuse_to_replace(path, overwrite=overwrite)
-    target = path.resolve()
-    temporary = target.with_name(f".{os.urandom(6).hex()}.tmp")
-    try:
-        temporary.touch()
-    except OSError as error:
-        raise WriteError(f"Cannot write {path}: {error.strerror}. Choose a folder that can be written to.") from error
-    try:
-        yield temporary
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)
+    _refuse_to_replace(target, overwrite=overwrite)
+    if target.is_local:
+        path = path.resolve()
+        if not path.parent.is_dir():
+            raise WriteError(f"Cannot write {target}: there is no folder {path.parent}. Choose one that exists.")
+    with store.writing(target):
+        check_renames(target.at(str(path.parent)) if target.is_local else target.parent, target)
+    if target.is_local:
+        temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    else:
+        with tempfile.NamedTemporaryFile() as file:
+            yield Path(file.name)
+            with store.writing(target):
+                store.upload(Path(file.name), target)

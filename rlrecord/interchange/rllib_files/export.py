@@ -20,6 +20,7 @@ from rlrecord.format.dtypes import is_small_float
 from rlrecord.format.footer import Footer
 from rlrecord.format.leaves import INFO_COLUMNS, is_sequence_state
 from rlrecord.interchange.rllib_files.parsing.packed import pack
+from rlrecord.storage.destination import check_renames
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, PathLike
 from rlrecord.storage.stated_spaces import is_rescaled
@@ -46,30 +47,33 @@ def export_rllib_json(
     target = Location.parse(destination, storage_options)
     is_file = target.name.lower().endswith((".json", ".jsonl"))
     with store.writing(target):
-        if not is_file and (target.fs.isfile(target.path) or store.names_in(target)):
+        if not is_file and (store.is_file(target) or store.names_in(target)):
             raise ConfigError(
                 f"{target} already exists and is not an empty folder. Choose a new one, or a file that ends in .json."
             )
-    folder = target.parent if is_file else target
+        folder = target.parent if is_file else target
+        check_renames(folder, target)
     lines = _lines(scan, advance)
     temporaries: list[Location] = []
+    numbered: list[Location] = []
     try:
         line = next(lines, None)
         while line is not None:
             temporaries.append(folder / f".{os.urandom(6).hex()}.tmp")
-            with store.writing(target):
-                folder.fs.makedirs(folder.path, exist_ok=True)
-                with folder.fs.open(temporaries[-1].path, "wb") as file:
-                    while line is not None and (is_file or file.tell() < _FILE_BYTES):
-                        file.write(line)
-                        line = next(lines, None)
+            with store.writing(target), folder.fs.open(temporaries[-1].path, "wb") as file:
+                while line is not None and (is_file or file.tell() < _FILE_BYTES):
+                    file.write(line)
+                    line = next(lines, None)
+        if not is_file:
+            numbered = [folder / f"output-{number:05}.json" for number in range(len(temporaries))]
         with store.writing(target):
-            for number, temporary in enumerate(temporaries):
-                store.move(temporary, target if is_file else folder / f"output-{number:05}.json")
+            for temporary, final in zip(temporaries, numbered or [target], strict=False):
+                store.move(temporary, final)
     except BaseException:
-        for temporary in temporaries:
+        # `JsonReader` would take some of a folder's files for all of them.
+        for written in [*numbered, *temporaries]:
             with contextlib.suppress(Exception):
-                store.remove(temporary, and_empty_folder=False)
+                store.remove(written, and_empty_folder=False)
         raise
     for loss in _lost_meanings(scan):
         warnings.warn(f"RLlib's JSON cannot say that {loss}.", RLRecordWarning, stacklevel=2)

@@ -17,6 +17,9 @@ _T = TypeVar("_T")
 #: The pauses between the tries of a request to a remote store, on top of its driver's own retries.
 RETRY_PAUSES_S = (0.25, 1.0, 4.0)
 _PERMANENT_ERRORS = (PermissionError, FileNotFoundError, NotADirectoryError, TypeError, ValueError, RuntimeError)
+#: A copy on Azure that makes no progress for this long is given up.
+COPY_PATIENCE_S = 600.0
+_COPY_POLL_S = 0.2
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
 
 
@@ -42,12 +45,22 @@ def put(target: Location, buffers: Sequence[Any]) -> None:
     """Make a file of these bytes appear whole or not at all."""
     if target.is_local:
         disk.publish(Path(target.path), buffers)
-    elif _is_object_store(target):
-        _retried(target.fs.pipe_file, target.path, b"".join(buffers))
+    else:
+        _send(target, lambda path: target.fs.pipe_file(path, b"".join(buffers)))
+
+
+def upload(file: Path, target: Location) -> None:
+    """Make a copy of a local file, which need not fit in memory, appear whole at a URL or not at all."""
+    _send(target, lambda path: target.fs.put_file(str(file), path))
+
+
+def _send(target: Location, write_to: Callable[[str], object]) -> None:
+    if _is_object_store(target):
+        _retried(write_to, target.path)
     else:
         temporary = target.parent / disk.temporary_name(Path(target.name)).name
         _retried(target.fs.makedirs, target.parent.path, exist_ok=True)
-        _retried(target.fs.pipe_file, temporary.path, b"".join(buffers))
+        _retried(write_to, temporary.path)
         move(temporary, target)
 
 
@@ -62,7 +75,7 @@ def move(source: Location, target: Location) -> None:
         os.replace(source.path, target.path)
         disk.sync(target.parent.path)
     elif _is_object_store(source):
-        _retried(source.fs.cp_file, source.path, target.path)
+        _retried(_copy, source, target)
         _remove_file(source)
     else:
         _retried(target.fs.makedirs, target.parent.path, exist_ok=True)
@@ -92,12 +105,20 @@ def remove_tree(folder: Location) -> None:
 
 def exists(location: Location) -> bool:
     """Whether a file or folder is there. Unlike fsspec's `exists`, this raises when the store refuses to say."""
+    return _type_of(location) is not None
+
+
+def is_file(location: Location) -> bool:
+    """Whether a file is there. Unlike fsspec's `isfile`, this raises when the store refuses to say."""
+    return os.path.isfile(location.path) if location.is_local else _type_of(location) == "file"
+
+
+def _type_of(location: Location) -> str | None:
     location.fs.invalidate_cache()
     try:
-        _retried(location.fs.info, location.path)
+        return str(_retried(location.fs.info, location.path)["type"])
     except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
+        return None
 
 
 def names_in(folder: Location) -> list[str]:
@@ -115,7 +136,49 @@ def names_in(folder: Location) -> list[str]:
 def find(folder: Location) -> list[str]:
     """The path from a folder to each file under it."""
     folder.fs.invalidate_cache()
-    return [path.removeprefix(f"{folder.path}/") for path in _retried(folder.fs.find, folder.path)]
+    paths = _retried(folder.fs.find, folder.path)
+    # Mounts and the clouds' consoles stand for a folder by an empty object whose name ends in a slash.
+    return [path.removeprefix(f"{folder.path}/") for path in paths if not path.endswith("/")]
+
+
+def sizes(folder: Location) -> dict[str, int]:
+    """The size of each file under a folder, by its path from there."""
+    folder.fs.invalidate_cache()
+    files = _retried(folder.fs.find, folder.path, detail=True)
+    return {path.removeprefix(f"{folder.path}/"): info["size"] for path, info in files.items()}
+
+
+def _copy(source: Location, target: Location) -> None:
+    """Copy an object on the server, and return only once the copy is known to be whole."""
+    # s3fs and gcsfs wait for a copy. adlfs only starts it, and Azure refuses another while one is pending.
+    is_azure = "abfs" in source.fs.protocol
+    if is_azure:
+        _await_azure_copy(target)
+    source.fs.cp_file(source.path, target.path)
+    if is_azure and (status := _await_azure_copy(target)) != "success":
+        raise OSError(f"the copy to {target.name} ended as {status!r}")
+    source.fs.invalidate_cache()
+    expected, found = source.fs.size(source.path), target.fs.size(target.path)
+    if found != expected:
+        raise OSError(f"the copy to {target.name} has {found} bytes, but its source has {expected}")
+
+
+def _await_azure_copy(target: Location) -> str | None:
+    """How the latest copy to a blob ended, if there was one. adlfs's own `info` leaves that out."""
+    from fsspec.asyn import sync
+
+    if not exists(target):
+        return None
+    container, _, name = target.path.partition("/")
+    blob = target.fs.service_client.get_blob_client(container, name)
+    progress, since = None, time.monotonic()
+    while (copy := sync(target.fs.loop, blob.get_blob_properties).copy).status == "pending":
+        if copy.progress != progress:
+            progress, since = copy.progress, time.monotonic()
+        elif time.monotonic() - since > COPY_PATIENCE_S:
+            raise RuntimeError(f"the copy to {target.name} has stood at {progress} bytes for {COPY_PATIENCE_S:g} s")
+        time.sleep(_COPY_POLL_S)
+    return None if copy.status is None else str(copy.status)
 
 
 def _remove_file(file: Location) -> None:
@@ -139,6 +202,9 @@ def _retried(request: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
             return request(*args, **kwargs)
         except _PERMANENT_ERRORS:
             raise
-        except Exception:  # The last try raises it.
+        except Exception as error:  # The last try raises it.
+            # adlfs passes on a refusal as Azure's own error, and gcsfs as a plain `OSError`.
+            if getattr(error, "status_code", None) in (401, 403, 404) or str(error).startswith("Forbidden:"):
+                raise
             time.sleep(pause)
     return request(*args, **kwargs)
