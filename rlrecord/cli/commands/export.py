@@ -22,7 +22,7 @@ from rlrecord.cli.options import (
     parse_storage_options,
     reads_dataset,
 )
-from rlrecord.errors import ConfigError, WriteError
+from rlrecord.errors import ConfigError, ReadError, WriteError
 from rlrecord.interchange.formats import EXPORT_FORMATS
 
 if TYPE_CHECKING:
@@ -151,40 +151,54 @@ def _opened(output: "Location | None", overwrite: bool) -> Iterator[TextIO]:
 def _refuse_to_replace(target: "Location", *, overwrite: bool) -> None:
     from rlrecord.storage.files import store
 
-    with store.writing(target):
+    with target.driver_errors(ReadError, "look for"):
         if not overwrite and store.is_file(target):
             raise ConfigError(f"{target} exists. Choose another name, or add --overwrite.")
 
 
 @contextlib.contextmanager
 def _new_file(target: "Location", *, overwrite: bool) -> Iterator[Path]:
-    """Yields a local path to write what becomes `target` if the block succeeds. A device or a pipe is that path."""
-    from rlrecord.storage.destination import check_renames
-    from rlrecord.storage.files import store
-
-    path = Path(target.path)
-    with store.writing(target):
+    """Yields a local path to write what becomes `target` if the block succeeds."""
+    with target.driver_errors(ReadError, "look for"):
         if target.fs.isdir(target.path):
             raise ConfigError(f"{target} is a folder; expected the name of a file.")
-    if target.is_local and path.exists() and not path.is_file():
+    _refuse_to_replace(target, overwrite=overwrite)
+    with (_new_local_file if target.is_local else _uploaded_file)(target) as path:
+        yield path
+
+
+@contextlib.contextmanager
+def _new_local_file(target: "Location") -> Iterator[Path]:
+    """A device or a pipe is written to directly. This needs no locks or syncs, so it also works on Windows."""
+    from rlrecord.storage.destination import check_renames
+
+    path = Path(target.path)
+    if path.exists() and not path.is_file():
         yield path
         return
-    _refuse_to_replace(target, overwrite=overwrite)
-    if target.is_local:
-        path = path.resolve()
-        if not path.parent.is_dir():
-            raise WriteError(f"Cannot write {target}: there is no folder {path.parent}. Choose one that exists.")
+    path = path.resolve()
+    try:
+        path.parent.stat()  # The check would make a missing folder, which is more likely a slip.
+        check_renames(target.at(str(path.parent)), target)
+    except WriteError:
+        raise
+    except OSError as error:
+        raise WriteError(f"Cannot write {target}: {error.strerror}. Choose a folder that can be written to.") from error
+    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _uploaded_file(target: "Location") -> Iterator[Path]:
+    from rlrecord.storage.files import store
+
     with store.writing(target):
-        check_renames(target.at(str(path.parent)) if target.is_local else target.parent, target)
-    if target.is_local:
-        temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
-        try:
-            yield temporary
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    else:
-        with tempfile.NamedTemporaryFile() as file:
-            yield Path(file.name)
-            with store.writing(target):
-                store.upload(Path(file.name), target)
+        store.probe(target.parent)
+    with tempfile.NamedTemporaryFile() as file:
+        yield Path(file.name)
+        with store.writing(target):
+            store.upload(Path(file.name), target)
