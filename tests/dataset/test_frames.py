@@ -55,11 +55,19 @@ def test_polars_has_the_same_columns_and_values(hunt):
         lambda frame: frame.filter(pl.col("t") > 99),
         lambda frame: frame.filter(pl.col("new_infos.outcome.result") == "won").select("eps_id", "new_infos.speed"),
         lambda frame: frame.filter(pl.col("rewards") > pl.col("rewards").mean()).select("t"),
+        lambda frame: frame.filter(pl.col("new_infos.outcome.result").str.contains("w.n")).select("eps_id"),
+        lambda frame: frame.filter(pl.col("t").map_elements(lambda t: t in range(2), pl.Boolean)).select("t"),
         lambda frame: frame.group_by("policy_id").agg(pl.col("rewards").sum()).sort("policy_id"),
     ],
 )
 def test_a_lazy_query_equals_an_eager_one(hunt, query):
     assert query(hunt.to_polars()).collect().equals(query(hunt.to_polars().collect()))
+
+
+def test_a_polars_that_drops_filters_is_refused(hunt, monkeypatch):
+    monkeypatch.setattr(pl, "__version__", "1.21.0")
+    with pytest.raises(rlrecord.QueryError, match=r"1\.22 or later, but found 1\.21\.0"):
+        hunt.to_polars()
 
 
 def test_filters_and_columns_reach_the_files(tmp_path, monkeypatch):

@@ -23,6 +23,12 @@ def to_polars(scan: Scan, columns: ColumnNames) -> Any:
         from polars.io.plugins import register_io_source
     except ImportError as error:
         raise QueryError("to_polars() needs polars. Install it with: pip install 'rlrecord[polars]'") from error
+    # The extra's bound does not hold for a polars that was installed without the extra.
+    if [int(number) for number in pl.__version__.split(".")[:2]] < [1, 22]:
+        raise QueryError(
+            f"to_polars() needs polars 1.22 or later, but found {pl.__version__}, which would ignore some filters. "
+            "Upgrade it with: pip install 'rlrecord[polars]'"
+        )
     source = _PolarsSource(scan, Frame(scan, columns))
     return register_io_source(source.frames, schema=pl.DataFrame(source.empty).schema)
 
