@@ -13,9 +13,78 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.experimental import internal_kv
 
 _KV_NAMESPACE = b"rlrecord"
+
+#: The newest minor version of Ray that the tests have passed on.
+NEWEST_TESTED = (2, 61)
+_ALGORITHM = "ray.rllib.algorithms.algorithm:Algorithm"
+_CONFIG = "ray.rllib.algorithms.algorithm_config:AlgorithmConfig"
+_LEARNER = "ray.rllib.core.learner.learner:Learner"
+_LEARNER_GROUP = "ray.rllib.core.learner.learner_group:LearnerGroup"
+_SINGLE_AGENT_RUNNER = "ray.rllib.env.single_agent_env_runner:SingleAgentEnvRunner"
+_RUNNER_HOOKS = "sample stop ._env_to_module ._module_to_env ._cached_to_module ._weights_seq_no"
+#: By use, what the adapter wraps, overrides or reads in each of Ray's classes and modules. `rllib/ray_check.py` looks
+#: for it. A name with a dot is an attribute of instances, and `|` separates the names that different versions have.
+HOOKS = {
+    "config": {
+        _CONFIG: "validate ._is_frozen ._learner_class ._learner_connector ._rl_module_spec ._env_to_module_connector "
+        "._module_to_env_connector",
+    },
+    "recording": {
+        _ALGORITHM: "step evaluate cleanup reset_config ._storage",
+        "ray._private.worker:global_worker": "actors",
+        "ray.actor:ActorHandle": "._actor_id",
+        "ray.experimental.internal_kv": "_internal_kv_put _internal_kv_get _internal_kv_del",
+        "ray.rllib.env.env_runner_group:EnvRunnerGroup": "._worker_manager",
+        "ray.rllib.utils.actor_manager:FaultTolerantActorManager": "actors is_actor_healthy",
+        "ray.train._internal.storage:StorageContext": ".storage_filesystem .trial_dir_name trial_fs_path",
+        "ray.tune:Trainable": "",
+    },
+    "new runners": {
+        _ALGORITHM: "get_state set_state",
+        _SINGLE_AGENT_RUNNER: f"{_RUNNER_HOOKS} ._ongoing_episodes|._episodes apply",
+        "ray.rllib.env.multi_agent_env_runner:MultiAgentEnvRunner": f"{_RUNNER_HOOKS} ._ongoing_episodes|._episodes",
+        "ray.rllib.env.multi_agent_episode:MultiAgentEpisode": "._hanging_actions_end ._hanging_rewards_end "
+        "._hanging_extra_model_outputs_end",
+        "ray.rllib.core.rl_module.rl_module:RLModule": "_forward_exploration _forward_inference",
+    },
+    "old runners": {
+        _ALGORITHM: "__getstate__ __setstate__",
+        _CONFIG: "._disable_action_flattening",
+        "ray.rllib.evaluation.rollout_worker:RolloutWorker": "stop apply .async_env",
+        "ray.rllib.env.base_env:BaseEnv": "send_actions poll try_reset",
+        "ray.rllib.callbacks.callbacks:RLlibCallback": "on_algorithm_init on_create_policy on_sample_end "
+        "on_postprocess_trajectory",
+    },
+    "learners": {
+        _ALGORITHM: "get_state set_state",
+        _LEARNER: "update _update _set_slicing_by_batch_id after_gradient_based_update apply",
+        _LEARNER_GROUP: "._learner ._workers",
+    },
+    "new replay": {
+        _ALGORITHM: "_get_env_id_and_creator restore_from_path get_module evaluate cleanup",
+        _CONFIG: "build_env_to_module_connector",
+        _LEARNER: "update apply ._device ._learner_connector",
+        _LEARNER_GROUP: "._learner",
+        _SINGLE_AGENT_RUNNER: "._env_to_module",
+        "ray.data.block:BlockMetadata": "",
+        "ray.rllib.connectors.env_to_module:MeanStdFilter": "._update_stats",
+        "ray.rllib.offline.offline_data:OfflineData": "sample",
+        "ray.rllib.policy.sample_batch:SampleBatch": "",
+        "ray.rllib.utils.minibatch_utils:MiniBatchRayDataIterator": ".iter_torch_batches|.iter_batches",
+    },
+    "old replay": {
+        _ALGORITHM: "_get_env_id_and_creator ._counters",
+        _CONFIG: "._disable_preprocessor_api ._disable_action_flattening",
+        "ray.rllib.algorithms.marwil:MARWIL": "_training_step_old_api_stack",
+        "ray.rllib.algorithms.marwil.marwil_torch_policy:MARWILTorchPolicy": "loss",
+        "ray.rllib.callbacks.callbacks:RLlibCallback": "on_algorithm_init on_checkpoint_loaded on_evaluate_start",
+        "ray.rllib.models.modelv2:ModelV2": "forward",
+        "ray.rllib.policy.sample_batch:MultiAgentBatch": "as_multi_agent",
+        "ray.rllib.utils.filter:RunningStat": ".num_pushes .mean_array .sum_sq_diff_array|.std_array",
+    },
+}
 
 # Ray Core and Ray Data
 
@@ -24,17 +93,26 @@ def actor_id(ray_actor: Any) -> str:
     return str(ray_actor._actor_id.hex())
 
 
-def post(key: str, value: bytes | None) -> None:
+def post(key: str, value: Any) -> None:
     """Put a value into the cluster's key-value store, or with None remove it."""
+    from ray.experimental import internal_kv
+
     if value is None:
         internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
     else:
-        internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+        internal_kv._internal_kv_put(key, ray.cloudpickle.dumps(value), namespace=_KV_NAMESPACE)
 
 
-def posted_for_this_actor() -> bytes | None:
-    key = ray.get_runtime_context().get_actor_id() if ray.is_initialized() else None
-    return internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE) if key else None
+def posted(key: str | None) -> Any:
+    """What `post` has put under a key, or None."""
+    from ray.experimental import internal_kv
+
+    pickled = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE) if key and ray.is_initialized() else None
+    return pickled and ray.cloudpickle.loads(pickled)
+
+
+def posted_for_this_actor() -> Any:
+    return posted(ray.get_runtime_context().get_actor_id()) if ray.is_initialized() else None
 
 
 def block_metadata(**known: Any) -> Any:
@@ -119,18 +197,26 @@ def stop_updating(mean_std_filter: Any) -> None:
 step_counters = attrgetter("_counters")
 local_learner = attrgetter("learner_group._learner")
 learner_actors = attrgetter("learner_group._workers")
+#: The empty file that Tune puts into an experiment's folder, by which a node tells that it reaches the same storage.
+EXPERIMENT_MARKER = ".validate_storage_marker"
+#: How long RLlib lets remote learners end by themselves before it kills them.
+LEARNER_SHUTDOWN_S = 5.0
 
 
-def trial_name(algorithm: Any) -> str | None:
-    """The name of Tune's folder for this trial. An algorithm's `trial_id` is "default" even under Tune."""
-    return getattr(algorithm._storage, "trial_dir_name", None)
+def trainable_of_this_process() -> Any:
+    """The Ray actor of Tune's trial, if this is its process: an algorithm, or a function or class that builds one."""
+    from ray._private.worker import global_worker
+    from ray.tune import Trainable
+
+    return next((one for one in global_worker.actors.values() if isinstance(one, Trainable) and one._storage), None)
 
 
-def trial_of_this_process() -> str | None:
-    """The same for an algorithm that is built inside a function which Tune runs as a trial."""
-    from ray.train._internal.session import get_session
+def trial_storage(trainable: Any = None) -> Any:
+    """The `StorageContext` of the trial that a trainable, or else this process, runs for. None outside of Tune.
 
-    return getattr(getattr(get_session(), "storage", None), "trial_dir_name", None)
+    Tune gives a new one each time that it reuses the Ray actor.
+    """
+    return getattr(trainable, "_storage", None) or getattr(trainable_of_this_process(), "_storage", None)
 
 
 def runner_actors(group: Any, *, healthy_only: bool) -> list[Any]:

@@ -4,7 +4,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlrecord.common.arguments import whole_number
@@ -19,6 +19,14 @@ LOGDIR = "logdir"
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
 _DEFAULT_MAX_AGE_S = inspect.signature(Writer).parameters["max_age_s"].default
+
+
+@dataclass(frozen=True)
+class LogDir:
+    """The folder or URL that `LOGDIR` stands for. It may hold Tune's credentials, so no config or state keeps it."""
+
+    path: str
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,17 +80,25 @@ class RecordOptions:
     def max_age_s(self) -> float:
         return float(self.writer_options.get("max_age_s", _DEFAULT_MAX_AGE_S))
 
-    def open_writer(self, log_dir: str | None, max_file_bytes: int | None = None) -> Writer:
-        """A new writer. `log_dir` stands for the path `LOGDIR`, and `max_file_bytes` holds unless the user gave one."""
-        if self.path == LOGDIR and log_dir is None:
+    def resolved(self, log_dir: LogDir | None) -> "RecordOptions":
+        """These options with a real path in place of `LOGDIR`. The user's `storage_options` win over the folder's."""
+        if self.path != LOGDIR:
+            return self
+        if log_dir is None:
             raise ConfigError('The path "logdir" needs an algorithm, whose folder it names. Give a real path.')
-        options = {"max_file_bytes": max_file_bytes, **self.writer_options} if max_file_bytes else self.writer_options
-        return Writer(str(log_dir) if self.path == LOGDIR else self.path, **options)
+        merged = {**log_dir.storage_options, **(self.writer_options.get("storage_options") or {})}
+        return replace(self, path=log_dir.path, writer_options={**self.writer_options, "storage_options": merged})
+
+    def open_writer(self, log_dir: LogDir | None, max_file_bytes: int | None = None) -> Writer:
+        """A new writer. `max_file_bytes` holds unless the user gave one."""
+        options = self.resolved(log_dir)
+        defaults: dict[str, Any] = {"max_file_bytes": max_file_bytes} if max_file_bytes else {}
+        return Writer(options.path, **{**defaults, **options.writer_options})
 
     def try_writer(self) -> None:
         """Raise in the user's process what opening a writer would raise later on a runner."""
         with tempfile.TemporaryDirectory() as log_dir:
-            self.open_writer(log_dir).close()
+            self.open_writer(LogDir(log_dir)).close()
 
     def select(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
         """Those of a part's columns that are to be stored. Each brings along the env's side of it."""

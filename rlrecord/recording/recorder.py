@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from rlrecord.errors import RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
 from rlrecord.recording.env_log import EnvLog, InfoLog
-from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.storage.writer import Writer
 
 #: What a recorder is asked to do with its writer, if anything, before it hands over its error.
@@ -25,7 +25,7 @@ class Notice(NamedTuple):
     """What the training loop tells a recorder, which may be in another process and cannot know it."""
 
     iteration: int | None = None
-    log_dir: str | None = None
+    log_dir: LogDir | None = None
     #: What footers say of the run, such as its id and its settings.
     run: dict[str, Any] | None = None
     #: Set outside of `train`. What is sampled or learnt by hand then is part of no iteration's training.
@@ -39,14 +39,15 @@ class Recorder:
 
     Args:
         max_file_bytes: The writer's limit, unless the options have their own.
-        writer: A writer that is open already, to use instead of opening one.
     """
 
-    def __init__(self, options: RecordOptions, max_file_bytes: int | None, writer: Writer | None = None) -> None:
+    def __init__(self, options: RecordOptions, max_file_bytes: int | None) -> None:
         self.options = options
         self.notice = Notice()
         self._max_file_bytes = max_file_bytes
-        self._writer = writer
+        self._writer: Writer | None = None
+        #: What the path "logdir" named when the writer was opened.
+        self._opened_in: LogDir | None = None
         self._lock = threading.RLock()
         self._described: set[Id] = set()
         self._episodes_by_phase: Counter[str] = Counter()
@@ -64,6 +65,10 @@ class Recorder:
     def describe_policy(self, part: Part) -> dict[str, Any]:
         """What footers say of a policy. It is called once for each, with that policy's first part."""
         raise NotImplementedError
+
+    def log_dir(self) -> LogDir | None:
+        """What the path "logdir" names at present."""
+        return self.notice.log_dir
 
     def keeps(self, log: EnvLog | InfoLog, phase: str) -> bool:
         """Whether an episode that has steps is stored. The first answer holds for all of it."""
@@ -104,11 +109,32 @@ class Recorder:
                 return failure or error
             return failure
 
-    def state_run(self) -> None:
-        """Tell an open writer of the notice's run, which a restore may have changed."""
-        if self._writer is not None and self.notice.run != self._stated_run:
-            self._stated_run = self.notice.run
-            self._writer.describe(run=self._stated_run)
+    def writer(self) -> Writer:
+        """The writer for the next batch, which knows the notice's run. A restore or Tune may have changed that."""
+        with self._lock:
+            writer = self.writer_in(self.log_dir() if self.options.path == LOGDIR else None)
+            if self.notice.run != self._stated_run:
+                self._stated_run = self.notice.run
+                writer.describe(run=self._stated_run)
+            return writer
+
+    def writer_in(self, log_dir: LogDir | None) -> Writer:
+        """The open writer, or a new one if "logdir" has come to name another folder, such as the next trial's."""
+        earlier = self._writer
+        if earlier is not None and (log_dir == self._opened_in or earlier.closed):
+            return earlier
+        self._writer = writer = self.options.open_writer(log_dir, self._max_file_bytes)
+        self._opened_in, self._stated_run = log_dir, None
+        self._described.clear()
+        if earlier is not None:
+            try:
+                earlier.close()
+            except RLRecordError as error:
+                self.fail(error)
+        return writer
+
+    def latest_writer(self) -> Writer:
+        return self.writer_in(self._opened_in)
 
     def close(self) -> None:
         with self._lock:
@@ -122,7 +148,7 @@ class Recorder:
     def _flush(self, action: Settlement) -> None:
         if action != "flush" and not self._described:  # The first steps may come only in a later iteration.
             self._owed_seal = action
-        if action != "flush" and not self.options.is_url:  # On a URL, each iteration's flush is a seal.
+        if action != "flush":
             self._seal_age_s = _FIRST_SEAL_AGE_S
         if self._writer is not None and action == "seal_soon":
             self._seal_after(0, self._writer)
@@ -144,13 +170,10 @@ class Recorder:
         self._seal_timer.start()
 
     def _write(self, batch: Batch, noun: str) -> None:
-        options, notice = self.options, self.notice
-        if self._writer is None:
-            self._writer = options.open_writer(notice.log_dir, self._max_file_bytes)
-        self.state_run()
+        writer, options, notice = self.writer(), self.options, self.notice
         for part in batch.parts:
             if part.policy_id not in self._described:
-                self._writer.describe(run=self.describe_run(), policies={part.policy_id: self.describe_policy(part)})
+                writer.describe(run=self.describe_run(), policies={part.policy_id: self.describe_policy(part)})
                 self._described.add(part.policy_id)
                 self._warn_of_absent_columns(part, noun)
         if options.columns is not None:
@@ -159,9 +182,10 @@ class Recorder:
                 for part in batch.parts
             ]
         batch.iteration = None if notice.is_between_iterations and batch.phase == "train" else notice.iteration
-        self._writer.write_batch(batch)
-        if not self._is_seal_planned and self._seal_age_s < options.max_age_s:
-            self._seal_after(self._seal_age_s, self._writer)
+        writer.write_batch(batch)
+        # On a URL, each iteration's flush is a seal.
+        if not self._is_seal_planned and self._seal_age_s < options.max_age_s and writer.location.is_local:
+            self._seal_after(self._seal_age_s, writer)
             self._seal_age_s *= _SEAL_AGE_GROWTH
 
     def _warn_of_absent_columns(self, part: Part, noun: str) -> None:

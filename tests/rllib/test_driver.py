@@ -194,7 +194,7 @@ def test_a_url_is_readable_after_each_iteration_and_shows_no_credentials(stack, 
 
 @pytest.mark.parametrize("stack", ["old", "new"])
 def test_a_local_path_on_several_nodes_gets_a_warning(stack, tmp_path, monkeypatch):
-    monkeypatch.setattr("rlrecord.rllib.recording.driver.count_nodes", lambda: 3)
+    monkeypatch.setattr("rlrecord.rllib.recording.placement.count_nodes", lambda: 3)
     config = rlrecord.record(tiny(stack, Walk), tmp_path)
     with built(config):
         pass  # With no remote runner, there is nothing to warn of.

@@ -8,8 +8,9 @@ from ray.rllib.utils import force_list
 from rlrecord.common.hooks import before
 from rlrecord.errors import ConfigError
 from rlrecord.recording.options import RecordOptions
-from rlrecord.rllib.recording.driver import LearnerDriver, RunnerDriver, warn_if_scattered
+from rlrecord.rllib.recording.driver import LearnerDriver, RunnerDriver
 from rlrecord.rllib.recording.new_stack import NewStackRecorder
+from rlrecord.rllib.recording.placement import warn_if_scattered
 from rlrecord.rllib.recording.recorder import recorder_of
 
 #: An attribute of the callbacks that record env runners, by which a second `record` replaces the first. On the old

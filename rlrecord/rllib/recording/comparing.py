@@ -26,7 +26,6 @@ from rlrecord.rllib.recording.recorder import RunnerRecorder
 from rlrecord.spaces import flattening
 from rlrecord.spaces.documents import partial_space_from_json, space_to_json
 from rlrecord.spaces.precision import in_dtypes_of
-from rlrecord.storage.writer import Writer
 
 #: The columns that come from a `ValueLog`.
 ENV_COLUMNS = tuple(ENV_SIDE_COLUMNS.values())
@@ -53,8 +52,8 @@ class ComparingRecorder(RunnerRecorder):
         logging: What a subclass is to log at the env, and to add to its parts.
     """
 
-    def __init__(self, runner: Any, options: RecordOptions, writer: Writer | None = None) -> None:
-        super().__init__(runner, options, writer)
+    def __init__(self, runner: Any, options: RecordOptions) -> None:
+        super().__init__(runner, options)
         self.logging = Doubts(observations=True, actions=True)
         self._api_stack = "new" if runner.config.enable_env_runner_and_connector_v2 else "old"
         self._findings: dict[Id, _Findings] = {}

@@ -1,11 +1,12 @@
 """The part of recording beside the algorithm: it tells the recorders the iteration, and raises their errors."""
 
 import functools
+import math
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import orjson
 import ray
 from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
@@ -16,12 +17,11 @@ from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.recorder import Notice, Settlement
 from rlrecord.rllib.markers import evaluation_settings
+from rlrecord.rllib.ray_check import check_ray, check_ray_for_runners
 from rlrecord.rllib.recording.learner import LEARNER_MARK
+from rlrecord.rllib.recording.placement import count_nodes, warn_if_scattered
 from rlrecord.rllib.recording.recorder import recorder_of
 from rlrecord.rllib.recording.run import AlgorithmRun
-
-#: One of IMPALA's learners may be waiting for a peer that has no batch left.
-_ASYNC_CLOSE_TIMEOUT_S = 60
 
 
 class BaseDriver:
@@ -38,13 +38,15 @@ class BaseDriver:
         self._run = AlgorithmRun.of(algorithm)
         for options in all_options:
             self._run.add_dataset(options)
+        self._has_url = any(options.resolved(self._run.log_dir).is_url for options in all_options)
         self._run.listeners.append(self._announce_anew)
         self._has_stepped = False
         # IMPALA's and APPO's runners and learners are always busy, and waiting for them would stall training.
         self._is_async = isinstance(algorithm, IMPALA)
         self._is_stepping = False
-        #: References to the answers to `_settle` that Ray actors still owe.
-        self._owed: list[Any] = []
+        #: By its reference, who still owes an answer to `_settle`.
+        self._owed: dict[Any, Any] = {}
+        self._has_warned_of_delay = False
         self._announce_anew()
         around(algorithm, "step", self._step)
         around(algorithm, "cleanup", self._cleanup)
@@ -56,6 +58,10 @@ class BaseDriver:
     def _remotes(self, *, healthy_only: bool) -> list[Any]:
         """The runners or learners that are Ray actors."""
         raise NotImplementedError
+
+    def _timeouts(self) -> dict[Any, float]:
+        """For each Ray actor, the seconds after which RLlib goes on without it."""
+        return dict.fromkeys(self._remotes(healthy_only=False), _seconds(self._algorithm.config.sample_timeout_s))
 
     def _after_step(self, *, seal: bool) -> None:
         """Let readers see the step's batches: with `seal`, also those readers who know only Parquet."""
@@ -95,7 +101,7 @@ class BaseDriver:
         self._announce(self._algorithm.iteration + self._is_stepping)
 
     def _announce(self, iteration: int) -> None:
-        notice = Notice(iteration, str(self._algorithm.logdir), self._run.facts, not self._is_training())
+        notice = Notice(iteration, self._run.log_dir, self._run.facts, not self._is_training())
         for local in self._locals():
             _tell(notice, local)
         for remote in self._remotes(healthy_only=False) if ray.is_initialized() else ():
@@ -105,19 +111,38 @@ class BaseDriver:
         # A Ray actor runs its calls in order, so there is no need to wait.
         remote.apply.remote(functools.partial(_tell, notice))
 
-    def _settle(self, action: Settlement, timeout_s: float | None) -> None:
-        """Have each recorder settle, and raise the first error. An answer that is late is heard by the next call."""
+    def _settle_in_time(self, action: Settlement) -> None:
+        """Wait for each Ray actor as long as RLlib would, and not again for one that has not answered since."""
+        if not ray.is_initialized():
+            self._settle(action, {})
+            return
+        behind = {self._owed[answer] for answer in _unanswered(self._owed, {})}
+        self._settle(action, {remote: limit for remote, limit in self._timeouts().items() if remote not in behind})
+        if action and self._owed and not self._has_warned_of_delay:
+            self._has_warned_of_delay = True
+            _warn(
+                "A runner or learner did not answer within sample_timeout_s, so the algorithm goes on without it. "
+                "Its latest rows are safe in its journal, but may be missing from the dataset until it answers. "
+                "If it is only slow, raise sample_timeout_s."
+            )
+
+    def _settle(self, action: Settlement, timeouts: Mapping[Any, float]) -> None:
+        """Have each recorder settle, and raise the first error. An answer that is late is heard by the next call.
+
+        Args:
+            timeouts: How many seconds to wait for each Ray actor. Any other is not waited for.
+        """
         settle, is_connected = functools.partial(_settle, action), ray.is_initialized()
         if is_connected:
-            self._owed += [remote.apply.remote(settle) for remote in self._remotes(healthy_only=True)]
+            self._owed |= {remote.apply.remote(settle): remote for remote in self._remotes(healthy_only=True)}
         failures = list(map(settle, self._locals()))
-        if self._owed and is_connected:
-            answers, self._owed = ray.wait(self._owed, num_returns=len(self._owed), timeout=timeout_s)
-            for answer in answers:
-                try:
-                    failures.append(ray.get(answer))
-                except RayError:
-                    self._on_death()
+        late = _unanswered(self._owed, timeouts) if is_connected else set(self._owed)
+        for answer in [answer for answer in self._owed if answer not in late]:
+            del self._owed[answer]
+            try:
+                failures.append(ray.get(answer))
+            except RayError:
+                self._on_death()
         for failure in filter(None, failures):
             raise failure
 
@@ -126,9 +151,11 @@ class RunnerDriver(BaseDriver):
     """Drives the recorders of an algorithm's env runners, those for evaluation included."""
 
     def __init__(self, algorithm: Any, options: RecordOptions) -> None:
+        check_ray_for_runners(algorithm.config)
         #: The ids of the Ray actors for which a notice is posted in the cluster.
         self._posted: set[str] = set()
-        training, evaluation = map(_options_in, (algorithm.env_runner_group, algorithm.eval_env_runner_group))
+        groups = algorithm.env_runner_group, algorithm.eval_env_runner_group
+        training, evaluation = (_options_in(group, algorithm.config) for group in groups)
         # With an `output_to` in `evaluation_config` alone, the training runners are not meant to record.
         if None in training and not (any(evaluation) and "output" in evaluation_settings(algorithm.config)):
             raise ConfigError(
@@ -136,10 +163,12 @@ class RunnerDriver(BaseDriver):
                 "RLlib's callbacks, or the config was changed after rlrecord.record(config). Call that last, and "
                 "derive a custom runner from RLlib's own. To stop recording, build inside rlrecord.without_recording()."
             )
-        all_options = options, *filter(None, evaluation)
-        self._has_url = any(found.is_url for found in all_options)
+        by_path = {found.path: found for found in filter(None, evaluation)}
+        if "output" in evaluation_settings(algorithm.config):
+            for path in by_path.keys() - {found.path for found in filter(None, training)}:
+                warn_if_scattered(by_path[path], algorithm.evaluation_config)
         self._has_evaluated = False
-        super().__init__(algorithm, *all_options)
+        super().__init__(algorithm, options, *by_path.values())
         around(algorithm, "evaluate", self._evaluate)
 
     def _locals(self) -> list[Any]:
@@ -150,25 +179,32 @@ class RunnerDriver(BaseDriver):
         groups = _runner_groups(self._algorithm)
         return [remote for group in groups for remote in ray_compat.runner_actors(group, healthy_only=healthy_only)]
 
+    def _timeouts(self) -> dict[Any, float]:
+        timeouts = super()._timeouts()
+        if group := self._algorithm.eval_env_runner_group:
+            for remote in ray_compat.runner_actors(group, healthy_only=False):
+                timeouts[remote] = min(timeouts[remote], _seconds(self._algorithm.config.evaluation_sample_timeout_s))
+        return timeouts
+
     def _send(self, notice: Notice, remote: Any) -> None:
         # It is also left where the runner finds it after a restart, which the algorithm may never notice.
         self._posted.add(actor_id := ray_compat.actor_id(remote))
-        ray_compat.post(actor_id, orjson.dumps(tuple(notice)))
+        ray_compat.post(actor_id, notice)
         super()._send(notice, remote)
 
     def _after_step(self, *, seal: bool) -> None:
-        config = self._algorithm.config
         # Elsewhere than on its own node, a journal cannot be read until it is flushed.
         if self._has_url or count_nodes() > 1:
-            self._settle("seal" if seal else "flush", timeout_s=None)
-        elif self._is_async and config.num_env_runners:
-            self._settle("seal_soon" if seal else None, timeout_s=0)
+            self._settle_in_time("seal" if seal else "flush")
+        elif not self._is_async:
+            self._settle_in_time("seal" if seal else None)
         else:
-            self._settle("seal" if seal else None, timeout_s=0 if self._is_async else config.sample_timeout_s)
+            self._settle(("seal_soon" if self._algorithm.config.num_env_runners else "seal") if seal else None, {})
 
     def _close(self) -> None:
         try:
-            self._settle("close", timeout_s=None)
+            # RLlib itself goes on to wait for each runner's `stop`, without a limit.
+            self._settle("close", dict.fromkeys(self._remotes(healthy_only=False), math.inf))
         finally:
             while self._posted and ray.is_initialized():
                 ray_compat.post(self._posted.pop(), None)
@@ -204,6 +240,7 @@ class LearnerDriver(BaseDriver):
     """Drives the recorders of an algorithm's learners."""
 
     def __init__(self, algorithm: Any, options: RecordOptions) -> None:
+        check_ray("recording", "learners")
         if not hasattr(algorithm.config.learner_class, LEARNER_MARK):
             raise ConfigError(
                 "The learner class was changed after rlrecord.record(config, source='learner'), so nothing would "
@@ -224,15 +261,19 @@ class LearnerDriver(BaseDriver):
 
     def _after_step(self, *, seal: bool) -> None:
         if self._is_async:
-            self._settle("seal_soon" if seal else "flush", timeout_s=0)
+            self._settle("seal_soon" if seal else "flush", {})
         else:
-            self._settle("seal" if seal else "flush", timeout_s=None)
+            self._settle_in_time("seal" if seal else "flush")
 
     def _close(self) -> None:
         if self._is_closed:
             return
         self._is_closed, self._has_lost_a_learner = True, not (self._locals() or ray.is_initialized())
-        self._settle("close", timeout_s=_ASYNC_CLOSE_TIMEOUT_S if self._is_async else None)
+        # A learner may be waiting for a peer for ever. One that is free to close gets the time that its seal takes.
+        remotes = self._remotes(healthy_only=False) if ray.is_initialized() else []
+        asked = {remote.apply.remote(_answer): remote for remote in remotes}
+        busy = _unanswered(asked, dict.fromkeys(remotes, ray_compat.LEARNER_SHUTDOWN_S))
+        self._settle("close", {remote: math.inf for answer, remote in asked.items() if answer not in busy})
         if self._has_lost_a_learner or self._owed:
             _warn(
                 "A learner ended without closing its writer. Its batches are in its journal, which "
@@ -243,20 +284,17 @@ class LearnerDriver(BaseDriver):
         self._has_lost_a_learner = True
 
 
-def warn_if_scattered(options: RecordOptions, config: Any, *, of_learners: bool = False) -> None:
-    """Warn, beside the algorithm, if runners or learners on other nodes would write to their own disks."""
-    remotes = config.num_learners if of_learners else config.num_env_runners or config.evaluation_num_env_runners
-    if remotes and not options.is_url and (nodes := count_nodes()) > 1:
-        kept = "learners' batches" if of_learners else "runners' steps"
-        _warn(
-            f"{options.path} is a local path, but this Ray cluster has {nodes} nodes. Unless that folder is shared "
-            f"between them, each node keeps its own {kept}. Record to a shared folder or to a URL such as "
-            "s3://bucket/run."
-        )
+def _unanswered(asked: Mapping[Any, Any], timeouts: Mapping[Any, float]) -> set[Any]:
+    """The references that are not ready when the time is up for the Ray actor that each was asked of."""
+    start = time.monotonic()
+    for answer, remote in asked.items():
+        if (left := start + timeouts.get(remote, 0) - time.monotonic()) > 0:
+            ray.wait([answer], timeout=None if left == math.inf else left)
+    return set(ray.wait(list(asked), num_returns=len(asked), timeout=0)[1]) if asked else set()
 
 
-def count_nodes() -> int:
-    return sum(bool(node["Alive"]) for node in ray.nodes()) if ray.is_initialized() else 1
+def _seconds(timeout_s: float | None) -> float:
+    return math.inf if timeout_s is None else timeout_s
 
 
 def _runner_groups(algorithm: Any) -> list[Any]:
@@ -264,16 +302,24 @@ def _runner_groups(algorithm: Any) -> list[Any]:
     return [group for group in (algorithm.env_runner_group, algorithm.eval_env_runner_group) if group]
 
 
-def _options_in(group: Any) -> list[RecordOptions | None]:
+def _options_in(group: Any, config: Any) -> list[RecordOptions | None]:
     """For each runner of a group that has an env, how it records, or None if it does not."""
-    return [] if group is None else [found for answer in group.foreach_env_runner(_ask_options) for found in answer]
+    if group is None:
+        return []
+    # RLlib has waited for each runner to start, unless it was told not to.
+    timeout_s = None if config.validate_env_runners_after_construction else config.sample_timeout_s
+    return [found for answer in group.foreach_env_runner(_ask_options, timeout_seconds=timeout_s) for found in answer]
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, RLRecordWarning, stacklevel=3)
 
 
-# These three are sent to each runner or learner, and run in its process.
+# These are sent to each runner or learner, and run in its process.
+
+
+def _answer(learner: Any) -> None:
+    pass
 
 
 def _ask_options(runner: Any) -> list[RecordOptions | None]:

@@ -14,6 +14,7 @@ from rlrecord.rllib import checkpointed
 from rlrecord.rllib.callbacks_class import extend_callbacks
 from rlrecord.rllib.checkpointed import bound
 from rlrecord.rllib.markers import APPLIED, evaluation_settings
+from rlrecord.rllib.ray_check import check_ray, check_ray_for_runners
 from rlrecord.rllib.recording.callbacks import RUNNER_MARK
 from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.storage.files.location import redact
@@ -94,6 +95,7 @@ def hook_learners(config: Any, options: RecordOptions) -> None:
             f"source='learner' stores whole train batches, which have no episodes and no evaluation; found "
             f"one_in={options.one_in} and phases={options.phases}. Leave both out."
         )
+    check_ray("recording", "learners")
     users_class = vars(config.learner_class).get(LEARNER_MARK, config.learner_class)
     # The class keeps the user's name, which names the Ray actors in logs. It has no code, as it is pickled whole.
     attributes = {"__module__": checkpointed.__name__, LEARNER_MARK: users_class, _OPTIONS: options}
@@ -150,6 +152,7 @@ def _hook_evaluation(config: Any, options: RecordOptions, only_env_steps: bool) 
 
 def _hook_output(settings: dict[str, Any], config: Any, options: RecordOptions, only_env_steps: bool) -> None:
     """Change the settings that a runner records by: the callbacks on the new API stack, and `output` on the old."""
+    check_ray_for_runners(config)
     if config.enable_env_runner_and_connector_v2:
         settings["output"] = None
         _hook_callbacks(settings, options)

@@ -14,18 +14,18 @@ import numpy as np
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
+from rlrecord import ray_compat
 from rlrecord.common.hooks import around, before
 from rlrecord.errors import BatchError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Part
 from rlrecord.format.leaves import is_sequence_state
 from rlrecord.recording.env_log import EnvLog, LoggedSteps, ValueLog
-from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.options import LogDir, RecordOptions
 from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.recording import connectors
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
-from rlrecord.storage.writer import Writer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
 _REARRANGED = (
@@ -55,8 +55,9 @@ _Placed = tuple[_SampledFragment, int]
 class OldStackRecorder(ComparingRecorder):
     """Listens to a worker's env and callbacks. Its `ParquetWriter` calls `record` with each sample."""
 
-    def __init__(self, worker: Any, options: RecordOptions, writer: Writer) -> None:
-        super().__init__(worker, options, writer)
+    def __init__(self, worker: Any, options: RecordOptions, workers_log_dir: LogDir | None) -> None:
+        super().__init__(worker, options)
+        self._workers_log_dir = workers_log_dir
         self.is_multi_agent |= isinstance(worker.env, MultiAgentEnv)
         self._logs: defaultdict[Any, EnvLog] = defaultdict(self._new_log)
         #: The fragments that are postprocessed and not yet in a sample, by the `_KEY_COLUMNS` of their first rows.
@@ -77,6 +78,11 @@ class OldStackRecorder(ComparingRecorder):
             around(worker.async_env, "try_reset", self._try_reset)
         around(worker.callbacks, "on_postprocess_trajectory", self._on_postprocess_trajectory)
         around(worker.callbacks, "on_sample_end", self._on_sample_end)
+
+    def log_dir(self) -> LogDir | None:
+        if self.notice.log_dir or not self._workers_log_dir:
+            return self.notice.log_dir
+        return ray_compat.posted(self._workers_log_dir.path) or self._opened_in or self._workers_log_dir
 
     def describe_stored(self, part: Part) -> dict[str, Any]:
         return describe_policy(self.runner.policy_map[part.policy_id])

@@ -11,7 +11,9 @@ from rlrecord import ray_compat
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import PHASES
 from rlrecord.recording.options import RecordOptions
+from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.recording import hooking
+from rlrecord.rllib.recording.placement import warn_if_temporary
 from rlrecord.rllib.recording.writer import ParquetWriter
 from rlrecord.storage.files.location import PathLike, redact
 
@@ -32,8 +34,8 @@ def record(
 
     Args:
         config: An `AlgorithmConfig` of either API stack, single- or multi-agent.
-        path: A folder, an fsspec URL, or `"logdir"` for the run's own folder. Without it, the config's
-            `output` is taken over, with its options if it is an `output_to`.
+        path: A folder, an fsspec URL, or `"logdir"` for the algorithm's own folder, which under Tune is the trial's
+            lasting one. Without it, the config's `output` is taken over, with its options if it is an `output_to`.
         source: `"env_runner"` for each step of the envs, or `"learner"` for each train batch.
         phases: `"train"`, `"eval"`, or by default both.
         columns: Store only these, besides the few that identify a step and end a trajectory.
@@ -55,6 +57,7 @@ def record(
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"Expected an AlgorithmConfig such as PPOConfig(), found {type(config).__name__}.")
+    check_ray()
     if ray_compat.is_frozen(config):
         raise ConfigError("This config is frozen, as a built algorithm's is. Call record before building.")
     if source not in ("env_runner", "learner"):
@@ -69,6 +72,8 @@ def record(
     )
     hooking.check_apart(config, source, options)
     options.try_writer()
+    if path is not None or not hooking.options_of(config.output):  # `output_to` has looked at its own.
+        warn_if_temporary(options.path)
     if source == "learner":
         hooking.hook_learners(config, options)
         if path is None:
@@ -105,8 +110,10 @@ def output_to(
         >>> len(rlrecord.open("runs/ppo"))
         128
     """
+    check_ray()
     options = RecordOptions.checked(path, writer_options, phases=phases, columns=columns, one_in=one_in)
     options.try_writer()
+    warn_if_temporary(options.path)
     return hooking.marker_of(options)
 
 

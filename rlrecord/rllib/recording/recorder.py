@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import orjson
-
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around
 from rlrecord.errors import RLRecordError
@@ -21,8 +19,8 @@ logger = logging.getLogger(__name__)
 class RunnerRecorder(Recorder):
     """Attaches itself to a runner, and closes its writer when the runner stops."""
 
-    def __init__(self, runner: Any, options: RecordOptions, writer: Writer | None = None) -> None:
-        super().__init__(options, runner.config.output_max_file_size, writer)
+    def __init__(self, runner: Any, options: RecordOptions) -> None:
+        super().__init__(options, runner.config.output_max_file_size)
         self.runner = runner
         self.is_multi_agent = bool(runner.config.is_multi_agent)
         runner._rlrecord_recorder = self
@@ -44,9 +42,9 @@ class RunnerRecorder(Recorder):
         kind, steps = ("SampleBatch", None) if is_plain else ("MultiAgentBatch", env_steps)
         self.write(Batch(parts, kind, steps, self.phase), f"{self.phase} steps")
 
-    def state_run(self) -> None:
+    def writer(self) -> Writer:
         self._catch_up()
-        super().state_run()
+        return super().writer()
 
     def fail(self, error: RLRecordError) -> None:
         """Raise the error, or on a remote runner keep it for the driver, if there is one that will ask.
@@ -61,7 +59,7 @@ class RunnerRecorder(Recorder):
     def _catch_up(self) -> None:
         """Fetch the algorithm's latest notice, which a runner has missed if it was restarted."""
         if not self._described and self.notice == Notice() and (posted := ray_compat.posted_for_this_actor()):
-            self.notice = Notice(*orjson.loads(posted))
+            self.notice = posted
 
     def _stop(self, stop: Callable[[], Any]) -> Any:
         try:

@@ -13,9 +13,10 @@ from rlrecord.common.hooks import around
 from rlrecord.dataset.dataset import scan_of
 from rlrecord.dataset.runs import changed_settings
 from rlrecord.errors import ConfigError, ReadError, RLRecordError, RLRecordWarning
-from rlrecord.recording.options import LOGDIR, RecordOptions
+from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.rllib import markers
 from rlrecord.rllib.recording.settings import plain_settings
+from rlrecord.rllib.recording.trial_folder import folder_of_trial
 from rlrecord.storage.files.location import POLICY_PREFIX, Location, Suffix, redact
 
 #: The key of the run in an algorithm's state. Checkpoints keep this name, and the keys of the plain dict under it.
@@ -27,23 +28,17 @@ class AlgorithmRun:
 
     Attributes:
         listeners: Called when the run's id or the algorithm's iteration may have changed outside of `train`.
+        log_dir: What the path "logdir" names.
     """
 
     def __init__(self, algorithm: Any) -> None:
         self.listeners: list[Callable[[], None]] = []
-        self._trial = ray_compat.trial_name(algorithm) or ray_compat.trial_of_this_process()
+        self._algorithm = algorithm
         self._name: str | None = None
-        settings = plain_settings(algorithm.config)
-        self._settings = {"seed": settings.get("seed"), "config": settings}
-        self._state: dict[str, Any] = {
-            "id": _unique(type(algorithm).__name__.lower()),
-            "name": None,
-            "started": time.time_ns() // 1000,
-            "trial": self._trial,
-            "paths": [],  # Where the run has begun to write.
-        }
+        self._log_dir_options: RecordOptions | None = None
         #: By path, the options of each dataset, and whether it held a recording when the algorithm was built.
         self._datasets: dict[str, tuple[RecordOptions, bool]] = {}
+        self._begin(ray_compat.trial_storage(algorithm))
         is_new_stack = algorithm.config.enable_env_runner_and_connector_v2
         around(algorithm, "get_state" if is_new_stack else "__getstate__", self._get_state)
         around(algorithm, "set_state" if is_new_stack else "__setstate__", self._set_state)
@@ -62,6 +57,10 @@ class AlgorithmRun:
 
     def add_dataset(self, options: RecordOptions) -> None:
         """Note a place that the run is recorded to, and take the name that its options give."""
+        self._follow_tune()
+        if options.path == LOGDIR:
+            self._log_dir_options = options
+            self._find_log_dir()
         if (name := options.writer_options.get("run")) not in (None, self._name):
             if self._name is not None:
                 raise ConfigError(f"One algorithm is one run, but this one is named {self._name!r} and {name!r}.")
@@ -74,6 +73,7 @@ class AlgorithmRun:
 
     def begin_writing(self) -> None:
         """Warn once for each dataset that has another run. Until now, a restore might have made that run this one."""
+        self._follow_tune()
         for path, (options, was_in_use) in self._datasets.items():
             if (shown := redact(path)) not in self._state["paths"]:
                 self._state["paths"].append(shown)
@@ -86,6 +86,31 @@ class AlgorithmRun:
                         stacklevel=2,
                     )
 
+    def _begin(self, storage: Any) -> None:
+        """Become a new run, of the trial that has this `StorageContext`, or of none."""
+        self._storage, self._trial = storage, storage and storage.trial_dir_name
+        settings = plain_settings(self._algorithm.config)
+        self._settings = {"seed": settings.get("seed"), "config": settings}
+        self._state: dict[str, Any] = {
+            "id": _unique(self._name or type(self._algorithm).__name__.lower()),
+            "name": self._name,
+            "started": time.time_ns() // 1000,
+            "trial": self._trial,
+            "paths": [],  # Where the run has begun to write.
+        }
+        self._find_log_dir()
+
+    def _find_log_dir(self) -> None:
+        if self._storage and self._log_dir_options:
+            self.log_dir = folder_of_trial(self._storage, self._log_dir_options)
+        else:
+            self.log_dir = LogDir(str(self._algorithm.logdir))
+
+    def _follow_tune(self) -> None:
+        """With `reuse_actors`, Tune hands one algorithm from trial to trial. Each time it is as if built anew."""
+        if (storage := ray_compat.trial_storage(self._algorithm)) is not self._storage:
+            self._begin(storage)
+
     def _has_other_run(self, options: RecordOptions) -> bool:
         """Whether another run has come to a dataset that was empty a moment ago, and so has few footers to read."""
         with contextlib.suppress(RLRecordError):
@@ -95,6 +120,7 @@ class AlgorithmRun:
         return False
 
     def _get_state(self, get_state: Callable[..., dict[str, Any]], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._follow_tune()
         state = get_state(*args, **kwargs)
         # Whoever asks for some components, such as the weights, is not saving the run.
         if (args[0] if args else kwargs.get("components")) is None:
@@ -107,6 +133,7 @@ class AlgorithmRun:
                 "This algorithm was built to record, which without_recording cannot undo. Build it inside the `with` "
                 "block too, or restore it there with Algorithm.from_checkpoint."
             )
+        self._follow_tune()
         set_state(state)
         saved = state.get(_STATE_KEY)
         # A trial that starts from another's checkpoint, as under PBT, goes on beside that one and must not join it.

@@ -6,13 +6,16 @@ from typing import Any
 from ray.rllib.offline.output_writer import OutputWriter
 
 from rlrecord.format.batch import Batch
-from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.rllib import episodes
 from rlrecord.rllib.batches import from_rllib
+from rlrecord.rllib.ray_check import check_ray_for_runners
 from rlrecord.rllib.recording.callbacks import check_hooked
-from rlrecord.rllib.recording.driver import warn_if_scattered
 from rlrecord.rllib.recording.old_stack import OldStackRecorder
+from rlrecord.rllib.recording.placement import warn_if_scattered, warn_if_temporary
+from rlrecord.rllib.recording.trial_folder import post_for_workers
 from rlrecord.storage.files.location import PathLike
+from rlrecord.storage.writer import Writer
 
 
 class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
@@ -22,7 +25,8 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
     worker samples as the env reported it, and closes when the worker stops.
 
     Args:
-        path: A folder, an fsspec URL, or `"logdir"` for the folder of `ioctx`.
+        path: A folder, an fsspec URL, or `"logdir"` for the folder of `ioctx`. For a worker under Tune, that is
+            the trial's lasting folder.
         ioctx: What RLlib passes to an `output` function.
         **writer_options: As for `Writer`. `max_file_bytes` defaults to the config's `output_max_file_size`.
 
@@ -39,6 +43,7 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
 
     def __init__(self, path: PathLike, ioctx: Any = None, **writer_options: Any) -> None:
         self._open(RecordOptions.checked(path, writer_options), ioctx, only_env_steps=False)
+        self._is_place_checked = False
 
     def _open(self, options: RecordOptions, ioctx: Any, *, only_env_steps: bool) -> None:
         """Open the writer, and attach a recorder to a live worker. The first release's checkpoints call this too.
@@ -46,17 +51,33 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
         `only_env_steps` leaves out what an offline input gave.
         """
         self.ioctx = ioctx
-        config, worker, log_dir = (getattr(ioctx, name, None) for name in ("config", "worker", "log_dir"))
+        config, log_dir = getattr(ioctx, "config", None), getattr(ioctx, "log_dir", None)
+        worker: Any = getattr(ioctx, "worker", None)
         self._options = options
         self._only_env_steps = only_env_steps
         self._phase = "eval" if config is not None and config.get("in_evaluation") else "train"
-        self._recorder = None
+        self._recorder: OldStackRecorder | None = None
         self._policies: dict[Any, dict[str, Any]] = {}
-        self._writer = options.open_writer(log_dir, None if config is None else config.get("output_max_file_size"))
-        if hasattr(worker, "async_env"):
-            self._recorder = OldStackRecorder(worker, options, self._writer)
-            if not ioctx.worker_index and self._phase == "train":
-                warn_if_scattered(options, config)
+        self._is_place_checked = True  # By `record` or `output_to`.
+        folder = LogDir(str(log_dir)) if log_dir is not None and options.path == LOGDIR else None
+        if not hasattr(worker, "async_env"):
+            self._own_writer = options.open_writer(
+                folder, None if config is None else config.get("output_max_file_size")
+            )
+            return
+        check_ray_for_runners(worker.config)
+        self._recorder = OldStackRecorder(worker, options, folder)
+        # Remote workers are built before the local one has posted a trial's folder, and move there later.
+        if folder and not ioctx.worker_index:
+            post_for_workers(folder.path, options)
+            folder = self._recorder.log_dir()
+        self._recorder.writer_in(folder)
+        if not ioctx.worker_index and self._phase == "train":
+            warn_if_scattered(options, config)
+
+    @property
+    def _writer(self) -> Writer:
+        return self._recorder.latest_writer() if self._recorder else self._own_writer
 
     @property
     def closed(self) -> bool:
@@ -93,11 +114,13 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
         elif self._only_env_steps or recorder.is_from_env(sample_batch):
             recorder.record(sample_batch)
         elif self._phase in self._options.phases:
-            batch = self._as_batch(sample_batch)
+            writer, batch = recorder.writer(), self._as_batch(sample_batch)
             for part in batch.parts:
                 part.columns = self._options.select(part.columns)
-            recorder.state_run()
-            self._writer.write_batch(batch)
+            writer.write_batch(batch)
+        if not self._is_place_checked:
+            self._is_place_checked = True
+            warn_if_temporary(str(self._writer.location))
 
     def flush(self) -> None:
         """Make every batch so far survive the machine, as Parquet files that any program can read.

@@ -11,6 +11,7 @@ from rlrecord.dataset.dataset import Dataset
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib.markers import APPLIED, evaluation_settings
+from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.recording import hooking
 from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
 from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
@@ -58,6 +59,7 @@ def replay(
     """
     if not isinstance(config, AlgorithmConfig):
         raise ConfigError(f"Expected an AlgorithmConfig, such as BCConfig(), found {type(config).__name__}.")
+    check_ray("new replay" if config.enable_env_runner_and_connector_v2 else "old replay")
     options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
     source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
     if config.enable_env_runner_and_connector_v2:

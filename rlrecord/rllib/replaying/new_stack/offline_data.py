@@ -19,6 +19,7 @@ from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, match_policies, unmasked
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import ModuleSteps, ReaderShard
+from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.replaying.new_stack.burn_in import burn_in_of
 from rlrecord.rllib.replaying.new_stack.episodes import (
     only_redo_inputs,
@@ -43,6 +44,7 @@ class ReplayData(OfflineData):
     """
 
     def __init__(self, config: Any) -> None:
+        check_ray("new replay")  # A config from a checkpoint has not been through `replay` in this process.
         # The base class would open the path with Ray Data's own reader.
         self.config = config
         self.iter_batches_kwargs: dict[str, Any] = {}

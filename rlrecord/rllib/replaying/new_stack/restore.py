@@ -16,6 +16,7 @@ from rlrecord.common.hooks import around, before
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.rllib.replaying.new_stack import fitted_config
 from rlrecord.rllib.replaying.new_stack.pipeline import FittedConnectors, FrozenConnector
+from rlrecord.rllib.replaying.runners import tell_runners
 
 
 class _NoRunners:
@@ -72,7 +73,7 @@ def _saved_states(algorithm: Any, path: str, filesystem: Any) -> Mapping[int, An
 
 def _send_states(algorithm: Any) -> None:
     states = [state for _, state in sorted(fitted_config.fitted_in(algorithm.config).states.items())]
-    algorithm.eval_env_runner_group.foreach_env_runner(functools.partial(_set_states, states))
+    tell_runners(algorithm.eval_env_runner_group, functools.partial(_set_states, states), algorithm.config)
 
 
 def _set_states(states: list[Any], runner: Any) -> None:

@@ -14,6 +14,7 @@ from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.callbacks_class import extend_callbacks
+from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.replaying.adopting import adopt_policies, configured_spaces
 from rlrecord.rllib.replaying.old_stack.evaluation import has_evaluation_workers
 from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
@@ -71,6 +72,7 @@ def input_from(
         4
         >>> algorithm.stop()
     """
+    check_ray()
     source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
     return _input_of(source, *checked_choices(unit, columns))
 

@@ -17,6 +17,7 @@ from rlrecord.common.arrays import Array
 from rlrecord.common.hooks import before
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
+from rlrecord.rllib.replaying.runners import tell_runners
 
 #: Statistics that claim to rest on so many observations do not move when more are added. Unlike a switch on the
 #: connector, the count goes wherever RLlib takes the filter: into checkpoints, and to workers that it restarts.
@@ -111,7 +112,7 @@ def _share(group_names: Iterable[str], *, algorithm: Any, **_: Any) -> None:
     shared = {policy_id: dataset_filter.fixed().as_serializable() for policy_id, dataset_filter in filters.items()}
     for name in group_names:
         if shared and (group := getattr(algorithm, name, None)) is not None:
-            group.foreach_env_runner(functools.partial(_adopt, shared))
+            tell_runners(group, functools.partial(_adopt, shared), algorithm.config)
 
 
 def _adopt(shared: dict[Id, Any], worker: Any) -> None:

@@ -17,6 +17,7 @@ from rlrecord.replaying.scenes import StretchReader
 from rlrecord.rllib.replaying.new_stack.masking import FORBIDDEN, MASK_KEY, has_mask, obeys_mask
 from rlrecord.rllib.replaying.new_stack.probing import TRIAL_STEPS
 from rlrecord.rllib.replaying.old_stack.filters import filter_of
+from rlrecord.rllib.replaying.runners import tell_runners
 from rlrecord.spaces.forms import Converter
 
 #: Marks the callbacks that apply the masks, the training policies that need them, and the models that have them.
@@ -64,7 +65,7 @@ def masking_callbacks(users_class: Callable[[], Any]) -> Any:
 def _mask_evaluation(*, algorithm: Any, **_: Any) -> None:
     policies = algorithm.env_runner.policy_map
     if masked := [policy_id for policy_id in policies if hasattr(policies[policy_id], OBEYS_MASKS)]:
-        algorithm.eval_env_runner_group.foreach_env_runner(functools.partial(_mask_models, masked))
+        tell_runners(algorithm.eval_env_runner_group, functools.partial(_mask_models, masked), algorithm.config)
 
 
 def _mask_models(policy_ids: list[Any], worker: Any) -> None:

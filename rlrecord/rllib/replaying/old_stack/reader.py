@@ -21,6 +21,7 @@ from rlrecord.replaying.policies import match_policies
 from rlrecord.replaying.source import ReplaySource
 from rlrecord.replaying.steps import ReaderShard, Unit
 from rlrecord.rllib.batches import to_rllib
+from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
 from rlrecord.spaces.forms import UNITS_KEY
@@ -148,6 +149,7 @@ class ParquetReader(InputReader):
 
 def open_input(source: Any, unit: Unit | None, columns: Sequence[str], ioctx: IOContext) -> ParquetReader:
     """A worker's reader of a `ReplaySource`, for the `input_` that `input_from` gives or `replay` sets."""
+    check_ray("old replay")
     return ParquetReader(source, ioctx, unit=unit, columns=columns)
 
 
