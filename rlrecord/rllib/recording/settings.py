@@ -1,6 +1,7 @@
 """The plain settings of a config, as footers keep them: small, and without anything that could be a credential."""
 
 import dataclasses
+import enum
 import math
 import re
 from collections.abc import Mapping
@@ -37,7 +38,8 @@ def plain_settings(config: Any) -> dict[str, Any]:
         if attribute not in defaults:
             kept = _plain_item(name, value, 0)
         elif isinstance(value, str):
-            kept = _without_logins(value)
+            # A trial that `Tuner.restore` reads back has an enum's value in its place, and is the same run.
+            kept = _without_logins(value.value if isinstance(value, enum.Enum) else value)
         else:
             kept = _plain(value, 0)
             if (isinstance(kept, dict) or kept == _DEPRECATED) and kept == _plain(default, 0):
