@@ -7,6 +7,7 @@ from typing import Any
 
 from rlrecord.errors import DatasetNotFoundError, ReadError
 from rlrecord.interchange.files import FileNames, SourceFile, natural_key
+from rlrecord.storage.files.globs import expand_glob
 from rlrecord.storage.files.location import Location
 
 
@@ -36,7 +37,7 @@ def _files_at(source: Location, names: FileNames) -> Iterator[SourceFile]:
     if fs.exists(source.path):
         matches = {source.path: fs.info(source.path)}
     elif glob.has_magic(source.path):
-        matches = fs.glob(source.path, detail=True)
+        matches = expand_glob(source)
         matches = {path: info for path, info in matches.items() if not source.at(path).name.startswith(".")}
         if not matches:
             raise DatasetNotFoundError(f"Nothing matches {source}. Check the pattern.")
