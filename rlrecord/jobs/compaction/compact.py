@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -52,6 +53,7 @@ def compact(
     *,
     storage_options: Mapping[str, Any] | None = None,
     typed_infos: bool = False,
+    plain_encodings: bool = False,
     file_bytes: int = 256 * 2**20,
     skip_damaged: bool = False,
     ray: bool = False,
@@ -67,6 +69,8 @@ def compact(
         destination: A folder or a URL that does not exist yet, or is empty, outside the sources' datasets.
         storage_options: Options for the file system of whichever of the two is a URL.
         typed_infos: Add a Parquet column for each key of the infos, for SQL.
+        plain_encodings: Use only the encodings and pages of Parquet 1.0, for readers such as Spark before 4.3.
+            The files are larger.
         file_bytes: About how much goes in a file, counted before compression.
         skip_damaged: Leave out what fails its checksum, with a warning.
         ray: Write the files on the Ray cluster, a task for each.
@@ -86,7 +90,9 @@ def compact(
         >>> pq.read_table("merged")["new_infos.won"].to_pylist()
         [True, True, True, False, False]
     """
-    check_options(progress, typed_infos=typed_infos, skip_damaged=skip_damaged, ray=ray)
+    check_options(
+        progress, typed_infos=typed_infos, plain_encodings=plain_encodings, skip_damaged=skip_damaged, ray=ray
+    )
     file_bytes = min(whole_number("file_bytes", file_bytes, 1), 2**62)
     target = Location.parse(destination, storage_options)
     _check_apart(parse_paths(source, storage_options), target)
@@ -102,7 +108,7 @@ def compact(
         if typed_infos:
             _add_info_fields(plans, scan.chunks, builder)
         _add_absent_fields(plans)
-        size = builder.write_files(write_file, plans)
+        size = builder.write_files(partial(write_file, plain_encodings=plain_encodings), plans)
     return Compaction(scan.rows, len(files), len(plans), sum(files.values()), size)
 
 

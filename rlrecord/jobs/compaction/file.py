@@ -72,10 +72,10 @@ class _CompactedFile:
         return pa.table(arrays, pa.schema([*schema, *self._plan.info_fields]))
 
 
-def write_file(task: tuple[Location, FilePlan]) -> tuple[str, int]:
+def write_file(task: tuple[Location, FilePlan], *, plain_encodings: bool = False) -> tuple[str, int]:
     """Writes one file, and returns its path under the root and its size. Running it again writes the same file."""
     root, plan = task
-    buffers = encode_file(_CompactedFile(plan))
+    buffers = encode_file(_CompactedFile(plan), plain_encodings=plain_encodings)
     with store.writing(root):
         store.put(root / plan.target, buffers)
     return plan.target, sum(map(len, buffers))

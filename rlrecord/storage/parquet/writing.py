@@ -19,6 +19,7 @@ from rlrecord.storage.parquet.checksums import BLANK, chunk_range, fill_in, foot
 
 _PAGE_BYTES = 3 * 2**20
 _WITH_STATISTICS = ("eps_id", "iteration")
+_PLAIN = {"column_encoding": None, "data_page_version": "1.0"}
 # Newer versions of pyarrow end a page at 20,000 rows, which costs time and size.
 _LIMITS_PAGE_ROWS = "max_rows_per_page" in inspect.signature(pq.ParquetWriter).parameters
 
@@ -32,15 +33,19 @@ class FileContent(Protocol):
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]: ...
 
 
-def encode_file(file: FileContent) -> list[Any]:
-    """The file's bytes, as buffers to be written one after another."""
+def encode_file(file: FileContent, *, plain_encodings: bool = False) -> list[Any]:
+    """The file's bytes, as buffers to be written one after another.
+
+    Args:
+        plain_encodings: Store each column plainly or by a dictionary, in pages of version 1, as any reader expects.
+    """
     footer = file.footer
     names = footer.schema.names
     document = footer.to_json()
     sink = pa.BufferOutputStream()
     tables = (pa.table(file.assemble(group, names)) for group in range(len(footer.row_groups)))
     table = next(tables)
-    writer = pq.ParquetWriter(sink, table.schema, **_options(footer))
+    writer = pq.ParquetWriter(sink, table.schema, **_options(footer) | (_PLAIN if plain_encodings else {}))
     # Each row group is compressed while the next is assembled.
     with ThreadPoolExecutor(1, "rlrecord-compress") as pool:
         for _ in footer.row_groups[1:]:
