@@ -1,6 +1,8 @@
 """A whole conversion against the time that `JsonReader` takes just to read the same files, and its memory.
 
 python -m benchmarks.conversion [WORKLOAD...]
+
+The workload "long lines" measures the memory that one very long line takes.
 """
 
 import shutil
@@ -12,6 +14,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import orjson
+
 import rlrecord
 from benchmarks import workloads
 from benchmarks.measure import (
@@ -22,12 +27,21 @@ from benchmarks.measure import (
     new_process,
     print_table,
 )
+from rlrecord.interchange.rllib_files.parsing.packed import pack
 from tools.local_ray import keep_ray_local
 
 ROUNDS = 15
 ONE_STEP = "CartPole, a step a line"
 ONE_STEP_LINES = 20_000
 MEMORY_WORKLOADS = ("CartPole", "Pong")
+LONG_LINES = "long lines"
+#: For each line: its steps, how many of a frame's 84 rows are noise, and how it holds its `obs` and `new_obs`.
+LINES: dict[str, tuple[int, int, Callable[[np.ndarray], object]]] = {
+    "Plain JSON numbers": (620, 84, lambda frames: frames),
+    "Packed noise": (1900, 84, pack),
+    "Packed, mostly blank": (21_500, 7, pack),
+    "Blank, packed a row at a time": (18_000, 0, lambda frames: list(map(pack, frames))),
+}
 
 
 class Times(NamedTuple):
@@ -96,7 +110,30 @@ def joined(folder: Path, times: int) -> Path:
     return path
 
 
-def main(names: list[str]) -> None:
+def write_long_line(name: str, path: Path) -> int:
+    """Write one of `LINES`, and return the bytes of its frames."""
+    steps, noisy_rows, stored = LINES[name]
+    frames = np.zeros((steps + 1, 84, 84, 4), np.uint8)
+    frames[:, :noisy_rows] = np.random.default_rng(0).integers(0, 256, (steps + 1, noisy_rows, 84, 4), np.uint8)
+    line = {"type": "SampleBatch", "obs": stored(frames[:-1]), "new_obs": stored(frames[1:]), "rewards": [1.0] * steps}
+    path.write_bytes(orjson.dumps(line, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE))
+    return 2 * frames[1:].nbytes
+
+
+def measure_long_lines() -> None:
+    rows = []
+    for name in LINES:
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "line.json")
+            frames = write_long_line(name, file)
+            elapsed, peak = in_new_process(memory_of, [file], Path(scratch, "out"))
+            rows.append(
+                [name, *(f"{size / 2**20:.0f}" for size in (file.stat().st_size, frames, peak)), f"{elapsed:.1f}"]
+            )
+    print_table("One long line", ["Frames", "Line MiB", "Frames MiB", "Added MiB", "s"], rows)
+
+
+def measure_workloads(names: list[str]) -> None:
     keep_ray_local()
     workloads.prepare(["CartPole" if name == ONE_STEP else name for name in names])
     speeds, memories = [], []
@@ -122,5 +159,12 @@ def main(names: list[str]) -> None:
     print_table("One file, and ten times as much in one file", ["Workload", "JSON MiB", "s", "Added MiB"], memories)
 
 
+def main(names: list[str]) -> None:
+    if others := [name for name in names if name != LONG_LINES]:
+        measure_workloads(others)
+    if LONG_LINES in names:
+        measure_long_lines()
+
+
 if __name__ == "__main__":
-    main(sys.argv[1:] or [*workloads.ROLLOUTS, ONE_STEP])
+    main(sys.argv[1:] or [*workloads.ROLLOUTS, ONE_STEP, LONG_LINES])

@@ -20,6 +20,7 @@ class ConversionTask(NamedTuple):
     infos_with: str | None
     tuples: list[str]
     max_line_bytes: int
+    check_memory: bool = True
 
     @property
     def size(self) -> int:

@@ -16,7 +16,7 @@ from rlrecord.interchange.formats import SOURCE_FORMATS
 from rlrecord.interchange.protocols import ConversionTask, SourceFormat
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES
 from rlrecord.interchange.rllib_files.limits import MAX_LINE_BYTES
-from rlrecord.jobs.options import choose_runner
+from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.storage.files.location import Location, PathLike
 from rlrecord.storage.listing import Paths, parse_paths
 
@@ -57,6 +57,7 @@ def convert(
     infos_with: Literal["obs", "new_obs"] | None = None,
     tuples: str | Collection[str] = (),
     max_line_bytes: int = MAX_LINE_BYTES,
+    check_memory: bool = True,
     ray: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Conversion:
@@ -71,6 +72,7 @@ def convert(
             that have `dones`, as RLlib wrote them then, and otherwise `obs`.
         tuples: Values of a Tuple space, such as `"actions"` or `"obs.pair"`, where the files cannot show it.
         max_line_bytes: The longest line that is read. It may unpack to twice as much.
+        check_memory: Refuse a line that needs more memory than is free, before the machine swaps or kills the process.
         ray: Spread the files over the Ray cluster.
         progress: Called at intervals with the bytes that are done, and the total, which grows if files
             have to be read again.
@@ -79,7 +81,7 @@ def convert(
         A `Conversion`, with the numbers of steps and files, and of what was left out.
 
     Raises:
-        ConversionError: A source is broken, or has no step.
+        ConversionError: A source is broken, has no step, or has a line that does not fit in memory.
         ConfigError: An argument is wrong, or the destination holds something else.
 
     Example:
@@ -94,6 +96,7 @@ def convert(
         >>> rlrecord.convert("old.json", "runs/old").already_done
         True
     """
+    check_options(None, check_memory=check_memory)
     if infos_with not in (None, "obs", "new_obs"):
         raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
     max_line_bytes = whole_number("max_line_bytes", max_line_bytes, 1)
@@ -110,7 +113,7 @@ def convert(
     if (steps := _steps_already_converted(destination, storage_options, digest, files)) is not None:
         return Conversion(steps, len(files), already_done=True)
     run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
-    whole = ConversionTask(files, run, skip_bad, infos_with, tuple_names, max_line_bytes)
+    whole = ConversionTask(files, run, skip_bad, infos_with, tuple_names, max_line_bytes, check_memory)
     with build_dataset(destination, storage_options, choose_runner(ray, ConversionError), progress) as builder:
         converted = source_format.convert_files(whole, builder)
         if not converted.steps:

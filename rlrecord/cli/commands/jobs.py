@@ -27,6 +27,7 @@ def run_convert(
     max_line_bytes: Annotated[
         int | None, Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB")
     ] = None,
+    check_memory: Annotated[bool, Option(help="Refuse a line that needs more memory than is free.")] = True,
     ray: Annotated[bool, Option("--ray", help="Spread the files over a Ray cluster.")] = False,
     storage_option: StorageOptions = None,
     as_json: Json = False,
@@ -45,6 +46,7 @@ def run_convert(
             infos_with=infos_with,
             tuples=tuples or (),
             max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
+            check_memory=check_memory,
             ray=ray,
             progress=progress,
         )
@@ -65,6 +67,9 @@ def run_compact(
     typed_infos: Annotated[
         bool, Option("--typed-infos", help="Add a Parquet column for each key of the infos, for SQL.")
     ] = False,
+    plain_encodings: Annotated[
+        bool, Option("--plain-encodings", help="Write larger files that older readers, such as Spark's, take.")
+    ] = False,
     file_mib: Annotated[int, Option(min=1, help="About how much goes in a file, in MiB before compression.")] = 256,
     ray: Annotated[bool, Option("--ray", help="Write the files on a Ray cluster.")] = False,
     storage_option: StorageOptions = None,
@@ -81,6 +86,7 @@ def run_compact(
             storage_options=parse_storage_options(storage_option),
             file_bytes=file_mib * 2**20,
             typed_infos=typed_infos,
+            plain_encodings=plain_encodings,
             skip_damaged=skip_damaged,
             ray=ray,
             progress=progress,

@@ -4,6 +4,7 @@ import contextlib
 from functools import partial
 
 from rlrecord.building.builder import Attempt, DatasetBuilder
+from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.text import count
 from rlrecord.errors import ConversionError
 from rlrecord.interchange.files import SourceFile
@@ -12,6 +13,7 @@ from rlrecord.interchange.protocols import ConversionTask, Converted
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
 from rlrecord.interchange.rllib_files.columns.gather import FileSeries, series_of
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
+from rlrecord.interchange.rllib_files.limits import Budget, OutOfMemory
 from rlrecord.interchange.rllib_files.parsing.archives import RLLIB_FILES, without_copies
 from rlrecord.interchange.rllib_files.parsing.leaves import NUMERIC
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
@@ -64,7 +66,7 @@ def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tup
     attempts: dict[int, Attempt[TaskResult]] = {}
     for _ in range(_MAX_ATTEMPTS):
         tasks = [whole._replace(files=task_files[number]) for number in todo]
-        latest = builder.attempt(partial(run_task, plan), tasks, [task.size for task in tasks])
+        latest = _attempt(plan, tasks, builder)
         attempts.update(zip(todo, latest, strict=True))
         plan = TypePlan()
         for attempt in attempts.values():
@@ -83,6 +85,24 @@ def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tup
         if not todo:
             return plan, list(attempts.values())
     raise ConversionError("The source changed while it was being read. Convert it once its writers have stopped.")
+
+
+def _attempt(plan: TypePlan, tasks: list[ConversionTask], builder: DatasetBuilder) -> list[Attempt[TaskResult]]:
+    """Run the tasks. Those on one node share its memory, so one that finds too little is run again by itself."""
+    sizes = [task.size for task in tasks]
+    if len(tasks) == 1:
+        return builder.attempt(partial(run_task, plan), tasks, sizes)
+    together = builder.attempt(partial(_run_if_it_fits, plan), tasks, sizes)
+    return [
+        Attempt(folder, result) if result else _attempt(plan, [task], builder)[0]
+        for task, (folder, result) in zip(tasks, together, strict=True)
+    ]
+
+
+def _run_if_it_fits(plan: TypePlan, task: ConversionTask, folder: Location, advance: OnAdvance) -> TaskResult | None:
+    with contextlib.suppress(OutOfMemory):
+        return run_task(plan, task, folder, advance)
+    return None
 
 
 def _move_stepless_files(task_files: list[list[SourceFile]], attempts: dict[int, Attempt[TaskResult]]) -> list[int]:
@@ -127,8 +147,11 @@ def divide(files: list[SourceFile], cpus: int, max_line_bytes: int) -> list[list
 
 
 def _has_t(file: SourceFile, max_line_bytes: int) -> bool:
-    records = read_source_records(file, Tuples(), Problems(skip_bad=True), max_line_bytes, lambda _: None)
-    with contextlib.closing(records):
+    records = read_source_records(
+        file, Tuples(), Problems(skip_bad=True), partial(Budget, max_line_bytes), lambda _: None
+    )
+    # The nodes may have more memory than this machine, and an undivided series is never wrong.
+    with contextlib.closing(records), contextlib.suppress(OutOfMemory):
         for first, _, _ in records:
             return all(("t",) in steps.leaves for steps in first.policies.values())
     return False

@@ -1,9 +1,14 @@
 """How large and how deep one record of a source may be."""
 
+import math
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+
+from rlrecord.errors import ConversionError
+from rlrecord.interchange import memory
 
 MAX_LINE_BYTES = 2**30
 #: How many times the longest allowed line a record may unpack to.
@@ -15,6 +20,9 @@ MAX_PACKED_OBJECTS = 2**22
 TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
 TOO_MANY_OBJECTS = f"a packed value holds more than the limit of {MAX_PACKED_OBJECTS:,} Python objects"
 
+#: So many bytes are taken without asking how many are free, so that ordinary records never wait for the answer.
+UNCHECKED_BYTES = 2**25
+
 _CONTAINERS = (dict, list, tuple, set, frozenset, np.ndarray)
 
 
@@ -22,12 +30,32 @@ class BadRecord(Exception):
     """A record cannot be converted. The message is a clause that says why; its catcher adds where."""
 
 
-class Budget:
-    """The bytes that one record may still unpack to."""
+class WouldNotFit(MemoryError):
+    """The next step of converting a record needs more memory than is free. The message is a clause with both sizes."""
 
-    def __init__(self, max_line_bytes: int) -> None:
+
+class OutOfMemory(ConversionError):
+    """What a user gets for any `MemoryError`. `skip_bad` does not apply, or a dataset would depend on the machine."""
+
+    @classmethod
+    def at(cls, where: str, error: MemoryError) -> "OutOfMemory":
+        is_estimate = isinstance(error, WouldNotFit)
+        return cls(
+            f"Cannot convert {where}: {error if is_estimate else 'memory ran out'}. Nothing was written. Convert it "
+            "where more memory is free, or leave it out with --skip-bad and a lower --max-line-bytes."
+            + (" To try anyway, add --no-check-memory (check_memory=False)." if is_estimate else "")
+        )
+
+
+class Budget:
+    """The bytes that one record may still unpack to, and the memory that it may take."""
+
+    def __init__(self, max_line_bytes: int, check_memory: bool = True) -> None:
+        self.max_line_bytes = max_line_bytes
         self.limit = UNPACKED_PER_LINE * max_line_bytes
         self.spent = 0
+        #: What may be taken before the free memory is looked up again.
+        self._unchecked = UNCHECKED_BYTES if check_memory else math.inf
 
     @property
     def left(self) -> int:
@@ -40,6 +68,23 @@ class Budget:
     def spend(self, size: int) -> None:
         self.check(size)
         self.spent += size
+
+    def has_room(self, size: int) -> bool:
+        return size <= self._unchecked or size <= memory.free_memory()
+
+    def reserve(self, size: int) -> None:
+        """Raise `WouldNotFit` unless so many more bytes are free. It is called before each step that may take many.
+
+        What the earlier steps took is not added up, because it is missing from the free memory by then.
+        """
+        if size <= self._unchecked:
+            self._unchecked -= size
+            return
+        if not self.has_room(size):
+            pa.default_memory_pool().release_unused()
+            if size > (free := memory.free_memory()):
+                raise WouldNotFit(f"it needs at least {size >> 20:,} MiB more memory, but {free >> 20:,} MiB are free")
+        self._unchecked = UNCHECKED_BYTES
 
 
 def check_nesting(value: Any) -> None:

@@ -40,6 +40,15 @@ class SourceRecord(NamedTuple):
     spaces: dict[str, Any] | None = None
 
 
+def leaf_bytes(leaves: SourceLeaves) -> int:
+    """The size of the leaves' numbers, as far as they are in arrays."""
+    size = 0
+    for leaf in leaves.values():
+        arrays = leaf if type(leaf) is list or leaf.dtype == object else [leaf]
+        size += sum(getattr(array, "nbytes", 0) for array in arrays)
+    return size
+
+
 def show_path(path: SourcePath) -> str:
     """The path as users write it, such as `obs.pair.0`."""
     return ".".join(str(key[0] if type(key) is tuple else key) for key in path)

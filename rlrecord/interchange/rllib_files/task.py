@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import itertools
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan, cast_to_type, example_of, type_of
 from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T, Deriver, set_env_t_aside
 from rlrecord.interchange.rllib_files.columns.gather import GATHER_BYTES, Gathered, series_of
+from rlrecord.interchange.rllib_files.limits import Budget, OutOfMemory
 from rlrecord.interchange.rllib_files.parsing.problems import Problems
 from rlrecord.interchange.rllib_files.parsing.reading import read_source_records
 from rlrecord.interchange.rllib_files.records import PolicyRows, find_clash, nest_paths
@@ -26,6 +28,8 @@ from rlrecord.storage.files.location import Location
 
 #: A longer record is written as several batches, so that the writer's copies of it stay small.
 _MAX_BATCH_BYTES = 2**25
+#: The same in rows, as encoding an info takes some KiB. It spares a `MultiAgentBatch`, which would lose its env steps.
+_MAX_BATCH_ROWS = 2**16
 #: Reading the rest of the source takes about as long as writing this fraction of it.
 _NEAR_END = 0.75
 #: Tune writes these into the folder of each trial.
@@ -41,6 +45,7 @@ class TaskResult:
         written: The schema that each policy was written with, or None if one turned out too narrow.
         repeats: How often an episode that the source already held was started again.
         echoes: How many steps of agents that had finished the source held again.
+        largest: The size of the largest record, and where it is.
     """
 
     plan: TypePlan
@@ -49,6 +54,7 @@ class TaskResult:
     steps: int = 0
     repeats: int = 0
     echoes: int = 0
+    largest: tuple[int, str] = (0, "")
 
     def fits(self, plan: TypePlan) -> bool:
         """Whether its files have all of its steps, in the schemas of `plan`."""
@@ -75,15 +81,20 @@ def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: On
         done += size
         advance(size)
 
-    with task.writer(folder) as writer:
-        source, previous = _gather(task, result, on_read), None
-        while gathered := _next_without_collection(source):
-            _derive(gathered, deriver, result)
-            if previous:  # It had to wait for this batch, which may have completed its infos.
+    try:
+        with task.writer(folder) as writer:
+            source, previous = _gather(task, result, on_read), None
+            while gathered := _next_without_collection(source):
+                _derive(gathered, deriver, result)
+                if previous:  # It had to wait for this batch, which may have completed its infos.
+                    _write(previous, result, writer)
+                previous = gathered
+            if previous:
                 _write(previous, result, writer)
-            previous = gathered
-        if previous:
-            _write(previous, result, writer)
+    except MemoryError as error:
+        # Records are joined, and written on another thread, so the one that was read last need not be the cause.
+        _, where = result.largest
+        raise OutOfMemory.at(f"{where}, the largest so far" if where else str(task.files[0].location), error) from None
     result.repeats, result.echoes = deriver.repeats, deriver.echoes
     return result
 
@@ -92,10 +103,13 @@ def _gather(task: ConversionTask, result: TaskResult, advance: OnAdvance) -> Ite
     """Join consecutive records of one series into batches, but never across input that was skipped."""
     gathered, problems = None, result.problems
     trial_of = functools.cache(_trial_of)
+    new_budget = functools.partial(Budget, task.max_line_bytes, task.check_memory)
     for file in task.files:
         series, trial = series_of(file), trial_of(file.location.parent)
-        records = read_source_records(file, result.plan.tuples, problems, task.max_line_bytes, advance)
+        records = read_source_records(file, result.plan.tuples, problems, new_budget, advance)
         for record, size, where in records:
+            if size > result.largest[0]:
+                result.largest = size, where
             skipped = problems.lines + problems.files
             is_next = gathered is not None and (gathered.series, gathered.skipped) == (series, skipped)
             if gathered is None or not (is_next and gathered.accepts(record, size)):
@@ -158,7 +172,8 @@ def _write(gathered: Gathered, result: TaskResult, writer: BulkWriter) -> None:
     if result.written is None or not policies:
         return
     result.written |= {policy_id: plan.schema(policy_id) for policy_id in policies}
-    parts = [part for policy_id, steps in policies.items() for part in _parts(policy_id, steps, plan)]
+    max_rows = _MAX_BATCH_ROWS if env_steps is None else sys.maxsize
+    parts = [part for policy_id, steps in policies.items() for part in _parts(policy_id, steps, plan, max_rows)]
     kind = "SampleBatch" if env_steps is None and list(policies) == [DEFAULT_POLICY] else "MultiAgentBatch"
     is_one_batch = len(parts) == len(policies)  # RLlib's batches hold each policy once.
     run = {"trial": gathered.trial} if gathered.trial else {}
@@ -171,7 +186,7 @@ def _write(gathered: Gathered, result: TaskResult, writer: BulkWriter) -> None:
         raise ConversionError(f"The steps from {gathered.origin} on cannot be stored: {error}") from error
 
 
-def _parts(policy_id: Id, steps: PolicyRows, plan: TypePlan) -> Iterator[Part]:
+def _parts(policy_id: Id, steps: PolicyRows, plan: TypePlan, max_rows: int) -> Iterator[Part]:
     """A policy's rows in the plan's types, cut where they are too many and where `t` becomes known or unknown."""
     types = plan.types[policy_id]
     leaves = {path: steps.leaves[path] for path in types if path in steps.leaves}
@@ -182,7 +197,7 @@ def _parts(policy_id: Id, steps: PolicyRows, plan: TypePlan) -> Iterator[Part]:
     cuts = {0, steps.rows}
     if not steps.per_sequence:
         size = sum(array.nbytes for array in leaves.values())
-        rows_per_part = max(1, steps.rows * _MAX_BATCH_BYTES // max(1, size))
+        rows_per_part = max(1, min(max_rows, steps.rows * _MAX_BATCH_BYTES // max(1, size)))
         cuts.update(range(0, steps.rows, rows_per_part))
     unknown = steps.leaves["t",] == UNKNOWN_T if steps.has_derived_t else np.zeros(1, bool)
     cuts.update(np.flatnonzero(changes(unknown)).tolist())

@@ -19,6 +19,8 @@ from rlrecord.interchange.rllib_files import limits
 NUMBER_KINDS = "biufc"
 
 _MAX_DIMENSIONS = 16
+#: The least that a number takes on its way through lists, which is how rows of different dtypes are joined.
+_BYTES_IN_LISTS = 32
 # pandas writes NaN as null, and `JsonWriter` writes NumPy's NaN scalars as "null".
 _NAN = (None, "null")
 
@@ -33,6 +35,14 @@ def to_array(rows: list[Any]) -> Array:
         if all(row is not None and row.dtype.kind in "biuf" and row.ndim for row in ragged):
             return object_array(ragged)
     return object_array(rows)
+
+
+def stacking_size(rows: list[Any]) -> int:
+    """About how much memory `to_array` takes for rows that are arrays."""
+    arrays = [row for row in rows if isinstance(row, np.ndarray)]
+    if len(arrays) < len(rows) or len({array.dtype for array in arrays}) > 1:
+        return _BYTES_IN_LISTS * sum(array.size for array in arrays)
+    return sum(array.nbytes for array in arrays) if len({array.shape for array in arrays}) == 1 else 0
 
 
 def chained(lists: Iterable[Any]) -> list[Any]:

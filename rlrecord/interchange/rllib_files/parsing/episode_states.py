@@ -19,6 +19,7 @@ _MAX_BOUNDS_BYTES = 2**27
 def read_episode(data: bytes, budget: Budget) -> tuple[dict[str, Any], dict[str, Any]]:
     """The columns, each with a value for each step, and the spaces as a footer holds them."""
     budget.spend(len(data))
+    budget.reserve(len(data))
     try:
         state = msgpack.unpackb(data, object_hook=lambda item: _numpy(item, budget), strict_map_key=False)
         check_nesting(state)

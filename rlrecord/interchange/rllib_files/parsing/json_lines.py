@@ -3,23 +3,31 @@
 import codecs
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 import orjson
 
-from rlrecord.interchange.rllib_files.limits import TOO_DEEP, BadRecord
+from rlrecord.interchange.files import BUFFER_BYTES
+from rlrecord.interchange.memory import has_ulimit
+from rlrecord.interchange.rllib_files.limits import TOO_DEEP, BadRecord, Budget
 from rlrecord.interchange.rllib_files.parsing.archives import peek
 
 _WIDE_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _READ_BYTES = 2**24
+#: About how many bytes the parser and Python's objects take for each of these: an item, a list, a float, a dict, a key.
+_PARSED_BYTES = {b",": 24, b"[": 88, b".": 32, b"{": 88, b":": 72}
+#: No character takes more than this on average, as it does in lists that hold only lists.
+_MOST_PARSED_BYTES = 64
+#: A shorter line is parsed without a look at the free memory, which would slow it down.
+_JUDGED_BYTES = 2**22
 #: The fewest characters, the sign included, of an int that does not fit in 64 bits.
 _LONG_INT = 20
 _SEARCHED_BYTES = 2**16
 
 
-def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]:
+def read_lines(stream: IO[bytes], budget: Budget) -> Iterator[bytes | BadRecord]:
     """Each line with its ending, or an error in place of one that is too long."""
     start = peek(stream)
     if encoding := next((name for mark, name in _WIDE_ENCODINGS.items() if start.startswith(mark)), None):
@@ -29,28 +37,53 @@ def read_lines(stream: IO[bytes], max_bytes: int) -> Iterator[bytes | BadRecord]
             return text.readline(size).encode()
     else:
         read = stream.readline
+    max_bytes = budget.max_line_bytes
     while line := read(min(max_bytes + 1, _READ_BYTES)):
-        size = len(line)
-        if not line.endswith(b"\n"):
-            reads = [line]
-            while not line.endswith(b"\n") and size <= max_bytes and (line := read(_READ_BYTES)):
-                reads.append(line)
-                size += len(line)
-            line = b"".join(reads) if size <= max_bytes else line
-            reads.clear()
-        if size <= max_bytes:
+        if line.endswith(b"\n") and len(line) <= max_bytes:
             # Files that were joined end to end have a mark wherever one began.
             yield line.removeprefix(codecs.BOM_UTF8)
-            continue
+        else:
+            yield from _long_line(line, read, budget)
+
+
+def _long_line(start: bytes, read: Callable[[int], bytes], budget: Budget) -> Iterator[bytes | BadRecord]:
+    """The line that begins so. One that does not fit in memory is still measured, as it may be too long anyway."""
+    line, refusal = io.BytesIO(), None  # It grows in place, where joining the reads would need twice the room.
+    line.write(start.removeprefix(codecs.BOM_UTF8))
+    size, more, max_bytes = len(start), start, budget.max_line_bytes
+    while not more.endswith(b"\n") and size <= max_bytes and (more := read(BUFFER_BYTES)):
+        size += len(more)
+        if not refusal:
+            try:
+                budget.reserve(len(more))
+                line.write(more)
+            except MemoryError as error:
+                refusal = error
+    if size > max_bytes:
         yield BadRecord(f"it is longer than the limit of {max_bytes:,} bytes, which --max-line-bytes raises")
-        while line and not line.endswith(b"\n"):
-            line = read(_READ_BYTES)
+        while more and not more.endswith(b"\n"):
+            more = read(_READ_BYTES)
+    elif refusal:
+        raise refusal
+    else:
+        yield _handed_over(line)
 
 
-def parse_json(text: bytes | str) -> Any:
+def _handed_over(buffer: io.BytesIO) -> bytes:
+    """The buffer's bytes, which are not copied, and which it lets go of."""
+    with buffer:
+        return buffer.getvalue()
+
+
+def parse_json(text: bytes | str, budget: Budget) -> Any:
     """The value of one line, by orjson where that is exact. Raises `BadRecord`."""
+    data = text if isinstance(text, bytes) else text.encode(errors="replace")
+    is_long = len(data) >= _JUDGED_BYTES
+    if is_long and not budget.has_room(_MOST_PARSED_BYTES * len(data)):
+        budget.reserve(_parsed_size(data))
     try:
-        if not has_long_ints(text if isinstance(text, bytes) else text.encode(errors="replace")):
+        # orjson crashes the process when an allocation fails, where Python's parser raises `MemoryError`.
+        if not (is_long and has_ulimit()) and not has_long_ints(data):
             return orjson.loads(text)
     except orjson.JSONDecodeError as error:
         if "depth" in error.msg or "recursion" in error.msg:
@@ -69,6 +102,14 @@ def parse_json(text: bytes | str) -> Any:
         raise BadRecord(f"it is not UTF-8 text (at byte {error.start + 1})") from None
     except ValueError as error:
         raise BadRecord(f"it holds a number that cannot be read ({str(error)[:60]})") from None
+
+
+def _parsed_size(text: bytes) -> int:
+    """About how much memory it takes to parse a line, judged by its punctuation."""
+    counts = {mark: text.count(mark) for mark in _PARSED_BYTES}
+    in_strings = max(0, len(text) - 4 * counts[b","] - 16 * counts[b"."])
+    # The parser works on a copy of the line.
+    return len(text) + in_strings + sum(count * _PARSED_BYTES[mark] for mark, count in counts.items())
 
 
 def is_cut_short(line: bytes) -> bool:

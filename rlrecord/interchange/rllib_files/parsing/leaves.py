@@ -16,13 +16,20 @@ import numpy as np
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, to_array, whole_numbers
+from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, stacking_size, to_array, whole_numbers
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES, Tuples, has_unlike_items
 from rlrecord.interchange.rllib_files.limits import MAX_ENV_STEPS, MAX_NESTING, TOO_DEEP, BadRecord, Budget, check_infos
 from rlrecord.interchange.rllib_files.parsing.episode_states import read_episode
 from rlrecord.interchange.rllib_files.parsing.json_lines import parse_json
-from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack
-from rlrecord.interchange.rllib_files.records import PolicyRows, SourceLeaves, SourcePath, SourceRecord, show_path
+from rlrecord.interchange.rllib_files.parsing.packed import is_packed, unpack, unpack_rows
+from rlrecord.interchange.rllib_files.records import (
+    PolicyRows,
+    SourceLeaves,
+    SourcePath,
+    SourceRecord,
+    leaf_bytes,
+    show_path,
+)
 
 #: The columns with one plain value for each step, by which a record's steps are counted.
 COUNTED_COLUMNS = ("terminateds", "dones", "eps_id", "t", "rewards")
@@ -74,6 +81,8 @@ class LeafReader:
             else:
                 self._add((name,), value, steps)
         self._tuples.note_order(policy_id, columns)
+        if ("seq_lens",) in leaves:  # Taking out the padding copies the rest.
+            self.budget.reserve(leaf_bytes(leaves))
         return _count_rows(leaves)
 
     def _unpacked(self, value: Any) -> Any:
@@ -117,7 +126,13 @@ class LeafReader:
         Tuple space, and a model's state, as a dict or tuple in each row.
         """
         if rows and is_packed(rows[0]):
-            rows = [unpack(row, self.budget) if is_packed(row) else row for row in rows]
+            unpacked = unpack_rows(rows, self.budget)
+            if isinstance(unpacked, np.ndarray) and path[0] not in INFO_COLUMNS:
+                self._leaves[path] = unpacked
+                return
+            rows = list(unpacked)
+        if rows and isinstance(rows[0], np.ndarray):
+            self.budget.reserve(stacking_size(rows))
         if path[0] in INFO_COLUMNS:
             check_infos(rows)
             self._leaves[path] = rows
@@ -136,7 +151,7 @@ def read_record(record: Any, reader: LeafReader) -> SourceRecord:
     # Ray Data wraps an item that is not a dict, and once wrapped all.
     if type(record) is dict and len(record) == 1 and record.keys() <= {"value", "item"}:
         (record,) = record.values()
-        record = parse_json(record) if type(record) is str else record
+        record = parse_json(record, reader.budget) if type(record) is str else record
     if type(record) is bytes:
         columns, spaces = read_episode(record, reader.budget)
         return read_steps(columns, reader)._replace(spaces=spaces)

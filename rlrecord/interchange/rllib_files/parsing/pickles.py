@@ -69,6 +69,7 @@ def unpickle(data: bytes | memoryview, budget: Budget) -> Any:
             return np.ndarray(shape, dtype, data, len(head))
     if len(data) >= LARGE_BYTES and (array := _large_array(memoryview(data))) is not None:
         return array
+    budget.reserve(3 * len(data))  # For this copy, and two of each array's numbers as `pickletools` reads them.
     data = bytes(data)
     machine = _Machine(data)
     value = machine.run()
@@ -150,7 +151,7 @@ class _Machine:
                 else:
                     self._step(opcode.name, argument)
             return self._stack.pop()
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, MemoryError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
             raise BadRecord(f"a packed value is not a valid pickle ({str(error)[:100]})") from None
 
     def _step(self, opcode: str, argument: Any) -> None:

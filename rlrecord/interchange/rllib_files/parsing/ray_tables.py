@@ -55,11 +55,11 @@ class TableRows(NamedTuple):
         return {field.name: _objects(array.slice(row, 1), field, budget)[0] for field, array in fields}
 
 
-def read_table(stream: IO[bytes], max_line_bytes: int) -> Iterator[TableRows]:
+def read_table(stream: IO[bytes], budget: Budget) -> Iterator[TableRows]:
     """A table's rows, a few MiB at a time. Raises `BadRecord` where the rest of it cannot be read."""
     try:
         if not stream.seekable():  # Inside an archive.
-            stream = io.BytesIO(stream.read(max_line_bytes))
+            stream = _in_memory(stream, budget)
         metadata = _read_footer(stream)
         keys = metadata.metadata or {}
         if FOOTER_KEY in keys:
@@ -74,13 +74,23 @@ def read_table(stream: IO[bytes], max_line_bytes: int) -> Iterator[TableRows]:
             # Repeated values take next to no room in a file, even before compression.
             values = sum(group.column(index).num_values for index in range(group.num_columns))
             row_bytes = max(1, max(group.total_byte_size, values) // max(1, group.num_rows))
-            Budget(max_line_bytes).check(row_bytes)
+            budget.check(row_bytes)
+            budget.reserve(2 * row_bytes)  # A page is unpacked, and then decoded.
             rows = max(1, min(_MAX_BATCH_ROWS, _BATCH_BYTES // row_bytes))
             yield from (TableRows(batch, schema) for batch in file.iter_batches(rows, [number], use_threads=False))
-    except RLRecordError:
+    except (RLRecordError, MemoryError):
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise BadRecord(f"it is not a readable Parquet file ({str(error)[:200]})") from None
+
+
+def _in_memory(stream: IO[bytes], budget: Budget) -> IO[bytes]:
+    """A copy that can seek, of no more bytes than a line may have."""
+    copy = io.BytesIO()
+    while block := stream.read(min(_BATCH_BYTES, budget.max_line_bytes - copy.tell())):
+        budget.reserve(len(block))
+        copy.write(block)
+    return copy
 
 
 def _read_footer(stream: IO[bytes]) -> pq.FileMetaData:
