@@ -10,6 +10,7 @@ added to it, but none may change.
         location, size                   see `Location.to_plain`; the size of a file
         footer                           a file's Parquet footer, as one without wanted rows may be deleted; else None
         journal                          see `Segment.to_plain`, since a journal is removed once sealed; else None
+        left_out                         see `Segment.left_out`; the first release's pickles lack this key
         policy                           the policy's id as text
         groups                           which row groups of a file could be read
         kept                             a bit for each of those rows, in written order; None without a filter on rows
@@ -48,6 +49,7 @@ def scan_to_plain(scan: Scan) -> dict[str, Any]:
                 "size": source.size,
                 "footer": footer_bytes(source.metadata) if isinstance(source, ParquetFile) else None,
                 "journal": journals.get(location),
+                "left_out": list(source.segment.left_out) if isinstance(source, SegmentFile) else [],
                 "policy": policy,
                 "groups": [chunk.group for chunk in chunks],
                 "kept": np.packbits(np.concatenate([*masks])).tobytes() if scan.selection.row_filters else None,
@@ -79,6 +81,6 @@ def _chunks_of(entry: dict[str, Any]) -> list[Chunk]:
     if entry["journal"] is None:
         sealed = ParquetFile.from_footer(location, entry["size"], entry["footer"])
         return [Chunk(sealed, group) for group in entry["groups"]]
-    files = Segment.from_plain(location, *entry["journal"]).files()
+    files = Segment.from_plain(location, *entry["journal"]).without(entry.get("left_out", ())).files()
     of_policy = [file for file in files if str(file.footer.policy_id) == entry["policy"]]
     return [Chunk(file, group) for file in of_policy for group in range(len(file.groups))]

@@ -18,6 +18,7 @@ from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
 from rlrecord.storage.footers import Source, open_files
+from rlrecord.storage.journal.overlap import torn_segments
 from rlrecord.storage.listing import Paths, list_dataset
 
 #: The column that tables add on request, with `Footer.run_id`. No file stores it.
@@ -50,7 +51,14 @@ class Scan:
         With `on_damage` every checksum is checked while opening, and what fails is told to it and left out.
         """
         listing = list_dataset(paths, storage_options, on_damage)
-        sources: list[Source] = [*open_files(list(listing.files.values()), on_damage), *listing.journalled.values()]
+        files = open_files(list(listing.files.values()), on_damage)
+        doubts = [doubt.message for doubt in listing.doubts]
+        if len(files) == len(listing.files):  # If not, a damaged one has been told of, and would be missed here again.
+            places = zip(listing.files, files, strict=True)
+            doubts += torn_segments({place: file for place, file in places if place in listing.in_whole_datasets})
+        for doubt in doubts:
+            warnings.warn(doubt, RLRecordWarning, stacklevel=3)
+        sources: list[Source] = [*files, *listing.journalled.values()]
         sources.sort(key=lambda source: (str(source.footer.policy_id), source.footer.segment, Chunk(source, 0).place))
         groups = [(source, group) for source in sources for group in range(len(source.footer.row_groups))]
         if on_damage is not None:

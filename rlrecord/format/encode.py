@@ -62,18 +62,26 @@ def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.OnUnst
     leaves = take_apart(part)
     reserved = outline(part.reserved) if part.reserved else NOTHING
     layout = layout_of(_checked_id(part.policy_id, "policy_id"), leaves.tree, tuple(leaves.forms), reserved)
-    buffers: list[Sequence[Buffer]] = []
-    for codec, leaf, rows in zip(_leaf_codecs(layout), layout.leaves, leaves.values, strict=True):
-        if codec is None:
-            buffers.append((np.ascontiguousarray(rows),))
-        else:
-            followed = leaves.values[layout.index[leaf.follows]] if leaf.follows else None
-            buffers.append(codec.encode(leaf, rows, followed, report) if leaf.form.per != "part" and len(rows) else ())
+    buffers = encode_leaves(layout, leaves.values, report)
     agents, agent_buffers = _encode_agents(part, leaves)
     buffers.append(agent_buffers)
     extras = _extras(part, batch_extras, layout, leaves)
     text = values.to_text(values.split(extras, "extras", report)).decode() if extras else None
     return EncodedPart(layout, leaves.rows, agents, buffers, text)
+
+
+def encode_leaves(layout: Layout, leaves: Sequence[Any], report: values.OnUnstorable) -> list[Sequence[Buffer]]:
+    """The journal buffers for the rows of each of a layout's leaves. A leaf that is None gets none."""
+    buffers: list[Sequence[Buffer]] = []
+    for codec, leaf, rows in zip(_leaf_codecs(layout), layout.leaves, leaves, strict=True):
+        if rows is None:
+            buffers.append(())
+        elif codec is None:
+            buffers.append((np.ascontiguousarray(rows),))
+        else:
+            followed = leaves[layout.index[leaf.follows]] if leaf.follows else None
+            buffers.append(codec.encode(leaf, rows, followed, report) if leaf.form.per != "part" and len(rows) else ())
+    return buffers
 
 
 @functools.lru_cache(maxsize=1024)

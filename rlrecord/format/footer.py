@@ -1,5 +1,7 @@
 """The JSON under a file's `rlrecord` footer key."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -65,6 +67,11 @@ class PartEntry(NamedTuple):
     #: The extras of a part without rows. Other parts keep theirs in the `_extras` column.
     extras: str | None
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """Names the part among those of its writer."""
+        return self.batch_id, self.position
+
 
 @dataclass(frozen=True)
 class Footer:
@@ -104,6 +111,16 @@ class Footer:
     @cached_property
     def schema(self) -> pa.Schema:
         return arrow_schema(self.columns.values())
+
+    @property
+    def entries(self) -> Iterator[PartEntry]:
+        """The parts of all row groups."""
+        return itertools.chain.from_iterable(self.row_groups)
+
+    @cached_property
+    def has_shared_batches(self) -> bool:
+        """Whether any of its batches has several parts, which may be in other files."""
+        return any(entry.parts > 1 for entry in self.entries)
 
     @cached_property
     def group_rows(self) -> list[int]:

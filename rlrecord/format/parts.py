@@ -64,7 +64,7 @@ def decode_parts(footer: Footer, group: int, arrays: Arrays, wanted: Sequence[bo
                 del columns[key]
         else:  # The file need not have the columns of a part without rows.
             columns = _rebuild(layout, [as_written([], leaf.form) for leaf in layout.leaves], padding, extras)
-        part = Part(columns, layout.policy_id, _agents(entry, agent_names, rows), padding, extras.get("part", {}))
+        part = Part(columns, layout.policy_id, agents_of(entry, agent_names, rows), padding, extras.get("part", {}))
         yield DecodedPart(entry, part, extras.get("batch", {}), start)
 
 
@@ -113,7 +113,7 @@ def _pad(rows: Any, real: Array, padding: Padding, filling: Any) -> Any:
     return padded
 
 
-def _agents(entry: PartEntry, names: Any, rows: slice) -> Any:
+def agents_of(entry: PartEntry, names: Any, rows: slice) -> Any:
     """A part's one agent, or an array with each row's. The column has ids as text, and the entry as they were."""
     if len(entry.agents) <= 1:
         return entry.agents[0] if entry.agents else None

@@ -57,7 +57,7 @@ def recover(
 def _datasets(location: Location) -> list[Location]:
     """The datasets that a path or a glob names, lies in, or has below it."""
     with store.writing(location):
-        if store.exists(location) or location.journal_folder().exists():
+        if store.exists(location) or location.journal_folders():
             if location.fs.isfile(location.path):
                 raise ConfigError(f"{location} is a file. Give the folder that was recorded to.")
             folders = [location]

@@ -67,6 +67,7 @@ def plan_files(
     load: Load,
     previous: PreviousColumns,
     newest_apart: int = 0,
+    taken: Collection[str] = (),
 ) -> list[PlannedFile]:
     """One file for each policy, and one more wherever a column changes to a type that cannot be shared.
 
@@ -74,6 +75,7 @@ def plan_files(
         description: The writer, and what it knew of the run and the policies.
         previous: The columns that each policy's first file keeps, if it can, so that the schema stays the same.
         newest_apart: How many of the newest iterations get their own row group, so that reading one skips the rest.
+        taken: The paths, inside the dataset, of files that the segment has already.
     """
     by_policy: dict[Any, list[PlannedPart]] = {}
     for part in parts:
@@ -91,16 +93,16 @@ def plan_files(
         plans = [(layout.policy_id, dict(previous.get(policy_folder(layout.policy_id)) or columns_of(layout)), [])]
     writer_id, run = description.get("writer_id") or writer_of(segment), description.get("run", {})
     files: list[PlannedFile] = []
-    counts: dict[str, int] = {}
+    # Some file systems take two folders that differ in case for one.
+    used = {target.lower() for target in taken}
     for policy_id, columns, file_parts in plans:
-        folder = policy_folder(policy_id)
-        # Some file systems take two folders that differ in case for one.
-        count = counts[folder.lower()] = counts.get(folder.lower(), -1) + 1
-        name = f"{segment}_{count:04}.parquet" if count else f"{segment}.parquet"
+        names = (f"{segment}_{count:04}.parquet" if count else f"{segment}.parquet" for count in itertools.count())
+        target = next(path for name in names if (path := f"{policy_folder(policy_id)}/{name}").lower() not in used)
+        used.add(target.lower())
         groups = _row_groups(file_parts, [] if files else empty, newest_apart)
         policy = description.get("policies", {}).get(str(policy_id), {})
         footer = Footer(writer_id, segment, policy_id, run, policy, columns, *_layouts_and_entries(groups))
-        files.append(PlannedFile(f"{folder}/{name}", footer, groups, load))
+        files.append(PlannedFile(target, footer, groups, load))
     return files
 
 

@@ -1,20 +1,29 @@
 """The files and journals under one folder, as one consistent view of running writers.
 
-A segment is read from its journal if that exists, and otherwise from its files. A listing is not
-atomic, so folders are listed twice, each time with the journals first. The first pass fixes the
+A segment is read from its journal if that exists, and otherwise from its files; `journal/overlap.py` has the exception.
+A listing is not atomic, so folders are listed twice, each time with the journals first. The first pass fixes the
 latest segment that counts for each writer. One up to it that has no journal in the second pass was
 sealed before the rest of that pass, which therefore has all of its files.
 """
 
+import errno
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
-from rlrecord.errors import DatasetNotFoundError, OnDamage, ReadError
+import orjson
+
+from rlrecord.errors import DamageError, DatasetNotFoundError, OnDamage, ReadError
+from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix, segment_of, writer_of
+from rlrecord.storage.journal.overlap import find_overlap
+from rlrecord.storage.journal.sealed_parts import open_sealed
 from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.parquet.reading import ParquetFile
 
 RLLIB_SUFFIXES = (".json", ".jsonl", ".zip", ".gz")
+#: The files of a segment that has a journal are opened while listing, as their footers decide which of them count.
+Opened = ParquetFile | SegmentFile
 
 
 class Listed(NamedTuple):
@@ -26,11 +35,19 @@ class Listed(NamedTuple):
     stamp: Any
 
 
+class Doubt(NamedTuple):
+    """Why the rows that were found may not be the dataset's, with the remedy. `kind` is that of a `Finding`."""
+
+    kind: Literal["gap", "journal"]
+    message: str
+
+
 class FolderView(NamedTuple):
     #: Pairs of a location and a file. A file that a journal is going to become has the location where it will be.
-    files: list[tuple[Location, Listed | SegmentFile]]
+    files: list[tuple[Location, Listed | Opened]]
     #: Whether anything looks like one of RLlib's own recordings, which have to be converted first.
     has_rllib_files: bool
+    doubts: list[Doubt]
 
 
 class _WalkedFile(NamedTuple):
@@ -49,39 +66,96 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
         return segment <= latest_by_writer.get(writer_of(segment), "")
 
     walked = list(_walk(folder, is_deep))
-    files: list[tuple[Location, Listed | SegmentFile]] = []
-    # By dataset and name: the segments whose files must not be read, and those whose journal went meanwhile.
-    hidden, vanished = set(), set()
+    unsettled = {segment_of(file.name) for file in walked if file.name.endswith((Suffix.JOURNAL, Suffix.UPLOAD))}
+    sealed = _by_segment(walked, unsettled)
+    files: list[tuple[Location, Listed | Opened]] = []
+    doubts: list[Doubt] = []
+    # By dataset and name: the segments whose files must not be listed, and those whose journal went meanwhile.
+    hidden: set[tuple[str, str]] = set()
+    vanished: dict[tuple[str, str], OSError] = {}
     for file in walked:
         if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(Suffix.JOURNAL):
             continue
         is_spooled = file.folder.is_local and not folder.is_local
         root = folder if is_spooled else file.folder.parent
+        key = root.path, segment_of(file.name)
         if file.name.endswith(Suffix.UNFINISHED):
             raise DatasetNotFoundError(
                 f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
                 "Wait for it, or run it again."
             )
-        if file.name.endswith(Suffix.UPLOAD):
-            hidden.add((root.path, segment_of(file.name)))
+        if file.name.endswith(Suffix.UPLOAD) and not has_arrived(file.folder / file.name, sealed.get(key, [])):
+            hidden.add(key)
         elif file.name.endswith(Suffix.JOURNAL) and counts(segment_of(file.name)):
             try:
-                opened = Segment.open(file.folder / file.name, on_damage)
-            except FileNotFoundError:
-                vanished.add((root.path, segment_of(file.name)))
+                segment = Segment.open(root, file.folder / file.name, on_damage)
+            except FileNotFoundError as error:
+                vanished[key] = error
                 continue
-            hidden.add((root.path, opened.name))
-            files += [(root / planned.target, planned) for planned in opened.files()]
+            hidden.add(key)
+            files += _sources_of(root, segment, sealed.get(key, []), doubts)
+            if is_spooled and file.folder != Location.parse(root.journal_folder()):
+                message = (
+                    f"Some rows of {root} are from {file.folder}, a spool that an earlier rlrecord shared among all "
+                    f"servers with that URL. If they belong on this one, upload them: rlrecord recover {root}"
+                )
+                doubts.append(Doubt("journal", message))
     if vanished:  # Their files may have come, and their markers gone, after the second pass.
-        hidden -= vanished
+        hidden -= vanished.keys()
         walked = list(_walk(folder, is_deep))
+        sealed = _by_segment(walked, unsettled)
+        if stale := [error for key, error in vanished.items() if error.errno == errno.ESTALE and key not in sealed]:
+            raise stale[0]
     for file in walked:
-        segment = segment_of(file.name)
-        is_hidden = bool(hidden) and (file.folder.parent.path, segment) in hidden
-        if file.name.endswith(".parquet") and counts(segment) and not is_hidden:
+        name = segment_of(file.name)
+        is_hidden = bool(hidden) and (file.folder.parent.path, name) in hidden
+        if file.name.endswith(".parquet") and counts(name) and not is_hidden:
             location = file.folder / file.name
             files.append((location, listed_file(location, file.info)))
-    return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked))
+    return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked), doubts)
+
+
+def has_arrived(marker: Location, files: Iterable[Location]) -> bool:
+    """Whether these are all the files that an upload's marker lists. A mirror keeps a marker that it has once seen."""
+    try:
+        expected = orjson.loads(store.get(marker))
+    except (FileNotFoundError, orjson.JSONDecodeError):  # It ended after the files were listed, or is half copied.
+        return False
+    return set(expected) <= {f"{file.parent.name}/{file.name}" for file in files}
+
+
+def _by_segment(walked: list[_WalkedFile], segments: set[str]) -> dict[tuple[str, str], list[Location]]:
+    """By dataset and name, the Parquet files of these segments."""
+    by_segment: dict[tuple[str, str], list[Location]] = {}
+    for file in walked if segments else ():
+        if file.name.endswith(".parquet") and segment_of(file.name) in segments:
+            by_segment.setdefault((file.folder.parent.path, segment_of(file.name)), []).append(file.folder / file.name)
+    return by_segment
+
+
+def _sources_of(
+    root: Location, segment: Segment, sealed: list[Location], doubts: list[Doubt]
+) -> list[tuple[Location, Opened]]:
+    """The sources of a segment that has a journal, and perhaps these files too. What is amiss is added to `doubts`."""
+    opened, is_damaged = [], False
+    for location in sorted(sealed, key=lambda location: location.path):
+        try:
+            opened.append(open_sealed(location))
+        except DamageError:
+            is_damaged = True
+        except OSError:
+            if store.exists(location):  # If not, recovery is replacing it from the journal.
+                raise
+    overlap = find_overlap(segment.entries if opened else [], opened)
+    if overlap.lacks_batches or is_damaged:
+        message = (
+            f"{root} lacks batches: the files of segment {segment.name} are not all there and whole, and its journal "
+            "may be older than they are. The batches that are whole are read. If this is a copy, copy it again; "
+            f"otherwise run: rlrecord recover {root}"
+        )
+        doubts.append(Doubt("gap", message))
+    planned = segment.without(overlap.parts).files(overlap.targets)
+    return [*((file.location, file) for file in overlap.files), *((root / file.target, file) for file in planned)]
 
 
 def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
@@ -89,7 +163,8 @@ def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
     if folder.is_local:
         yield from _walk_local(folder, is_deep, set())
         return
-    yield from _files_in(Location.parse(folder.journal_folder()))
+    for spool in folder.journal_folders():
+        yield from _files_in(Location.parse(spool))
     # Object stores list in the order of names, in which the journals come before the policies.
     folder.fs.invalidate_cache()
     for path, info in sorted(folder.fs.find(folder.path, detail=True).items()):
@@ -121,7 +196,11 @@ def visible_entries(folder: Location) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder.path) as entries:
             return [entry for entry in entries if not entry.name.startswith((".", "_"))]
-    except (FileNotFoundError, NotADirectoryError):
+    except OSError as error:
+        # On NFS, the journals' folder goes stale when another machine seals the last of them.
+        is_stale = error.errno == errno.ESTALE and folder.name == JOURNAL_FOLDER
+        if not (is_stale or isinstance(error, FileNotFoundError | NotADirectoryError)):
+            raise
         return []
 
 

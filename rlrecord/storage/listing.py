@@ -16,8 +16,16 @@ from typing import Any, NamedTuple, TypeVar
 from rlrecord.errors import ConfigError, DatasetNotFoundError, OnDamage, ReadError
 from rlrecord.storage.files.globs import expand_glob, glob_pattern
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, PathLike, Suffix, segment_of
-from rlrecord.storage.folder_view import RLLIB_SUFFIXES, FolderView, Listed, listed_file, view_folder, visible_entries
-from rlrecord.storage.journal.segment import SegmentFile
+from rlrecord.storage.folder_view import (
+    RLLIB_SUFFIXES,
+    Doubt,
+    FolderView,
+    Listed,
+    Opened,
+    listed_file,
+    view_folder,
+    visible_entries,
+)
 
 Paths = PathLike | Sequence[PathLike]
 
@@ -32,10 +40,13 @@ class Listing:
     """Each file once, under a key that is the same by whichever path or link it was reached."""
 
     files: dict[Location, Listed] = field(default_factory=dict)
-    #: The files that journals are going to become.
-    journalled: dict[Location, SegmentFile] = field(default_factory=dict)
+    #: The sources of the segments that have a journal.
+    journalled: dict[Location, Opened] = field(default_factory=dict)
     #: The paths, fit to be shown.
     name: str = ""
+    doubts: list[Doubt] = field(default_factory=list)
+    #: The keys of the files that came with all others of their dataset, and not by a glob, a policy's folder or a name.
+    in_whole_datasets: set[Location] = field(default_factory=set)
 
 
 class _FolderToList(NamedTuple):
@@ -50,7 +61,7 @@ def list_dataset(paths: Paths, storage_options: Mapping[str, Any] | None, on_dam
     locations = parse_paths(paths, storage_options)
     # The policies of a dataset are listed together, so that a batch is in all of them or none.
     views: dict[tuple[Location, bool], FolderView] = {}
-    found: list[tuple[Location, Listed | SegmentFile]] = []
+    found: list[tuple[Location, Listed | Opened]] = []
     for location, matches in zip(locations, map_at_once(_expand, locations, locations), strict=True):
         count_before, has_rllib_files = len(found), False
         for match in matches:
@@ -67,13 +78,16 @@ def list_dataset(paths: Paths, storage_options: Mapping[str, Any] | None, on_dam
         if len(found) == count_before:
             raise _nothing_in(location, has_rllib_files)
     real_folder = functools.cache(_resolve_links)
-    found = [(real_folder(place.parent) / place.name, file) for place, file in found]
+    key_of = functools.cache(lambda place: real_folder(place.parent) / place.name)
+    found = [(key_of(place), file) for place, file in found]
     files = {place: file for place, file in found if isinstance(file, Listed)}
-    journalled = {place: file for place, file in found if isinstance(file, SegmentFile)}
+    journalled = {place: file for place, file in found if not isinstance(file, Listed)}
     # Two paths may have reached one segment, one before it was sealed and one after.
     if unsealed := {(place.parent, segment_of(place.name)) for place in journalled}:
         files = {place: file for place, file in files.items() if (place.parent, segment_of(place.name)) not in unsealed}
-    return Listing(files, journalled, ", ".join(map(str, locations)))
+    doubts = list(dict.fromkeys(doubt for view in views.values() for doubt in view.doubts))
+    whole = {key_of(place) for (_, is_deep), view in views.items() if is_deep for place, _ in view.files}
+    return Listing(files, journalled, ", ".join(map(str, locations)), doubts, whole)
 
 
 def parse_paths(paths: Paths, storage_options: Mapping[str, Any] | None) -> list[Location]:
@@ -99,7 +113,7 @@ def is_policy_folder(folder: Location) -> bool:
     if not folder.name.startswith(POLICY_PREFIX):
         return False
     with _list_errors(folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        if folder.journal_folder().exists():
+        if folder.journal_folders():
             return False
         if folder.is_local:
             return not any(entry.is_dir() for entry in visible_entries(folder))
@@ -126,10 +140,10 @@ def _expand(location: Location) -> list[Listed | _FolderToList]:
                 remedy = "Give the dataset's folder."
                 raise ConfigError(f"{location} is a journal, which is read with its dataset. {remedy}")
             return [listed_file(location, info) if is_file else _folder_to_list(location)]
-        if glob.has_magic(location.path) and not location.journal_folder().exists():
+        if glob.has_magic(location.path) and not location.journal_folders():
             return _glob(location)
         # Its first files may still be in a journal.
-        if _folder_to_list(location).folder.journal_folder().exists():
+        if _folder_to_list(location).folder.journal_folders():
             return [_folder_to_list(location)]
         remedy = "Check the path, which should be the one that was recorded to."
         raise DatasetNotFoundError(f"{location} does not exist. {remedy}")
@@ -149,7 +163,7 @@ def _glob(location: Location) -> list[Listed | _FolderToList]:
     pattern = re.compile(rf"{glob_pattern(location)}(/[^/]+)?\Z")
     matches: list[Listed | _FolderToList] = []
     if not info_by_path:
-        roots = [root for root in (location.parent, location.parent.parent) if root.journal_folder().exists()]
+        roots = [root for root in (location.parent, location.parent.parent) if root.journal_folders()]
         if not roots:
             raise DatasetNotFoundError(f"Nothing matches {location}. Check the pattern.")
         matches.append(_FolderToList(roots[0], pattern))

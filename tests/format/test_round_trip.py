@@ -27,7 +27,9 @@ def assert_round_trip(batches, **options):
         with rlrecord.Writer(folder, strict=True, **options) as writer:
             for batch in batches:
                 writer.write_batch(from_rllib(batch))
-            assert_same(list(rlrecord.open(folder).batches()), batches, "journal")
+            early = rlrecord.open(folder)
+            assert_same(list(early.batches()), batches, "journal")
+        assert_same(list(early.batches()), batches, "opened before the seal")
         data = rlrecord.open(folder)
         assert_same(list(data.batches()), batches, "sealed")
         assert len(data) == sum(batch.agent_steps() for batch in expected)

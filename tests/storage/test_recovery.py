@@ -12,7 +12,7 @@ import pytest
 import rlrecord
 from rlrecord.storage import intake, writer
 from rlrecord.storage.files.location import Location
-from rlrecord.storage.journal import recovery
+from rlrecord.storage.journal import recovery, resealing
 from tests.storage.steps import FailAt, before_each_step, contents, restore, states_during
 from tests.support.numbered import (
     dead_journal,
@@ -95,6 +95,27 @@ def test_several_recover_at_once(tmp_path):
         outcomes = list(itertools.chain(*pool.map(recover, [tmp_path] * 4)))
     assert [outcome for outcome in outcomes if outcome[0] != "live"] == [("sealed", 10)] * 6
     assert (numbers_by_source(tmp_path), leftovers(tmp_path)) == ({source: [0, 1] for source in range(6)}, [])
+
+
+def test_another_recovery_replaces_the_writers_earlier_files_meanwhile(tmp_path, monkeypatch):
+    dying = rlrecord.Writer(tmp_path)
+    dying.write_batch(numbered(0))
+    dying.flush()
+    dying.write_batch(numbered(1))
+    let_die(dying)
+    earlier, real = {file: file.read_bytes() for file in tmp_path.rglob("*.parquet")}, resealing.policy_files
+
+    def list_then_remove(root):
+        files = real(root)
+        for file in earlier:
+            file.unlink(missing_ok=True)
+        return files
+
+    monkeypatch.setattr(resealing, "policy_files", list_then_remove)
+    assert recover(tmp_path) == [("sealed", 5)]
+    for file, content in earlier.items():
+        file.write_bytes(content)
+    assert numbers_in(tmp_path) == [0, 1]
 
 
 def test_it_keeps_to_the_schema_of_the_writers_earlier_files(tmp_path):
@@ -199,8 +220,8 @@ def test_without_locks_only_force_takes_a_journal_and_a_live_writer_still_loses_
 
 
 def test_a_new_writer_recovers_without_waiting_for_it(tmp_path, monkeypatch):
-    journal, go, real = dead_journal(tmp_path, range(2)), threading.Event(), recovery.publish_segment
-    monkeypatch.setattr(recovery, "publish_segment", lambda *args, **options: go.wait() and real(*args, **options))
+    journal, go, real = dead_journal(tmp_path, range(2)), threading.Event(), resealing.publish_segment
+    monkeypatch.setattr(resealing, "publish_segment", lambda *args, **options: go.wait() and real(*args, **options))
     with rlrecord.Writer(tmp_path) as new:
         try:
             new.write_batch(numbered(2))

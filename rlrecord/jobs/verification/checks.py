@@ -16,7 +16,7 @@ from rlrecord.format.layout import NOTES_PREFIX
 from rlrecord.jobs.compaction.one_schema import stored_alike
 from rlrecord.jobs.verification.repeats import find_copies
 from rlrecord.storage.files import store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, writer_of
+from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, segment_of, writer_of
 from rlrecord.storage.footers import Source
 from rlrecord.storage.parquet.reading import ParquetFile
 
@@ -130,13 +130,17 @@ def find_leftovers(root: Location, scan: Scan) -> Iterator[Finding]:
     if journals := {source.location for source in scan.sources if source.is_journal}:
         remedy = "If their writers are dead, run rlrecord recover."
         yield Finding("journal", f"Unsealed journals of {root}: {len(journals)}. {remedy}")
-    for folder in dict.fromkeys([root / JOURNAL_FOLDER, Location.parse(root.journal_folder())]):
+    read = {source.location.name for source in scan.sources}
+    shown = {source.footer.segment for source in scan.sources}
+    for folder in dict.fromkeys([root / JOURNAL_FOLDER, *map(Location.parse, root.journal_folders())]):
         for name in store.find(folder):
             if name.endswith(Suffix.DAMAGED):
                 yield Finding("journal", f"{folder / name} was set aside by recover. Delete it when it is not needed.")
-            elif name.endswith(Suffix.UPLOAD):
+            elif name.endswith(Suffix.UPLOAD) and segment_of(name) not in shown:
                 writer = writer_of(name)
                 yield Finding("journal", f"An upload by writer {writer} has not finished; its files are hidden.")
+            elif name.endswith((Suffix.UPLOAD, Suffix.JOURNAL)) and name not in read and segment_of(name) in shown:
+                yield Finding("journal", f"{folder / name} is left over from a sealed segment. Run rlrecord recover.")
 
 
 def check_trajectories(index: Trajectories) -> Iterator[Finding]:

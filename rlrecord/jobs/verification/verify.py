@@ -97,6 +97,7 @@ def verify(
     files = {source.location for source in sources} | {file.location for file in listing.files.values()}
     # Missing batches are no news if only some of a dataset's files were named, or if a damaged file held them.
     is_whole = not findings and not any(map(_is_part_of_a_dataset, parse_paths(path, storage_options)))
+    findings += [Finding(*doubt) for doubt in listing.doubts]
     findings += checks.check_batches(sources, is_whole)
     rows = trajectories = 0
     for root, groups in groups_by_root.items():

@@ -13,7 +13,7 @@ from rlrecord.storage.files.location import Location
 def split_glob(location: Location) -> tuple[Location, str]:
     """The folder in which a glob begins, and the rest. A folder that exists as it is spelled is not a pattern."""
     folder = location.parent
-    while glob.has_magic(folder.path) and not (store.exists(folder) or folder.journal_folder().exists()):
+    while glob.has_magic(folder.path) and not (store.exists(folder) or folder.journal_folders()):
         folder = folder.parent
     return folder, location.path.removeprefix(folder.path).lstrip("/")
 

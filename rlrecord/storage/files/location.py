@@ -22,7 +22,7 @@ from rlrecord.common.forks import after_fork
 from rlrecord.errors import ConfigError, RLRecordError, WriteError
 from rlrecord.format.batch import Id
 from rlrecord.storage.files import disk
-from rlrecord.storage.files.spool import spool_of
+from rlrecord.storage.files.spool import old_spool_of, spool_of
 
 PathLike = str | os.PathLike[str]
 
@@ -202,6 +202,11 @@ class Location:
     def journal_folder(self) -> Path:
         """Where the journals of this dataset are: inside it, or for a URL in a local spool."""
         return Path(self.path, JOURNAL_FOLDER) if self.is_local else spool_of(self.fs, self.short_url)
+
+    def journal_folders(self) -> list[Path]:
+        """Those that exist of `journal_folder` and of the spool that the first release would have used instead."""
+        folders = [self.journal_folder(), *([] if self.is_local else [old_spool_of(self.fs, self.short_url)])]
+        return [folder for folder in dict.fromkeys(folders) if folder.exists()]
 
 
 def policy_folder(policy_id: Id) -> str:

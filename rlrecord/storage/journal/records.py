@@ -98,6 +98,12 @@ def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[Enc
     return _frame(head, body), value_bytes + len(head)
 
 
+def repack_batch(record: JournalRecord, parts: Sequence[EncodedPart]) -> list[Buffer]:
+    """A batch's record anew, from its parts."""
+    batch_id, kind, env_steps, phase, iteration, written_at = record.head["batch"]
+    return pack_batch(Batch([], kind, env_steps, phase, iteration), batch_id, written_at, parts)[0]
+
+
 def unpack_part(record: JournalRecord, position: int, body: memoryview) -> EncodedPart:
     """One part of a batch, from the record's checked body. Only compressed buffers are copied."""
     rows, agents, extras, _, start, buffer_counts, sizes, lz4_sizes = record.head["parts"][position]

@@ -15,14 +15,13 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from rlrecord.errors import DamageError, FormatError, RLRecordError
-from rlrecord.storage.file_plan import PreviousColumns
+from rlrecord.errors import DamageError, RLRecordError
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location, Suffix, segment_of, writer_of
+from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, segment_of
 from rlrecord.storage.journal.appending import Journal, remove_if_empty
-from rlrecord.storage.journal.seal import marker_of, publish_segment, read_back
+from rlrecord.storage.journal.resealing import EarlierSeal, policy_files, segment_of_temporary, set_aside_path
+from rlrecord.storage.journal.seal import read_back
 from rlrecord.storage.journal.segment import Segment
-from rlrecord.storage.parquet.reading import ParquetFile
 
 _log = logging.getLogger("rlrecord")
 
@@ -66,10 +65,10 @@ def recover_dataset(root: Location, *, force: bool = False) -> Iterator[Recovery
     Args:
         force: Take for dead the writers that cannot be checked from here. A held lock is still respected.
     """
-    for path in _journals(root):
-        if outcome := _try_recover(root, path, is_explicit=True, force=force):
-            yield outcome
     with store.writing(root):
+        for path in _journals(root):
+            if outcome := _try_recover(root, path, is_explicit=True, force=force):
+                yield outcome
         yield from _settle_markers(root, force)
         _remove_unnamed_journals(root)
         if root.is_local:
@@ -90,9 +89,9 @@ def recover_in_background(root: Location) -> threading.Thread | None:
             _remove_unnamed_journals(root)
 
     try:
-        paths = _journals(root)
-        if not paths and not root.journal_folder().exists():
+        if not root.journal_folders():
             return None
+        paths = _journals(root, with_copies=False)
         thread = threading.Thread(target=run, name="rlrecord-recovery", daemon=False)
         thread.start()
     except (OSError, RuntimeError):
@@ -100,55 +99,77 @@ def recover_in_background(root: Location) -> threading.Thread | None:
     return thread
 
 
-def _journals(root: Location) -> list[Path]:
-    folder = root.journal_folder()
-    names = store.names_in(Location.parse(folder))
-    return [folder / name for name in names if name.endswith(Suffix.JOURNAL) and not name.startswith(".")]
+def _journals(root: Location, with_copies: bool = True) -> list[Location]:
+    """A dataset's journals. Those of a URL are in a spool, and with `with_copies` also where a mirror has put them."""
+    folders = list(map(Location.parse, root.journal_folders()))
+    if with_copies and not root.is_local:
+        folders.append(root / JOURNAL_FOLDER)
+    files = [folder / name for folder in folders for name in store.names_in(folder)]
+    return [file for file in files if file.name.endswith(Suffix.JOURNAL) and not file.name.startswith(".")]
 
 
 def _has_journal(root: Location, segment: str) -> bool:
-    return (root.journal_folder() / (segment + Suffix.JOURNAL)).exists()
+    return any((folder / (segment + Suffix.JOURNAL)).exists() for folder in root.journal_folders())
 
 
-def _try_recover(root: Location, path: Path, *, is_explicit: bool, force: bool) -> Recovery | None:
+def _try_recover(root: Location, file: Location, *, is_explicit: bool, force: bool) -> Recovery | None:
     """What became of one journal, or None if it is gone. A failure is returned, and not raised.
 
     Args:
-        is_explicit: Whether a user asked for this. A new writer's recovery leaves damaged journals alone.
+        is_explicit: Whether a user asked for this. A new writer's recovery leaves alone what needs a user's attention.
     """
     try:
-        journal = Journal.claim(path)
+        if not file.is_local:
+            return _recover(root, file, None, is_explicit=is_explicit, force=force)
+        journal = Journal.claim(Path(file.path))
         if journal is None:
-            return Recovery(str(path), "live", detail="Its writer is running.") if path.exists() else None
+            return Recovery(str(file), "live", detail="Its writer is running.") if store.exists(file) else None
         with contextlib.closing(journal):
-            return _recover(root, journal, is_explicit=is_explicit, force=force)
+            return _recover(root, file, journal, is_explicit=is_explicit, force=force)
     except Exception as error:  # One journal's trouble must not keep the others from being sealed.
         problem = root.scrub(error.problem) if isinstance(error, RLRecordError) else root.explain(error)
-        return Recovery(str(path), "failed", detail=f"{problem}.")
+        return Recovery(str(file), "failed", detail=f"{problem}.")
 
 
-def _recover(root: Location, journal: Journal, *, is_explicit: bool, force: bool) -> Recovery:
-    file = str(journal.path)
+def _recover(root: Location, file: Location, journal: Journal | None, *, is_explicit: bool, force: bool) -> Recovery:
+    """Seal a journal that has been claimed or, without `journal`, one that lies on an object store."""
+    if not is_explicit and journal and journal.path.parent != root.journal_folder():
+        raise RLRecordError("An earlier rlrecord shared that spool among all servers with this URL")
+    reason = None if force else _why_unsure(journal, is_explicit)
+    advice = "If you know that it is dead, run rlrecord recover with --force."
+    unsure = Recovery(str(file), "unsure", detail=f"{reason} {advice}")
+    if reason and not is_explicit:
+        return unsure
+    earlier_seal = EarlierSeal(root, segment_of(file.name))
+    # Checking every batch is slow, so it waits until the writer may be taken for dead or has left files.
+    if reason and not earlier_seal.files:
+        return unsure
     damage: list[DamageError] = []
-    # Checking every batch is slow, so it waits until the writer is known to be dead.
-    if not force and (reason := _why_unsure(journal, is_explicit)):
-        return Recovery(file, "unsure", 0, f"{reason} If you know that it is dead, run rlrecord recover with --force.")
-    segment = read_back(journal, damage.append)
+    segment = read_back(journal, damage.append) if journal else Segment.open(root, file, damage.append)
+    if reason and not earlier_seal.supersedes(segment):
+        return unsure
     if damage and not is_explicit:
         raise damage[0]
-    rows = _seal(root, segment, keep_old=bool(damage))
-    if not damage:
+    if not is_explicit and earlier_seal.has_more_to_lose(segment):
+        raise RLRecordError("Its files are not all there and whole, and it may be older than they are")
+    rows, set_aside = earlier_seal.finish(segment, keep_old=bool(damage))
+    details = []
+    if damage:
+        kept = file.at(file.path + Suffix.DAMAGED)
+        store.move(file, kept)
+        details.append(f"Damaged records left out: {len(damage)}. The journal is kept as {kept.name}.")
+    elif journal:
         journal.remove()
-        return Recovery(file, "sealed", rows)
-    kept = Location.parse(file + Suffix.DAMAGED)
-    store.move(Location.parse(file), kept)
-    detail = f"Damaged records left out: {len(damage)}. The journal is kept as {kept.name}."
-    return Recovery(file, "salvaged", rows, detail)
+    else:
+        store.remove(file)
+    if set_aside:
+        details.append(f"Files that were damaged or had torn batches, kept in {root / JOURNAL_FOLDER}: {set_aside}.")
+    return Recovery(str(file), "salvaged" if details else "sealed", rows, " ".join(details))
 
 
-def _why_unsure(journal: Journal, is_explicit: bool) -> str | None:
+def _why_unsure(journal: Journal | None, is_explicit: bool) -> str | None:
     """Why getting its lock does not show that a journal's writer is dead."""
-    if not journal.is_locked:
+    if journal is None or not journal.is_locked:
         return "This file system has no locks, so its writer cannot be checked."
     writer, here = journal.first_record(), this_machine()
     if writer is None:  # A writer's first record is whole before the journal gets its name.
@@ -161,77 +182,6 @@ def _why_unsure(journal: Journal, is_explicit: bool) -> str | None:
     return f"It was written on {writer.get('host')!r}, whose locks may not be seen from here."
 
 
-def _seal(root: Location, segment: Segment, *, keep_old: bool) -> int:
-    """Publish a segment's files and count their rows. With `keep_old`, an earlier seal's are set aside, not removed."""
-    files = _policy_files(root)
-    old_files = [file for file in files if segment_of(file.name) == segment.name]
-    rows = _rows_if_complete(old_files, segment)
-    if rows is None:
-        # An earlier seal may have laid the batches out in other files than this one will.
-        for file in old_files:
-            if keep_old and not store.exists(_set_aside_path(root, file)):
-                store.move(file, _set_aside_path(root, file))
-            else:
-                store.remove(file, and_empty_folder=False)
-        published = publish_segment(root, segment, _previous_columns(files, segment.name), is_retry=False)
-        rows = sum(sum(file.footer.group_rows) for file in published)
-    for file in files:
-        if _segment_of_temporary(file) == segment.name:
-            store.remove(file, and_empty_folder=False)
-    if not root.is_local:
-        store.remove(marker_of(root, segment.name))
-    return rows
-
-
-def _policy_files(root: Location) -> list[Location]:
-    folders = [root / name for name in store.names_in(root) if name.startswith(POLICY_PREFIX)]
-    return [folder / name for folder in folders for name in store.names_in(folder)]
-
-
-def _open(file: Location) -> ParquetFile:
-    return ParquetFile.open(file, file.fs.size(file.path))
-
-
-def _rows_if_complete(old_files: list[Location], segment: Segment) -> int | None:
-    """The rows of an earlier seal that was done but for removing the journal, or None if there was none.
-
-    Its files are kept. Readers may have them open, and after a power cut they can hold more than the journal.
-    """
-    try:
-        files = list(map(_open, old_files))
-        for file in files:
-            for group in range(len(file.footer.row_groups)):
-                file.check(group)
-    except FormatError:
-        return None
-    entries = [entry for file in files for group in file.footer.row_groups for entry in group]
-    journalled = [part.entry for part in segment.parts()]
-    parts_by_batch = {entry.batch_id: entry.parts for entry in [*entries, *journalled]}
-    distinct_parts = {(entry.batch_id, entry.position) for entry in entries}
-    is_complete = len(entries) == len(distinct_parts) == sum(parts_by_batch.values())
-    return sum(entry.rows for entry in entries) if is_complete else None
-
-
-def _previous_columns(files: list[Location], segment: str) -> PreviousColumns:
-    """The columns of the writer's latest files, which it would have kept to."""
-    earlier = [file for file in files if file.name.endswith(".parquet") and segment_of(file.name) < segment]
-    latest = {file.parent.name: file for file in earlier if writer_of(file.name) == writer_of(segment)}
-    columns: PreviousColumns = {}
-    for folder, file in latest.items():
-        with contextlib.suppress(FormatError):
-            columns[folder] = _open(file).footer.columns
-    return columns
-
-
-def _set_aside_path(root: Location, file: Location) -> Location:
-    return root / JOURNAL_FOLDER / file.parent.name / f"{file.name}{Suffix.DAMAGED}"
-
-
-def _segment_of_temporary(file: Location) -> str | None:
-    is_temporary = file.name.startswith(".") and file.name.endswith(".parquet.tmp")
-    return segment_of(file.name[1:].removesuffix(".tmp")) if is_temporary else None
-
-
 def _settle_markers(root: Location, force: bool) -> Iterator[Recovery]:
     """Clear or report the markers of uploads whose journal is not in this machine's spool."""
     for name in store.names_in(root / JOURNAL_FOLDER):
@@ -242,13 +192,13 @@ def _settle_markers(root: Location, force: bool) -> Iterator[Recovery]:
             expected = [root / target for target in orjson.loads(store.get(marker))]
         except FileNotFoundError:
             continue
-        arrived = [file for file in _policy_files(root) if segment_of(file.name) == segment_of(name)]
+        arrived = [file for file in policy_files(root) if segment_of(file.name) == segment_of(name)]
         if set(expected) <= set(arrived):
             store.remove(marker)
             yield Recovery(str(marker), "cleared", detail="All files of this upload had arrived.")
         elif force:
             for file in arrived:
-                store.move(file, _set_aside_path(root, file))
+                store.move(file, set_aside_path(root, file))
             store.remove(marker)
             detail = f"Only {len(arrived)} of {len(expected)} files had arrived. They are kept in {marker.parent}."
             yield Recovery(str(marker), "salvaged", detail=detail)
@@ -259,17 +209,17 @@ def _settle_markers(root: Location, force: bool) -> Iterator[Recovery]:
 
 def _remove_unnamed_journals(root: Location) -> None:
     """Remove journals that never got their name. They hold no batch, and a live writer that loses one makes another."""
-    folder = root.journal_folder()
-    for name in store.names_in(Location.parse(folder)):
-        if name.startswith(".") and name.endswith(f"{Suffix.JOURNAL}.tmp"):
-            (folder / name).unlink(missing_ok=True)
-    remove_if_empty(folder)
+    for folder in root.journal_folders():
+        for name in store.names_in(Location.parse(folder)):
+            if name.startswith(".") and name.endswith(f"{Suffix.JOURNAL}.tmp"):
+                (folder / name).unlink(missing_ok=True)
+        remove_if_empty(folder)
 
 
 def _remove_orphans(root: Location) -> Iterator[Recovery]:
     """Remove half-written files whose journal has been deleted."""
-    for file in _policy_files(root):
-        segment = _segment_of_temporary(file)
+    for file in policy_files(root):
+        segment = segment_of_temporary(file)
         if segment and not _has_journal(root, segment):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(file.path)

@@ -6,6 +6,7 @@ any point before that can be started again.
 """
 
 import os
+from collections.abc import Collection
 
 import orjson
 
@@ -14,6 +15,7 @@ from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix
 from rlrecord.storage.journal.appending import Journal
+from rlrecord.storage.journal.content import JournalContent
 from rlrecord.storage.journal.segment import Segment
 from rlrecord.storage.parquet.writing import encode_file
 
@@ -24,7 +26,7 @@ def read_back(journal: Journal, on_damage: OnDamage | None = None) -> Segment:
         fd = os.open(journal.path, os.O_RDONLY)  # A duplicate would share the lock, and could outlive the journal.
     except (FileNotFoundError, NotADirectoryError):
         fd = os.dup(journal.fd)
-    return Segment(Location.parse(journal.path), fd, on_damage, earlier=())
+    return Segment(Location.parse(journal.path), JournalContent(fd, os.fstat(fd).st_size), on_damage)
 
 
 def marker_of(root: Location, segment: str) -> Location:
@@ -35,9 +37,11 @@ def marker_of(root: Location, segment: str) -> Location:
     return root / JOURNAL_FOLDER / f"{segment}{Suffix.UPLOAD}"
 
 
-def publish_segment(root: Location, segment: Segment, previous: PreviousColumns, is_retry: bool) -> list[PlannedFile]:
-    """Write a segment's files. The caller removes the journal afterwards."""
-    files = segment.plan(previous)
+def publish_segment(
+    root: Location, segment: Segment, previous: PreviousColumns, is_retry: bool, taken: Collection[str] = ()
+) -> list[PlannedFile]:
+    """Write a segment's files, under other paths than `taken`. The caller removes the journal afterwards."""
+    files = segment.plan(previous, taken=taken)
     marker = marker_of(root, segment.name) if len(files) > 1 and not root.is_local else None
     # If only the last reply was lost, a new marker would hide rows that readers have seen.
     if marker and is_retry and not store.exists(marker) and all(store.exists(root / file.target) for file in files):

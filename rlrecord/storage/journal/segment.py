@@ -3,23 +3,31 @@
 Sealing writes these files out. Until then a scan reads the same tables straight from the journal.
 """
 
+import copy
 import os
-import weakref
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
 from rlrecord.errors import DamageError, OnDamage, ReadError, damaged
+from rlrecord.format.assemble import assemble
 from rlrecord.format.encode import EncodedPart
-from rlrecord.format.footer import check_version
+from rlrecord.format.footer import PartEntry, check_version
 from rlrecord.storage.cache import BoundedCache
 from rlrecord.storage.file_plan import PlannedFile, PlannedPart, PreviousColumns, plan_files
-from rlrecord.storage.files import disk
 from rlrecord.storage.files.location import Location, segment_of
-from rlrecord.storage.journal.records import JournalRecord, read_records, unpack_part
+from rlrecord.storage.journal.content import JournalContent, unless_gone
+from rlrecord.storage.journal.records import (
+    JournalRecord,
+    ReadBytes,
+    pack_description,
+    read_records,
+    repack_batch,
+    unpack_part,
+)
+from rlrecord.storage.journal.sealed_parts import SealedParts
 
 #: How many of the newest iterations get their own row group in a scan, so that reading one of them skips the rest.
 _NEWEST_ITERATIONS = 3
@@ -28,115 +36,145 @@ _NEWEST_ITERATIONS = 3
 _opened_journals = BoundedCache[tuple[os.stat_result, list[JournalRecord]]](20_000)
 
 
-class _JournalBytes:
-    """A journal's bytes. An open file stays readable after its writer seals and removes it."""
-
-    def __init__(self, content: int | bytes) -> None:
-        self._content = content
-        if isinstance(content, int):
-            weakref.finalize(self, os.close, content)
-        self.size = os.fstat(content).st_size if isinstance(content, int) else len(content)
-
-    def read(self, offset: int, size: int) -> Any:
-        """A buffer of `size` bytes, or a shorter one if the journal ends before that."""
-        if isinstance(self._content, bytes):
-            return memoryview(self._content)[offset : offset + size]
-        if size < 2**20:
-            return os.pread(self._content, size, offset)
-        target = memoryview(pa.allocate_buffer(size)).cast("B")
-        try:
-            disk.read_into(self._content, target, offset)
-        except EOFError:
-            return b""
-        return target
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _JournalBytes, (bytes(self.read(0, self.size)),)
-
-
 class Segment:
     """The whole batches that a journal held when it was opened.
 
     Args:
-        content: A file descriptor, which the segment then owns, or the journal's bytes.
         on_damage: Told of each damaged record, which is then left out. Without it, damage is raised.
         earlier: The journal's first records, from an earlier reading.
+        root: The dataset, whose files stand in for the journal once that is sealed, if the journal is not inside it.
+
+    Attributes:
+        description: The writer, its host, and what it knew of the run and the policies.
+        left_out: The `key` of each part that is read from a sealed file instead.
     """
 
     def __init__(
-        self, location: Location, content: int | bytes, on_damage: OnDamage | None, earlier: Sequence[JournalRecord]
+        self,
+        location: Location,
+        content: JournalContent,
+        on_damage: OnDamage | None = None,
+        earlier: Sequence[JournalRecord] = (),
+        root: Location | None = None,
     ) -> None:
-        self.location = location
-        self.name = segment_of(location.name)
-        self._content = _JournalBytes(content)
-        self._records, self.size = list(earlier), self._content.size
+        self.location, self.name, self.size = location, segment_of(location.name), content.size
+        self.left_out: frozenset[tuple[int, int]] = frozenset()
+        self._content = content
+        self._sealed = SealedParts(root or location.parent.parent, self.name)
         start = earlier[-1].end if earlier else 0
-        for record in read_records(self._content.read, self._content.size, str(location), start):
-            try:
-                if isinstance(record, DamageError):
-                    raise record
-                if "batch" not in record.head:
-                    check_version(record.head, str(location))
-                elif on_damage is not None:
-                    self._body(record)
-                self._records.append(record)
-            except DamageError as error:
-                if on_damage is None:
-                    raise
-                on_damage(error)
-        #: The writer, its host, and what it knew of the run and the policies.
+        records, damage = content.read_with(lambda read: self._read_records(read, start, on_damage is not None))
+        for error in damage:
+            if on_damage is None:
+                raise error
+            on_damage(error)
+        self._records = [*earlier, *records]
         self.description = next((record.head for record in reversed(self._records) if "batch" not in record.head), {})
 
     @classmethod
-    def open(cls, location: Location, on_damage: OnDamage | None = None) -> "Segment":
-        """Open a journal for a scan."""
+    def open(cls, root: Location, location: Location, on_damage: OnDamage | None = None) -> "Segment":
+        """Open a journal for a scan. Raises `FileNotFoundError` if it is gone."""
         if not location.is_local:
-            return cls(location, location.fs.cat_file(location.path), on_damage, earlier=())
-        fd = os.open(location.path, os.O_RDONLY)
-        stat = os.fstat(fd)
-        segment = cls(location, fd, on_damage, earlier=() if on_damage else _cached_records(location.path, stat))
+            content = location.fs.cat_file(location.path)
+            return cls(location, JournalContent(content, len(content)), on_damage)
+        stat = unless_gone(lambda: _status_now(location.path))
+        earlier = () if on_damage else _cached_records(location.path, stat)
+        segment = cls(location, JournalContent(location.path, stat.st_size), on_damage, earlier, root)
         if on_damage is None:
             _opened_journals.put(location.path, (stat, segment._records), len(segment._records))
         return segment
 
     def to_plain(self) -> tuple[bytes, list[int]]:
-        """The journal's bytes, and where the body of each record that was not left out begins."""
-        return bytes(self._content.read(0, self._content.size)), [record.body_offset for record in self._records]
+        """The journal's bytes, and where the body of each record that was not left out as damaged begins."""
+        try:
+            return self._content.whole(), [record.body_offset for record in self._records]
+        except FileNotFoundError:
+            return self._rebuilt().to_plain()
 
     @classmethod
     def from_plain(cls, location: Location, content: bytes, offsets: Collection[int]) -> "Segment":
         """The segment that `to_plain` was called on, as `open` gave it, whatever has become of the journal since."""
         offsets = set(offsets)
-        in_journal = read_records(_JournalBytes(content).read, len(content), str(location))
+        in_journal = read_records(lambda offset, size: content[offset : offset + size], len(content), str(location))
         kept = [record for record in in_journal if isinstance(record, JournalRecord) and record.body_offset in offsets]
-        return cls(location, content[: kept[-1].end], None, earlier=kept)
+        content = content[: kept[-1].end]
+        return cls(location, JournalContent(content, len(content)), earlier=kept)
+
+    def without(self, keys: Collection[tuple[int, int]]) -> "Segment":
+        """The rest of the segment, beside files that have the parts with these keys."""
+        rest = copy.copy(self)
+        rest.left_out = frozenset(keys)
+        return rest
+
+    @property
+    def entries(self) -> list[PartEntry]:
+        return [part.entry for part in self.parts()]
 
     def parts(self) -> list[PlannedPart]:
+        parts = self._all_parts()
+        return [part for part in parts if part.entry.key not in self.left_out] if self.left_out else parts
+
+    def plan(self, previous: PreviousColumns, newest_apart: int = 0, taken: Collection[str] = ()) -> list[PlannedFile]:
+        """The files that these batches become. The arguments are as for `plan_files`."""
+        return plan_files(self.name, self.description, self.parts(), self.load, previous, newest_apart, taken)
+
+    def files(self, taken: Collection[str] = ()) -> list["SegmentFile"]:
+        """Those files as a scan reads them. The newest iterations, which are asked for most, get small row groups."""
+        return [SegmentFile(**vars(file), segment=self) for file in self.plan({}, _NEWEST_ITERATIONS, taken)]
+
+    def load(self, parts: list[PlannedPart], names: Collection[str] | None = None) -> Iterator[EncodedPart]:
+        """Each part's values, for these columns at least. A record is read and checked once for all of its parts."""
+        records = {part.stored_in.body_offset: part.stored_in for part in parts}
+        with self.location.driver_errors(ReadError, "read"):
+            try:
+                bodies = self._content.read_with(lambda read: {at: self._body(records[at], read) for at in records})
+            except FileNotFoundError:
+                return self._sealed.load(parts, names)
+        return (unpack_part(part.stored_in, part.entry.position, bodies[part.stored_in.body_offset]) for part in parts)
+
+    def _all_parts(self) -> list[PlannedPart]:
         return [PlannedPart(*described, record) for record in self._records for described in record.entries]
 
-    def plan(self, previous_columns: PreviousColumns, newest_apart: int = 0) -> list[PlannedFile]:
-        """The files that these batches become. The arguments are as for `plan_files`."""
-        return plan_files(self.name, self.description, self.parts(), self._load, previous_columns, newest_apart)
+    def _rebuilt(self) -> "Segment":
+        """The same batches in a journal that is made anew, in memory, from the sealed files."""
+        parts = self._all_parts()
+        by_policy = sorted(parts, key=lambda part: str(part.layout.policy_id))  # Each file is then read once.
+        loaded = {part.entry.key: values for part, values in zip(by_policy, self.load(by_policy), strict=True)}
+        buffers = pack_description(self.description)
+        for record in self._records:
+            if record.entries:
+                buffers += repack_batch(record, [loaded[entry.key] for entry, *_ in record.entries])
+        content = b"".join(buffers)
+        return Segment(self.location, JournalContent(content, len(content)))
 
-    def files(self) -> list["SegmentFile"]:
-        """Those files as a scan reads them. The newest iterations, which are asked for most, get small row groups."""
-        return [SegmentFile(**vars(file), segment=self) for file in self.plan({}, _NEWEST_ITERATIONS)]
+    def _read_records(
+        self, read: ReadBytes, start: int, checks_bodies: bool
+    ) -> tuple[list[JournalRecord], list[DamageError]]:
+        records, damage = [], []
+        for record in read_records(read, self.size, str(self.location), start):
+            try:
+                if isinstance(record, DamageError):
+                    raise record
+                if "batch" not in record.head:
+                    check_version(record.head, str(self.location))
+                elif checks_bodies:
+                    self._body(record, read)
+                records.append(record)
+            except DamageError as error:
+                damage.append(error)
+        return records, damage
 
-    def _load(self, parts: list[PlannedPart]) -> Iterator[EncodedPart]:
-        """Each part's values. A record is read and checked once for all of its parts that follow each other."""
-        record, body = None, memoryview(b"")
-        for part in parts:
-            if part.stored_in is not record:
-                record, body = part.stored_in, self._body(part.stored_in)
-            yield unpack_part(part.stored_in, part.entry.position, body)
-
-    def _body(self, record: JournalRecord) -> memoryview:
+    def _body(self, record: JournalRecord, read: ReadBytes) -> memoryview:
         """A record's body, after checking its checksum."""
-        with self.location.driver_errors(ReadError, "read"):
-            body = self._content.read(record.body_offset, record.body_size)
+        body = read(record.body_offset, record.body_size)
         if zlib.crc32(body) != record.body_crc:
             raise damaged(str(self.location), f"the batch at byte {record.body_offset} fails its checksum")
         return memoryview(body)
+
+
+def _status_now(path: str) -> os.stat_result:
+    """NFS may answer `stat` from its cache, but asks the server when a file is opened."""
+    with open(path, "rb", buffering=0) as file:
+        return os.fstat(file.fileno())
 
 
 def _cached_records(path: str, stat: os.stat_result) -> list[JournalRecord]:
@@ -169,7 +207,8 @@ class SegmentFile(PlannedFile):
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         columns = {}
-        for name, array in self.assemble(group, names).items():
+        parts = list(self.segment.load(self.groups[group], names))
+        for name, array in assemble(self.footer, group, parts, names).items():
             whole = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
             columns[name] = whole.cast(self.footer.schema.field(name).type)
         return columns

@@ -1,0 +1,87 @@
+"""Which of a segment's files count while its journal is there too.
+
+Beside a running writer the journal has all that its files have. But a mirror that copies without deleting keeps the
+journal as it last saw it, and a power cut can shorten one. The files then have batches that the journal lacks.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from rlrecord.format.footer import Footer, PartEntry
+from rlrecord.storage.files.location import Location
+from rlrecord.storage.parquet.reading import ParquetFile
+
+
+class Overlap(NamedTuple):
+    #: The files to read. They and the rest of the journal have only whole batches, and no part twice.
+    files: list[ParquetFile]
+    #: Whether the files show that the segment has batches beyond those.
+    lacks_batches: bool
+
+    @property
+    def targets(self) -> list[str]:
+        """The files' paths inside their dataset."""
+        return [f"{file.location.parent.name}/{file.location.name}" for file in self.files]
+
+    @property
+    def parts(self) -> frozenset[tuple[int, int]]:
+        """The `key` of each part in the files."""
+        return frozenset(entry.key for file in self.files for entry in file.footer.entries)
+
+
+def find_overlap(journalled: Sequence[PartEntry], files: Sequence[ParquetFile]) -> Overlap:
+    """What these files add to the parts of their segment's journal. If that is nothing, none of them is read."""
+    if not goes_beyond(files, journalled):
+        return Overlap([], False)
+    usable = list(_without_repeats(files))
+    while True:
+        entries = {entry.key: entry for file in usable for entry in file.footer.entries}
+        entries |= {entry.key: entry for entry in journalled}
+        present = Counter(batch for batch, _ in entries)
+        torn = {entry.batch_id for entry in entries.values() if present[entry.batch_id] < entry.parts}
+        if not torn:
+            break
+        # A file is read whole or not at all. Leaving one out may tear the batches of another.
+        usable = [file for file in usable if torn.isdisjoint(entry.batch_id for entry in file.footer.entries)]
+    seen = present.keys() | {entry.batch_id for file in files for entry in file.footer.entries}
+    return Overlap(usable, len(present) <= max(seen) - min(seen))
+
+
+def goes_beyond(files: Collection[ParquetFile], journalled: Sequence[PartEntry]) -> bool:
+    """Whether any of the files has a batch that the journal lacks."""
+    batches = {entry.batch_id for entry in journalled}
+    return any(entry.batch_id not in batches for file in files for entry in file.footer.entries)
+
+
+def are_whole(footers: Sequence[Footer]) -> bool:
+    """Whether some files of one segment have every part of each of their batches, once."""
+    if len(footers) == 1 and not footers[0].has_shared_batches:
+        return True
+    entries = [entry for footer in footers for entry in footer.entries]
+    return len(entries) == len({entry.key for entry in entries}) == sum({e.batch_id: e.parts for e in entries}.values())
+
+
+def torn_segments(files: Mapping[Location, ParquetFile]) -> Iterator[str]:
+    """A warning for each dataset in which these files have batches without all their parts, or with some twice."""
+    by_segment: dict[tuple[str, str], list[ParquetFile]] = {}
+    for place, file in files.items():
+        by_segment.setdefault((place.path.rsplit("/", 2)[0], file.footer.segment), []).append(file)
+    torn = {root: of[0] for (root, _), of in by_segment.items() if not are_whole([file.footer for file in of])}
+    for file in torn.values():
+        root = file.location.parent.parent
+        yield (
+            f"{root} has batches that lack some of their policies or are there twice, such as in segment "
+            f"{file.footer.segment}. If it is a copy, copy it again. If policies were removed on purpose, open the "
+            f"folders of the others. For the batches, run: rlrecord verify {root}"
+        )
+
+
+def _without_repeats(files: Sequence[ParquetFile]) -> Iterator[ParquetFile]:
+    """Two seals of one journal may lay it out in different files, and a mirror may have kept both."""
+    seen: set[tuple[int, int]] = set()
+    for file in files:
+        keys = [entry.key for entry in file.footer.entries]
+        if seen.isdisjoint(keys):
+            seen.update(keys)
+            yield file
