@@ -18,7 +18,7 @@ from rlrecord.storage.destination import FolderWatch, check_writable
 from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.devices.transfer import Cuda, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
-from rlrecord.storage.files import disk
+from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import Location, PathLike, Suffix, segment_name
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.journal import records
@@ -87,7 +87,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self.writer_id = self._intake.writer_id
         self._max_file_bytes = max_file_bytes
         self._max_pending_bytes = max_pending_bytes
-        self._journal_folder = self.location.journal_folder()
+        with store.writing(self.location):  # A spool is named after the server, which takes the driver's client.
+            self._journal_folder = self.location.journal_folder()
         self._sealer = Sealer(self.location, max_age_s)
         self._devices = Cuda()
         #: Made for the first batch with device tensors, so most writers never have one.

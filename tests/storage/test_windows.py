@@ -81,7 +81,7 @@ def run_without_posix(code, path):
     return result.stdout
 
 
-@pytest.mark.parametrize("name", ["sealed"])
+@pytest.mark.parametrize("name", ["sealed", "journalled"])
 def test_reading_needs_no_posix(name):
     assert json.loads(run_without_posix(READ, frozen.FOLDER / name)) == {
         "rows": [11, 5, 11],
