@@ -8,7 +8,7 @@ sealed before the rest of that pass, which therefore has all of its files.
 
 import errno
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -59,13 +59,10 @@ class _WalkedFile(NamedTuple):
 
 def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> FolderView:
     """What a folder holds at one moment: at any depth if `is_deep`, and otherwise only as one dataset."""
-    segments = sorted({segment_of(file.name) for file in _walk(folder, is_deep)})
-    latest_by_writer = {writer_of(segment): segment for segment in segments}
-
-    def counts(segment: str) -> bool:
-        return segment <= latest_by_writer.get(writer_of(segment), "")
-
-    walked = list(_walk(folder, is_deep))
+    counts, walked = _cut_at(_walk(folder, is_deep)), list(_walk(folder, is_deep))
+    # The first pass may have seen part of a new dataset being moved in, and the second have come after its marker.
+    if not all(counts(segment_of(file.name)) for file in walked):
+        counts, walked = _cut_at(walked), list(_walk(folder, is_deep))
     unsettled = {segment_of(file.name) for file in walked if file.name.endswith((Suffix.JOURNAL, Suffix.UPLOAD))}
     sealed = _by_segment(walked, unsettled)
     files: list[tuple[Location, Listed | Opened]] = []
@@ -82,9 +79,9 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
         if file.name.endswith(Suffix.UNFINISHED):
             raise DatasetNotFoundError(
                 f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
-                "Wait for it, or run it again."
+                "Wait for it, or run it again, or run the rlrecord publish command that its error gave."
             )
-        if file.name.endswith(Suffix.UPLOAD) and not has_arrived(file.folder / file.name, sealed.get(key, [])):
+        if file.name.endswith(Suffix.UPLOAD) and not _has_arrived(file.folder / file.name, sealed.get(key, [])):
             hidden.add(key)
         elif file.name.endswith(Suffix.JOURNAL) and counts(segment_of(file.name)):
             try:
@@ -115,7 +112,13 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
     return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked), doubts)
 
 
-def has_arrived(marker: Location, files: Iterable[Location]) -> bool:
+def _cut_at(walked: Iterable[_WalkedFile]) -> Callable[[str], bool]:
+    """A test of whether a segment counts: whether this pass saw it, or a later one of its writer."""
+    latest_by_writer = {writer_of(segment): segment for segment in sorted({segment_of(file.name) for file in walked})}
+    return lambda segment: segment <= latest_by_writer.get(writer_of(segment), "")
+
+
+def _has_arrived(marker: Location, files: Iterable[Location]) -> bool:
     """Whether these are all the files that an upload's marker lists. A mirror keeps a marker that it has once seen."""
     try:
         expected = orjson.loads(store.get(marker))

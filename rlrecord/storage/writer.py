@@ -174,6 +174,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if self._is_interrupted:
             raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
         try:
+            self._give_notices()
             description = self._describer.description_of(batch)
             may_stage = has_device_columns(batch, self._devices) and self._describer.has_checked_shapes(batch)
             if may_stage and self._stage(replace(batch, description=description)):
@@ -310,7 +311,6 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         """Encode a batch whose values can be read on the host, and append it to the journal."""
         parts = self._intake.encode(batch)
         self._describer.check(batch, parts, description)
-        self._give_notices()
         with self._sealer.lock:
             self._sealer.wait(self._max_pending_bytes)
             self._appender = threading.get_ident()

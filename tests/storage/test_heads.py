@@ -1,14 +1,13 @@
 """Following a running writer reads what it added, and not its whole journal again."""
 
-import os
-
 import rlrecord
+from rlrecord.storage.files import disk
 
 
 def test_the_newest_iteration_costs_the_same_reads_however_long_the_journal(tmp_path, monkeypatch):
     reads = []
-    pread = os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, offset: reads.append(size) or pread(fd, size, offset))
+    real = disk.read_into
+    monkeypatch.setattr(disk, "read_into", lambda *arguments: reads.append(arguments) or real(*arguments))
     counts = []
     with rlrecord.Writer(tmp_path) as writer:
         for iteration in range(40):

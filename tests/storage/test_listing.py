@@ -126,6 +126,24 @@ def test_seals_during_a_listing_leave_no_hole(tmp_path, monkeypatch, step):
         assert len(calls) > step
 
 
+def test_a_new_dataset_is_moved_in_during_a_listing(tmp_path, monkeypatch):
+    with rlrecord.Writer(tmp_path / "new", max_file_bytes=1) as writer:
+        write_numbered(writer, range(2))
+    late = {file: file.read_bytes() for file in tmp_path.glob("new/*/*-000001.parquet")}
+    for file in late:
+        file.unlink()
+    real = folder_view._walk
+
+    def walk_then_finish(*arguments):  # Its marker comes and goes between two looks at `_journal`.
+        walked = list(real(*arguments))
+        for file, content in late.items():
+            file.write_bytes(content)
+        return walked
+
+    monkeypatch.setattr(folder_view, "_walk", walk_then_finish)
+    assert (len(late), numbers_in(tmp_path / "new")) == (2, [0, 1])
+
+
 def test_a_snapshot_outlives_the_journal_that_it_saw(tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         writer.write({"x": [1, 2]})

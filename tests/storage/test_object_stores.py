@@ -102,7 +102,8 @@ def test_an_upload_that_keeps_failing(s3, run, request_, mended_by):
     write_numbered(writer, range(2))
     with pytest.raises(rlrecord.WriteError, match=f"Cannot seal a file in {run.url}.*safe in the journal"):
         writer.flush() if mended_by == "flush" else writer.close()
-    assert (run.numbers(), run.numbers_elsewhere()) == ([0, 1], [])
+    have_all_arrived = request_[0] == "DELETE"
+    assert (run.numbers(), run.numbers_elsewhere()) == ([0, 1], [0, 1] if have_all_arrived else [])
     s3.heal()
     if mended_by == "recover":
         assert run.recover() == ["sealed"]
@@ -162,8 +163,9 @@ def test_a_node_that_is_lost_during_an_upload(s3, run, fails, arrived):
         writer.close()
     s3.heal()
     shutil.rmtree(run.spool)
-    assert run.numbers() == [0]
-    assert "has not finished" in {note.kind: note.message for note in verify(run.url, **run.options).notes}["journal"]
+    assert run.numbers() == ([0, 1] if arrived else [0])
+    notes = {note.kind: note.message for note in verify(run.url, **run.options).notes}
+    assert ("is left over" if arrived else "has not finished") in notes["journal"]
     assert run.recover() == (["cleared"] if arrived else ["unsure"])
     assert run.recover(force=True) == ([] if arrived else ["salvaged"])
     assert run.numbers() == ([0, 1] if arrived else [0])
@@ -209,6 +211,7 @@ def one_file(tmp_path):
     return next(tmp_path.glob("one/*/*")).read_bytes()
 
 
+@pytest.mark.filterwarnings("ignore:.*there twice")  # Its files are copies of one.
 def test_footers_are_requested_at_once(s3, run, tmp_path):
     data = one_file(tmp_path)
     s3.fs.pipe({f"{s3.name}/run/policy=p/{number}.parquet": data for number in range(30)})
@@ -219,6 +222,7 @@ def test_footers_are_requested_at_once(s3, run, tmp_path):
     assert sum(request.path.endswith(".parquet") for request in s3.server.requests) == 30
 
 
+@pytest.mark.filterwarnings("ignore:.*there twice")  # Its files are copies of one.
 @pytest.mark.parametrize("count", [160, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_many_files_open_only_if_sixteen_reads_wait_together(tmp_path, monkeypatch, count):
     url, data, real = f"memory://{tmp_path.name}", one_file(tmp_path), MemoryFileSystem.cat_file
