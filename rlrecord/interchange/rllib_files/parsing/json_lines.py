@@ -25,6 +25,8 @@ _JUDGED_BYTES = 2**22
 #: The fewest characters, the sign included, of an int that does not fit in 64 bits.
 _LONG_INT = 20
 _SEARCHED_BYTES = 2**16
+_SHORT_BYTES = 2**12
+_AS_ZEROS = bytes.maketrans(b"-123456789", b"0" * 10)
 
 
 def read_lines(stream: IO[bytes], budget: Budget) -> Iterator[bytes | BadRecord]:
@@ -125,6 +127,9 @@ def has_long_ints(text: bytes) -> bool:
 
     A regular expression would take longer than the parsing.
     """
+    # For a short line, NumPy's cost for each call outweighs a plain search.
+    if len(text) < _SHORT_BYTES and b"0" * _LONG_INT not in text.translate(_AS_ZEROS):
+        return False
     codes = np.frombuffer(text, np.uint8)
     for start in range(0, len(codes) - _LONG_INT, _SEARCHED_BYTES):
         block = codes[start : start + _SEARCHED_BYTES + _LONG_INT]

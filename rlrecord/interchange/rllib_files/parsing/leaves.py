@@ -43,6 +43,8 @@ _PLAIN = frozenset({bool, int, float})
 _FEW_ROWS = 8
 #: From so many rows on, a list of ints or bools becomes an array at once.
 _MANY_ROWS = 64
+#: Rows that unpacked to no more than this take little memory, however they are joined.
+_FEW_BYTES = 2**20
 
 
 class LeafReader:
@@ -131,7 +133,7 @@ class LeafReader:
                 self._leaves[path] = unpacked
                 return
             rows = list(unpacked)
-        if rows and isinstance(rows[0], np.ndarray):
+        if self.budget.spent > _FEW_BYTES and rows and isinstance(rows[0], np.ndarray):
             self.budget.reserve(stacking_size(rows))
         if path[0] in INFO_COLUMNS:
             check_infos(rows)

@@ -82,7 +82,8 @@ def _decompress(frame: bytes, budget: Budget) -> bytes | memoryview:
     if len(frame) < _SHORT_FRAME_BYTES and len(frame) * _LZ4_MAX_RATIO < budget.left:
         data: bytes = lz4.frame.decompress(frame)
         budget.spent += len(data)
-        budget.reserve(len(data))
+        if budget.spent > UNCHECKED_BYTES:
+            budget.reserve(len(data))
         return data
     # A frame that states its size comes out in one call. One that understates it is caught like any other.
     context, rest = lz4.frame.create_decompression_context(), memoryview(frame)
