@@ -85,7 +85,7 @@ def test_a_column_that_one_policy_lacks_is_noted(tmp_path):
     assert "run rlrecord compact" in message
     assert "action_dist_inputs" not in pd.read_parquet(tmp_path)
     assert "action_dist_inputs" not in duckdb.sql(f"FROM '{tmp_path}/*/*.parquet'").columns
-    with pytest.raises(pl.exceptions.SchemaError, match="action_dist_inputs"):
+    with pytest.raises(pl.exceptions.SchemaError, match="extra column"):
         pl.read_parquet(tmp_path)
     assert rlrecord.verify(tmp_path / "policy=main").notes == []
 
