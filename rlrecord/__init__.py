@@ -84,7 +84,14 @@ else:
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'rlrecord' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"rlrecord.{_MODULES[name]}"), name)
+    try:
+        module = importlib.import_module(f"rlrecord.{_MODULES[name]}")
+    except ImportError as error:
+        if not (error.name or "").startswith("ray."):
+            raise
+        remedy = "Upgrade rlrecord, or install a Ray that it was tested with."
+        raise ImportError(f"rlrecord.{name} needs what this Ray lacks: {error}. {remedy}", name=error.name) from error
+    value = globals()[name] = getattr(module, name)
     return value
 
 

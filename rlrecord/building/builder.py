@@ -3,8 +3,9 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 from rlrecord.building.draft import Draft, new_draft
 from rlrecord.building.tasks import OnAdvance, OnProgress, ProgressCounter, R, T, TaskRunner
@@ -16,7 +17,8 @@ from rlrecord.storage.files.location import Location, PathLike
 _FINISHED = ".finished"
 
 
-class Attempt(NamedTuple, Generic[R]):
+@dataclass(frozen=True)
+class Attempt(Generic[R]):
     """One run of a task: the folder in the draft that holds its files, and what the task returned."""
 
     folder: Location

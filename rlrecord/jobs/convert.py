@@ -141,7 +141,7 @@ def _format_of(sources: list[Location]) -> SourceFormat:
 
 def _digest(files: list[SourceFile], *options: Any) -> str:
     """Names a conversion by its files and the options that affect its steps. Datasets hold it, so never change it."""
-    described = [(str(file.location), file.size, file.stamp) for file in files]
+    described = [(file.location.short_url, file.size, file.stamp) for file in files]
     return hashlib.sha256(ascii((described, options)).encode()).hexdigest()[:32]
 
 

@@ -136,3 +136,9 @@ print(next(rlrecord.open(sys.argv[1]).batches())["rewards"].sum())
 """
     result = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
     assert result.stdout == "3.0\n", result.stderr
+
+
+def test_a_module_that_ray_has_dropped_is_named_with_the_remedy():
+    code = "import sys, rlrecord; sys.modules['ray.exceptions'] = None; rlrecord.open; rlrecord.record"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=REPOSITORY)
+    assert re.search(r"rlrecord.record needs what this Ray lacks: .*ray.exceptions.*Upgrade rlrecord", result.stderr)

@@ -7,8 +7,9 @@ import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Option
 
@@ -28,6 +29,9 @@ from rlrecord.interchange.formats import EXPORT_FORMATS
 if TYPE_CHECKING:
     from rlrecord.storage.files.location import Location
 
+#: The choices of `--format`. The oldest supported Typer takes no `Literal`.
+FormatName = Enum("FormatName", {name: name for name in EXPORT_FORMATS})  # type: ignore[misc]
+
 
 @reads_dataset
 def run_export(
@@ -37,8 +41,7 @@ def run_export(
         Option("--output", "-o", metavar="PATH", help="A file or URL, or a folder for rllib-json. Else stdout."),
     ] = None,
     file_format: Annotated[
-        Literal[tuple(EXPORT_FORMATS)] | None,  # type: ignore[valid-type]
-        Option("--format", "-f", help="By default what the file's name says, or else csv."),
+        FormatName | None, Option("--format", "-f", help="By default what the file's name says, or else csv.")
     ] = None,
     columns: ColumnsOption = None,
     summary: Annotated[bool, Option("--summary", help="A row for each trajectory, not for each step.")] = False,
@@ -54,7 +57,7 @@ def run_export(
     output = None if output == "-" else output
     options = parse_storage_options(storage_option)
     target = None if output is None else Location.parse(output, options)
-    format_name = file_format or _format_of(target)
+    format_name = file_format.value if file_format else _format_of(target)
     export_format = EXPORT_FORMATS[format_name]
     write = pkgutil.resolve_name(export_format.writer)
     if export_format.writes_batches:
@@ -144,7 +147,7 @@ def _opened(output: "Location | None", overwrite: bool) -> Iterator[TextIO]:
             yield file
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
     yield sys.stdout
 
 

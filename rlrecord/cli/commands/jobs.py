@@ -1,7 +1,8 @@
 """The commands that run a job: `convert`, `compact`, `verify` and `recover`."""
 
 import dataclasses
-from typing import Annotated, Literal
+from enum import Enum
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
@@ -12,12 +13,19 @@ from rlrecord.common.text import count
 DestArgument = Annotated[str, Argument(metavar="DEST", help="A new or empty folder, or a URL.")]
 
 
+class InfosWith(Enum):
+    """The choices of `--infos-with`. The oldest supported Typer takes no `Literal`."""
+
+    OBS = "obs"
+    NEW_OBS = "new_obs"
+
+
 def run_convert(
     sources: Annotated[list[str], Argument(metavar="SOURCE...", help="Files, folders, globs or URLs.")],
     destination: DestArgument,
     skip_bad: Annotated[bool, Option("--skip-bad", help="Leave out broken lines, and count them.")] = False,
     infos_with: Annotated[
-        Literal["obs", "new_obs"] | None,
+        InfosWith | None,
         Option(help="What the source's infos came with.", show_default="new_obs if it has dones, else obs"),
     ] = None,
     tuples: Annotated[
@@ -43,7 +51,7 @@ def run_convert(
             destination,
             storage_options=parse_storage_options(storage_option),
             skip_bad=skip_bad,
-            infos_with=infos_with,
+            infos_with=infos_with.value if infos_with else None,
             tuples=tuples or (),
             max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
             check_memory=check_memory,

@@ -94,8 +94,8 @@ def _attempt(plan: TypePlan, tasks: list[ConversionTask], builder: DatasetBuilde
         return builder.attempt(partial(run_task, plan), tasks, sizes)
     together = builder.attempt(partial(_run_if_it_fits, plan), tasks, sizes)
     return [
-        Attempt(folder, result) if result else _attempt(plan, [task], builder)[0]
-        for task, (folder, result) in zip(tasks, together, strict=True)
+        Attempt(attempt.folder, attempt.result) if attempt.result else _attempt(plan, [task], builder)[0]
+        for task, attempt in zip(tasks, together, strict=True)
     ]
 
 

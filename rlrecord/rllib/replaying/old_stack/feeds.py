@@ -171,4 +171,4 @@ def _as_int(eps_id: Any) -> int:
     """The id itself if int64 holds it, or else a hash of its text."""
     if isinstance(eps_id, int) and abs(eps_id) < 2**63:
         return eps_id
-    return int.from_bytes(hashlib.blake2b(str(eps_id).encode(), digest_size=8).digest()) >> 1
+    return int.from_bytes(hashlib.blake2b(str(eps_id).encode(), digest_size=8).digest(), "big") >> 1
