@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
 # The az:// tests run against Azurite, and are skipped where there is no npm to install it.
 AZURITE_VERSION := 3.35.0
@@ -18,7 +19,7 @@ test: $(VENV)/.installed
 test-all: $(VENV)/.installed $(AZURITE_INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# The same tests on the oldest supported Ray, pyarrow, pandas and NumPy.
+# The same tests on Python 3.10, with the oldest supported version of each dependency.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not slow"
 
@@ -37,7 +38,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
-	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install -q -c constraints-oldest.txt -e ".[test]"
 	touch $@
 

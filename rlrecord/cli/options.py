@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 from typer import Argument, Option
 
 from rlrecord.cli import console
+from rlrecord.common.credentials import is_secret_option
 from rlrecord.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -34,16 +35,17 @@ def _filter_option(name: str, metavar: str, text: str) -> Any:
 
 
 def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
-    """`true`, `false`, `null`, numbers and objects are read as JSON; a credential always stays text."""
+    """`true`, `false`, `null`, numbers and objects are read as JSON, but a credential of digits stays text."""
     parsed = {}
     for number, option in enumerate(options or [], 1):
         key, equals, value = option.partition("=")
         if not key or not equals:
             # The option itself may be a secret, so it is not repeated.
             raise ConfigError(f"--storage-option number {number} is not of the form KEY=VALUE, such as anon=true.")
-        is_credential = re.search("key|secret|token|password|user", key) and not value.startswith("{")
+        # Switches such as `look_for_keys` have names like a credential's.
+        is_text = (is_secret_option(key) or "user" in key) and not re.match(r"[{\[]|(true|false|null)$", value)
         try:
-            parsed[key] = value if is_credential else json.loads(value)
+            parsed[key] = value if is_text else json.loads(value)
         except ValueError:
             parsed[key] = value
     return parsed or None

@@ -302,6 +302,13 @@ def test_storage_options_have_types_but_credentials_are_text():
     options = ["anon=true", "secret=123", 'client_kwargs={"a": 1}', "endpoint_url=http://x/?a=b"]
     expected = {"anon": True, "secret": "123", "client_kwargs": {"a": 1}, "endpoint_url": "http://x/?a=b"}
     assert parse_storage_options(options) == expected
+    options = ["pass=1234", "look_for_keys=false", "auth_timeout=5", 'auth=["me", "x"]']
+    assert parse_storage_options(options) == {
+        "pass": "1234",
+        "look_for_keys": False,
+        "auth_timeout": 5,
+        "auth": ["me", "x"],
+    }
 
 
 @pytest.mark.parametrize(

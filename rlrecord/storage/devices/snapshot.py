@@ -155,7 +155,8 @@ class Snapshot:
             raise NotStageableError
         self.host_bytes += array.nbytes
         if array.dtype == object:
-            return object_array([self._copy(item, depth + 1) for item in array.flat]).reshape(array.shape)
+            copied: Array = object_array([self._copy(item, depth + 1) for item in array.flat]).reshape(array.shape)
+            return copied
         if array.dtype.kind != "T" and (dtype_name(array.dtype) is None or not array.dtype.itemsize):
             raise NotStageableError
         return np.array(array, order="C")

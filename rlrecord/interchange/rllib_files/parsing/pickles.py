@@ -113,7 +113,7 @@ def array_from_bytes(data: Any, dtype: Any, shape: Any, order: str = "C", axes: 
     if not isinstance(dtype, np.dtype) or dtype.hasobject:
         raise ValueError("bytes cannot be read as objects")
     flat: Array = np.frombuffer(data.encode("latin-1") if type(data) is str else data, dtype)
-    array = flat.reshape(shape, order="F" if order == "F" else "C")
+    array: Array = flat.reshape(shape, order="F" if order == "F" else "C")
     if array.size == 0 and math.prod(filter(None, array.shape)) > limits.MAX_PACKED_OBJECTS:
         raise ValueError(f"an empty array has the shape {array.shape}")
     array = array if axes is None else array.transpose(axes)
@@ -261,7 +261,8 @@ def _new_dtype(code: Any, *_: Any) -> _Unbuilt:
 def _build_array(state: Any) -> Array:
     shape, dtype, is_fortran, data = state[-4:]
     if type(data) is list:
-        return object_array(data).reshape(shape)
+        objects: Array = object_array(data).reshape(shape)
+        return objects
     return array_from_bytes(data, dtype, shape, "F" if is_fortran else "C")
 
 
