@@ -6,6 +6,7 @@ import pytest
 import rlrecord
 from rlrecord.interchange.rllib_files.columns import gather
 from rlrecord.interchange.rllib_files.parsing import reading
+from tests.support.cli import run_cli
 from tests.support.rllib_json import convert_lines, converted, one_by_one, steps, write_lines
 
 NO_T = {"without": ["t"]}
@@ -174,3 +175,10 @@ def test_a_source_may_count_t_from_minus_one(tmp_path, infos_with, cut):
     assert columns["t"][is_first].tolist() == [-1, 0, 1, 2]
     new_infos = columns["new_infos"][is_first].tolist()
     assert None not in new_infos[:-1] and new_infos[:-1] == columns["infos"][is_first].tolist()[1:]
+
+
+@pytest.mark.parametrize(("infos_with", "column"), [("obs", "infos"), ("new_obs", "new_infos")])
+def test_the_command_takes_what_the_infos_came_with(tmp_path, infos_with, column):
+    write_lines(tmp_path / "json/output.json", steps(1, 0, 3, infos=infos(0, 3)))
+    assert run_cli("convert", tmp_path / "json", tmp_path / "new", "--infos-with", infos_with).exit_code == 0
+    assert rlrecord.open(tmp_path / "new").to_numpy(column)[column].tolist() == infos(0, 3)
