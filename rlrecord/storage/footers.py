@@ -1,6 +1,7 @@
 """Opening many files' footers: at once on a remote store, and once only for a run that is reopened."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rlrecord.errors import DamageError, OnDamage
 from rlrecord.storage.cache import BoundedCache
@@ -12,9 +13,8 @@ from rlrecord.storage.parquet.reading import ParquetFile
 #: What a scan reads from: a Parquet file, or the file that a journal is going to become. Both have a `location`, a
 #: `footer`, a `size`, `is_journal`, and the methods `group_bytes`, `read` and `check`, which `ParquetFile` describes.
 Source = ParquetFile | SegmentFile
-#: Files never change, so one that is listed the same is the same. The limit counts the footers' bytes on disk;
-#: parsed, they take a few times as much.
-cache = BoundedCache[ParquetFile](32 * 2**20)
+#: Files never change, so one that is listed the same is the same. The limit is in bytes of memory, by `_memory_of`.
+cache = BoundedCache[ParquetFile](512 * 2**20)
 
 
 def open_files(files: Sequence[Listed], on_damage: OnDamage | None) -> list[ParquetFile]:
@@ -22,21 +22,28 @@ def open_files(files: Sequence[Listed], on_damage: OnDamage | None) -> list[Parq
 
     def try_open(listed: Listed) -> ParquetFile | DamageError:
         try:
-            return ParquetFile.open(listed.location, listed.size) if on_damage else _open_cached(listed)
+            file = ParquetFile.open(listed.location, listed.size)
         except DamageError as error:
             if on_damage is None:
                 raise
             return error
+        if on_damage is None:
+            cache.put(listed, file, _memory_of(file))
+        return file
 
-    opened = map_at_once(try_open, files, [listed.location for listed in files])
+    # All are looked up before any is added. In a dataset that outgrows the cache, each footer that is read would
+    # otherwise push out one that is about to be asked for, and none would ever be found.
+    known = [None if on_damage else cache.get(listed) for listed in files]
+    unknown = [listed for listed, file in zip(files, known, strict=True) if file is None]
+    read = iter(map_at_once(try_open, unknown, [listed.location for listed in unknown]))
+    opened = [file or next(read) for file in known]
     for error in opened:
         if on_damage and isinstance(error, DamageError):
             on_damage(error)
-    return [file for file in opened if isinstance(file, ParquetFile)]
+    # Copies, so that the `metadata` that reading parses goes with the dataset and does not swell the cache.
+    return [replace(file) for file in opened if isinstance(file, ParquetFile)]
 
 
-def _open_cached(listed: Listed) -> ParquetFile:
-    if (file := cache.get(listed)) is None:
-        file = ParquetFile.open(listed.location, listed.size)
-        cache.put(listed, file, file.metadata.serialized_size)
-    return file
+def _memory_of(file: ParquetFile) -> int:
+    """A generous estimate: the footer's bytes, twice as much for its parsed description, and an entry for each part."""
+    return 3 * len(file.raw_footer) + 300 * sum(map(len, file.footer.row_groups))

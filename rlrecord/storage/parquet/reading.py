@@ -1,9 +1,10 @@
 """Reading a Parquet file: only the bytes that are asked for, and only after checking them."""
 
+import functools
 import mmap
 import zlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import orjson
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
+from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.footer import FOOTER_KEY, Footer, check_version
 from rlrecord.storage.files import disk
 from rlrecord.storage.files.location import Location
@@ -35,7 +37,8 @@ class ParquetFile:
     location: Location
     size: int
     footer: Footer
-    metadata: Any
+    #: The end of the file, from the start of its Parquet footer.
+    raw_footer: bytes
     chunk_crcs: str
     is_journal = False
 
@@ -55,17 +58,31 @@ class ParquetFile:
             metadata = parse_metadata(raw)
             document = orjson.loads(metadata.metadata[FOOTER_KEY])
             check_version(document, name)
-            file = cls(location, size, Footer.from_json(document), metadata, document["crc32"]["chunks"])
-            file._check_footer()
+            file = cls(location, size, _parse_footer(document, size), raw, document["crc32"]["chunks"])
+            file._check_footer(metadata)
         except RLRecordError:
             raise
         except _MALFORMED as error:
             raise damaged(name, f"its footer is malformed ({type(error).__name__}: {error!s:.200})") from error
         return file
 
+    @functools.cached_property
+    def metadata(self) -> Any:
+        """pyarrow's `FileMetaData`. It takes several times the memory of its bytes, and only reading rows needs it."""
+        return parse_metadata(self.raw_footer)
+
     def group_bytes(self, group: int) -> int:
         """About what a row group's values come to without compression."""
         return int(self.metadata.row_group(group).total_byte_size)
+
+    def int_range(self, group: int, name: str) -> tuple[int, int] | None:
+        """The least and the greatest value in a row group's column of plain ints, if Parquet's statistics say."""
+        schema = self.footer.schema
+        if not pa.types.is_integer(schema.field(name).type):
+            return None
+        stated = self.metadata.row_group(group).column(schema.get_field_index(name)).statistics
+        has_range = stated is not None and stated.has_min_max and type(stated.min) is int
+        return (stated.min, stated.max) if has_range else None
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         """Columns of a row group as they are stored, after checking their checksums."""
@@ -94,12 +111,11 @@ class ParquetFile:
         if not group and _read_bytes(self.location, 0, len(_MAGIC)) != _MAGIC:
             raise damaged(str(self.location), "it does not start as a Parquet file")
 
-    def _check_footer(self) -> None:
-        limits.check_footer(self.footer, self.size)
+    def _check_footer(self, metadata: Any) -> None:
         if type(self.chunk_crcs) is not str:
             raise ValueError("its checksums are not text")
-        groups = [self.metadata.row_group(index).num_rows for index in range(self.metadata.num_row_groups)]
-        if groups != self.footer.group_rows or self.metadata.num_columns < len(self.footer.schema):
+        groups = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        if groups != self.footer.group_rows or metadata.num_columns < len(self.footer.schema):
             raise damaged(str(self.location), "its footer disagrees with its Parquet metadata")
 
     def _fetch(self, group: int, indices: Sequence[int]) -> memoryview:
@@ -116,6 +132,25 @@ class ParquetFile:
                 column = chunks.column(index).path_in_schema.removesuffix(".list.element")
                 raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")
         return image
+
+
+def _parse_footer(document: dict[str, Any], size: int) -> Footer:
+    """Files with the same columns share one dict of them and one schema, which are most of a small file's footer."""
+    text = orjson.dumps(document["columns"])
+    footer = replace(Footer.from_json(document | {"columns": []}), columns=_parse_columns(text))
+    limits.check_footer(footer, size)  # Before the schema, which multiplies out whatever shapes the file claims.
+    vars(footer)["schema"] = _schema_of(text)
+    return footer
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_columns(text: bytes) -> dict[str, Column]:
+    return {column["name"]: Column.from_json(column) for column in orjson.loads(text)}
+
+
+@functools.lru_cache(maxsize=64)
+def _schema_of(text: bytes) -> pa.Schema:
+    return arrow_schema(_parse_columns(text).values())
 
 
 def _read_ranges(location: Location, ranges: list[tuple[int, int]], image: memoryview, base: int = 0) -> None:
