@@ -3,8 +3,10 @@
 import json
 import numbers
 import re
-from collections.abc import Mapping
-from typing import Any
+import weakref
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +17,31 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.filters import as_ids
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
+from rlrecord.format.footer import Footer
+from rlrecord.storage.cache import BoundedCache
+from rlrecord.storage.footers import Source
+from rlrecord.storage.parquet.reading import ParquetFile
 
 #: The text of a whole number, and of any other number that is not huge.
 WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,19}")
 NUMBER = re.compile(rf"-?[0-9]+\.[0-9]+|{WHOLE_NUMBER.pattern}")
+
+
+class _KnownIds(NamedTuple):
+    """What an earlier look-up learned of a row group's ids, so that later ones need not read them.
+
+    Attributes:
+        footer: Whose `id` it is kept under. Once that footer is gone, another may have the same `id`.
+        ids: A range that holds them all, or the distinct ones as uint64: an int's own bits, or its text's `hash`.
+    """
+
+    footer: weakref.ref[Footer]
+    ids: range | Array
+
+
+#: By the `id` of a footer, which a dataset that is opened again has too, and a row group. The limit is in bytes.
+_known = BoundedCache[_KnownIds](128 * 2**20)
+_ENTRY_BYTES = 600
 
 
 def wanted_ids(scan: Scan, wanted: Any) -> list[Any]:
@@ -35,7 +58,10 @@ def wanted_ids(scan: Scan, wanted: Any) -> list[Any]:
     ids = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in ids if value == value]
     ids = [value for value in ids if value is not None]
     whole = Scan(scan.groups)
-    columns = {column for source in whole.sources if (column := source.footer.columns.get("eps_id"))}
+    footers = [source.footer for source, group in scan.groups if source.footer.group_rows[group]]
+    footers = footers or [source.footer for source in whole.sources]
+    # By identity, as hashing a column for each of many files would take longer than finding the episode.
+    columns = {id(column): column for footer in footers if (column := footer.columns.get("eps_id"))}.values()
     if columns and all(column.codec.stores_numbers for column in columns):
         pattern = WHOLE_NUMBER if all("int" in column.stored for column in columns) else NUMBER
         if odd := [value for value in ids if not pattern.fullmatch(str(value))]:
@@ -47,22 +73,82 @@ def wanted_ids(scan: Scan, wanted: Any) -> list[Any]:
     return ids
 
 
-def id_texts(ids: list[Any]) -> pa.Array:
-    return pa.array(list(map(str, ids)), pa.string())
+def rows_with_ids(scan: Scan, ids: list[Any]) -> Callable[[Chunk], Array | None]:
+    """A function that says which of a chunk's selected rows have one of these ids.
+
+    It says None, and reads nothing, where the footer or an earlier look-up shows that none has.
+    """
+    texts = list(map(str, ids))
+    # A list of both numbers and text is stored as JSON.
+    json_texts = [*texts, *(json.dumps(text, ensure_ascii=False) for text in texts)]
+    text_array, json_array = pa.array(texts, pa.string()), pa.array(json_texts, pa.string())
+    ints = sorted(int(text) for text in texts if WHOLE_NUMBER.fullmatch(text))
+    codes = np.array([number % 2**64 for number in (*ints, *map(hash, json_texts))], np.uint64)
+    lacking = _known_to_lack(scan, ints, codes)
+
+    def has_id(chunk: Chunk) -> Array | None:
+        if (id(chunk.footer), chunk.group) in lacking or not chunk.rows or "eps_id" not in chunk.footer.columns:
+            return None
+        if (span := _counted_ids(chunk.source, chunk.group)) is not None and not _holds_any(span, ints):
+            _remember(chunk, span)
+            return None
+        # All rows of the row group, as the next look-up may select others.
+        stored: pa.Array = _stored_ids(Chunk(chunk.source, chunk.group))
+        encoded = stored.dictionary_encode(null_encoding="encode")
+        _remember(chunk, _codes_of(encoded.dictionary.drop_null()))
+        wanted = json_array if chunk.footer.columns["eps_id"].codec.is_json else text_array
+        is_wanted = pc.is_in(encoded.dictionary.cast(pa.string()), wanted)
+        kept: Array = is_wanted.to_numpy(zero_copy_only=False)[encoded.indices.to_numpy()]
+        return kept if (mask := chunk.mask) is None else kept[mask]
+
+    return has_id
 
 
-def has_id(chunk: Chunk, texts: pa.Array) -> Array:
-    """Which of a chunk's selected rows have one of the ids that `id_texts` was given."""
-    stored = _stored_ids(chunk)
-    if stored is None:
-        return np.zeros(chunk.rows, bool)
-    if chunk.footer.columns["eps_id"].codec.is_json:  # A list of both numbers and text is stored so.
-        texts = pa.concat_arrays(
-            [texts, id_texts([json.dumps(text, ensure_ascii=False) for text in texts.to_pylist()])]
-        )
-    encoded = stored.dictionary_encode(null_encoding="encode")
-    is_wanted = pc.is_in(encoded.dictionary.cast(pa.string()), texts).to_numpy(zero_copy_only=False)
-    return np.asarray(is_wanted[encoded.indices.to_numpy()])
+def _known_to_lack(scan: Scan, ints: list[int], codes: Array) -> set[tuple[int, int]]:
+    """The keys in `_known` of the scan's row groups that have none of the ids with these values or codes.
+
+    All are looked up before any is added, so that a dataset that outgrows the cache still finds what it holds.
+    """
+    lacking, coded = set(), {}
+    for source, group in scan.groups:
+        key = id(source.footer), group
+        if (known := _known.get(key)) is not None and known.footer() is source.footer:
+            if not isinstance(known.ids, range):
+                coded[key] = known.ids
+            elif not _holds_any(known.ids, ints):
+                lacking.add(key)
+    if coded:
+        found = np.flatnonzero(np.isin(np.concatenate(list(coded.values())), codes))
+        holders = set(np.searchsorted(np.cumsum(list(map(len, coded.values()))), found, "right").tolist())
+        lacking.update(key for number, key in enumerate(coded) if number not in holders)
+    return lacking
+
+
+def _remember(chunk: Chunk, ids: range | Array) -> None:
+    size = _ENTRY_BYTES + (0 if isinstance(ids, range) else ids.nbytes)
+    _known.put((id(chunk.footer), chunk.group), _KnownIds(weakref.ref(chunk.footer), ids), size)
+
+
+def _counted_ids(source: Source, group: int) -> range | None:
+    """The range of a row group's ids by its footer, if they lie as close as a counter's do.
+
+    A wider range would rule out one id and not the next, so that any look-up might be the one that reads them all.
+    """
+    bounds = source.int_range(group, "eps_id") if isinstance(source, ParquetFile) else None
+    if bounds is None or bounds[1] - bounds[0] >= source.footer.group_rows[group]:
+        return None
+    return range(bounds[0], bounds[1] + 1)
+
+
+def _holds_any(span: range, ints: list[int]) -> bool:
+    return bisect_left(ints, span.start) < bisect_left(ints, span.stop)
+
+
+def _codes_of(ids: pa.Array) -> Array:
+    if pa.types.is_integer(ids.type):
+        return np.asarray(ids.to_numpy()).astype(np.uint64)
+    texts = ids.cast(pa.string()).to_numpy(zero_copy_only=False)
+    return np.fromiter(map(hash, texts), np.int64, len(texts)).view(np.uint64)
 
 
 def _stored_ids(chunk: Chunk) -> pa.Array | None:

@@ -38,7 +38,8 @@ def by_context(scan: Scan, policy_id: Any, agent_id: Any, phase: Any, iteration:
         _check_agents(scan, agents)
     if phases is not None:
         _check_exist("phase", "phases", phases, PHASES)
-    scan = scan.narrow(policies=policies, agents=agents, phases=phases)
+    if (policies, agents, phases) != (None, None, None):  # A new scan has to go through all the footers again.
+        scan = scan.narrow(policies=policies, agents=agents, phases=phases)
     return scan if numbers is None else scan.narrow(iterations=_counted_back(scan, numbers) if counts_back else numbers)
 
 

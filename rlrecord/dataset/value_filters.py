@@ -15,7 +15,7 @@ import pyarrow as pa
 from rlrecord.common.arguments import whole_number
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.episode_ids import NUMBER, WHOLE_NUMBER, has_id, id_texts, wanted_ids
+from rlrecord.dataset.episode_ids import NUMBER, WHOLE_NUMBER, rows_with_ids, wanted_ids
 from rlrecord.dataset.filters import as_ids, as_list, by_context
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
@@ -42,16 +42,35 @@ class KeptRows:
         return np.zeros(rows, bool) if bits is None else np.unpackbits(bits, count=rows).view(bool)
 
 
-def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array]) -> Scan:
-    """Narrow a scan by `keep`, which says, given a chunk's index and the chunk, which of its selected rows stay."""
+def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array | None]) -> Scan:
+    """Narrow a scan by `keep`, which says, given a chunk's index and the chunk, which of its selected rows stay.
+
+    It may say None if no row does.
+    """
     bits = {}
     for number, chunk in each_chunk(scan.chunks, "Filtering"):
-        kept, mask = keep(number, chunk), chunk.mask
-        if kept.any():
-            if mask is not None:
+        if (kept := keep(number, chunk)) is not None and kept.any():
+            if (mask := chunk.mask) is not None:
                 mask[mask.copy()] = kept
             bits[chunk.key] = np.packbits(kept if mask is None else mask)
-    return scan.narrow(row_filter=KeptRows(bits))
+    return _with_kept_rows(scan, bits)
+
+
+def _with_kept_rows(scan: Scan, bits: dict[Any, Array]) -> Scan:
+    """A scan narrowed by `KeptRows`, with what is known of it filled in.
+
+    Footers say the same of both scans, and a row group without bits has no rows. Working that out again for each of
+    many row groups would take far longer than reading the few that are kept.
+    """
+    narrowed = scan.narrow(row_filter=KeptRows(bits))
+    narrowed.sources, narrowed.written_names = scan.sources, scan.written_names
+    narrowed.chunks = [Chunk(chunk.source, chunk.group, narrowed.selection) for chunk in scan.chunks]
+    segments = {segment for segment, *_ in bits}
+    for new, old in zip(narrowed.chunks, scan.chunks, strict=True):
+        vars(new)["entries"] = old.entries
+        if old.footer.segment not in segments or old.key not in bits:
+            vars(new)["rows"] = 0
+    return narrowed
 
 
 def first_rows(scan: Scan, count: int) -> Scan:
@@ -61,8 +80,8 @@ def first_rows(scan: Scan, count: int) -> Scan:
 def by_eps_id(scan: Scan, wanted: Any) -> Scan:
     """Keep these episodes. Ids are compared as text, so those beyond the precision of a float stay apart."""
     scan.resolve("eps_id")  # Raises if the dataset has no such column.
-    texts = id_texts(wanted_ids(scan, wanted))
-    return keep_rows(scan, lambda _, chunk: has_id(chunk, texts))
+    has_id = rows_with_ids(scan, wanted_ids(scan, wanted))
+    return keep_rows(scan, lambda _, chunk: has_id(chunk))
 
 
 def by_steps(scan: Scan, conditions: Mapping[str, Any]) -> Scan:
@@ -192,7 +211,7 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
         return np.asarray(pd.array(answer, "boolean").to_numpy(bool, na_value=False))
     wanted = [None] if condition is None else as_list(condition) or []
     values = [value for value in wanted if value is not None]
-    kind = pd.api.types.infer_dtype(series)
+    kind = "mixed" if series.dtype.type is list else pd.api.types.infer_dtype(series)
     if isinstance(condition, Mapping):
         raise _unmeetable(name, condition, kind)
     if name in _ID_COLUMNS:

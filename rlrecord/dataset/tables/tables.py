@@ -13,6 +13,7 @@ from rlrecord.errors import QueryError
 from rlrecord.format.columns import CONTEXT_FIELDS, Column, merge_column
 from rlrecord.format.decode import missing_rows
 from rlrecord.format.dtypes import cast, parse_dtype
+from rlrecord.storage.footers import Source
 
 _masked_concatenate: Callable[[Sequence[Array]], Array] = np.ma.concatenate
 _CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
@@ -23,16 +24,20 @@ _RUN_FIELD = pa.field(RUN_COLUMN, pa.string(), nullable=False)
 def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
     """For each of these written columns, one description that fits all the scan's files."""
     common: dict[str, Column] = {}
+    # Files with the same columns share the dict of them, and the first of those speaks for all.
+    sources: dict[int, Source] = {}
+    for source in scan.sources:
+        sources.setdefault(id(source.footer.columns), source)
     for name in names:
         policy_of: dict[Column, str] = {}
-        for source in scan.sources:
+        for source in sources.values():
             if name in source.footer.columns:
                 policy_of.setdefault(source.footer.columns[name], str(source.footer.policy_id))
         for column in policy_of:
             if (merged := _merge(common.get(name, column), column)) is None:
                 raise _incompatible(name, policy_of, len({source.footer.run_id for source in scan.sources}) > 1)
             common[name] = merged
-        if name in common and not all(name in source.footer.columns for source in scan.sources):
+        if name in common and not all(name in source.footer.columns for source in sources.values()):
             common[name] = common[name].nullable()
     return common
 
@@ -55,7 +60,8 @@ def chunk_table(chunk: Chunk, schema: pa.Schema) -> pa.Table:
 
 def to_arrow(scan: Scan, names: Sequence[str]) -> pa.Table:
     schema = table_schema(common_columns(scan, names), names)
-    return pa.concat_tables([chunk_table(chunk, schema) for chunk in scan.chunks] or [schema.empty_table()])
+    by_chunk = [chunk_table(chunk, schema) for chunk in scan.chunks if chunk.rows]
+    return pa.concat_tables(by_chunk or [schema.empty_table()])
 
 
 def chunk_arrays(chunk: Chunk, columns: dict[str, Column], names: Sequence[str]) -> dict[str, Array]:
@@ -83,7 +89,9 @@ def to_arrays(scan: Scan, names: Sequence[str]) -> dict[str, Array]:
     if not scan.chunks:
         empty = table_schema({}, [name for name in names if name not in columns]).empty_table()
         return {n: np.asarray(missing_rows(columns[n], 0)) if n in columns else empty[n].to_numpy() for n in names}
-    by_chunk = [chunk_arrays(chunk, columns, names) for chunk in scan.chunks]
+    # Without rows, any chunk still gives the dtypes and shapes.
+    chunks = [chunk for chunk in scan.chunks if chunk.rows] or scan.chunks[:1]
+    by_chunk = [chunk_arrays(chunk, columns, names) for chunk in chunks]
     return {name: concatenate([arrays.pop(name) for arrays in by_chunk]) for name in names}
 
 
