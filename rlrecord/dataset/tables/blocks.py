@@ -8,7 +8,8 @@ import pyarrow as pa
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.frames import Frame, join_keys
+from rlrecord.dataset.tables.frames import Frame, large_values, raw_cells
+from rlrecord.dataset.tables.typed import as_cell, cast_typed, items_in
 
 #: The values of some rows under each column's name, with None where a row has none.
 ValueBlock = dict[str, list[Any]]
@@ -25,13 +26,19 @@ def step_blocks(scan: Scan, columns: Iterable[str] | None) -> tuple[list[str], I
 
     def blocks() -> Iterator[ValueBlock]:
         for _, chunk in each_chunk(scan.chunks, "Reading"):
-            flat, expanded = tables.chunk_table(chunk, frame.flat), infos.expand(chunk, frame.prefixes)
+            flat = tables.chunk_table(chunk, frame.flat)
+            expanded = infos.expand(chunk, frame.prefixes, limit=infos.KeyLimit(None))
+            large = {name: found for name in expanded if (found := large_values(expanded[name], types[name]))}
             arrays = dict(zip(flat.column_names, flat.columns, strict=True))
-            arrays |= join_keys([(chunk.rows, expanded)], types) | frame.read_cells(chunk)
+            arrays |= frame.read_cells(chunk)
+            for name, kind in types.items():
+                arrays[name] = (raw_cells if name in large else cast_typed)(expanded.get(name), kind, chunk.rows)
             row_values = 1 + len(names) + sum(getattr(arrays[name][0], "size", 1) for name in frame.cells)
+            row_values += items_in(list(large.values())) // chunk.rows
             block_size = max(1, _BLOCK_VALUES // row_values)
             for start in range(0, chunk.rows, block_size):
-                yield {name: _values(arrays[name][start : start + block_size]) for name in names}
+                block = {name: _values(arrays[name][start : start + block_size]) for name in names}
+                yield block | {name: [as_cell(value, types[name]) for value in block[name]] for name in large}
 
     return names, blocks()
 

@@ -12,8 +12,11 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.typed import cast_typed
+from rlrecord.dataset.tables.typed import Packed, as_cell, cast_typed, innermost, items_in
 from rlrecord.errors import QueryError
+
+#: A key whose large arrays hold more numbers than this gets `LazyLists`. So many take about 60 MB as lists.
+_MOST_NUMBERS_IN_LISTS = 2_000_000
 
 
 class Frame:
@@ -35,14 +38,18 @@ class Frame:
 
     def names(self, keys: Collection[str]) -> list[str]:
         """The frame's columns in order, with these keys of infos in place of the prefixes."""
-        names: list[str] = []
-        for name in self._wanted:
-            names += [key for key in keys if infos.is_under(key, name)] if infos.is_info(name) else [name]
-        return list(dict.fromkeys(names))
+        under: dict[str, list[str]] = {prefix: [] for prefix in self.prefixes}
+        for key in keys:
+            for prefix in under.keys() & infos.lineage(key):
+                under[prefix].append(key)
+        return list(dict.fromkeys(key for name in self._wanted for key in under.get(name, [name])))
 
     def key_types(self, expanded: Iterable[infos.Expanded] | None = None) -> dict[str, pa.DataType]:
         """The type of each key of the infos, from every chunk's expanded infos, which are read if not given."""
-        types = infos.scan_key_types(self._scan, self.prefixes) if expanded is None else infos.key_types(expanded)
+        if expanded is None:
+            types = infos.scan_key_types(self._scan, self.prefixes, infos.MOST_RARE_KEYS)
+        else:
+            types = infos.key_types(expanded)
         return infos.with_absent_keys(self._scan, self.prefixes, types)
 
     def read_cells(self, chunk: Chunk) -> dict[str, Array]:
@@ -52,16 +59,16 @@ class Frame:
 
 
 def to_pandas(scan: Scan, columns: ColumnNames) -> Any:
-    frame = Frame(scan, columns)
+    frame, limit = Frame(scan, columns), infos.KeyLimit(infos.MOST_RARE_KEYS_HELD)
     flat, cells, expanded = [frame.flat.empty_table()], [], []
     for _, chunk in each_chunk(scan.chunks, "Reading"):
         flat.append(tables.chunk_table(chunk, frame.flat))
         cells.append(frame.read_cells(chunk))
-        expanded.append((chunk.rows, infos.expand(chunk, frame.prefixes)))
+        expanded.append((chunk.rows, infos.expand(chunk, frame.prefixes, limit=limit)))
     types = frame.key_types(keys for _, keys in expanded)
     values: dict[str, Any] = dict(zip(frame.flat.names, pa.concat_tables(flat).columns, strict=True))
     values |= {name: np.concatenate([np.empty(0, object), *(arrays[name] for arrays in cells)]) for name in frame.cells}
-    values |= join_keys(expanded, types)
+    values |= {name: frame_column(expanded, name, kind) for name, kind in types.items()}
     return data_frame({name: values[name] for name in frame.names(types)}, scan.rows)
 
 
@@ -73,12 +80,42 @@ def join_keys(expanded: Sequence[tuple[int, infos.Expanded]], types: Mapping[str
     }
 
 
+def frame_column(expanded: Sequence[tuple[int, infos.Expanded]], name: str, kind: pa.DataType) -> Any:
+    """A key's column for `data_frame`: that of `join_keys`, unless Arrow would be a costly detour for large values."""
+    large = [value for _, keys in expanded for value in large_values(keys.get(name), kind)]
+    if not large:
+        return join_keys(expanded, {name: kind})[name]
+    values = np.concatenate([raw_cells(keys.get(name), kind, rows) for rows, keys in expanded])
+    if innermost(kind) == pa.binary() or sum(map(items_in, large)) <= _MOST_NUMBERS_IN_LISTS:
+        return object_array([as_cell(value, kind) for value in values])
+    from rlrecord.dataset.tables.lazy_lists import LazyLists
+
+    return LazyLists(values, kind)
+
+
+def large_values(column: Packed | pa.Array | None, kind: pa.DataType) -> list[Any]:
+    """A column's values if some are large and a frame has them as nested lists or bytes, and otherwise none."""
+    if not isinstance(column, Packed) or column.large is None:
+        return []
+    is_vector = pa.types.is_list(kind) and pa.types.is_floating(kind.value_type)
+    return [] if is_vector or innermost(kind) == pa.string() else column.large
+
+
+def raw_cells(column: Packed | pa.Array | None, kind: pa.DataType, rows: int) -> Array:
+    """For each row, what `as_cell` takes."""
+    if not isinstance(column, Packed) or column.large is None:
+        return object_array(cast_typed(column, kind, rows).to_pylist())
+    cells = np.full(rows, None)
+    cells[slice(None) if column.places is None else column.places] = object_array(column.large)
+    return cells
+
+
 def data_frame(columns: Mapping[str, Any], rows: int) -> Any:
     """A pandas frame of Arrow and NumPy arrays. Ints and bools with nulls get nullable dtypes, and so stay exact."""
     import pandas as pd
 
     def series(values: Any) -> Any:
-        if isinstance(values, np.ndarray):
+        if not isinstance(values, pa.Array | pa.ChunkedArray):
             return pd.Series(values, dtype=values.dtype, copy=False)
         # Only lists of floats go through NumPy, where a null would turn ints into floats.
         if pa.types.is_list(values.type) and not pa.types.is_floating(values.type.value_type):

@@ -74,7 +74,8 @@ class _PolarsSource:
     def _read(self, chunk: Chunk, names: list[str]) -> pa.Table:
         types = {name: self._keys[name] for name in names if name in self._keys}
         stored = tables.chunk_table(chunk, pa.schema([self._stored.field(name) for name in names if name not in types]))
-        return pa.table(self._shaped(stored) | join_keys([(chunk.rows, infos.expand(chunk, types))], types))
+        expanded = infos.expand(chunk, types, limit=infos.KeyLimit(None))
+        return pa.table(self._shaped(stored) | join_keys([(chunk.rows, expanded)], types))
 
     def _shaped(self, table: pa.Table) -> dict[str, pa.Array]:
         return {name: _as_tensors(table[name].combine_chunks(), self._cells.get(name)) for name in table.column_names}

@@ -7,8 +7,9 @@ become lists. Values that share no such type become text: strings as they are, t
 import contextlib
 import itertools
 import json
+import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,35 @@ _BOOLS = (bool, np.bool_)
 _INTS = (int, np.integer, np.bool_)
 _NUMBERS = (*_INTS, float, np.floating)
 _SEQUENCES = (list, tuple, np.ndarray)
+_DTYPES = {pa.from_numpy_dtype(name): np.dtype(name) for name in ("bool", "int64", "uint64", "float32", "float64")}
+#: An array or bytes with more items than this is large.
+_SMALL = 256
+
+
+class Packed(NamedTuple):
+    """A column that takes no more memory than its values did, until `cast_typed` makes an Arrow array of it.
+
+    That array has a null for every row without a value, and 8 bytes for every pixel of an image.
+
+    Attributes:
+        places: The row of each value, or None if there is one for each row.
+        array: The result of `typed`. With `large`, that is of small stand-ins which need the same type.
+        large: The values as they were given, if there are large arrays or bytes among them.
+    """
+
+    places: Array | None
+    array: pa.Array
+    large: list[Any] | None = None
+
+
+def pack(values: list[Any], places: Sequence[int] | None = None) -> Packed:
+    rows = None if places is None else np.array(places, np.int64)
+    may_be_large = not {np.ndarray, list, tuple, bytes, bytearray}.isdisjoint(map(type, values))
+    if may_be_large and any(map(_is_large, values)):
+        stand_ins = typed(list(map(_shrunk, values)))
+        if innermost(stand_ins.type) != pa.string():
+            return Packed(rows, stand_ins, values)
+    return Packed(rows, typed(values))
 
 
 def typed(values: list[Any]) -> pa.Array:
@@ -52,8 +82,10 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else as_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
-def witnesses(array: pa.Array) -> list[Any]:
+def witnesses(array: pa.Array | Packed) -> list[Any]:
     """A few values that need the type that all of this array's do. See `common_type`."""
+    if isinstance(array, Packed):
+        return witnesses(array.array)
     if pa.types.is_list(array.type):
         return [witnesses(array.flatten())]
     if pa.types.is_integer(array.type):
@@ -67,8 +99,15 @@ def common_type(witness_lists: Iterable[list[Any]]) -> pa.DataType:
     return typed(list(itertools.chain.from_iterable(witness_lists))).type
 
 
-def cast_typed(array: pa.Array | None, kind: pa.DataType, rows: int) -> pa.Array:
-    """A result of `typed` in a type from `common_type`. None stands for nulls."""
+def cast_typed(array: pa.Array | Packed | None, kind: pa.DataType, rows: int) -> pa.Array:
+    """A result of `typed` or `pack` in a type from `common_type`. None stands for nulls."""
+    if isinstance(array, Packed):
+        values = cast_typed(array.array if array.large is None else typed(array.large), kind, len(array.array))
+        if array.places is None:
+            return values
+        indices = np.full(rows, -1)
+        indices[array.places] = np.arange(len(values))
+        return values.take(pa.array(indices, mask=indices < 0))
     if array is None or array.type == pa.null():
         return pa.nulls(rows, kind)
     if array.type == kind:
@@ -80,6 +119,55 @@ def cast_typed(array: pa.Array | None, kind: pa.DataType, rows: int) -> pa.Array
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
         return _list_array(lengths, cast_typed(items, kind.value_type, len(items)), array.is_null())
     return array.cast(kind)
+
+
+def as_cell(value: Any, kind: pa.DataType) -> Any:
+    """What a value would come back as from an Arrow array of this type, whose `innermost` is not text."""
+    if type(value) is np.ndarray and not value.ndim:
+        value = value[()]
+    if value is None:
+        return None
+    dtype = _DTYPES.get(innermost(kind))
+    if dtype is not None and (_is_numbers(value) or not pa.types.is_list(kind)):
+        return np.asarray(value, dtype).tolist()
+    return [as_cell(item, kind.value_type) for item in value] if pa.types.is_list(kind) else bytes(value)
+
+
+def innermost(kind: pa.DataType) -> pa.DataType:
+    return innermost(kind.value_type) if pa.types.is_list(kind) else kind
+
+
+def items_in(value: Any) -> int:
+    """How many numbers or bytes a value holds."""
+    if isinstance(value, list | tuple):
+        return sum(map(items_in, value))
+    return len(value) if isinstance(value, bytes | bytearray) else int(getattr(value, "size", 1))
+
+
+def _is_numbers(value: Any) -> bool:
+    """Whether this is a plain array of bools, ints or floats."""
+    return type(value) is np.ndarray and value.dtype.char in "?bBhHiIlLqQefd"
+
+
+def _is_large(value: Any) -> bool:
+    """Whether this is a large array or bytes, or a list that starts with one, as a list of frames does."""
+    if isinstance(value, list | tuple):
+        return bool(value) and _is_large(value[0])
+    return (_is_numbers(value) or isinstance(value, bytes | bytearray)) and items_in(value) > _SMALL
+
+
+def _shrunk(value: Any) -> Any:
+    """A small value that needs the same type."""
+    if not _is_large(value):
+        return value
+    if isinstance(value, np.ndarray):
+        return _extremes(value).reshape(*[1] * (value.ndim - 1), -1)
+    return list(map(_shrunk, value)) if isinstance(value, list | tuple) else b""
+
+
+def _extremes(numbers: Array) -> Array:
+    """The numbers that decide an array's type. Only the size of ints does."""
+    return np.array([numbers.min(), numbers.max()]) if numbers.dtype.kind in "iu" else numbers.flat[:1]
 
 
 def _numbers(values: list[Any], kinds: set[type]) -> pa.Array | None:
@@ -113,12 +201,28 @@ def _lists(values: list[Any]) -> pa.Array:
     vector_dtypes = {value.dtype if type(value) is np.ndarray and value.ndim == 1 else object for value in present}
     if vector_dtypes in ({np.dtype("float32")}, {np.dtype("float64")}):
         items = pa.array(np.concatenate(present))
-    else:
+    elif (items := _items_of_arrays(present)) is None:
         items = typed(list(itertools.chain.from_iterable(present)))
     lengths = [0 if value is None else len(value) for value in values]
     return _list_array(lengths, items, pa.array([value is None for value in values]))
 
 
-def _list_array(lengths: Sequence[int], items: pa.Array, missing: pa.Array) -> pa.Array:
+def _items_of_arrays(arrays: list[Any]) -> pa.Array | None:
+    """`typed` of the arrays' items, with no Python object for each. None unless all are numbers of one `ndim`."""
+    if not all(map(_is_numbers, arrays)) or len({array.ndim for array in arrays}) != 1:
+        return None
+    filled = [array for array in arrays if array.size]
+    by_dtype = ([array for array in filled if array.dtype == dtype] for dtype in {array.dtype for array in filled})
+    kind = typed([number for alike in by_dtype for number in _extremes(np.concatenate(alike, axis=None))]).type
+    if kind not in _DTYPES:
+        return None
+    items = pa.array(np.concatenate(filled, axis=None, dtype=_DTYPES[kind], casting="unsafe"))
+    for axis in range(arrays[0].ndim - 1, 0, -1):
+        lists = [math.prod(array.shape[:axis]) for array in arrays]
+        items = _list_array(np.repeat([array.shape[axis] for array in arrays], lists), items, None)
+    return items
+
+
+def _list_array(lengths: Sequence[int] | Array, items: pa.Array, missing: pa.Array | None) -> pa.Array:
     offsets = pa.array(np.append(0, np.cumsum(lengths)), pa.int32())
     return pa.ListArray.from_arrays(offsets, items, mask=missing)

@@ -1,5 +1,6 @@
 """The table of `Dataset.summary`: a row for each trajectory."""
 
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -10,9 +11,10 @@ from rlrecord.common.arrays import Array
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos
-from rlrecord.dataset.tables.frames import data_frame, id_type, join_keys
+from rlrecord.dataset.tables.frames import data_frame, frame_column, id_type
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.returns import checked_gamma, trajectory_returns, warn_of_n_step
+from rlrecord.errors import RLRecordWarning
 
 FINAL_INFO = "final_info"
 #: The info that came with the last observation that was acted on, for data without `new_infos`.
@@ -49,20 +51,42 @@ def final_info_column(scan: Scan) -> str:
     return "new_infos" if any(infos.is_under(name, "new_infos") for name in scan.names) else "infos"
 
 
-def final_infos(index: Trajectories, root: str, name: str, keys: Collection[str] | None = None) -> dict[str, pa.Array]:
-    """The keys of the info `root` in each trajectory's last row, under `name`. Null where it has not ended."""
+def final_infos(index: Trajectories, root: str, name: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+    """The keys of the info `root` in each trajectory's last row, under `name`. Null where it has not ended.
+
+    Too many rare keys are left out with a warning. A refusal would have no remedy, as a summary takes no `columns`.
+    """
     prefixes = [root] if keys is None else [f"{root}.{key}" for key in keys]
     is_end = np.zeros(len(index.fragments), bool)
     is_end[index.last] = index.ended
-    by_chunk = []
+    by_chunk, limit = [], infos.KeyLimit(None)
     for number, chunk in each_chunk(index.chunks, "Reading final infos"):
         in_chunk = index.in_chunk(number)
         rows = index.fragments.last_row(in_chunk)[is_end[in_chunk]]
         if len(rows):
-            by_chunk.append((len(rows), infos.expand(chunk, prefixes, rows)))
-    joined = join_keys(by_chunk, infos.key_types(expanded for _, expanded in by_chunk))
-    places = pa.array((np.cumsum(is_end) - 1)[index.last], mask=~is_end[index.last])
-    return {name + key.removeprefix(root): values.take(places) for key, values in joined.items()}
+            by_chunk.append((len(rows), infos.expand(chunk, prefixes, rows, limit)))
+    types = infos.key_types(expanded for _, expanded in by_chunk)
+    if rare := limit.excess(infos.MOST_RARE_KEYS_HELD):
+        message = (
+            f"{limit.describe(rare, infos.MOST_RARE_KEYS_HELD)} These keys of the final infos are left out. Name those "
+            f"that you need, as in to_pandas(['eps_id', {rare[0]!r}]), or filter to fewer episodes."
+        )
+        warnings.warn(message, RLRecordWarning, stacklevel=4)
+        for key in rare:
+            del types[key]
+    places = np.where(is_end[index.last], (np.cumsum(is_end) - 1)[index.last], -1)
+    return {
+        name + key.removeprefix(root): _take(frame_column(by_chunk, key, kind), places) for key, kind in types.items()
+    }
+
+
+def _take(column: Any, places: Array) -> Any:
+    """These rows of a result of `frame_column`, and a null for each -1."""
+    if isinstance(column, pa.ChunkedArray):
+        return column.take(pa.array(places, mask=places < 0))
+    if isinstance(column, np.ndarray):
+        return np.append(column, np.full(1, None))[places]
+    return column.take(places, allow_fill=True)
 
 
 def _actor_columns(index: Trajectories, *names: str) -> dict[str, pa.Array]:
