@@ -36,9 +36,12 @@ class _Found(NamedTuple):
 
     places: Sequence[int] | None
     values: list[Any]
+    may_have_none: bool = True
 
     @property
     def filled(self) -> int:
+        if not self.may_have_none:
+            return len(self.values)
         return sum(map(operator.is_not, self.values, itertools.repeat(None)))
 
 
@@ -175,12 +178,12 @@ class _Wanted:
 
 def _add_keys(found: _Found, name: str, wanted: _Wanted, by_key: dict[str, _Found]) -> None:
     """Adds the rows' values to `by_key`: dicts key by key, to any depth, and the rest under `name`."""
-    places, values = found
+    places, values, _ = found
     kinds = set(map(type, values))
     dict_kinds = {kind for kind in kinds if issubclass(kind, dict)}
     if not dict_kinds:
         if kinds != {type(None)} or name not in INFO_COLUMNS:
-            _add_column(by_key, name, found)
+            _add_column(by_key, name, _Found(places, values, type(None) in kinds))
         return
     if kinds - dict_kinds - {type(None)}:
         _add_column(by_key, name, _Found(places, [None if isinstance(value, dict) else value for value in values]))

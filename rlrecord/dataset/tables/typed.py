@@ -46,8 +46,9 @@ class Packed(NamedTuple):
 
 def pack(values: list[Any], places: Sequence[int] | None = None) -> Packed:
     rows = None if places is None else np.array(places, np.int64)
-    may_be_large = not {np.ndarray, list, tuple, bytes, bytearray}.isdisjoint(map(type, values))
-    if may_be_large and any(map(_is_large, values)):
+    # Beside a value of any other kind, large ones would become text.
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, (*_SEQUENCES, bytes, bytearray)) and any(map(_is_large, values)):
         stand_ins = typed(list(map(_shrunk, values)))
         if innermost(stand_ins.type) != pa.string():
             return Packed(rows, stand_ins, values)
@@ -151,9 +152,11 @@ def _is_numbers(value: Any) -> bool:
 
 def _is_large(value: Any) -> bool:
     """Whether this is a large array or bytes, or a list that starts with one, as a list of frames does."""
+    if type(value) is np.ndarray:
+        return value.size > _SMALL and _is_numbers(value)
     if isinstance(value, list | tuple):
         return bool(value) and _is_large(value[0])
-    return (_is_numbers(value) or isinstance(value, bytes | bytearray)) and items_in(value) > _SMALL
+    return isinstance(value, bytes | bytearray) and len(value) > _SMALL
 
 
 def _shrunk(value: Any) -> Any:
