@@ -65,44 +65,62 @@ def warn_of_contradictions(index: "Trajectories", scan: Scan) -> None:
 def chunks_with_guesses(index: "Trajectories") -> list[int]:
     """The chunks that have a step on either side of a guessed join, and observations to check it by."""
     guessed = np.flatnonzero(index.is_guessed)
-    before = guessed[index.position[index.order[guessed]] > 0] - 1
-    numbers = np.unique(index.fragments.chunk[index.order[np.append(guessed, before)]]).tolist()
-    return [number for number in numbers if _leaves(index.chunks[number].footer)]
+    later = index.order[guessed]
+    earlier = index.order[guessed[index.position[later] > 0] - 1]
+    numbers = np.union1d(index.fragments.chunk[earlier], index.locate_in_fragments(later, np.zeros_like(later))[0])
+    if index.interleaving is not None and not index.is_told_apart.all():
+        inside = [n for n in range(len(index.chunks)) if not index.is_told_apart[index.spans(n).fragment].all()]
+        numbers = np.union1d(numbers, inside)
+    return [number for number in numbers.tolist() if _leaves(index.chunks[number].footer)]
 
 
 def find_contradictions(index: "Trajectories", numbers: Iterable[int]) -> Contradictions | None:
     """Compare the guessed pairs of steps that lie in the chunks with these numbers, which rise. None if all fit."""
-    fragments, order = index.fragments, index.order
-    earlier, later = order[:-1], order[1:]
-    is_join = index.is_guessed[1:] & (index.stretch[earlier] == index.stretch[later]) & ~fragments.ended[earlier]
-    # Keyed rows may be shuffled over all the files, and comparing them all would hold most observations at once.
-    is_join &= ~index.is_told_apart[later] | (abs(fragments.chunk[earlier] - fragments.chunk[later]) <= 1)
-    # For each join: the chunk and the row of the step before it, and the same of the step after it.
-    chunks = np.stack([fragments.chunk[earlier[is_join]], fragments.chunk[later[is_join]]])
-    rows = np.stack([fragments.last_row(earlier[is_join]), fragments.start[later[is_join]]])
+    joins_next, joins_previous = _joins_to_check(index)
+    # With all trajectories laid end to end, where each fragment begins. A join is known by the step after it.
+    places = (np.cumsum(index.length) - index.length)[index.trajectory] + index.position
     #: For a join between two chunks, the observation from the one that was read first.
     waiting: dict[int, dict[str, Array]] = {}
     compared, found = 0, Counter[int]()
     for number in numbers:
-        chunk, in_chunk = index.chunks[number], index.in_chunk(number)
+        chunk, (start, rows, fragment, skipped) = index.chunks[number], index.spans(number)
         leaves = _leaves(chunk.footer)
         arrays = chunk.numpy([*leaves, *leaves.values()])
         sides = [{name: arrays[new_name] for name, new_name in leaves.items()}, {name: arrays[name] for name in leaves}]
-        is_here, is_unkeyed = chunks == number, ~index.is_told_apart[in_chunk]
-        inner = ranges(fragments.start[in_chunk][is_unkeyed], fragments.rows[in_chunk][is_unkeyed] - 1)
-        pairs = np.hstack([np.stack([inner, inner + 1]), rows[:, is_here.all(axis=0)]])
+        is_unkeyed, place = ~index.is_told_apart[fragment], places[fragment] + skipped
+        is_before = np.where(skipped + rows < index.fragments.rows[fragment], is_unkeyed, joins_next[fragment])
+        is_after = np.where(skipped > 0, is_unkeyed, joins_previous[fragment])
+        # The joins that have the step before them here and those that have the step after them, with those rows.
+        joins = (place + rows)[is_before], place[is_after]
+        join_rows = (start + rows - 1)[is_before], start[is_after]
+        _, *both_here = np.intersect1d(*joins, assume_unique=True, return_indices=True)
+        inner = ranges(start[is_unkeyed], rows[is_unkeyed] - 1)
+        pairs = np.hstack([np.stack([inner, inner + 1]), np.stack(list(map(np.take, join_rows, both_here)))])
         block = max(1, _BLOCK_BYTES * chunk.rows // _bytes_to_check(chunk))
-        for start in range(0, pairs.shape[1], block):
-            found[number] += _count_unlike(*map(_take, sides, pairs[:, start : start + block]))
+        for first in range(0, pairs.shape[1], block):
+            found[number] += _count_unlike(*map(_take, sides, pairs[:, first : first + block]))
         compared += pairs.shape[1]
-        for side, join in np.argwhere(is_here & ~is_here.all(axis=0)).tolist():
-            observation = _take(sides[side], rows[side, join : join + 1])
-            if join in waiting:
-                found[number] += _count_unlike(observation, waiting.pop(join))
-                compared += 1
-            else:
-                waiting[join] = observation
+        for side, side_joins, side_rows, done in zip(sides, joins, join_rows, both_here, strict=True):
+            for join, row in zip(np.delete(side_joins, done).tolist(), np.delete(side_rows, done), strict=True):
+                observation = _take(side, row[None])
+                if join in waiting:
+                    found[number] += _count_unlike(observation, waiting.pop(join))
+                    compared += 1
+                else:
+                    waiting[join] = observation
     return Contradictions(compared, found.total(), index.chunks[min(+found)]) if found.total() else None
+
+
+def _joins_to_check(index: "Trajectories") -> Array:
+    """For each fragment, whether to check its join to the next of its trajectory, and that to the one before."""
+    fragments, earlier, later = index.fragments, index.order[:-1], index.order[1:]
+    is_join = index.is_guessed[1:] & (index.stretch[earlier] == index.stretch[later]) & ~fragments.ended[earlier]
+    # Keyed rows may be shuffled over all the files, and comparing them all would hold most observations at once.
+    later_chunk, _ = index.locate_in_fragments(later, np.zeros_like(later))
+    is_join &= ~index.is_told_apart[later] | (abs(fragments.chunk[earlier] - later_chunk) <= 1)
+    joins = np.zeros((2, len(fragments)), bool)
+    joins[0, earlier[is_join]] = joins[1, later[is_join]] = True
+    return joins
 
 
 def _leaves(footer: Footer) -> dict[str, str]:

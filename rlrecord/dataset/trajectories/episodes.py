@@ -1,13 +1,13 @@
 """Stitched trajectories as arrays, one at a time.
 
 A first pass over the key columns indexes only the trajectories that no single chunk holds whole. The
-second pass reads each chunk once, and keeps no rows but those of such trajectories until they are done.
+second pass reads each chunk once, and keeps no rows but those of such trajectories, which wait in `Unfinished`.
 """
 
+import contextlib
 import itertools
 import operator
-from collections import Counter
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -15,15 +15,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from rlrecord.common.arguments import ColumnNames
-from rlrecord.common.arrays import Array, changes, ranges
+from rlrecord.common.arrays import Array, ranges
 from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.actions import given_actions
 from rlrecord.dataset.described import Meaning, ReadColumns, describe_sources, join_values
 from rlrecord.dataset.observations import own_observations
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
-from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments
+from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments, run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, needs_unselected_rows
+from rlrecord.dataset.trajectories.interleaving import Tally
+from rlrecord.dataset.trajectories.unfinished import Files, Unfinished
 from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
@@ -109,9 +111,8 @@ class Trajectory(NamedArrays):
     terminated: bool
     truncated: bool
     complete: bool
-    # For each chunk that it was read from, what its file says and the positions of its steps. This is no field, so
-    # that `dataclasses.astuple` has only the attributes above.
-    _files: ClassVar[Sequence[tuple[Meaning, slice | Array]]] = ()
+    # This is no field, so that `dataclasses.astuple` has only the attributes above.
+    _files: ClassVar[Files] = ()
 
     def __len__(self) -> int:
         return self.length
@@ -192,7 +193,7 @@ class _TrajectoryRows(NamedTuple):
     """The rows of one trajectory in one chunk.
 
     Attributes:
-        last_start: The row at which its last fragment here starts. It orders the trajectories that a chunk finishes.
+        last_start: The row at which its last span here starts. It orders the trajectories that a chunk finishes.
         rows, positions: Its rows among the chunk's selected ones, and how many of its rows precede each.
         trajectory: Its number in its index.
         attributes: The fields of its `Trajectory` after `columns`.
@@ -221,60 +222,65 @@ def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
 
 def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
     ids_are_text = len({column.stored for column in scan.written_columns if column.name == "eps_id"}) > 1
-    # For each trajectory that goes on in a later chunk: its positions and arrays so far, and how many rows those are.
-    pending: dict[int, list[tuple[Array, dict[str, Array]]]] = {}
-    pending_rows: Counter[int] = Counter()
-    pending_files: dict[int, list[tuple[Meaning, slice | Array]]] = {}
-    descriptions = describe_sources(scan)
-    for number, indexes in _indexes_by_chunk(scan):
-        file = descriptions[id(scan.chunks[number].source)]
-        whole = [(file, slice(None))]
-        names, columns = by_policy[str(scan.chunks[number].policy_id)]
-        arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
-        is_nested = any(column.nesting for column in columns.values())
-        masked = [name for name, array in arrays.items() if np.ma.isMaskedArray(array)]
-        in_chunk = [rows for index in indexes for rows in _trajectory_rows(index, number)]
-        in_chunk.sort(key=operator.attrgetter("last_start"))
-        for _, rows, positions, trajectory, attributes in in_chunk:
-            eps_id, agent_id, policy_id, phase, iteration, length, *flags = attributes
-            # Copies, so that a trajectory that is kept does not keep its whole chunk.
-            if isinstance(rows, slice):
-                steps = {name: array[rows].copy() for name, array in arrays.items()}
-            else:
-                steps = {name: array.take(rows, 0) for name, array in arrays.items()}
-            files: Sequence[tuple[Meaning, slice | Array]] = whole
-            if len(positions) < length:
-                pending_files.setdefault(trajectory, []).append((file, positions.copy()))
-                pending.setdefault(trajectory, []).append((positions.copy(), steps))
-                pending_rows[trajectory] += len(positions)
-                if pending_rows[trajectory] < length:
-                    continue
-                del pending_rows[trajectory]
-                steps, files = _joined(pending.pop(trajectory)), pending_files.pop(trajectory)
-            elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
-                steps |= {name: tables.concatenate([steps[name]]) for name in masked}
-            eps_id = str(eps_id) if ids_are_text and eps_id is not None else eps_id
-            steps = nest(steps, columns) if is_nested else steps
-            result = Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
-            object.__setattr__(result, "_files", files)
-            yield result
-        del arrays
-
-
-def _joined(by_chunk: Sequence[tuple[Array, dict[str, Array]]]) -> dict[str, Array]:
-    """One trajectory's arrays in the order of its steps, given its positions and its arrays in each chunk."""
-    positions, steps = zip(*by_chunk, strict=True)
-    order = np.argsort(np.concatenate(positions))
-    joined = {name: tables.concatenate([arrays[name] for arrays in steps]) for name in steps[0]}
-    return joined if (np.diff(order) == 1).all() else {name: array[order] for name, array in joined.items()}
-
-
-def _indexes_by_chunk(scan: Scan) -> Iterator[tuple[int, list[Trajectories]]]:
-    """The number of each chunk with selected rows, and the indexes that together cover those rows.
-
-    All trajectories that reach over several chunks are in the same index, so their numbers tell them apart.
-    """
     numbers = [number for number, chunk in enumerate(scan.chunks) if chunk.rows]
+    if not numbers:
+        return
+    descriptions = describe_sources(scan)
+    meanings = [descriptions[id(chunk.source)] for chunk in scan.chunks]
+    index, index_whole = _indexes(scan, numbers)
+    with contextlib.closing(Unfinished(index, meanings, _row_bytes(scan, by_policy))) as unfinished:
+        for number in numbers:
+            whole = [(meanings[number], slice(None))]
+            names, columns = by_policy[str(scan.chunks[number].policy_id)]
+            arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
+            is_nested = any(column.nesting for column in columns.values())
+            masked = [name for name, array in arrays.items() if np.ma.isMaskedArray(array)]
+            in_chunk, far = _trajectory_rows(index, number, unfinished.first_far(number))
+            unfinished.shelve(number, arrays, *far)
+            if index_whole is not None:
+                local = index_whole(number)
+                in_chunk += _trajectory_rows(local, number, len(local))[0]
+            in_chunk.sort(key=operator.attrgetter("last_start"))
+            for _, rows, positions, trajectory, attributes in in_chunk:
+                eps_id, agent_id, policy_id, phase, iteration, length, *flags = attributes
+                # Copies, so that a trajectory that is kept does not keep its whole chunk.
+                if isinstance(rows, slice):
+                    steps = {name: array[rows].copy() for name, array in arrays.items()}
+                else:
+                    steps = {name: array.take(rows, 0) for name, array in arrays.items()}
+                files: Files = whole
+                if len(positions) < length:
+                    if (finished := unfinished.add(trajectory, number, positions, steps)) is None:
+                        continue
+                    steps, files = finished
+                elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
+                    steps |= {name: tables.concatenate([steps[name]]) for name in masked}
+                eps_id = str(eps_id) if ids_are_text and eps_id is not None else eps_id
+                steps = nest(steps, columns) if is_nested else steps
+                result = Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
+                object.__setattr__(result, "_files", files)
+                yield result
+            del arrays
+
+
+def _row_bytes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> dict[str, int]:
+    """By policy, about the most that a row of these columns takes."""
+    sizes: dict[str, int] = {}
+    for chunk in filter(operator.attrgetter("rows"), scan.chunks):
+        policy = str(chunk.policy_id)
+        columns = by_policy[policy][1].values()
+        size = sum(column.row_bytes for column in columns)
+        if any(column.holds_objects or column.is_ragged for column in columns):
+            size += chunk.source.group_bytes(chunk.group) // chunk.footer.group_rows[chunk.group]
+        sizes[policy] = max(sizes.get(policy, 0), size)
+    return sizes
+
+
+def _indexes(scan: Scan, numbers: list[int]) -> tuple[Trajectories, Callable[[int], Trajectories] | None]:
+    """An index with at least the trajectories that reach over several of these chunks.
+
+    If it lacks the others, it comes with a function that indexes those in the chunk with a given number.
+    """
     cutter, has_guesses = Cutter(), False
 
     def cut(number: int, *, whole: bool) -> Fragments:
@@ -290,39 +296,49 @@ def _indexes_by_chunk(scan: Scan) -> Iterator[tuple[int, list[Trajectories]]]:
         return fragments.take(np.flatnonzero(is_whole == whole))
 
     if len(numbers) > 1 and not needs_unselected_rows(scan):
-        spanning = Trajectories(scan.chunks, cutter, Fragments.join([cut(number, whole=False) for number in numbers]))
-        if not (has_guesses or spanning.is_guessed.any()):  # Only the whole index checks guesses.
-            for number in numbers:
-                yield number, [Trajectories(scan.chunks, cutter, cut(number, whole=True)), spanning]
-            return
-    index = index_trajectories(scan)
-    yield from ((number, [index]) for number in numbers)
+        cuts, tally = [], Tally()
+        for number in numbers:
+            cuts.append(cut(number, whole=False))
+            tally.add(cuts[-1])
+            if tally.is_interleaved:  # Only the whole index joins fragments.
+                break
+        else:
+            spanning = Trajectories(scan.chunks, cutter, Fragments.join(cuts))
+            # Only the whole index checks guesses. And steps from a later `t` may continue a trajectory that looked
+            # whole in its chunk, since n-step learning flags the last n steps.
+            if not (has_guesses or spanning.is_guessed.any() or spanning.first_t.any()):
+                return spanning, lambda number: Trajectories(scan.chunks, cutter, cut(number, whole=True))
+    return index_trajectories(scan), None
 
 
-def _trajectory_rows(index: Trajectories, chunk: int) -> Iterator[_TrajectoryRows]:
-    """Where each of an index's trajectories lies in a chunk."""
-    in_chunk = index.in_chunk(chunk)
-    if in_chunk.start == in_chunk.stop:
-        return
-    order = in_chunk.start + np.lexsort((index.position[in_chunk], index.trajectory[in_chunk]))
-    starts, counts = index.fragments.start[order], index.fragments.rows[order]
-    all_rows, positions = ranges(starts, counts), ranges(index.position[order], counts)
-    firsts = np.flatnonzero(changes(index.trajectory[order]))
-    numbers = index.trajectory[order[firsts]]
-    bounds = itertools.pairwise([*(np.cumsum(counts) - counts)[firsts].tolist(), len(all_rows)])
-    last_starts = np.maximum.reduceat(starts, firsts).tolist()
-    is_single = (np.diff(firsts, append=len(order)) == 1).tolist()
+def _trajectory_rows(index: Trajectories, chunk: int, first_far: int) -> tuple[list[_TrajectoryRows], list[Array]]:
+    """Where each trajectory before `first_far` lies in a chunk; and the rows of the rest, as `shelve` takes them."""
+    spans = index.spans(chunk)
+    trajectory, position = index.trajectory[spans.fragment], index.position[spans.fragment] + spans.skipped
+    order = np.lexsort((position, trajectory))
+    starts, counts, trajectory = spans.start[order], spans.rows[order], trajectory[order]
+    all_rows, positions = ranges(starts, counts), ranges(position[order], counts)
+    near = int(np.searchsorted(trajectory, first_far))
+    near_rows = int(counts[:near].sum())
+    far = [all_rows[near_rows:], np.repeat(trajectory[near:], counts[near:]), positions[near_rows:]]
+    span_bounds = run_bounds(trajectory[:near])
+    numbers = trajectory[span_bounds[:-1]]
+    bounds = itertools.pairwise(np.append(0, np.cumsum(counts))[span_bounds].tolist())
+    last_starts = np.maximum.reduceat(starts[:near], span_bounds[:-1]).tolist()
+    is_single = (np.diff(span_bounds) == 1).tolist()
     described = zip(bounds, last_starts, is_single, numbers.tolist(), _attributes(index, numbers), strict=True)
-    for (first, stop), last_start, is_one_fragment, number, attributes in described:
-        rows = slice(last_start, last_start + stop - first) if is_one_fragment else all_rows[first:stop]
-        yield _TrajectoryRows(last_start, rows, positions[first:stop], number, attributes)
+    found = []
+    for (first, stop), last_start, is_one_span, number, attributes in described:
+        rows = slice(last_start, last_start + stop - first) if is_one_span else all_rows[first:stop]
+        found.append(_TrajectoryRows(last_start, rows, positions[first:stop], number, attributes))
+    return found, far
 
 
 def _attributes(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:
     """For each of these trajectories, the fields of its `Trajectory` after `columns`."""
     actors = [index.actors[code] for code in index.actor[numbers].tolist()]
     return zip(
-        index.eps_id.take(numbers).to_pylist(),
+        index.fragments.eps_id.take(index.first[numbers]).to_pylist(),
         (actor.agent_id for actor in actors),
         (actor.policy_id for actor in actors),
         (actor.phase for actor in actors),

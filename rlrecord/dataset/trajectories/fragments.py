@@ -36,9 +36,12 @@ class Actor(NamedTuple):
 class Fragments:
     """An array for each field, with an element for each fragment.
 
+    As they are cut, each one's rows are adjacent. `interleaving` may join them into longer ones, whose rows are not.
+
     Attributes:
-        chunk: An index into the scan's chunks.
-        start, rows: Its range among that chunk's selected rows.
+        chunk: The chunk with its last row, as an index into the scan's chunks.
+        stop: The row after that one, among the chunk's selected rows.
+        rows: How many rows it has.
         t: The `t` of its first row, or `NO_T`.
         actor: An index into the cutter's actors.
         writer: An index into the cutter's writers, among which each batch of a learner counts as one.
@@ -51,7 +54,7 @@ class Fragments:
     """
 
     chunk: Array
-    start: Array
+    stop: Array
     rows: Array
     t: Array
     actor: Array
@@ -68,6 +71,11 @@ class Fragments:
         return len(self.chunk)
 
     @property
+    def start(self) -> Array:
+        """`stop - rows`, which is the first row only of a fragment whose rows are adjacent."""
+        return np.asarray(self.stop - self.rows)
+
+    @property
     def ended(self) -> Array:
         return np.asarray(self.terminated | self.truncated)
 
@@ -78,7 +86,7 @@ class Fragments:
 
     def last_row(self, which: Array | slice) -> Array:
         """For each of these fragments, its last row among its chunk's selected rows."""
-        return np.asarray(self.start[which] + self.rows[which] - 1)
+        return np.asarray(self.stop[which] - 1)
 
     def take(self, indices: Array) -> "Fragments":
         return Fragments(*(getattr(self, field.name).take(indices) for field in fields(self)))
@@ -91,9 +99,9 @@ class Fragments:
             field.name: np.concatenate([np.empty(0, kind), *(getattr(cut, field.name) for cut in cuts)])
             for field, kind in zip(fields(cls), kinds, strict=False)
         }
-        types = {cut.eps_id.type for cut in cuts if len(cut)} - {pa.null()} or {pa.int64()}
+        types = {cut.eps_id.type for cut in cuts if len(cut)} - {pa.null()} or {pa.null()}
         common = types.pop() if len(types) == 1 else pa.string()
-        ids = [pa.array([], common), *(cut.eps_id.cast(common) for cut in cuts)]
+        ids = [pa.array([], common), *(cut.eps_id.cast(common) for cut in cuts if len(cut))]
         return cls(**arrays, eps_id=pa.concat_arrays(ids))
 
 
@@ -139,7 +147,7 @@ class Cutter:
         origin = chunk.footer.origin
         return Fragments(
             np.full(len(start), number, np.int32),
-            start.astype(np.int32),
+            (last + 1).astype(np.int32),
             (last - start + 1).astype(np.int32),
             t[start],
             actor[start],

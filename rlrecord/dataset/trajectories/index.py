@@ -1,10 +1,11 @@
 """The index of a scan's trajectories, built from key columns alone.
 
-A trajectory is one agent's steps in one episode. A fragment is a range of adjacent rows of a chunk that
-are consecutive steps of one trajectory. A stretch is as many of a trajectory's fragments as follow each
-other without a gap in `t`. Nothing here keeps a value for each row.
+A trajectory is one agent's steps in one episode. A fragment is rows that are consecutive steps of one trajectory, in
+the scan's order. They are adjacent rows of a chunk, unless the data interleaves many trajectories. A stretch is as many
+of a trajectory's fragments as follow each other without a gap in `t`.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
 from rlrecord.dataset.trajectories.contradictions import warn_of_contradictions
 from rlrecord.dataset.trajectories.fragments import Actor, Cutter, Fragments, iterations_of_parts, run_bounds
+from rlrecord.dataset.trajectories.interleaving import Interleaving, join_cuts
 from rlrecord.dataset.trajectories.stitching import episode_codes, stitch
 
 
@@ -31,6 +33,24 @@ class Stretches(NamedTuple):
     last: Array
 
 
+class Spans(NamedTuple):
+    """A chunk's selected rows, divided into spans: adjacent rows of one fragment.
+
+    Attributes:
+        start, rows: Each span's range among those rows.
+        fragment, skipped: Its fragment, and how many of that one's rows precede it.
+    """
+
+    start: Array
+    rows: Array
+    fragment: Array
+    skipped: Array
+
+    def counting_from(self, firsts: Array) -> Array:
+        """Given a number for each fragment's first row, such as its `t`, the number of each of the chunk's rows."""
+        return ranges(firsts[self.fragment] + self.skipped, self.rows)
+
+
 class Trajectories:
     """The index: which fragments make each trajectory. Build it with `index_trajectories`. It can be pickled.
 
@@ -39,12 +59,14 @@ class Trajectories:
     Args:
         cutter: What numbered the fragments' actors and writers, or an index that has its numbers.
         labels: For each fragment, what to stitch it by in place of its `eps_id`.
+        interleaving: Where the fragments' rows are, unless each one's are adjacent.
 
     Attributes:
         chunks: The scan's chunks.
         actors, writers: What the fragments' `actor` and `writer` are indices into.
-        fragments: All fragments, in the order of the scan's rows. Each row is in exactly one. Every `t` is filled in.
+        fragments: All fragments, in the order of their last rows. Each row is in exactly one. Every `t` is filled in.
         is_keyed: For each fragment, whether it came with both an `eps_id` and a `t`, before any was filled in.
+        is_contested: As in `Stitched`.
         trajectory, position: For each fragment, its trajectory and how many of that one's rows precede it.
         order, offsets: Trajectory `i` is the fragments `order[offsets[i] : offsets[i + 1]]`, in that order.
         first, last: Each trajectory's first and last fragment. The attributes below are also by trajectory.
@@ -59,10 +81,18 @@ class Trajectories:
     """
 
     def __init__(
-        self, chunks: list[Chunk], cutter: "Cutter | Trajectories", fragments: Fragments, labels: Array | None = None
+        self,
+        chunks: list[Chunk],
+        cutter: "Cutter | Trajectories",
+        fragments: Fragments,
+        interleaving: Interleaving | None = None,
+        labels: Array | None = None,
     ) -> None:
+        if fragments.eps_id.type == pa.null():
+            fragments = replace(fragments, eps_id=fragments.eps_id.cast(pa.int64()))
         stitched = stitch(fragments if labels is None else replace(fragments, eps_id=pa.array(labels)))
-        self.chunks, self.labels = chunks, labels
+        self.chunks, self.interleaving, self.labels = chunks, interleaving, labels
+        self.is_contested = stitched.is_contested
         self.actors: list[Actor] = cutter.actors
         self.writers: list[str] = cutter.writers
         self.is_keyed = fragments.is_keyed
@@ -91,6 +121,12 @@ class Trajectories:
     def eps_id(self) -> pa.Array:
         """Each trajectory's episode id. It is null where the data has none, and text if files disagree on its type."""
         return self.fragments.eps_id.take(self.first)
+
+    @cached_property
+    def first_row(self) -> Array:
+        """The scan's number of each trajectory's first step."""
+        chunk, row = self.locate_in_fragments(self.first, np.zeros_like(self.first))
+        return np.asarray(self.chunk_starts[chunk] + row)
 
     @cached_property
     def is_told_apart(self) -> Array:
@@ -143,19 +179,37 @@ class Trajectories:
         return self.order[self.offsets[trajectory] : self.offsets[trajectory + 1]]
 
     def in_chunk(self, chunk: int) -> slice:
-        """Which fragments lie in a chunk."""
+        """Which fragments end in a chunk."""
         return slice(*np.searchsorted(self.fragments.chunk, np.array([chunk, chunk + 1], np.int32)).tolist())
+
+    def spans(self, chunk: int) -> Spans:
+        if self.interleaving is None or not self.chunks[chunk].rows:
+            here = self.in_chunk(chunk)
+            rows = self.fragments.rows[here]
+            return Spans(self.fragments.stop[here] - rows, rows, np.arange(here.start, here.stop), np.zeros_like(rows))
+        fragment, skipped = self.interleaving.fragments_at(*self.chunk_starts[chunk : chunk + 2].tolist())
+        bounds = run_bounds(fragment)
+        return Spans(bounds[:-1], np.diff(bounds), fragment[bounds[:-1]], skipped[bounds[:-1]])
 
     def for_rows(self, chunk: int, values: Array) -> Array:
         """Given a value for each fragment, the value for each selected row of a chunk."""
-        in_chunk = self.in_chunk(chunk)
-        return np.repeat(values[in_chunk], self.fragments.rows[in_chunk])
+        spans = self.spans(chunk)
+        return np.repeat(values[spans.fragment], spans.rows)
 
     def locate(self, trajectory: Array, position: Array) -> tuple[Array, Array]:
         """The chunk, and the row among its selected ones, of each of these steps."""
         trajectory_starts, fragment_starts = self._stitched_starts
         fragment = self.order[np.searchsorted(fragment_starts, trajectory_starts[trajectory] + position, "right") - 1]
-        return self.fragments.chunk[fragment], self.fragments.start[fragment] + position - self.position[fragment]
+        return self.locate_in_fragments(fragment, position - self.position[fragment])
+
+    def locate_in_fragments(self, fragment: Array, skipped: Array) -> tuple[Array, Array]:
+        """The same for the row that follows `skipped` others in each of these fragments."""
+        fragments = self.fragments
+        if self.interleaving is None:
+            return fragments.chunk[fragment], fragments.stop[fragment] - fragments.rows[fragment] + skipped
+        rows = self.interleaving.scan_rows(fragment, skipped)
+        chunk = np.searchsorted(self.chunk_starts, rows, "right") - 1
+        return chunk.astype(np.int32), rows - self.chunk_starts[chunk]
 
     def scan_rows(self, trajectory: Array, position: Array, rows: Array) -> Array:
         """The scan's row numbers of ranges of steps, end to end: `rows` steps from each `position` on."""
@@ -200,8 +254,15 @@ def needs_unselected_rows(scan: Scan) -> bool:
 def stitch_scan(scan: Scan) -> Trajectories:
     """Index the selected rows as if there were no others, and check nothing."""
     cutter = Cutter()
-    cuts = [cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching")]
-    return Trajectories(scan.chunks, cutter, Fragments.join(cuts))
+
+    def cuts() -> Iterator[Fragments]:
+        return (cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching"))
+
+    index = Trajectories(scan.chunks, cutter, *join_cuts(cuts()))
+    if index.interleaving is not None and index.is_contested:
+        # A joined fragment does not tell when each of its rows was written.
+        return Trajectories(scan.chunks, cutter, Fragments.join(list(cuts())))
+    return index
 
 
 def _stitch_around(scan: Scan) -> Trajectories:
@@ -218,31 +279,38 @@ def _stitch_around(scan: Scan) -> Trajectories:
 
 def narrow_index(whole: Trajectories, scan: Scan) -> Trajectories:
     """The index of a scan's selected rows, taken from an index that has more. Its `labels` are `whole`'s numbers."""
+    fragments, interleaving = join_cuts(_selected_cuts(whole, scan))
+    labels = fragments.eps_id.cast(pa.int64()).to_numpy()
+    if len(fragments):
+        fragments = replace(fragments, eps_id=whole.eps_id.take(labels))
+    return Trajectories(scan.chunks, whole, fragments, interleaving, labels)
+
+
+def _selected_cuts(whole: Trajectories, scan: Scan) -> Iterator[Fragments]:
+    """The fragments of each of a scan's chunks, with their trajectory's number in `whole` as their `eps_id`."""
     numbers = {(id(chunk.source), chunk.group): number for number, chunk in enumerate(whole.chunks)}
-    cuts, labels, all_fragments = [], [np.empty(0, np.int64)], np.arange(len(whole.fragments))
     for number, chunk in each_chunk(scan.chunks, "Stitching"):
         in_whole = numbers[id(chunk.source), chunk.group]
-        fragment, mask, outer_mask = whole.for_rows(in_whole, all_fragments), chunk.mask, whole.chunks[in_whole].mask
+        spans, mask, outer_mask = whole.spans(in_whole), chunk.mask, whole.chunks[in_whole].mask
+        span = np.repeat(np.arange(len(spans.rows)), spans.rows)
         if mask is not None and outer_mask is not None:
             mask = mask[outer_mask]
-        selected = np.arange(len(fragment)) if mask is None else np.flatnonzero(mask)
-        # A new fragment starts where one of the whole does, and after each row that is left out.
-        bounds = run_bounds(fragment[selected], selected - np.arange(len(selected)))
-        start, rows = bounds[:-1], np.diff(bounds)
-        uncut = whole.fragments.take(fragment[selected[start]])
-        skipped = selected[start] - uncut.start
+        selected = np.arange(len(span)) if mask is None else np.flatnonzero(mask)
+        # A new fragment starts where a span of the whole does, and after each row that is left out.
+        bounds = run_bounds(span[selected], selected - np.arange(len(selected)))
+        first, stop, rows = selected[bounds[:-1]], bounds[1:], np.diff(bounds)
+        span = span[first]
+        uncut = whole.fragments.take(spans.fragment[span])
+        skipped = spans.skipped[span] + first - spans.start[span]
         has_end = skipped + rows == uncut.rows
-        cuts.append(
-            replace(
-                uncut,
-                chunk=np.full(len(uncut), number, np.int32),
-                start=start.astype(np.int32),
-                rows=rows.astype(np.int32),
-                t=uncut.t + skipped,
-                iteration=iterations_of_parts(chunk)[chunk.part_of_rows()[start + rows - 1]],
-                terminated=uncut.terminated & has_end,
-                truncated=uncut.truncated & has_end,
-            )
+        yield replace(
+            uncut,
+            chunk=np.full(len(uncut), number, np.int32),
+            stop=stop.astype(np.int32),
+            rows=rows.astype(np.int32),
+            t=uncut.t + skipped,
+            iteration=iterations_of_parts(chunk)[chunk.part_of_rows()[stop - 1]],
+            terminated=uncut.terminated & has_end,
+            truncated=uncut.truncated & has_end,
+            eps_id=pa.array(whole.trajectory[spans.fragment[span]]),
         )
-        labels.append(whole.trajectory[fragment[selected[start]]])
-    return Trajectories(scan.chunks, whole, Fragments.join(cuts), np.concatenate(labels))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlrecord.common.arguments import ColumnNames
-from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
@@ -125,7 +125,7 @@ def _mixes_uses_of_the_id(whole: Scan, scan: Scan) -> bool:
     uses = set()
     for number in selected.tolist():
         alike = np.flatnonzero((episode == episode[number]) & (seat == seat[number]) & (runner == runner[number]))
-        in_order = alike[np.lexsort((index.first[alike], began[alike]))].tolist()
+        in_order = alike[np.lexsort((index.first_row[alike], began[alike]))].tolist()
         uses.add(np.count_nonzero(index.first_t[in_order[1 : in_order.index(number) + 1]] == 0))
     return len(uses) > 1
 
@@ -144,7 +144,7 @@ def _reused(eps_id: Id) -> QueryError:
 
 def _env_steps(scan: Scan, index: Trajectories) -> Array:
     """Each row's `env_t`, or else the `t` that it had before conversion, or else its `t`."""
-    t = ranges(index.fragments.t, index.fragments.rows)
+    t = np.concatenate([index.spans(number).counting_from(index.fragments.t) for number in _chunk_numbers(index)])
     name = next((name for name in ("env_t", "source_t") if name in scan.names), None)
     if name is None:
         return t
@@ -158,11 +158,15 @@ def _agents(index: Trajectories, step: Array) -> tuple[list[Id | None], Array]:
     present = [index.actors[code] for code in np.unique(index.actor).tolist()]
     if all(_agent_of(actor) is None for actor in present) and len({actor.policy_id for actor in present}) > 1:
         ids = [actor.policy_id for actor in index.actors]
-    actor = np.repeat(index.fragments.actor, index.fragments.rows)
+    actor = np.concatenate([index.for_rows(number, index.fragments.actor) for number in _chunk_numbers(index)])
     arrival = {code: step[actor == code].min() for code in np.unique(actor).tolist()}
     order = sorted(arrival, key=lambda code: (arrival[code], *_sort_key(ids[code])))
     agents = list(dict.fromkeys(ids[code] for code in order))
     return agents, np.array([agents.index(agent) if agent in agents else -1 for agent in ids])[actor]
+
+
+def _chunk_numbers(index: Trajectories) -> list[int]:
+    return [number for number, chunk in enumerate(index.chunks) if chunk.rows]
 
 
 def _sort_key(agent: Id | None) -> tuple[bool, Id]:

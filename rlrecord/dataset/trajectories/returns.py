@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.fragments import run_bounds
+from rlrecord.dataset.trajectories.index import Spans, Trajectories, index_trajectories
 from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.dtypes import is_number, parse_dtype
 
@@ -32,32 +34,57 @@ class RowReturns(NamedTuple):
 
 
 class Returns:
-    """Discounted returns, a chunk at a time and in any order. Building it reads `rewards` once."""
+    """Discounted returns, a chunk at a time and in any order. Building it reads `rewards` once or twice."""
 
     def __init__(self, index: Trajectories, gamma: float) -> None:
         self._index, self._gamma = index, checked_gamma(gamma)
         order, stretch = index.order, index.stretch[index.order]
         later = np.searchsorted(stretch, stretch, "right") - np.arange(len(order)) - 1  # Fragments left in the stretch.
         discounts = self._gamma ** index.fragments.rows[order]
-        from_start = _sum_backwards(_fragment_sums(index, self._gamma)[order], discounts, later)
-        #: For each fragment, the return of the step after it.
-        self._after = np.zeros(len(order))
-        self._after[order[later > 0]] = from_start[np.flatnonzero(later > 0) + 1]
+        sums = np.zeros(len(order))
+        for spans, span_sums in _span_sums(index, self._gamma):
+            np.add.at(sums, spans.fragment, span_sums * self._gamma**spans.skipped)
+        from_start = _sum_backwards(sums[order], discounts, later)
+        after = np.zeros(len(order))
+        after[order[later > 0]] = from_start[np.flatnonzero(later > 0) + 1]
+        #: For each chunk and each fragment with rows in it, the return of the step after those rows.
+        self._after: dict[int, Array] = {}
+        if index.interleaving is None:
+            self._after = {
+                number: after[index.in_chunk(number)] for number in np.unique(index.fragments.chunk).tolist()
+            }
+            return
+        # Interleaved fragments reach over many chunks, so each chunk hands its first returns to those before it.
+        for from_end, _ in each_chunk(index.chunks[::-1], "Discounting"):
+            number = len(index.chunks) - 1 - from_end
+            spans = index.spans(number)
+            fragments, first = np.unique(spans.fragment, return_index=True)
+            self._after[number] = after[fragments]
+            after[fragments] = self._discounted(number, spans)[spans.start[first]]
 
     def of_chunk(self, chunk: int) -> RowReturns:
         """The returns of the selected rows of the chunk with this index."""
         index, gamma = self._index, self._gamma
-        fragments, stretches, in_chunk = index.fragments, index.stretches, index.in_chunk(chunk)
-        counts, last_rows = fragments.rows[in_chunk], fragments.last_row(in_chunk)
-        rewards = rewards_of(index.chunks[chunk]).copy()
-        rewards[last_rows] += gamma * self._after[in_chunk]
-        later = np.repeat(last_rows, counts) - np.arange(len(rewards))
-        returns = _sum_backwards(rewards, np.full(len(rewards), gamma), later)
-        stretch = index.for_rows(chunk, index.stretch)
+        fragments, stretches, spans = index.fragments, index.stretches, index.spans(chunk)
+        returns = self._discounted(chunk, spans)
+        stretch = np.repeat(index.stretch[spans.fragment], spans.rows)
         last = stretches.last[stretch]
-        steps_left = stretches.position[stretch] + stretches.rows[stretch] - ranges(index.position[in_chunk], counts)
+        steps_left = stretches.position[stretch] + stretches.rows[stretch] - spans.counting_from(index.position)
         bootstrap = np.where(fragments.terminated[last], 0.0, gamma**steps_left)
         return RowReturns(returns, bootstrap, fragments.chunk[last], fragments.last_row(last))
+
+    def _discounted(self, chunk: int, spans: Spans) -> Array:
+        if not len(spans.rows):
+            return np.empty(0)
+        order = np.argsort(spans.fragment, kind="stable")
+        rows = slice(None) if self._index.interleaving is None else ranges(spans.start[order], spans.rows[order])
+        stops = np.cumsum(spans.rows[order])[run_bounds(spans.fragment[order])[1:] - 1]
+        rewards = rewards_of(self._index.chunks[chunk])[rows].copy()
+        rewards[stops - 1] += self._gamma * self._after[chunk]
+        later = np.repeat(stops - 1, np.diff(stops, prepend=0)) - np.arange(len(rewards))
+        returns = np.empty(len(rewards))
+        returns[rows] = _sum_backwards(rewards, np.full(len(rewards), self._gamma), later)
+        return returns
 
 
 def row_returns(scan: Scan, gamma: float) -> Array:
@@ -72,21 +99,23 @@ def row_returns(scan: Scan, gamma: float) -> Array:
 
 def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
     """The rewards that each trajectory has, discounted to its first row. Missing steps count as 0."""
-    since_first = index.fragments.t - index.first_t[index.trajectory]
-    sums = _fragment_sums(index, checked_gamma(gamma)) * float(gamma) ** since_first
-    return np.bincount(index.trajectory, sums, len(index)).astype(np.float64)
-
-
-def _fragment_sums(index: Trajectories, gamma: float) -> Array:
-    """Each fragment's rewards, discounted to its first row."""
-    sums = np.zeros(len(index.fragments))
-    for number, chunk in each_chunk(index.chunks, "Adding rewards"):
-        in_chunk = index.in_chunk(number)
-        rewards, counts = rewards_of(chunk), index.fragments.rows[in_chunk]
+    gamma, returns = checked_gamma(gamma), np.zeros(len(index))
+    for spans, sums in _span_sums(index, gamma):
+        trajectory = index.trajectory[spans.fragment]
         if gamma != 1:
-            rewards = rewards * (gamma ** np.arange(counts.max()))[ranges(np.zeros_like(counts), counts)]
-        sums[in_chunk] = np.add.reduceat(rewards, index.fragments.start[in_chunk])
-    return sums
+            sums *= gamma ** (index.fragments.t[spans.fragment] + spans.skipped - index.first_t[trajectory])
+        with np.errstate(invalid="ignore", over="ignore"):
+            np.add.at(returns, trajectory, sums)
+    return returns
+
+
+def _span_sums(index: Trajectories, gamma: float) -> Iterator[tuple[Spans, Array]]:
+    """The spans of each chunk, and each one's rewards, discounted to its first row."""
+    for number, chunk in each_chunk(index.chunks, "Adding rewards"):
+        spans, rewards = index.spans(number), rewards_of(chunk)
+        if gamma != 1:
+            rewards = rewards * (gamma ** np.arange(spans.rows.max()))[ranges(np.zeros_like(spans.rows), spans.rows)]
+        yield spans, np.add.reduceat(rewards, spans.start)
 
 
 def _has_rewards(chunk: Chunk) -> bool:

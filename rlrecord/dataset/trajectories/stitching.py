@@ -19,17 +19,20 @@ from rlrecord.dataset.trajectories.fragments import NO_T, Fragments
 
 
 class Stitched(NamedTuple):
-    """What `stitch` decides, with an element for each fragment in each field.
+    """What `stitch` decides, with an element for each fragment in each array.
 
     Attributes:
         trajectory: Its trajectory. Those are numbered from 0, in the order in which their last fragments were given.
         t: The `t` of its first row, which is counted from the trajectory's start where the data has none.
         repeats: Whether an earlier trajectory of its actor and `eps_id` has some of its steps.
+        is_contested: Whether steps coincide under one id, and a fragment sets in where another's trajectory may wait
+            for it. What it continues then depends on how far each had got when it was written.
     """
 
     trajectory: Array
     t: Array
     repeats: Array
+    is_contested: bool
 
 
 def stitch(fragments: Fragments) -> Stitched:
@@ -57,13 +60,17 @@ def stitch(fragments: Fragments) -> Stitched:
 
     key = np.cumsum(new_key) - 1
     tangled = np.isin(key, key[goes_back & is_keyed & ~new_key])
+    is_contested = False
     if tangled.any():
         indices, key = order[tangled], key[tangled]
+        shared = key[changes(fragments.writer[indices]) & ~changes(key)]
+        is_contested = bool(np.isin(key[t[tangled] != 0], shared).any())
         by_time = np.lexsort((indices, fragments.written_at[indices], key))
         indices = indices[by_time]
-        untangled, repeats[indices] = _untangle(fragments.take(indices), key[by_time])
+        untangled, repeats[indices], had_choice = _untangle(fragments.take(indices), key[by_time])
+        is_contested |= had_choice
         label[indices] = count + untangled
-    return Stitched(_numbered_by_last(label), filled_t, repeats)
+    return Stitched(_numbered_by_last(label), filled_t, repeats, is_contested)
 
 
 def episode_codes(fragments: Fragments) -> Array:
@@ -73,10 +80,11 @@ def episode_codes(fragments: Fragments) -> Array:
     return np.asarray(pc.dictionary_encode(fragments.eps_id).indices.fill_null(-1).to_numpy())
 
 
-def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
+def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array, bool]:
     """For fragments whose steps coincide: a label for each one's trajectory, and whether it repeats steps.
 
     The fragments come sorted by `keys`, which stand for an actor's episode, and then in written order.
+    Last comes whether any was awaited by a trajectory other than the latest of its writer.
     """
     labels, repeats = [], []
     #: For each trajectory, the `t` that would continue it, and whether its last step has a flag that ends it.
@@ -85,7 +93,7 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
     #: Trajectories by the `t` that they wait for, with their writers; and the one that each writer last added to.
     waiting: dict[int, dict[int, int]] = {}
     latest: dict[int, int] = {}
-    reached = NO_T
+    reached, had_choice = NO_T, False
     columns = (changes(keys), fragments.writer, fragments.t, fragments.rows, fragments.ended)
     for is_new_key, writer, t, rows, ended in zip(*(column.tolist() for column in columns), strict=True):
         if is_new_key:
@@ -95,6 +103,8 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
         # N-step learning flags the last n steps, so the very next `t` overrules a flag. A gap does not.
         if previous is not None and next_t[previous] == t:
             label = previous
+        elif candidates:
+            had_choice = True
         if label is None and previous is not None and not has_ended[previous] and next_t[previous] < t:
             label = previous
         if label is None and candidates:
@@ -111,7 +121,7 @@ def _untangle(fragments: Fragments, keys: Array) -> tuple[Array, Array]:
             waiting.setdefault(t + rows, {})[writer] = label
         latest[writer], reached = label, max(reached, t + rows)
         labels.append(label)
-    return np.array(labels, np.int64), np.array(repeats, bool)
+    return np.array(labels, np.int64), np.array(repeats, bool), had_choice
 
 
 def _numbered_by_last(label: Array) -> Array:

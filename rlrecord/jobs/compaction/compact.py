@@ -1,5 +1,6 @@
 """Merging datasets into large files with whole episodes together."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +17,7 @@ from rlrecord.dataset.tables.typed import typed, witnesses
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, WriteError
 from rlrecord.format.leaves import INFO_COLUMNS
-from rlrecord.jobs.compaction.file import write_file
+from rlrecord.jobs.compaction.file import FilesInTurn, write_file
 from rlrecord.jobs.compaction.one_schema import absent_fields
 from rlrecord.jobs.compaction.plan import FilePlan, plan_compaction
 from rlrecord.jobs.options import check_options, choose_runner
@@ -108,7 +109,11 @@ def compact(
         if typed_infos:
             _add_info_fields(plans, scan.chunks, builder)
         _add_absent_fields(plans)
-        size = builder.write_files(partial(write_file, plain_encodings=plain_encodings), plans)
+        if ray:
+            size = builder.write_files(partial(write_file, plain_encodings=plain_encodings), plans)
+        else:
+            with contextlib.closing(FilesInTurn(plans, plain_encodings=plain_encodings)) as write:
+                size = builder.write_files(write, plans)
     return Compaction(scan.rows, len(files), len(plans), sum(files.values()), size)
 
 

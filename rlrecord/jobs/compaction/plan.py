@@ -2,7 +2,8 @@
 
 A piece is a range of a source's rows that moves as one: the steps of one trajectory in one part. A part
 that cannot be cut is a single piece, and is called rigid. Pieces are sorted by episode, and neighbours
-that agree on their layout and context become one part, which is also a batch.
+that agree on their layout and context become one part, which is also a batch. Interleaved data would
+have a piece for each row, so there a trajectory's pieces are merged, and the index tells where their rows are.
 """
 
 import itertools
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.common.arrays import Array, changes
+from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.stitching import episode_codes
 from rlrecord.format.footer import Footer, PartEntry
@@ -28,11 +30,16 @@ from rlrecord.storage.parquet.limits import MAX_PARTS
 
 #: One piece. `chunk`, `entry` (a part of that chunk), `actor` and `file_kind` are indices, `start` is a row of the
 #: chunk, and `position` counts the trajectory's steps before it. Pieces with the same `context` can share a part.
+#: In a merged piece, those fields describe the first row. `bytes` is about what all its rows take before compression.
 PIECE = np.dtype(
     [(name, np.int32) for name in ("chunk", "entry", "start", "rows", "context", "actor", "file_kind")]
-    + [(name, np.int64) for name in ("episode", "trajectory", "position")]
-    + [("is_rigid", bool)]
+    + [(name, np.int64) for name in ("episode", "trajectory", "position", "bytes")]
+    + [("is_rigid", bool), ("is_merged", bool)]
 )
+#: Adjacent rows of a chunk that go to a new file, where they begin at the row `place`.
+MOVE = np.dtype([("start", np.int32), ("rows", np.int32), ("place", np.uint32), ("is_rigid", bool)])
+#: How many pieces are merged at once.
+_MERGED_AT_ONCE = 2**18
 # About what a row's context columns take in memory.
 _CONTEXT_BYTES = 64
 
@@ -43,16 +50,16 @@ class FilePlan:
 
     Attributes:
         target: The file's path in the dataset.
-        pieces: An array of `PIECE`, in the order of the file's rows.
-        chunks: The chunks that the pieces come from, by their index.
+        chunks: The chunks that its rows come from, by their index.
+        moves: For each of those, an array of `MOVE`, in the order of the file's rows.
         info_fields: Typed columns for the infos' keys.
         absent_fields: The columns of other files, which are all null in this one.
     """
 
     target: str
     footer: Footer
-    pieces: Array
     chunks: dict[int, Chunk]
+    moves: dict[int, Array]
     info_fields: list[pa.Field] = field(default_factory=list)
     absent_fields: list[pa.Field] = field(default_factory=list)
 
@@ -72,17 +79,16 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
         segment = segment_name(clock, writer_id, len(plans))
         run = kind.run | {"compacted": True}
         footer = Footer(writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
-        chunks = {number: index.chunks[number] for number in np.unique(pieces["chunk"]).tolist()}
-        plans.append(FilePlan(f"{policy_folder(kind.policy_id)}/{segment}.parquet", footer, pieces, chunks))
+        moves = _moves(index, pieces)
+        chunks = {number: index.chunks[number] for number in moves}
+        plans.append(FilePlan(f"{policy_folder(kind.policy_id)}/{segment}.parquet", footer, chunks, moves))
     return plans
 
 
 def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Array, Array, Array]]:
     """For each new file: its kind, its pieces, and masks of those that begin a row group and that begin a part."""
     file_kinds, kind_of_chunk = file_kinds_of(index.chunks)
-    contexts: dict[Any, int] = {}
-    pieces = np.concatenate([_pieces_of(index, number, contexts) for number in range(len(index.chunks))])
-    pieces["file_kind"] = kind_of_chunk[pieces["chunk"]]
+    pieces = np.concatenate(list(_all_pieces(index, kind_of_chunk, min(file_bytes, ROW_GROUP_BYTES) // 8 + 1)))
     pieces["episode"] = _episode_numbers(index)[pieces["trajectory"]]
     pieces = pieces[np.lexsort([pieces[key] for key in ("position", "trajectory", "episode", "file_kind")])]
 
@@ -90,7 +96,7 @@ def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Ar
     is_numbered = np.array([type(actor.agent_id) is int for actor in index.actors])[pieces["actor"]]
     rigid_number = np.where(pieces["is_rigid"], np.arange(len(pieces)), -1)
     begins_part = changes(pieces["context"], is_numbered, rigid_number)
-    sizes = np.array(list(map(_row_bytes, index.chunks)))[pieces["chunk"]] * pieces["rows"]
+    sizes = pieces["bytes"]
     for start, stop in _spans(changes(pieces["file_kind"])):
         file_kind, of_kind = file_kinds[pieces["file_kind"][start]], slice(start, stop)
         begins_episode = changes(pieces["episode"][of_kind])
@@ -119,15 +125,55 @@ def _entry(index: Trajectories, pieces: Array, batch_id: int, layouts: dict[Layo
     )
 
 
+def _moves(index: Trajectories, pieces: Array) -> dict[int, Array]:
+    """Where the rows of a file's pieces are, by chunk."""
+    counts = np.where(pieces["is_merged"], pieces["rows"], 1)
+    chunk, moves = np.repeat(pieces["chunk"], counts), np.empty(counts.sum(), MOVE)
+    for name in ("start", "rows", "is_rigid"):
+        moves[name] = np.repeat(pieces[name], counts)
+    merged, is_merged = pieces[pieces["is_merged"]], np.repeat(pieces["is_merged"], counts)
+    steps = np.repeat(merged["trajectory"], merged["rows"]), ranges(merged["position"], merged["rows"])
+    chunk[is_merged], moves["start"][is_merged] = index.locate(*steps)
+    moves["rows"][is_merged] = 1
+    moves["place"] = np.cumsum(moves["rows"]) - moves["rows"]
+    order = np.argsort(chunk, kind="stable")
+    return {int(chunk[order[start]]): moves[order[start:stop]] for start, stop in _spans(changes(chunk[order]))}
+
+
+def _all_pieces(index: Trajectories, kind_of_chunk: Array, merged_bytes: int) -> Iterator[Array]:
+    """The pieces of a few chunks at a time. Merged ones stay near `merged_bytes`, so large episodes can be divided."""
+    contexts: dict[Any, int] = {}
+    waiting, count = [], 0
+    for number in range(len(index.chunks)):
+        waiting.append(_pieces_of(index, number, contexts))
+        waiting[-1]["file_kind"] = kind_of_chunk[number]
+        count += len(waiting[-1])
+        if count >= _MERGED_AT_ONCE or number == len(index.chunks) - 1:
+            pieces, waiting, count = np.concatenate(waiting), [], 0
+            yield pieces if index.interleaving is None else _merged(pieces, merged_bytes)
+
+
+def _merged(pieces: Array, merged_bytes: int) -> Array:
+    """The same steps, with neighbours in a trajectory as one piece wherever they can share a part."""
+    pieces = pieces.take(np.lexsort((pieces["position"], pieces["trajectory"])))
+    position, rows, sizes = pieces["position"], pieces["rows"], pieces["bytes"]
+    rigid_number = np.where(pieces["is_rigid"], np.arange(len(pieces)), -1)
+    alike = (pieces[name] for name in ("trajectory", "context", "file_kind"))
+    bounds = run_bounds(*alike, rigid_number, position - (np.cumsum(rows) - rows), np.cumsum(sizes) // merged_bytes)
+    merged: Array = pieces[bounds[:-1]]
+    merged["rows"], merged["bytes"] = np.add.reduceat(rows, bounds[:-1]), np.add.reduceat(sizes, bounds[:-1])
+    merged["is_merged"] = np.diff(bounds) > 1
+    return merged
+
+
 def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
     """Cut a chunk into pieces. `contexts` numbers each layout and context that a chunk has had so far."""
     chunk = index.chunks[number]
     footer, entries = chunk.footer, chunk.footer.row_groups[chunk.group]
     ends = np.cumsum([entry.rows for entry in entries])
     part_starts = np.append(0, ends[:-1])
-    fragments = index.in_chunk(number)
-    fragment_starts = index.fragments.start[fragments]
-    starts = np.union1d(fragment_starts, part_starts[part_starts < ends])
+    spans = index.spans(number)
+    starts = np.union1d(spans.start, part_starts[part_starts < ends])
     part = np.searchsorted(ends, starts, "right")
 
     # Padded parts, a learner's draws and episode objects keep something beside their rows that describes the whole.
@@ -140,15 +186,17 @@ def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Ar
     kept = ~is_rigid[part] | changes(part)
     starts, part = starts[kept], part[kept]
 
-    fragment = fragments.start + np.searchsorted(fragment_starts, starts, "right") - 1
+    span = np.searchsorted(spans.start, starts, "right") - 1
+    fragment = spans.fragment[span]
     keys = [(footer.layouts[entry.layout].text, entry.kind, entry.phase, entry.iteration) for entry in entries]
     pieces = np.zeros(len(starts), PIECE)
     pieces["chunk"], pieces["entry"], pieces["start"] = number, part, starts
     pieces["rows"] = np.diff(starts, append=ends[-1])
+    pieces["bytes"] = pieces["rows"].astype(np.int64) * _row_bytes(chunk)
     pieces["context"] = np.array([contexts.setdefault(key, len(contexts)) for key in keys])[part]
     pieces["actor"] = index.fragments.actor[fragment]
     pieces["trajectory"] = index.trajectory[fragment]
-    pieces["position"] = index.position[fragment] + starts - index.fragments.start[fragment]
+    pieces["position"] = index.position[fragment] + spans.skipped[span] + starts - spans.start[span]
     pieces["is_rigid"] = is_rigid[part]
     return pieces
 
@@ -159,14 +207,14 @@ def _episode_numbers(index: Trajectories) -> Array:
     episode = np.where(episode < 0, -1 - np.arange(len(index)), episode)
     writer = index.fragments.writer[index.first]
     # An id may be used again, so each agent's nth trajectory under it belongs to the nth episode.
-    order = np.lexsort((index.first, index.actor, writer, episode))
+    order = np.lexsort((index.first_row, index.actor, writer, episode))
     place = np.arange(len(index))
     nth = np.empty(len(index), np.int64)
     nth[order] = place - np.maximum.accumulate(place * changes(episode[order], writer[order], index.actor[order]))
-    order = np.lexsort((index.first, nth, writer, episode))
+    order = np.lexsort((index.first_row, nth, writer, episode))
     begins = changes(episode[order], writer[order], nth[order])
     numbers = np.empty(len(index), np.int64)
-    numbers[order] = index.first[order][begins][np.cumsum(begins) - 1]
+    numbers[order] = index.first_row[order][begins][np.cumsum(begins) - 1]
     return numbers
 
 

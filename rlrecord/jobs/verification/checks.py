@@ -172,7 +172,7 @@ def _name(index: Trajectories, number: int) -> str:
     actor, eps_id = index.actors[index.fragments.actor[first]], index.fragments.eps_id[first].as_py()
     agent = "" if actor.agent_id is None else f", agent {actor.agent_id!r}"
     episode = "An episode" if eps_id is None else f"Episode {eps_id!r}"
-    file = index.chunks[index.fragments.chunk[first]].source.location
+    file = index.chunks[np.searchsorted(index.chunk_starts, index.first_row[number], "right") - 1].source.location
     run = "" if actor.run_id == UNNAMED_RUN else f"run {actor.run_id!r}, "
     return f"{episode} ({run}policy {actor.policy_id!r}{agent}) in {file}"
 

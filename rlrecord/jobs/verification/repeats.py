@@ -38,7 +38,7 @@ def find_copies(index: Trajectories) -> Array:
     fragments, first = index.fragments, index.first
     writer = fragments.writer[first]
     keys = [np.where(fragments.stays_with_writer[first], writer, -1), episode_codes(fragments)[first], index.actor]
-    order = np.lexsort((first, fragments.written_at[first], *keys))
+    order = np.lexsort((index.first_row, fragments.written_at[first], *keys))
     bounds = itertools.pairwise(run_bounds(*(key[order] for key in keys)).tolist())
     uses = [order[start:stop] for start, stop in bounds if stop - start > 1 and index.repeats[order[start:stop]].any()]
     steps = _read_steps(index, np.concatenate([np.empty(0, int), *uses]))
@@ -87,8 +87,7 @@ def _read_steps(index: Trajectories, numbers: Array) -> dict[int, _Steps]:
     for start, stop in itertools.pairwise(run_bounds(chunks[by_chunk]).tolist()):
         places = by_chunk[start:stop]
         number = int(chunks[places[0]])
-        in_chunk = index.in_chunk(number)
-        t = ranges(index.fragments.t[in_chunk], index.fragments.rows[in_chunk])
+        t = index.spans(number).counting_from(index.fragments.t)
         columns[:, places] = t[rows[places]], *_hashes(index.chunks[number], rows[places])
     ends = np.cumsum(lengths)
     spans = zip(numbers.tolist(), (ends - lengths).tolist(), ends.tolist(), strict=True)
