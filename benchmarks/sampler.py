@@ -1,114 +1,260 @@
-"""The sampler on made-up datasets of ten times its budget: its peak memory, and how well it shuffles.
+"""The sampler on data beyond its budget: its time against streaming, its peak memory, and how well it shuffles.
 
-python -m benchmarks.sampler [--budget-mib 192]
+python -m benchmarks.sampler [--only sizes|layouts|pong] [--budget-mib 192] [--keep FOLDER]
 """
 
 import argparse
+import contextlib
+import itertools
 import tempfile
-from typing import Any
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import rlrecord
+from benchmarks import workloads
 from benchmarks.measure import added_memory, in_new_process, print_table
 from rlrecord.dataset.scan import Scan
 
-TIMES = 10
 EPISODE_STEPS = 250
-#: The shape and dtype of an observation, and the steps in a written and in a sampled batch.
-KINDS = {"vectors": ((48,), np.float32, 1000, 1024), "84x84x4 frames": ((84, 84, 4), np.uint8, 100, 128)}
 WINDOW = 16
+PONG_STEPS = 1_000_000
+#: TorchRL's memory map takes 56 KB for each step of Pong.
+PEER_STEPS = 40_000
+PONG_BATCH = 256
 
 
-def write(folder: str, kind: str, size: int) -> None:
-    """At least `size` bytes of decoded steps. Each has its number in `id`."""
-    shape, dtype, rows, _ = KINDS[kind]
-    obs = np.zeros((rows + 1, *shape), dtype)
-    obs[:, :4] = np.random.default_rng(0).integers(0, 255, obs[:, :4].shape)
+class Kind(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    #: How much of an observation's first dimension is noise. The rest is zeros.
+    noisy: int
+    written_steps: int
+    batch_size: int
+
+
+KINDS = {
+    "vectors": Kind((48,), np.float32, 4, 1000, 1024),
+    "frames": Kind((84, 84, 4), np.uint8, 4, 100, 128),
+    "frames of noise": Kind((84, 84, 4), np.uint8, 84, 100, 128),
+}
+
+
+class Run(NamedTuple):
+    """Times are pairs of seconds: on the clock, and of CPU."""
+
+    first_batch: np.ndarray
+    epoch: np.ndarray
+    memory: int
+    in_memory: bool
+    #: A batch is worth n independent steps if its mean age varies as much as theirs does.
+    worth: float
+    perfect_worth: float
+
+
+def write(folder: Path, kind: str, size: int, envs: int = 1) -> None:
+    """At least `size` bytes of decoded steps, time-major if there are several envs. Each has its number in `id`."""
+    shape, dtype, noisy, rows, _ = KINDS[kind]
+    rows = max(rows // envs, 4) * envs
+    obs, rng = np.zeros((rows + envs, *shape), dtype), np.random.default_rng(0)
     with rlrecord.Writer(folder) as writer:
         for start in range(0, size // (2 * obs[0].nbytes) + 1, rows):
+            obs[:envs] = obs[-envs:]
+            obs[envs:, :noisy] = rng.integers(0, 255, obs[envs:, :noisy].shape, np.uint8)
             ids = np.arange(start, start + rows)
-            eps_id, t = np.divmod(ids, EPISODE_STEPS)
-            writer.write({"id": ids, "eps_id": eps_id, "t": t, "obs": obs[:-1], "new_obs": obs[1:]})
+            episode, t = np.divmod(ids // envs, EPISODE_STEPS)
+            eps_id = episode * envs + ids % envs
+            writer.write({"id": ids, "eps_id": eps_id, "t": t, "obs": obs[:-envs], "new_obs": obs[envs:]})
 
 
-def one_epoch(folder: str, batch_size: int, options: dict[str, Any]) -> tuple[float, int, np.ndarray]:
-    """Seconds, added memory, and the order of the steps."""
+def write_pong(folder: Path, steps: int) -> None:
+    """Real rollouts, repeated."""
+    workloads.prepare(["Pong"])
+    names = ("obs", "new_obs", "actions", "rewards", "terminateds")
+    batches = itertools.cycle([{n: batch["default_policy"][n] for n in names} for batch in workloads.load("Pong")])
+    with rlrecord.Writer(folder) as writer:
+        start = 0
+        while start < steps:
+            batch = next(batches)
+            writer.write(batch | {"id": start + np.arange(len(batch["obs"]))})
+            start += len(batch["obs"])
+
+
+def clocks() -> np.ndarray:
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def worth(batches: list[np.ndarray]) -> float:
+    """For independent draws, the variance of a batch's mean is that of one step over the batch's size."""
+    return float(np.concatenate(batches).var() / np.var([ids.mean() for ids in batches[:-1]]))
+
+
+def sample(folder: Path, batch_size: int, options: dict[str, Any]) -> Run:
+    """The time to the first batch, and then that of a whole epoch."""
     data = rlrecord.open(folder)
     # The first read imports libraries, whose memory is no part of the budget.
     Scan.open(folder).chunks[0].numpy(["id"])
-    order = np.full(len(data), -1)
+    # The steps in order, and where each window or trajectory ends among them. Both are in memory before the run.
+    order, unit_ends = np.full(len(data), -1), np.full(len(data), -1)
+    step_bounds, unit_bounds, times, in_memory = [0], [0], [], []
 
     def run() -> None:
-        filled = 0
-        for batch in data.sampler(batch_size, **options):
+        times.append(clocks())
+        sampler = data.sampler(batch_size, **options)
+        next(iter(sampler))
+        times.append(clocks())
+        for batch in sampler:
             ids = batch["id"][batch["mask"]] if "mask" in batch else batch["id"]
-            order[filled : filled + len(ids)] = ids
-            filled += len(ids)
+            order[step_bounds[-1] : step_bounds[-1] + len(ids)] = ids
+            if (lengths := batch["mask"].sum(1) if "mask" in batch else batch.get("lengths")) is not None:
+                unit_ends[unit_bounds[-1] : unit_bounds[-1] + len(lengths)] = step_bounds[-1] + np.cumsum(lengths)
+                unit_bounds.append(unit_bounds[-1] + len(lengths))
+            step_bounds.append(step_bounds[-1] + len(ids))
+        times.append(clocks())
+        in_memory.append(sampler.in_memory)
 
-    elapsed, memory = added_memory(run)
+    _, memory = added_memory(run)
     if not np.array_equal(np.sort(order), np.arange(len(data))):
         raise RuntimeError("The epoch did not have each step once")
-    return elapsed, memory, order
+    rng = np.random.default_rng(0)
+    if unit_bounds[-1]:
+        units = np.split(order, unit_ends[: unit_bounds[-1] - 1])
+        drawn = np.split(rng.permutation(len(units)), unit_bounds[1:-1])
+        perfect = [np.concatenate([units[number] for number in numbers]) for numbers in drawn]
+    else:
+        perfect = np.split(rng.permutation(order), step_bounds[1:-1])
+    worths = worth(np.split(order, step_bounds[1:-1])), worth(perfect)
+    return Run(times[1] - times[0], times[2] - times[1], memory, in_memory[0], *worths)
 
 
-def shuffling(order: np.ndarray, batch_size: int, group_ends: np.ndarray) -> list[str]:
-    batches = order[: len(order) // batch_size * batch_size].reshape(-1, batch_size)
+def units_of(kind: str) -> dict[str, tuple[int, dict[str, Any]]]:
+    size = KINDS[kind].batch_size
+    windows = {f"windows of {WINDOW}": (size // WINDOW, {"window": WINDOW})}
+    return {"steps": (size, {}), **windows, "trajectories": (size, {"unit": "trajectory"})}
 
-    def distinct(labels: np.ndarray) -> float:
-        return float(1 + np.count_nonzero(np.diff(np.sort(labels)), axis=1).mean())
 
-    # For independent draws, the variance of a batch's mean is that of one step over the batch's size.
-    worth = order.var() / batches.mean(axis=1).var()
+def ratio(times: np.ndarray, limit: np.ndarray) -> str:
+    return "{:.2f}x ({:.2f}x)".format(*times / limit)
+
+
+def against_streaming(folder: Path, size: int, options: dict[str, Any]) -> list[str]:
+    stream, exact = (in_new_process(sample, folder, size, options | {"shuffle": way}) for way in ("stream", "exact"))
     return [
-        f"{distinct(np.searchsorted(group_ends, batches, 'right')):.1f}",
-        f"{distinct(batches // EPISODE_STEPS):.0f}",
-        f"{worth:.0f}",
-        f"{np.corrcoef(order, np.arange(len(order)))[0, 1]:+.2f}",
+        f"{stream.epoch[0]:.1f} s",
+        ratio(exact.first_batch, stream.epoch),
+        ratio(exact.epoch, stream.epoch),
+        "memory" if exact.in_memory else "scratch",
+        *(f"{run.memory / options['memory_budget']:.2f}" for run in (stream, exact)),
+        *(f"{value:,.1f}" for value in (stream.worth, exact.worth, exact.perfect_worth)),
     ]
 
 
+COMPARED = ["A stream's epoch", "Preparing", "An epoch", "Held in", "Stream's share of the budget", "Share"]
+COMPARED += ["Stream's worth", "Worth", "Perfect worth"]
+Written = Callable[..., Path]
+
+
+def sizes(written: Written, budget: int) -> None:
+    rows = (
+        [
+            kind,
+            f"{times}x",
+            unit,
+            *against_streaming(written(write, kind, times * budget), size, options | {"memory_budget": budget}),
+        ]
+        for kind in KINDS
+        for times in (1, 10)
+        for unit, (size, options) in units_of(kind).items()
+    )
+    title = f"A budget of {budget // 2**20} MiB. Times are over a stream's epoch, with CPU time in brackets"
+    print_table(title, ["Data", "Size", "Unit", *COMPARED], rows)
+
+
+def layouts(written: Written, budget: int) -> None:
+    def row(kind: str, envs: int, unit: str, times: int) -> list[Any]:
+        size, options = units_of(kind)[unit]
+        by_episode, time_major = (
+            in_new_process(sample, written(write, kind, times * budget, *n), size, options | {"memory_budget": budget})
+            for n in ((), (envs,))
+        )
+        total, limit = (run.first_batch + run.epoch for run in (time_major, by_episode))
+        return [kind, f"{envs:,}", unit, f"{times}x", ratio(total, limit), f"{time_major.memory / budget:.2f}"]
+
+    cases = [("frames", 200, "trajectories"), *(("vectors", 4096, unit) for unit in list(units_of("vectors"))[1:])]
+    print_table(
+        "Time-major steps: preparing and an epoch, over the same for steps that were written by episode",
+        ["Data", "Envs", "Unit", "Size", "Time", "Share of the budget"],
+        (row(*case, times) for case in cases for times in (1, 10)),
+    )
+
+
+def torchrl(folder: Path, is_compressed: bool) -> Run:
+    """As `sample`, through one of TorchRL's storages, which is filled from the same dataset."""
+    import torch
+    from tensordict import TensorDict
+    from torchrl.data import CompressedListStorage, LazyMemmapStorage, ReplayBuffer, SamplerWithoutReplacement
+
+    scan, batches, times = Scan.open(folder), [], []
+
+    def run() -> None:
+        times.append(clocks())
+        storage = CompressedListStorage(scan.rows) if is_compressed else LazyMemmapStorage(scan.rows)
+        buffer = ReplayBuffer(storage=storage, sampler=SamplerWithoutReplacement(), batch_size=PONG_BATCH)
+        for chunk in scan.chunks:
+            columns = {name: torch.tensor(rows) for name, rows in chunk.numpy(scan.step_names).items()}
+            buffer.extend(TensorDict(columns, [chunk.rows]))
+        times.append(clocks())
+        for batch in buffer:
+            batches.append((torch.stack(batch) if isinstance(batch, list) else batch)["id"].numpy().ravel().copy())
+        times.append(clocks())
+
+    _, memory = added_memory(run)
+    return Run(times[1] - times[0], times[2] - times[1], memory, is_compressed, worth(batches), 0)
+
+
+def pong(written: Written, budget: int) -> None:
+    """`budget` is for the smaller dataset. The million steps have the default."""
+
+    def row(name: str, steps: int, work: Callable[..., Run], *arguments: Any) -> list[str]:
+        run = in_new_process(work, written(write_pong, steps), *arguments)
+        first, epoch = ("{:.1f} s ({:.1f} s)".format(*times) for times in (run.first_batch, run.epoch))
+        held = "memory" if run.in_memory else "files"
+        return [f"{steps:,}", name, first, epoch, f"{run.memory / 2**20:,.0f} MiB", held, f"{run.worth:.0f}"]
+
+    cases = [
+        *((way, PEER_STEPS, sample, PONG_BATCH, {"shuffle": way}) for way in ("stream", "exact")),
+        (f"exact, in {budget // 2**20} MiB", PEER_STEPS, sample, PONG_BATCH, {"memory_budget": budget}),
+        ("TorchRL memory map", PEER_STEPS, torchrl, False),
+        ("TorchRL compressed", PEER_STEPS, torchrl, True),
+        *((way, PONG_STEPS, sample, PONG_BATCH, {"shuffle": way}) for way in ("stream", "exact")),
+    ]
+    print_table(
+        f"Pong in batches of {PONG_BATCH}, with CPU time in brackets",
+        ["Steps", "Sampler", "First batch", "An epoch", "Added peak memory", "Held in", "Worth"],
+        itertools.starmap(row, cases),
+    )
+
+
 def main() -> None:
+    tables = {table.__name__: table for table in (sizes, layouts, pong)}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=tables)
     parser.add_argument("--budget-mib", type=int, default=192)
-    budget = parser.parse_args().budget_mib * 2**20
-    rng = np.random.default_rng(0)
-    memory_rows, shuffle_rows = [], []
-    for kind, (*_, batch_size) in KINDS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            write(folder, kind, TIMES * budget)
-            group_ends = np.cumsum([chunk.rows for chunk in Scan.open(folder).chunks])
-            units = {
-                "steps": (batch_size, {}),
-                f"windows of {WINDOW}": (batch_size // WINDOW, {"window": WINDOW}),
-            }
-            orders = {}
-            for unit, (size, options) in units.items():
-                elapsed, memory, orders[unit] = in_new_process(
-                    one_epoch, folder, size, options | {"memory_budget": budget}
-                )
-                speed = f"{group_ends[-1] / elapsed:,.0f}"
-                memory_rows.append([kind, unit, f"{memory / 2**20:.0f} MiB", f"{memory / budget:.2f}", speed])
-        groups = np.split(np.arange(group_ends[-1]), group_ends[:-1])
-        compared = {
-            "one row group at a time": np.concatenate(
-                [rng.permutation(groups[i]) for i in rng.permutation(len(groups))]
-            ),
-            "the sampler": orders["steps"],
-            "a perfect shuffle": rng.permutation(group_ends[-1]),
-        }
-        label = f"{kind}, batches of {batch_size:,}"
-        shuffle_rows += [[label, name, *shuffling(order, batch_size, group_ends)] for name, order in compared.items()]
-    print_table(
-        f"An epoch over {TIMES} times a budget of {budget // 2**20} MiB",
-        ["Data", "Unit", "Added peak memory", "Share of the budget", "Steps per second"],
-        memory_rows,
-    )
-    print_table(
-        "How well steps are shuffled. A batch is worth n independent steps if its mean age varies as much as theirs",
-        ["Data", "Order", "Row groups in a batch", "Episodes in a batch", "Worth", "Correlation with written order"],
-        shuffle_rows,
-    )
+    parser.add_argument("--keep", help="A folder in which the datasets stay for the next run")
+    arguments = parser.parse_args()
+    with contextlib.nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory() as root:
+
+        def written(writer: Callable[..., None], *settings: Any) -> Path:
+            folder = Path(root, "-".join(map(str, [writer.__name__, *settings])))
+            if not folder.exists():
+                in_new_process(writer, folder, *settings)
+            return folder
+
+        for name in [arguments.only] if arguments.only else tables:
+            tables[name](written, arguments.budget_mib * 2**20)
 
 
 if __name__ == "__main__":

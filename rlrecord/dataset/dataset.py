@@ -21,6 +21,8 @@ from rlrecord.old_names import plain_of_old_scan
 from rlrecord.storage.listing import Paths
 
 if TYPE_CHECKING:
+    from os import PathLike
+
     import pandas as pd
     import polars as pl
 
@@ -485,6 +487,8 @@ class Dataset:
         drop_last: bool = False,
         memory_budget: float = 2**30,
         prefetch: int = 2,
+        shuffle: Literal["exact", "stream"] = "exact",
+        scratch_dir: "str | PathLike[str] | None" = None,
     ) -> "Sampler":
         """Shuffled batches of steps, windows or trajectories, in which each step comes once in each epoch.
 
@@ -499,9 +503,12 @@ class Dataset:
             rank, world_size: Which of how many disjoint shards to sample. All have the same number of
                 batches of steps or windows, as long as a batch has more than one.
             drop_last: Leave out what does not fill a batch at the end of an epoch.
-            memory_budget: The bytes that it may hold. A shard that fits is kept and shuffled perfectly. A larger one
-                is read in every epoch, a row group at a time in random order, through a shuffle buffer.
+            memory_budget: The bytes that it may hold. A shard that fits, if need be with compressed frames, is kept.
             prefetch: How many large batches are made ahead. With 0 no thread is started.
+            shuffle: For a larger shard. `"exact"` copies it once to a scratch file, and shuffles it perfectly.
+                `"stream"` needs no disk and starts at once, but a batch mixes only a few row groups.
+            scratch_dir: The folder for that file, by default the temporary one. With too little room it warns and
+                streams.
 
         Returns:
             A `Sampler`, which yields a nested dict of `[batch_size, ...]` arrays for each batch of steps.

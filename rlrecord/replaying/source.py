@@ -8,6 +8,7 @@ from typing import Any
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.env_view import with_env_observations
+from rlrecord.dataset.sampling.sampler import Folder, Shuffle, checked_shuffle
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.storage.files.location import redact
@@ -34,6 +35,7 @@ class ReplaySource:
         memory_budget: Bytes for each reading process; None for the sampler's default.
         is_as_stored: Set in the first release's checkpoints, whose weights were trained on the stored observations
             whatever evaluation did to its own. They go on so, with a warning where a new config would be refused.
+        shuffle, scratch_dir: The sampler's arguments of those names. Older checkpoints lack them, and get the defaults.
     """
 
     origin: tuple[str, ...] | Dataset
@@ -41,6 +43,8 @@ class ReplaySource:
     seed: int | None = None
     memory_budget: int | None = None
     is_as_stored: bool = False
+    shuffle: Shuffle = "exact"
+    scratch_dir: str | None = None
 
     @classmethod
     def of(
@@ -50,6 +54,8 @@ class ReplaySource:
         storage_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         memory_budget: int | None = None,
+        shuffle: Shuffle | None = None,
+        scratch_dir: Folder | None = None,
     ) -> "ReplaySource":
         """Check a user's arguments and make their paths absolute. Nothing is read.
 
@@ -57,13 +63,14 @@ class ReplaySource:
         """
         seed = None if seed is None else whole_number("seed", seed, 0)
         memory_budget = None if memory_budget is None else whole_number("memory_budget", memory_budget, 1)
+        shuffle, scratch_dir = checked_shuffle("exact" if shuffle is None else shuffle, scratch_dir)
         if isinstance(path, Dataset):
             if storage_options is not None:
                 raise ConfigError("A Dataset is open already. Give storage_options to rlrecord.open instead.")
-            return cls(path, None, seed, memory_budget)
+            return cls(path, None, seed, memory_budget, shuffle=shuffle, scratch_dir=scratch_dir)
         origin = tuple(map(_absolute, path if isinstance(path, list | tuple) else [path]))
         storage_options = None if storage_options is None else dict(storage_options)
-        return cls(origin, storage_options, seed, memory_budget)
+        return cls(origin, storage_options, seed, memory_budget, shuffle=shuffle, scratch_dir=scratch_dir)
 
     def open(self) -> Scan:
         """The steps, with the env's own observations wherever a connector rewrote them and those were stored."""

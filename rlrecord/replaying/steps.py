@@ -11,7 +11,7 @@ import tree
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.sampling.loader import Derive
-from rlrecord.dataset.sampling.sampler import Sampler
+from rlrecord.dataset.sampling.sampler import Sampler, Shuffle
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.index import index_trajectories
@@ -38,6 +38,8 @@ class ReaderShard(NamedTuple):
     world_size: int
     seed: int | None
     memory_budget: int
+    shuffle: Shuffle
+    scratch_dir: str | None
 
 
 class ModuleNeeds(NamedTuple):
@@ -164,7 +166,7 @@ class ModuleSteps:
     def units_of(self, chunk: Chunk, seed: int) -> BatchColumns:
         """All the units of one chunk, shuffled. A window ends where the chunk does; a return does not."""
         scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
-        (units,) = self._sampler(scan, chunk.rows, seed=seed, prefetch=0)
+        (units,) = self._sampler(scan, chunk.rows, seed=seed, prefetch=0, shuffle="stream")
         return self._converted(units)
 
     @cached_property

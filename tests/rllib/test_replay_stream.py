@@ -1,4 +1,4 @@
-"""Remote learners, which Ray Data feeds."""
+"""Remote learners, which read their own shards, or which Ray Data feeds."""
 
 import numpy as np
 import pytest
@@ -34,7 +34,8 @@ def keeping_learner():
 
 
 @pytest.mark.slow
-def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
+@pytest.mark.parametrize("shuffle", ["exact", "stream"])
+def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path, shuffle):
     """`large` has more steps than the updates use, in four files, and more than the budget. `small` is repeated."""
     large = play(Lesson, 1200)
     large["truncateds"], large["terminateds"] = large["terminateds"], np.zeros(12_000, bool)
@@ -43,7 +44,7 @@ def test_two_learners_share_out_each_policys_steps_and_learn(tmp_path):
     teach(tmp_path, WideLesson, 25, policy_id="small")
     config = small(MARWILConfig(), iterations=30, batch=64).learners(num_learners=2)
     config.training(gamma=0.5, learner_class=keeping_learner())
-    with built(rlrecord.replay(config, tmp_path, memory_budget=2**20)) as algorithm:
+    with built(rlrecord.replay(config, tmp_path, memory_budget=2**20, shuffle=shuffle)) as algorithm:
         for _ in range(3):
             algorithm.train()
         kept = [result.get() for result in algorithm.learner_group.foreach_learner(lambda learner: learner.kept)]
@@ -79,7 +80,7 @@ def test_shards_are_disjoint_equal_and_whole(tmp_path, learners):
 def test_a_remote_recurrent_learner_goes_on_for_many_passes(tmp_path):
     config = recurrent_bc(iterations=40).learners(num_learners=1)
     with built(
-        rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3), memory_budget=500_000)
+        rlrecord.replay(config, teach(tmp_path, MemoryLesson, 20, fragment=3), memory_budget=500_000, shuffle="stream")
     ) as algorithm:
         for _ in range(2):
             algorithm.train()

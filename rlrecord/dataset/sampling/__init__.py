@@ -4,10 +4,14 @@
     units          the steps, windows or trajectories to shuffle, their shards, and the groups in which they are loaded
     loader         reads and decodes the rows of such a group
     buffer         holds decoded steps, and the random order in which units are drawn
+    preparing      the one pass that readies a larger shard for an exact shuffle
+    compression    holds frames compressed, row by row
+    buckets        scatters units to random buckets, and reads those back
+    scratch        the file that holds the buckets
     batcher        fills the buffer and draws batches from it
     prefetch       runs the loader and the batcher ahead, on threads
     torch_dataset  gives the batches to torch's `DataLoader`
 
-The order of batches for a seed follows from the calls to the random generator, from the groups and from the buffer's
-capacity. A change to any of those changes the results of users' seeded runs.
+The order of batches for a seed follows from the calls to the random generator, from the groups or buckets and from
+the buffer's capacity. A change to any of those changes the results of users' seeded runs.
 """

@@ -4,34 +4,44 @@ Each step that is loaded gets a row of the buffer. A unit is then known by its b
 `window` of them for a window, and an array of them for a trajectory. Only these numbers are shuffled, on a
 `ShuffledStack`. A batch is the units on top of the stack, whose steps are copied out of the buffer.
 
-A shard that fits the budget is loaded once, and each epoch shuffles all of its units. A larger one is streamed in each
-epoch: its groups of units are loaded in a random order, and whenever the next group does not fit, batches are drawn
-until enough buffer rows are free.
+A shard that fits the budget, decoded or compressed, is loaded once, and each epoch shuffles all of its units. A larger
+one is streamed in each epoch: its groups of units are loaded in a random order, and whenever the next group does not
+fit, batches are drawn until enough buffer rows are free. For an exact shuffle those groups are random `Buckets`.
+Otherwise they are the units as they were written.
 """
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.dataset.sampling.buffer import PADDING_ROW, ShuffleBuffer, ShuffledStack
 from rlrecord.dataset.sampling.loader import LoadedRows, Loader
 from rlrecord.dataset.sampling.prefetch import ahead
-from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits, UnitGroup
+from rlrecord.dataset.sampling.preparing import Preparation
+from rlrecord.dataset.sampling.scratch import NoRoomError
+from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
 from rlrecord.dataset.trajectories.windows import MASK
+from rlrecord.errors import RLRecordWarning
 
 LENGTHS = "lengths"
 
 #: Batches, by column name. A None between them gives `ahead` a moment to stop.
 _FlatBatches = Generator[dict[str, Array] | None, None, None]
+#: Turns rows as a buffer holds them into the columns of a batch.
+_Finish = Callable[[dict[str, Array]], dict[str, Array]]
 #: Smaller batches take less time to gather than to hand from one thread to another.
 _THREAD_BYTES = 2**20
 #: How many times its decoded size a row group takes while it is read and decoded, with what allocators hold back.
 _DECODING_FACTOR = 11
+#: The same for a row group of frames, which Parquet stores as plain bytes.
+_WIDE_DECODING_FACTOR = 3
 
 
 class BatchPlan(NamedTuple):
@@ -42,6 +52,26 @@ class BatchPlan(NamedTuple):
     drop_last: bool
     memory_budget: int
     prefetch: int
+    shuffle: Literal["exact", "stream"]
+    scratch_dir: str | None
+
+
+class _HeldShard(NamedTuple):
+    """A buffer with all the shard's steps, and the buffer rows of each unit."""
+
+    buffer: ShuffleBuffer
+    units: Array
+
+
+class _StreamedShard(NamedTuple):
+    """Groups of units that go through a buffer with these `examples` and this `capacity` in each epoch."""
+
+    examples: dict[str, Array]
+    capacity: int
+    #: The numbers of the groups, none of which is empty.
+    groups: Array
+    #: Given such a number, the rows in each of the group's units, or None for steps, and its rows.
+    read: Callable[[int], tuple[Array | None, list[LoadedRows]]]
 
 
 class ShardBatcher:
@@ -49,12 +79,19 @@ class ShardBatcher:
 
     Args:
         epoch_batches: How many batches an epoch has, in every shard. None for trajectories, where it varies.
+        seed: Decides which bucket each unit is in.
     """
 
     def __init__(
-        self, loader: Loader, units: StepUnits | SequenceUnits, plan: BatchPlan, epoch_batches: int | None
+        self,
+        loader: Loader,
+        units: StepUnits | SequenceUnits,
+        plan: BatchPlan,
+        epoch_batches: int | None,
+        seed: np.random.SeedSequence,
     ) -> None:
         self._loader, self._units, self._plan, self._epoch_batches = loader, units, plan, epoch_batches
+        self._seed = seed
         self._rows = int(units.group_rows.sum())
         #: The most rows that a batch can have, padding included.
         self._batch_rows = plan.batch_size * (plan.window or 1)
@@ -69,92 +106,145 @@ class ShardBatcher:
 
     @cached_property
     def capacity(self) -> int:
-        """How many steps the buffer holds: what the budget leaves after those that are being loaded and drawn."""
+        """How many decoded steps a buffer may hold: what the budget leaves after those being loaded and drawn."""
         if self.is_empty:
             return self._rows
         plan, largest_group = self._plan, int(self._units.group_rows.max())
-        loading = _DECODING_FACTOR * int(np.diff(self._loader.starts).max()) + 2 * largest_group
-        # The order of a stream depends on the capacity, and should be the same with prefetch turned off.
-        drawing = (max(plan.prefetch, 2) + 2) * self._batch_rows
-        # The free list and the stack take a few words for each step, and for each step of padding.
-        padded_share = max(self._rows, len(self._units) * (plan.window or 1)) / self._rows
-        fitting = int(plan.memory_budget // (self._loader.probe.row_bytes + 8 + 24 * padded_share))
+        loading = _DECODING_FACTOR * self._loader.chunk_rows + 2 * largest_group
+        fitting = int(plan.memory_budget // (self._loader.probe.row_bytes + self._numbering_bytes))
+        drawing = self._drawing_rows
         if self._rows + max(loading, drawing) <= fitting:  # Held whole, it is loaded before any batch is drawn.
             return self._rows
         return min(self._rows, max(fitting - loading - drawing, fitting // 4, largest_group + self._batch_rows))
 
     @property
     def in_memory(self) -> bool:
-        return self.capacity == self._rows
+        """Whether the shard is held whole. Only preparing it can tell whether it fits compressed."""
+        if self.capacity == self._rows:
+            return True
+        return self._plan.shuffle == "exact" and self._compressed_shard is not None
 
     def batches(self, rngs: Iterable[np.random.Generator]) -> Generator[dict[str, Array], None, None]:
         """An epoch for each of the generators, with a flat dict for each batch. The shard must not be empty."""
-        is_large = self._batch_rows * self._loader.probe.row_bytes >= _THREAD_BYTES
-        if self.in_memory:
-            batches = self._from_memory(*self._whole_shard, rngs)
+        shard, finish = self._shard
+        batch_bytes, prefetch = self._batch_rows * self._loader.probe.row_bytes, self._plan.prefetch
+        if isinstance(shard, _HeldShard):
+            batches = self._from_memory(shard, finish, rngs)
         else:
-            batches = self._from_stream(ShuffleBuffer(self._loader.probe.examples, self.capacity), rngs)
-        return ahead(batches, self._plan.prefetch if is_large else 0)
+            batches = self._from_stream(shard, finish, rngs)
+            if self._plan.shuffle == "exact":
+                # Batches may take half of the budget, and two of them are in the caller's hands.
+                prefetch = min(prefetch, max(self._plan.memory_budget // max(2 * batch_bytes, 1) - 2, 0))
+        return ahead(batches, prefetch if batch_bytes >= _THREAD_BYTES else 0)
+
+    @property
+    def _drawing_rows(self) -> int:
+        """The rows of the batches that exist at once. It is the same with prefetch turned off, and so is the order."""
+        return (max(self._plan.prefetch, 2) + 2) * self._batch_rows
+
+    @property
+    def _numbering_bytes(self) -> float:
+        """For each step, the few words that the free list and the stack take for it and its share of padding."""
+        return 8 + 24 * (max(self._rows, len(self._units) * (self._plan.window or 1)) / self._rows)
 
     @cached_property
-    def _whole_shard(self) -> tuple[ShuffleBuffer, Array]:
-        """A buffer with all the shard's steps, and the buffer rows of each unit."""
-        buffer = ShuffleBuffer(self._loader.probe.examples, self._rows)
-        units, first_free = [], PADDING_ROW + 1
-        for group in self._units.all_groups():
-            rows = np.arange(first_free, first_free + len(group.rows))
-            first_free += len(rows)
-            units.append(self._put(buffer, rows, group, self._loader.read(group.rows)))
-        return buffer, np.concatenate(units)
+    def _shard(self) -> tuple[_HeldShard | _StreamedShard, _Finish]:
+        """The shard in the best form that there is room for, and what turns that form's rows into a batch's."""
+        examples = self._loader.probe.examples
+        if self.capacity == self._rows:
+            buffer = ShuffleBuffer(examples, self._rows)
+            for places, arrays in self._loader.read_all(self._units.spans(self._plan.memory_budget)):
+                buffer.put(PADDING_ROW + 1 + places, arrays)
+                del arrays
+            return self._held(buffer), _unchanged
+        if self._plan.shuffle == "exact" and (prepared := self._compressed_shard or self._bucketed_shard()):
+            pa.default_memory_pool().release_unused()  # What decoding took is not needed again.
+            return prepared, self._preparation.compressor.decompress
+        groups = np.arange(len(self._units.group_rows))
+        return _StreamedShard(examples, self.capacity, groups, self._read_group), _unchanged
 
-    def _from_memory(self, buffer: ShuffleBuffer, units: Array, rngs: Iterable[np.random.Generator]) -> _FlatBatches:
+    @cached_property
+    def _preparation(self) -> Preparation:
+        return Preparation(self._loader, self._units, self._plan.memory_budget, self._plan.prefetch)
+
+    @cached_property
+    def _compressed_shard(self) -> _HeldShard | None:
+        loading = _WIDE_DECODING_FACTOR * self._loader.chunk_bytes
+        passing = max(loading, self._drawing_rows * self._loader.probe.row_bytes)
+        buffer = self._preparation.in_buffer(
+            int(self._plan.memory_budget - passing - self._rows * self._numbering_bytes)
+        )
+        return None if buffer is None else self._held(buffer)
+
+    def _bucketed_shard(self) -> _StreamedShard | None:
+        """None, after a warning, if there is no room for it. No batch has been drawn yet, so a stream can take over."""
+        try:
+            buckets = self._preparation.in_buckets(self._plan.scratch_dir, np.random.default_rng(self._seed))
+        except NoRoomError as error:
+            message = (
+                f"The data is too large to shuffle within memory_budget, and {error}. It is streamed instead, so a "
+                "batch mixes only a few row groups, which may harm training. Give a scratch_dir on a disk with more "
+                "room or a larger memory_budget, or shuffle='stream' to accept that."
+            )
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
+            return None
+        capacity = min(2 * int(buckets.group_rows.max()) + self._batch_rows, self._rows)
+        examples = self._preparation.compressor.examples
+        return _StreamedShard(examples, capacity, np.flatnonzero(buckets.group_rows), buckets.read)
+
+    def _held(self, buffer: ShuffleBuffer) -> _HeldShard:
+        return _HeldShard(buffer, self._unit_rows(PADDING_ROW + 1 + np.arange(self._rows), self._units.length))
+
+    def _read_group(self, number: int) -> tuple[Array | None, list[LoadedRows]]:
+        group = self._units.group(number)
+        return group.lengths, list(self._loader.read(group.rows))
+
+    def _from_memory(self, shard: _HeldShard, finish: _Finish, rngs: Iterable[np.random.Generator]) -> _FlatBatches:
         for rng in rngs:
             stack = ShuffledStack(rng)
-            stack.add(units)
+            stack.add(shard.units)
             for rows, added in self._draws(stack):
-                yield buffer.take(rows) | added
+                yield finish(shard.buffer.take(rows)) | added
 
-    def _from_stream(self, buffer: ShuffleBuffer, rngs: Iterable[np.random.Generator]) -> _FlatBatches:
+    def _from_stream(self, shard: _StreamedShard, finish: _Finish, rngs: Iterable[np.random.Generator]) -> _FlatBatches:
         """Groups come in a random order, and each takes the rows of the units that were drawn to make room for it."""
+        buffer = ShuffleBuffer(shard.examples, shard.capacity)
         for rng in rngs:
             # The free buffer rows are `free[:available]`.
-            free, available = np.arange(PADDING_ROW + 1, PADDING_ROW + 1 + self.capacity), self.capacity
+            free, available = np.arange(PADDING_ROW + 1, PADDING_ROW + 1 + shard.capacity), shard.capacity
             stack = ShuffledStack(rng)
             draws = self._draws(stack)
-            order = rng.permutation(len(self._units.group_rows))
-            with contextlib.closing(ahead(self._read(order), min(self._plan.prefetch, 1))) as groups:
-                for group, loaded in groups:
-                    needed = len(group.rows)
+            reads = (shard.read(number) for number in rng.permutation(shard.groups).tolist())
+            with contextlib.closing(ahead(reads, min(self._plan.prefetch, 1))) as groups:
+                for lengths, loaded in groups:
+                    needed = sum(len(places) for places, _ in loaded)
                     while available < needed:
                         # With drop_last the epoch may be over, but only once every group is in the buffer.
                         rows, added = next(draws)
                         freed = rows[rows != PADDING_ROW]
                         free[available : available + len(freed)] = freed
                         available += len(freed)
-                        yield buffer.take(rows) | added
+                        yield finish(buffer.take(rows)) | added
                     available -= needed
-                    stack.add(self._put(buffer, np.sort(free[available : available + needed]), group, loaded))
-                    del loaded
+                    rows = np.sort(free[available : available + needed])
+                    while loaded:
+                        places, arrays = loaded.pop()
+                        buffer.put(rows[places], arrays)
+                        del places, arrays
+                    stack.add(self._unit_rows(rows, lengths))
                     yield None
             for rows, added in draws:
-                yield buffer.take(rows) | added
+                yield finish(buffer.take(rows)) | added
 
-    def _read(self, numbers: Array) -> Generator[tuple[UnitGroup, list[LoadedRows]] | None, None, None]:
-        for group in map(self._units.group, numbers.tolist()):
-            yield group, list(self._loader.read(group.rows))
-
-    def _put(self, buffer: ShuffleBuffer, rows: Array, group: UnitGroup, loaded: Iterable[LoadedRows]) -> Array:
-        """Store a group's steps in these buffer rows, and return the rows of each of its units."""
-        for places, arrays in loaded:
-            buffer.put(rows[places], arrays)
-            del arrays
-        if group.lengths is None:
+    def _unit_rows(self, rows: Array, lengths: Array | None) -> Array:
+        """The buffer rows of each unit, given those of units of these lengths end to end."""
+        if lengths is None:
             return rows
         if self._plan.window is None:
             # Copies, so that a trajectory that waits long does not keep the row numbers of its whole group.
-            return object_array([trajectory.copy() for trajectory in np.split(rows, np.cumsum(group.lengths)[:-1])])
-        windows = np.full((len(group.lengths), self._plan.window), PADDING_ROW)
-        windows[np.arange(self._plan.window) < group.lengths[:, None]] = rows
+            return object_array([trajectory.copy() for trajectory in np.split(rows, np.cumsum(lengths)[:-1])])
+        windows = np.full((len(lengths), self._plan.window), PADDING_ROW)
+        windows[np.arange(self._plan.window) < lengths[:, None]] = rows
         return windows
 
     def _draws(self, stack: ShuffledStack) -> Iterator[tuple[Array, dict[str, Array]]]:
@@ -183,3 +273,7 @@ class ShardBatcher:
             # Another shard has one unit more, and with it one batch more.
             full, last = full - 1, [size - size // 2, size // 2]
         return itertools.chain(itertools.repeat(size, full), last)
+
+
+def _unchanged(batch: dict[str, Array]) -> dict[str, Array]:
+    return batch

@@ -72,9 +72,8 @@ class ShuffleBuffer:
         """Store steps in these rows, given an array of them for every column."""
         where = as_slice(rows)
         for name, array in arrays.items():
-            if np.ma.is_masked(array):
-                missing = self._missing.setdefault(name, np.zeros(self._size, bool))
-                missing[where] = np.ma.getmaskarray(array).reshape(len(array), -1).any(axis=1)
+            if (missing := masked_rows(array)) is not None:
+                self._missing.setdefault(name, np.zeros(self._size, bool))[where] = missing
             elif name in self._missing:
                 self._missing[name][where] = False
             if name in self._columns:
@@ -107,10 +106,7 @@ class ShuffleBuffer:
                 for index, name in enumerate(names):
                     arrays[name] = unpacked[index]
         for name, missing in self._missing.items():
-            if (lacking := missing[rows]).any():
-                mask = np.zeros(arrays[name].shape, bool)
-                mask[lacking] = True
-                arrays[name] = np.ma.MaskedArray(arrays[name], mask)
+            arrays[name] = with_masked_rows(arrays[name], missing[rows])
         return arrays
 
 
@@ -151,6 +147,22 @@ class ShuffledStack:
         """The top units, as a view that is good until the next `add`."""
         self._count -= count
         return self._units[self._count : self._count + count]
+
+
+def masked_rows(array: Array) -> Array | None:
+    """Which rows of a column lack a value, or None if all have one."""
+    if not np.ma.is_masked(array):
+        return None
+    return np.asarray(np.ma.getmaskarray(array).reshape(len(array), -1).any(axis=1))
+
+
+def with_masked_rows(array: Array, missing: Array | None) -> Array:
+    """The column with these rows masked. It stays a plain array if there are none."""
+    if missing is None or not missing.any():
+        return array
+    mask = np.zeros(array.shape, bool)
+    mask[missing] = True
+    return np.ma.MaskedArray(array, mask)
 
 
 def as_slice(indices: Array) -> Array | slice:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -59,6 +59,29 @@ class Loader:
             yield order[first:end], arrays
             del arrays
 
+    def read_all(self, spans: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
+        """The rows of a shard's `spans`, one chunk at a time, with their places in the shard."""
+        for rows, places in spans:
+            for found, arrays in self.read(rows):
+                yield places[found], arrays
+                del arrays
+
+    def some_rows(self, count: int) -> dict[str, Array]:
+        """At most so many rows from all over the chunk in the middle of the scan, without their masks."""
+        chunk = self._chunks[len(self._chunks) // 2]
+        rows = np.linspace(0, chunk.rows - 1, min(count, chunk.rows)).astype(int)
+        return {name: np.asarray(array)[rows] for name, array in self._decode(chunk).items()}
+
+    @property
+    def chunk_rows(self) -> int:
+        """The rows of the largest chunk."""
+        return int(np.diff(self.starts).max())
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The memory of the largest chunk, once it is decoded."""
+        return self.chunk_rows * self.probe.row_bytes
+
     @cached_property
     def probe(self) -> RowProbe:
         """What decoded rows are like. If the footers cannot tell, the first and the last chunk are decoded."""
@@ -66,12 +89,12 @@ class Loader:
         is_plain = not any(column.holds_objects or column.is_ragged for column in columns)
         if is_plain and self._derive is None and len(columns) == len(self._names):
             examples = {column.name: np.asarray(missing_rows(column, 0)) for column in columns}
-            return RowProbe(examples, sum(map(_row_bytes, examples.values())))
+            return RowProbe(examples, sum(map(row_bytes, examples.values())))
         # Infos tend to grow during a run, and may begin late.
         size = 0
         for chunk in dict.fromkeys([self._chunks[0], self._chunks[-1]]):
             arrays = self._decode(chunk)
-            size = max(size, sum(map(_row_bytes, arrays.values())))
+            size = max(size, sum(map(row_bytes, arrays.values())))
         return RowProbe({name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}, size)
 
     def _decode(self, chunk: Chunk) -> dict[str, Array]:
@@ -84,7 +107,8 @@ class Loader:
         return arrays
 
 
-def _row_bytes(array: Array) -> int:
+def row_bytes(array: Array) -> int:
+    """The memory of one of a column's rows. For objects it is an estimate."""
     size: int = array.dtype.itemsize * math.prod(array.shape[1:])
     if array.dtype == object and len(array):
         rows = array[np.linspace(0, len(array) - 1, _PROBED_ROWS).astype(int)]

@@ -4,9 +4,10 @@ import contextlib
 import copy
 import itertools
 import math
+import os
 from collections.abc import Callable, Generator
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
@@ -18,8 +19,13 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.windows import MASK
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import nest
+from rlrecord.storage.files.location import redact
+
+Shuffle = Literal["exact", "stream"]
+Folder = str | os.PathLike[str]
 
 MEMORY_BUDGET = 2**30
+_NO_EPOCH = 2**32 - 1
 #: By unit, what a batch has besides the dataset's columns.
 _ADDED_COLUMNS = {"steps": [], "windows": [MASK], "trajectories": [LENGTHS]}
 
@@ -29,7 +35,7 @@ class Sampler:
 
     A batch is a nested dict of new NumPy arrays. Each iteration goes on with the epochs after those of the one
     before, so it has a new order. `len(sampler)` is the number of batches in an iteration; a sampler of trajectories
-    or without end has none. A sampler can be pickled, and then leaves what it holds in memory behind.
+    or without end has none. A sampler can be pickled, and then leaves the steps that it holds behind.
 
     The docstring of `Dataset.sampler` explains the arguments. The others are for rlrecord itself: `scan`, `derive`
     (see `Derive`), and `stride`, with which windows overlap.
@@ -58,6 +64,8 @@ class Sampler:
         drop_last: bool = False,
         memory_budget: float = MEMORY_BUDGET,
         prefetch: int = 2,
+        shuffle: Shuffle = "exact",
+        scratch_dir: Folder | None = None,
         derive: Derive | None = None,
         stride: int | None = None,
     ) -> None:
@@ -80,6 +88,7 @@ class Sampler:
             bool(drop_last),
             int(min(memory_budget, 2**62)),
             whole_number("prefetch", prefetch, 0),
+            *checked_shuffle(shuffle, scratch_dir),
         )
         self._name = scan.name
         self._unit = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
@@ -89,10 +98,10 @@ class Sampler:
 
     @property
     def in_memory(self) -> bool:
-        """Whether the shard fits `memory_budget`.
+        """Whether the shard fits `memory_budget`. If only its compressed frames may, this loads them to find out.
 
         Returns:
-            True if it is decoded once and shuffled perfectly, and False if it is streamed in each epoch.
+            True if it is held in memory for all epochs, and False if each epoch reads a scratch file or the dataset.
 
         Example:
             >>> rlrecord.open("runs/demo").sampler(2).in_memory
@@ -176,7 +185,12 @@ class Sampler:
     @cached_property
     def _batcher(self) -> ShardBatcher:
         epoch_batches = None if self._unit == "trajectories" else self._epoch_batches
-        return ShardBatcher(self._loader, self._shard, self._plan, epoch_batches)
+        # The buckets serve every epoch, so their key begins with a number that no epoch has.
+        return ShardBatcher(self._loader, self._shard, self._plan, epoch_batches, self._seed_of(_NO_EPOCH))
+
+    def _seed_of(self, epoch: int) -> np.random.SeedSequence:
+        shard = [rank for rank, shards in self._splits if shards > 1]
+        return np.random.SeedSequence(self._seed, spawn_key=(epoch, *shard))
 
     def _batches(self, first: int, convert: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
         """One iteration, from the epoch `first` on. `convert` is applied to each nested batch."""
@@ -185,8 +199,7 @@ class Sampler:
                 raise ConfigError(self._why_empty())
             return
         epochs = itertools.count(first) if self._epochs is None else range(first, first + self._epochs)
-        shard = [rank for rank, shards in self._splits if shards > 1]
-        rngs = (np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(e, *shard))) for e in epochs)
+        rngs = map(np.random.default_rng, map(self._seed_of, epochs))
         names = [*self._loader.probe.examples, *_ADDED_COLUMNS[self._unit]]
         build = _builder(nest({name: name for name in names}, self._loader.columns))
         with contextlib.closing(self._batcher.batches(rngs)) as flat_batches:
@@ -203,6 +216,19 @@ class Sampler:
             f"{len(self._shard)}, which make no batch of {self._plan.batch_size}. "
             f"Use fewer ranks or workers{other_remedies}."
         )
+
+
+def checked_shuffle(shuffle: Any, scratch_dir: Any) -> tuple[Shuffle, str | None]:
+    """The arguments `shuffle` and `scratch_dir`, checked, with the folder as an absolute path."""
+    if not isinstance(shuffle, str) or shuffle not in get_args(Shuffle):
+        raise ConfigError(f"shuffle is {shuffle!r}; expected 'exact' or 'stream'.")
+    if scratch_dir is None:
+        return cast(Shuffle, shuffle), None
+    folder = os.fspath(scratch_dir) if isinstance(scratch_dir, str | os.PathLike) else None
+    if not folder or not isinstance(folder, str) or "://" in folder:
+        found = repr(redact(folder) if isinstance(folder, str) else scratch_dir)
+        raise ConfigError(f"scratch_dir is {found}; expected the path of a local folder, or None for the default.")
+    return cast(Shuffle, shuffle), os.path.abspath(os.path.expanduser(folder))
 
 
 def _chosen_names(scan: Scan, columns: ColumnNames, unit: str) -> list[str]:

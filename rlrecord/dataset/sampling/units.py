@@ -3,6 +3,9 @@
 Units are loaded in groups, each of which has about the rows of one row group. `StepUnits` and `SequenceUnits` answer
 the same questions: how many units there are, which of them make a shard, and which rows of the scan make a group.
 
+A whole shard is read in *spans* instead: the rows that its units have in some adjacent chunks, each with its *place*
+among the rows of all those units, end to end. A chunk is in one span, so it is decoded once however its rows are mixed.
+
 Shards never depend on a seed, so they are disjoint however each rank is seeded. A shard's groups are spread over the
 whole recording.
 """
@@ -23,7 +26,12 @@ from rlrecord.dataset.trajectories.windows import cut_windows
 #: With fewer groups than this for each shard, every shard takes some units of every group. That mixes
 #: better, but each shard then has to decode all the row groups.
 _LEAST_GROUPS = 16
-_JOINED_ROWS = 2**16
+#: The rows of sequences are looked up about so many at a time.
+_JOINED_ROWS = 2**15
+#: A span has about this many rows of the scan, or more if units reach further and the budget allows.
+_SPAN_ROWS = 2**18
+#: The bytes of budget that allow a span one more row, whose numbers take a tenth of them.
+_BUDGET_PER_SPAN_ROW = 512
 
 
 class UnitGroup(NamedTuple):
@@ -46,6 +54,8 @@ class StepUnits:
     end: Array
     low: Array
     high: Array
+    #: In place of `SequenceUnits.length`, as every unit is one row.
+    length = None
 
     @classmethod
     def of(cls, starts: Array) -> "StepUnits":
@@ -81,9 +91,11 @@ class StepUnits:
             return UnitGroup(np.arange(start, end), None)
         return UnitGroup(start + np.sort(np.random.default_rng(start).permutation(end - start)[low:high]), None)
 
-    def all_groups(self) -> Iterator[UnitGroup]:
-        """Groups that load every unit with the least decoding."""
-        return map(self.group, range(len(self.start)))
+    def spans(self, budget: int) -> Iterator[tuple[Array, Array]]:
+        """The rows and the places of each span, which for steps is a group."""
+        for number, end in enumerate(np.cumsum(self.group_rows).tolist()):
+            rows = self.group(number).rows
+            yield rows, np.arange(end - len(rows), end)
 
 
 @dataclass(frozen=True)
@@ -149,14 +161,36 @@ class SequenceUnits:
         rows = self.index.scan_rows(self.trajectory[units], self.position[units], self.length[units])
         return UnitGroup(rows, self.length[units])
 
-    def all_groups(self) -> Iterator[UnitGroup]:
-        """Groups that load every unit with the least decoding.
+    def spans(self, budget: int) -> Iterator[tuple[Array, Array]]:
+        """The rows and the places of each span.
 
-        Units reach into later chunks, which neighbouring groups would each decode, so those are joined up to about
-        `_JOINED_ROWS`.
+        The index only tells the rows of a unit, and not the unit of a row. So a first pass finds how far each group
+        reaches, and each span looks up the groups that reach into it.
         """
-        bounds = run_bounds((np.cumsum(self.group_rows) - self.group_rows) // _JOINED_ROWS)
-        return itertools.starmap(self.group, itertools.pairwise(bounds.tolist()))
+        starts, before = self.index.chunk_starts, np.append(0, np.cumsum(self.group_rows))
+        if starts[-1] <= _SPAN_ROWS:
+            yield self.group(0, len(before) - 1).rows, np.arange(before[-1])
+            return
+        joined = list(itertools.pairwise(run_bounds(before[:-1] // _JOINED_ROWS).tolist()))
+        low, high = np.array([(rows.min(), rows.max()) for rows, _ in itertools.starmap(self.group, joined)]).T
+        size = max(_SPAN_ROWS, min(int((high - low).max()), budget // _BUDGET_PER_SPAN_ROW))
+        for start, end in itertools.pairwise(starts[run_bounds(starts[:-1] // size)].tolist()):
+            rows, places = [], []
+            for number in np.flatnonzero((low < end) & (high >= start)):
+                first, stop = joined[number]
+                of_groups = self.group(first, stop).rows
+                inside = np.flatnonzero((of_groups >= start) & (of_groups < end))
+                rows.append(of_groups[inside])
+                places.append(before[first] + inside)
+            if rows:
+                yield _joined(rows), _joined(places)
+
+
+def _joined(arrays: list[Array]) -> Array:
+    """The arrays end to end. The list is emptied, so that they are not held twice."""
+    whole = np.concatenate(arrays)
+    arrays.clear()
+    return whole
 
 
 def _in_first_shards(count: Any, ranks: Any, shards: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.sampling.sampler import Folder, Shuffle
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib.markers import APPLIED, evaluation_settings
@@ -27,6 +28,8 @@ def replay(
     storage_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     memory_budget: int | None = None,
+    shuffle: Shuffle | None = None,
+    scratch_dir: Folder | None = None,
 ) -> Config:
     """Make an algorithm train from a dataset. Call it after the rest of the config, before or after `record`.
 
@@ -37,7 +40,9 @@ def replay(
             Without it, the config's `input_` is taken over.
         storage_options: Options for the URL's file system.
         seed: Decides the order of the steps. By default it is the config's.
-        memory_budget: Bytes of steps that a reading process may hold. A larger dataset is streamed.
+        memory_budget: Bytes of steps that a reading process may hold.
+        shuffle: For more than that: `"exact"`, the default, or `"stream"`, as for `Dataset.sampler`.
+        scratch_dir: The folder for scratch files on each reading process's machine, by default its temporary one.
 
     Returns:
         The same `AlgorithmConfig`, ready for `build_algo()` or for Tune.
@@ -61,6 +66,7 @@ def replay(
         raise ConfigError(f"Expected an AlgorithmConfig, such as BCConfig(), found {type(config).__name__}.")
     check_ray("new replay" if config.enable_env_runner_and_connector_v2 else "old replay")
     options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
+    options |= {"shuffle": shuffle, "scratch_dir": scratch_dir}
     source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
     if config.enable_env_runner_and_connector_v2:
         if path is None and any(getattr(config.input_, "choices", ())):

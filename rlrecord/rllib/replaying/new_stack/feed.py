@@ -1,5 +1,6 @@
 """Hands batches to a learner, in its own process, and completes them with what only its modules know."""
 
+import os
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -65,12 +66,14 @@ class LearnerFeed:
         self.close()
         self._plan, self._modules = plan, dict(plan.direct)
         for module_id, module in plan.direct.items():
-            # Whole trajectories span row groups, so each learner reads its own shard of them.
-            streams = self._learner.config.num_learners and not module.needs.episodes
+            # Ray Data mixes only the row groups in its buffer, and whole trajectories span row groups.
+            streams = self._learner.config.num_learners and shard.shuffle == "stream" and not module.needs.episodes
             batches = stream_batches(module, shard, plan.shared_seed) if streams else module.batches(shard)
             self._batches[module_id] = batches
         if plan.connected is not None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="rlrecord-replay-")
+            if shard.scratch_dir is not None:
+                os.makedirs(shard.scratch_dir, exist_ok=True)
+            self._scratch = tempfile.TemporaryDirectory(prefix="rlrecord-replay-", dir=shard.scratch_dir)
             copy, shard = plan.connected.write(self._scratch.name, shard)
             for module_id, steps_of in plan.copied.items():
                 self._modules[module_id] = module = steps_of(copy.narrow(policies=[module_id]))

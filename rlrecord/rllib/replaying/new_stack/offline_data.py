@@ -153,7 +153,8 @@ class ReplayData(OfflineData):
                 direct[module_id] = steps_of(scan)
         # Learners must agree on their shards even where no seed is given.
         plan = FeedPlan(direct, copied, connected, self._episode_spaces, secrets.randbits(32) if seed is None else seed)
-        shards = [ReaderShard(rank, len(learners), seed, budget) for rank in range(len(learners))]
+        options = seed, budget, self._source.shuffle, self._source.scratch_dir
+        shards = [ReaderShard(rank, len(learners), *options) for rank in range(len(learners))]
         if self.config.num_learners:
             ray.get([learners[shard.rank].apply.remote(self._handle.attach, plan, shard) for shard in shards])
         else:

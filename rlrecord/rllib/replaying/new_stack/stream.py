@@ -1,4 +1,4 @@
-"""Streams one module's steps to remote learners through Ray Data.
+"""Streams one module's steps to remote learners through Ray Data, for `shuffle="stream"`.
 
 Each learner executes a dataset of its own over a disjoint shard of the row groups. A `streaming_split`
 would make learners wait for each other in Ray Data while they also wait for each other's gradients.

@@ -8,6 +8,7 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline import IOContext
 
 from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.sampling.sampler import Folder, Shuffle
 from rlrecord.errors import DatasetNotFoundError
 from rlrecord.replaying.policies import SpacePair, first_known, match_policies, require_spaces
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
@@ -49,6 +50,8 @@ def input_from(
     storage_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     memory_budget: int | None = None,
+    shuffle: Shuffle | None = None,
+    scratch_dir: Folder | None = None,
     unit: Unit | None = None,
     columns: Sequence[str] | None = None,
 ) -> Callable[[IOContext], ParquetReader]:
@@ -73,7 +76,14 @@ def input_from(
         >>> algorithm.stop()
     """
     check_ray()
-    source = ReplaySource.of(path, storage_options=storage_options, seed=seed, memory_budget=memory_budget)
+    source = ReplaySource.of(
+        path,
+        storage_options=storage_options,
+        seed=seed,
+        memory_budget=memory_budget,
+        shuffle=shuffle,
+        scratch_dir=scratch_dir,
+    )
     return _input_of(source, *checked_choices(unit, columns))
 
 

@@ -90,7 +90,10 @@ class ModelInputs:
         return np.stack([self._preprocessor.transform(row) for row in rows]).astype(np.float32, copy=False)
 
     def _all_observations(self) -> Iterator[Any]:
-        for batch in Sampler(self._scan, _STATISTICS_BATCH, columns="obs", memory_budget=self._memory_budget):
+        # Statistics are the same in any order, so they are not worth a scratch file.
+        for batch in Sampler(
+            self._scan, _STATISTICS_BATCH, columns="obs", memory_budget=self._memory_budget, shuffle="stream"
+        ):
             yield self._preprocessed(self._converter.observations(batch["obs"]))
 
 

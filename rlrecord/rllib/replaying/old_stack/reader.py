@@ -13,7 +13,7 @@ from ray.rllib.offline import InputReader, IOContext
 from ray.rllib.policy.sample_batch import MultiAgentBatch, concat_samples
 
 from rlrecord.dataset.dataset import Dataset
-from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET
+from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET, Folder, Shuffle
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id
@@ -27,7 +27,7 @@ from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
 from rlrecord.spaces.forms import UNITS_KEY
 from rlrecord.storage.listing import Paths
 
-_OPTIONS = ("path", "storage_options", "seed", "memory_budget", "unit", "columns")
+_OPTIONS = ("path", "storage_options", "seed", "memory_budget", "shuffle", "scratch_dir", "unit", "columns")
 #: The sources that a training worker of this process has checked.
 _CHECKED: "weakref.WeakSet[ReplaySource]" = weakref.WeakSet()
 
@@ -44,7 +44,9 @@ class ParquetReader(InputReader):
         ioctx: What RLlib passes to an input function.
         storage_options: Options for the URL's file system.
         seed: Decides the order. By default it is the config's.
-        memory_budget: Bytes of steps that the reader may hold. A larger shard is streamed.
+        memory_budget: Bytes of steps that the reader may hold.
+        shuffle: For more than that: `"exact"`, the default, or `"stream"`, as for `Dataset.sampler`.
+        scratch_dir: The folder for scratch files on the reader's machine, by default its temporary one.
         unit: What to shuffle. By default steps, unless the algorithm or its model needs them in order.
         columns: Columns to deliver besides those that the algorithm needs, as for a custom loss.
 
@@ -69,12 +71,15 @@ class ParquetReader(InputReader):
         storage_options: Mapping[str, Any] | None = None,
         seed: int | None = None,
         memory_budget: int | None = None,
+        shuffle: Shuffle | None = None,
+        scratch_dir: Folder | None = None,
         unit: Unit | None = None,
         columns: Sequence[str] | None = None,
     ) -> None:
         self.ioctx = ioctx or IOContext()
         config, worker = self.ioctx.config, self.ioctx.worker
-        arguments = dict(zip(_OPTIONS, (path, storage_options, seed, memory_budget, unit, columns), strict=True))
+        given = (path, storage_options, seed, memory_budget, shuffle, scratch_dir, unit, columns)
+        arguments = dict(zip(_OPTIONS, given, strict=True))
         options = _from_input_config(self.ioctx.input_config) if path is None else {}
         options |= {name: value for name, value in arguments.items() if value is not None}
         unit, columns = checked_choices(options.pop("unit", None), options.pop("columns", None))
@@ -87,7 +92,8 @@ class ParquetReader(InputReader):
         shards = max(workers, 1) if self.ioctx.worker_index else 1
         seed = config.get("seed") if self._source.seed is None else self._source.seed
         budget = max((self._source.memory_budget or MEMORY_BUDGET) // len(scans), 1)
-        shard = ReaderShard((self.ioctx.worker_index - 1) % shards, shards, seed, budget)
+        rank = (self.ioctx.worker_index - 1) % shards
+        shard = ReaderShard(rank, shards, seed, budget, self._source.shuffle, self._source.scratch_dir)
         steps = max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1)
         self._options = ReadOptions(steps, shard, unit, columns)
         self._written = _written_batches(self._scan, shard)
@@ -197,7 +203,7 @@ def checked_choices(unit: Any, columns: Any) -> tuple[Unit | None, tuple[str, ..
 
 def _written_batches(scan: Scan, shard: ReaderShard) -> Iterator[Any]:
     """A shard of the batches, for ever: in order, or shuffled if there is a seed."""
-    rank, world_size, seed, _ = shard
+    rank, world_size, seed, *_ = shard
     segments, total = [], 0
     for segment in scan.segments():
         all_ids = sorted({entry.batch_id for chunk in segment.chunks for entry in chunk.entries})
