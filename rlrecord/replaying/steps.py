@@ -160,6 +160,8 @@ class ModuleSteps:
 
     def batches(self, shard: ReaderShard) -> Iterator[BatchColumns]:
         """Endless batches, with each unit once in each epoch. For `needs.episodes` they hold whole trajectories."""
+        if 0 < self.units < shard.world_size:  # Every learner needs batches, so some must share a unit.
+            shard = shard._replace(rank=shard.rank % self.units, world_size=self.units)
         sampler = self._sampler(self.scan, self.batch_units, epochs=None, **shard._asdict())
         return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_units))
 

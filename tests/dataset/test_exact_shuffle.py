@@ -134,7 +134,7 @@ def test_steps_that_share_a_batch_seldom_share_one_in_the_next_epoch(time_major)
 def test_each_row_group_is_decoded_once_for_all_epochs(time_major, decoded, monkeypatch, size, options, budget):
     expected = ids_of(Sampler(time_major, size, epochs=2, memory_budget=budget, **options))
     decoded.clear()
-    monkeypatch.setattr(units, "_SPAN_ROWS", 500)
+    monkeypatch.setattr(units, "_SECTION_ROWS", 500)
     monkeypatch.setattr(units, "_JOINED_ROWS", 100)
     sampler = Sampler(time_major, size, memory_budget=budget, **options)
     assert ids_of(sampler) + ids_of(sampler) == expected
@@ -143,7 +143,7 @@ def test_each_row_group_is_decoded_once_for_all_epochs(time_major, decoded, monk
 
 @pytest.mark.parametrize("world_size", [1, 3])
 def test_overlapping_windows_of_episodes_that_were_written_backwards(tmp_path, monkeypatch, world_size):
-    monkeypatch.setattr(units, "_SPAN_ROWS", 100)
+    monkeypatch.setattr(units, "_SECTION_ROWS", 100)
     monkeypatch.setattr(units, "_JOINED_ROWS", 50)
     scan = write_groups(tmp_path, (keys_of(ids) for ids in np.split(np.arange(ENVS * 20), 10)[::-1]))
     options = {"window": 4, "stride": 2, "world_size": world_size, "memory_budget": 8000}

@@ -153,7 +153,7 @@ class ShardBatcher:
         examples = self._loader.probe.examples
         if self.capacity == self._rows:
             buffer = ShuffleBuffer(examples, self._rows)
-            for places, arrays in self._loader.read_all(self._units.spans(self._plan.memory_budget)):
+            for places, arrays in self._loader.read_all(self._units.sections(self._plan.memory_budget)):
                 buffer.put(PADDING_ROW + 1 + places, arrays)
                 del arrays
             return self._held(buffer), _unchanged

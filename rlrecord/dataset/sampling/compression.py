@@ -73,6 +73,10 @@ class Compressor:
             held[name] = with_masked_rows(object_array(column), masked_rows(arrays[name]))
         return held, size
 
+    def forget(self) -> None:
+        """Let go of the last chunk's rows, after a pass."""
+        self._recent = {}
+
     def decompress(self, batch: dict[str, Array]) -> dict[str, Array]:
         """Restore the columns of a batch in place. The None that pads a window becomes zeros."""
         for name, example in self._decoded.items():

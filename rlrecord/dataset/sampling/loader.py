@@ -59,9 +59,9 @@ class Loader:
             yield order[first:end], arrays
             del arrays
 
-    def read_all(self, spans: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
-        """The rows of a shard's `spans`, one chunk at a time, with their places in the shard."""
-        for rows, places in spans:
+    def read_all(self, sections: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
+        """The rows of a shard's `sections`, one chunk at a time, with their places in the shard."""
+        for rows, places in sections:
             for found, arrays in self.read(rows):
                 yield places[found], arrays
                 del arrays

@@ -27,12 +27,14 @@ def ahead(items: Generator[T | None, None, None], depth: int) -> Generator[T, No
             for item in items:
                 if item is not None:
                     yield item
+                    del item  # It may be a whole row group, which should be gone before the next is made.
         return
     worker = _Worker(items, depth)
     try:
         worker.start()
         while (result := worker.take()) is not _END:
             yield result
+            del result
     finally:
         worker.stop()
 

@@ -84,13 +84,14 @@ class Preparation:
 
     def _compressed_rows(self) -> Generator[tuple[Array, dict[str, Array], int], None, None]:
         """Each chunk's rows: their places among the shard's, and what `Compressor.compress` makes of them."""
-        chunks = ahead(self._loader.read_all(self._units.spans(self._budget)), int(self._overlaps))
+        chunks = ahead(self._loader.read_all(self._units.sections(self._budget)), int(self._overlaps))
         with contextlib.closing(chunks), _progress(self._rows) as advance:
             for places, arrays in chunks:
                 arrays, size = self.compressor.compress(arrays)
                 yield places, arrays, size
                 del arrays
                 advance(len(places))
+        self.compressor.forget()
 
 
 @contextlib.contextmanager

@@ -3,8 +3,8 @@
 Units are loaded in groups, each of which has about the rows of one row group. `StepUnits` and `SequenceUnits` answer
 the same questions: how many units there are, which of them make a shard, and which rows of the scan make a group.
 
-A whole shard is read in *spans* instead: the rows that its units have in some adjacent chunks, each with its *place*
-among the rows of all those units, end to end. A chunk is in one span, so it is decoded once however its rows are mixed.
+A whole shard is read in *sections* instead: the rows that its units have in some adjacent chunks, each with its *place*
+among the rows of all those units, end to end. A chunk is in one section, so it is decoded once in any layout.
 
 Shards never depend on a seed, so they are disjoint however each rank is seeded. A shard's groups are spread over the
 whole recording.
@@ -28,10 +28,10 @@ from rlrecord.dataset.trajectories.windows import cut_windows
 _LEAST_GROUPS = 16
 #: The rows of sequences are looked up about so many at a time.
 _JOINED_ROWS = 2**15
-#: A span has about this many rows of the scan, or more if units reach further and the budget allows.
-_SPAN_ROWS = 2**18
-#: The bytes of budget that allow a span one more row, whose numbers take a tenth of them.
-_BUDGET_PER_SPAN_ROW = 512
+#: A section has about this many rows of the scan, or more if units reach further and the budget allows.
+_SECTION_ROWS = 2**18
+#: The bytes of budget that allow a section one more row, whose numbers take a tenth of them.
+_BUDGET_PER_SECTION_ROW = 512
 
 
 class UnitGroup(NamedTuple):
@@ -91,8 +91,8 @@ class StepUnits:
             return UnitGroup(np.arange(start, end), None)
         return UnitGroup(start + np.sort(np.random.default_rng(start).permutation(end - start)[low:high]), None)
 
-    def spans(self, budget: int) -> Iterator[tuple[Array, Array]]:
-        """The rows and the places of each span, which for steps is a group."""
+    def sections(self, budget: int) -> Iterator[tuple[Array, Array]]:
+        """The rows and the places of each section, which for steps is a group."""
         for number, end in enumerate(np.cumsum(self.group_rows).tolist()):
             rows = self.group(number).rows
             yield rows, np.arange(end - len(rows), end)
@@ -161,19 +161,19 @@ class SequenceUnits:
         rows = self.index.scan_rows(self.trajectory[units], self.position[units], self.length[units])
         return UnitGroup(rows, self.length[units])
 
-    def spans(self, budget: int) -> Iterator[tuple[Array, Array]]:
-        """The rows and the places of each span.
+    def sections(self, budget: int) -> Iterator[tuple[Array, Array]]:
+        """The rows and the places of each section.
 
         The index only tells the rows of a unit, and not the unit of a row. So a first pass finds how far each group
-        reaches, and each span looks up the groups that reach into it.
+        reaches, and each section looks up the groups that reach into it.
         """
         starts, before = self.index.chunk_starts, np.append(0, np.cumsum(self.group_rows))
-        if starts[-1] <= _SPAN_ROWS:
+        if starts[-1] <= _SECTION_ROWS:
             yield self.group(0, len(before) - 1).rows, np.arange(before[-1])
             return
         joined = list(itertools.pairwise(run_bounds(before[:-1] // _JOINED_ROWS).tolist()))
         low, high = np.array([(rows.min(), rows.max()) for rows, _ in itertools.starmap(self.group, joined)]).T
-        size = max(_SPAN_ROWS, min(int((high - low).max()), budget // _BUDGET_PER_SPAN_ROW))
+        size = max(_SECTION_ROWS, min(int((high - low).max()), budget // _BUDGET_PER_SECTION_ROW))
         for start, end in itertools.pairwise(starts[run_bounds(starts[:-1] // size)].tolist()):
             rows, places = [], []
             for number in np.flatnonzero((low < end) & (high >= start)):
