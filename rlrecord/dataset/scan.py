@@ -18,8 +18,9 @@ from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
 from rlrecord.storage.footers import Source, open_files
-from rlrecord.storage.journal.overlap import torn_segments
-from rlrecord.storage.listing import Paths, list_dataset
+from rlrecord.storage.journal.overlap import stale_journals, torn_segments
+from rlrecord.storage.listing import Listing, Paths, list_dataset
+from rlrecord.storage.parquet.reading import ParquetFile
 
 #: The column that tables add on request, with `Footer.run_id`. No file stores it.
 RUN_COLUMN = "run"
@@ -52,11 +53,7 @@ class Scan:
         """
         listing = list_dataset(paths, storage_options, on_damage)
         files = open_files(list(listing.files.values()), on_damage)
-        doubts = [doubt.message for doubt in listing.doubts]
-        if len(files) == len(listing.files):  # If not, a damaged one has been told of, and would be missed here again.
-            places = zip(listing.files, files, strict=True)
-            doubts += torn_segments({place: file for place, file in places if place in listing.in_whole_datasets})
-        for doubt in doubts:
+        for doubt in _doubts(listing, files, may_skip=on_damage is not None):
             warnings.warn(doubt, RLRecordWarning, stacklevel=3)
         sources: list[Source] = [*files, *listing.journalled.values()]
         sources.sort(key=lambda source: (str(source.footer.policy_id), source.footer.segment, Chunk(source, 0).place))
@@ -195,6 +192,18 @@ class Scan:
         with contextlib.closing(ReadAhead(in_order_of_need, lambda chunk: chunk.parts(keys))) as reader:
             for chunks in segments:
                 yield from _merge_parts(chunks, reader)
+
+
+def _doubts(listing: Listing, files: Sequence[ParquetFile], *, may_skip: bool) -> Iterator[str]:
+    """What shows that a dataset is not whole. Whatever was skipped as damaged has been told of, and is not missed."""
+    yield from (doubt.message for doubt in listing.doubts)
+    if len(files) == len(listing.files):
+        whole = listing.in_whole_datasets
+        sealed = {place: file for place, file in zip(listing.files, files, strict=True) if place in whole}
+        yield from torn_segments(sealed)
+        journalled = {place: source.footer for place, source in listing.journalled.items() if place in whole}
+        if not (may_skip or listing.doubts):
+            yield from stale_journals(journalled, sealed)
 
 
 def _merge_parts(chunks: list[Chunk], reader: ReadAhead[Iterator[tuple[PartEntry, Part, Any]]]) -> Iterator[Batch]:

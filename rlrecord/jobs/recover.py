@@ -11,6 +11,7 @@ from rlrecord.storage.files import store
 from rlrecord.storage.files.globs import expand_glob
 from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Location
 from rlrecord.storage.journal.recovery import Recovery, recover_dataset
+from rlrecord.storage.journal.spooled import spooled_below, spooled_matches
 from rlrecord.storage.listing import Paths, is_policy_folder, parse_paths
 
 
@@ -57,13 +58,14 @@ def recover(
 def _datasets(location: Location) -> list[Location]:
     """The datasets that a path or a glob names, lies in, or has below it."""
     with store.writing(location):
-        if store.exists(location) or location.journal_folders():
+        if store.exists(location) or location.journal_folders() or spooled_below(location):
             if location.fs.isfile(location.path):
                 raise ConfigError(f"{location} is a file. Give the folder that was recorded to.")
             folders = [location]
         else:
-            matches = expand_glob(location) if glob.has_magic(location.path) else {}
-            folders = [location.at(path.rstrip("/")) for path in matches if location.fs.isdir(path)]
+            matches = list(expand_glob(location)) if glob.has_magic(location.path) else []
+            paths = [*filter(location.fs.isdir, matches), *spooled_matches(location)]
+            folders = [location.at(path.rstrip("/")) for path in paths]
         if not folders:
             raise DatasetNotFoundError(
                 f"{location} does not exist. Check the path, which should be the one that was recorded to."
@@ -74,7 +76,7 @@ def _datasets(location: Location) -> list[Location]:
 
 def _datasets_under(folder: Location) -> list[Location]:
     """The folder itself, whose journals may all be in a spool, and the datasets below it that are not hidden."""
-    below = set()
+    below = {root.path.removeprefix(f"{folder.path}/") for root in spooled_below(folder)}
     for path in store.find(folder):
         *above, parent, _ = ["", *path.split("/")]
         is_in_dataset = parent == JOURNAL_FOLDER or parent.startswith(POLICY_PREFIX)

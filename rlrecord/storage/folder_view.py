@@ -19,6 +19,7 @@ from rlrecord.storage.files.location import JOURNAL_FOLDER, POLICY_PREFIX, Locat
 from rlrecord.storage.journal.overlap import find_overlap
 from rlrecord.storage.journal.sealed_parts import open_sealed
 from rlrecord.storage.journal.segment import Segment, SegmentFile
+from rlrecord.storage.journal.spooled import spooled_below
 from rlrecord.storage.parquet.reading import ParquetFile
 
 RLLIB_SUFFIXES = (".json", ".jsonl", ".zip", ".gz")
@@ -55,6 +56,8 @@ class _WalkedFile(NamedTuple):
     name: str
     #: What fsspec said of a remote file.
     info: dict[str, Any] | None = None
+    #: The dataset of a file in a spool.
+    spooled_for: Location | None = None
 
 
 def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> FolderView:
@@ -73,13 +76,13 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
     for file in walked:
         if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(Suffix.JOURNAL):
             continue
-        is_spooled = file.folder.is_local and not folder.is_local
-        root = folder if is_spooled else file.folder.parent
+        root = file.spooled_for or file.folder.parent
         key = root.path, segment_of(file.name)
-        if file.name.endswith(Suffix.UNFINISHED):
+        if file.name.endswith(Suffix.UNFINISHED) and not _has_arrived(file.folder / file.name, _files_of(root, walked)):
             raise DatasetNotFoundError(
                 f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
-                "Wait for it, or run it again, or run the rlrecord publish command that its error gave."
+                "Wait for it, or run it again, or run the rlrecord publish command that its error gave. "
+                "If this is a copy, copy it again."
             )
         if file.name.endswith(Suffix.UPLOAD) and not _has_arrived(file.folder / file.name, sealed.get(key, [])):
             hidden.add(key)
@@ -91,10 +94,10 @@ def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> 
                 continue
             hidden.add(key)
             files += _sources_of(root, segment, sealed.get(key, []), doubts)
-            if is_spooled and file.folder != Location.parse(root.journal_folder()):
+            if file.spooled_for and file.folder != Location.parse(root.journal_folder()):
                 message = (
                     f"Some rows of {root} are from {file.folder}, a spool that an earlier rlrecord shared among all "
-                    f"servers with that URL. If they belong on this one, upload them: rlrecord recover {root}"
+                    f"servers with that URL. If they belong on this one, run: rlrecord recover {root} --force"
                 )
                 doubts.append(Doubt("journal", message))
     if vanished:  # Their files may have come, and their markers gone, after the second pass.
@@ -119,12 +122,16 @@ def _cut_at(walked: Iterable[_WalkedFile]) -> Callable[[str], bool]:
 
 
 def _has_arrived(marker: Location, files: Iterable[Location]) -> bool:
-    """Whether these are all the files that an upload's marker lists. A mirror keeps a marker that it has once seen."""
+    """Whether these are all the files that a marker lists. A mirror keeps a marker that it has once seen."""
     try:
         expected = orjson.loads(store.get(marker))
     except (FileNotFoundError, orjson.JSONDecodeError):  # It ended after the files were listed, or is half copied.
         return False
-    return set(expected) <= {f"{file.parent.name}/{file.name}" for file in files}
+    return bool(expected) and set(expected) <= {f"{file.parent.name}/{file.name}" for file in files}
+
+
+def _files_of(root: Location, walked: list[_WalkedFile]) -> Iterator[Location]:
+    return (file.folder / file.name for file in walked if file.folder.parent.path == root.path)
 
 
 def _by_segment(walked: list[_WalkedFile], segments: set[str]) -> dict[tuple[str, str], list[Location]]:
@@ -166,8 +173,9 @@ def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
     if folder.is_local:
         yield from _walk_local(folder, is_deep, set())
         return
-    for spool in folder.journal_folders():
-        yield from _files_in(Location.parse(spool))
+    for root in (folder, *(spooled_below(folder) if is_deep else ())):
+        for spool in root.journal_folders():
+            yield from (file._replace(spooled_for=root) for file in _files_in(Location.parse(spool)))
     # Object stores list in the order of names, in which the journals come before the policies.
     folder.fs.invalidate_cache()
     for path, info in sorted(folder.fs.find(folder.path, detail=True).items()):

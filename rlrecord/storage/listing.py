@@ -26,6 +26,7 @@ from rlrecord.storage.folder_view import (
     view_folder,
     visible_entries,
 )
+from rlrecord.storage.journal.spooled import spooled_below, spooled_matches
 
 Paths = PathLike | Sequence[PathLike]
 
@@ -143,7 +144,7 @@ def _expand(location: Location) -> list[Listed | _FolderToList]:
         if glob.has_magic(location.path) and not location.journal_folders():
             return _glob(location)
         # Its first files may still be in a journal.
-        if _folder_to_list(location).folder.journal_folders():
+        if _folder_to_list(location).folder.journal_folders() or spooled_below(location):
             return [_folder_to_list(location)]
         remedy = "Check the path, which should be the one that was recorded to."
         raise DatasetNotFoundError(f"{location} does not exist. {remedy}")
@@ -158,7 +159,7 @@ def _folder_to_list(folder: Location) -> _FolderToList:
 
 
 def _glob(location: Location) -> list[Listed | _FolderToList]:
-    info_by_path = expand_glob(location)
+    info_by_path = expand_glob(location) | {path: {"type": "directory"} for path in spooled_matches(location)}
     # The pattern also selects among the policies and files that a journal is going to become.
     pattern = re.compile(rf"{glob_pattern(location)}(/[^/]+)?\Z")
     matches: list[Listed | _FolderToList] = []

@@ -43,6 +43,13 @@ def stored(bucket, folder, column):
     return sorted(values)
 
 
+def test_a_top_folder_with_brackets(bucket):
+    record(bucket, "lr=[1, 2]/run", range(2))
+    url, options = f"{bucket.url}/lr=[1, 2]", bucket.storage_options
+    rlrecord.compact(f"{url}/r*", f"{url}/merged", storage_options=options)
+    assert stored(bucket, "lr=[1, 2]/merged", "number") == [0] * BATCH_ROWS + [1] * BATCH_ROWS
+
+
 def test_write_and_read_live(bucket, monkeypatch, tmp_path):
     url, options = f"{bucket.url}/run", bucket.storage_options
     with rlrecord.Writer(url, storage_options=options) as writer:

@@ -1,6 +1,7 @@
 """Copies of a live folder that were made again without deleting, as by `rsync -a` or `aws s3 sync`."""
 
 import itertools
+import json
 import pickle
 import shutil
 import warnings
@@ -138,6 +139,33 @@ def test_a_marker_that_was_copied_during_an_upload(tmp_path):
     assert numbers_in(tmp_path) == [0, 1, 2, 3]
     b.unlink()
     assert numbers_in(tmp_path) == [0, 1]
+
+
+def test_a_stale_journal_without_its_files_before_a_later_segment(tmp_path):
+    with rlrecord.Writer(tmp_path / "live") as writer:
+        write_numbered(writer, range(2))
+        folder = shutil.copytree(tmp_path / "live", tmp_path / "mirror")
+        write_numbered(writer, [2])
+        writer.flush()
+        write_numbered(writer, [3])
+    shutil.copytree(tmp_path / "live", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*0.parquet"))
+    with pytest.warns(rlrecord.RLRecordWarning, match="ends before its writer's next segment"):
+        assert numbers_in(folder) == [0, 1, 3]
+
+
+def test_a_marker_that_was_copied_while_compact_published(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        write_numbered(writer, range(2))
+    names = [str(file.relative_to(tmp_path)) for file in tmp_path.rglob("*.parquet")]
+    marker = tmp_path / "_journal" / "0123456789ab.unfinished"
+    marker.parent.mkdir()
+    marker.write_text(json.dumps([*names, "policy=c/late.parquet"]))
+    assert statuses(tmp_path) == []
+    with pytest.raises(rlrecord.DatasetNotFoundError, match="is unfinished"):
+        rlrecord.open(tmp_path)
+    marker.write_text(json.dumps(names))
+    assert numbers_in(tmp_path) == [0, 1]
+    assert (statuses(tmp_path), leftovers(tmp_path)) == ([("cleared", 0)], [])
 
 
 def test_a_mirror_on_s3(tmp_path, s3):

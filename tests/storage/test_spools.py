@@ -9,7 +9,7 @@ import pytest
 import rlrecord
 from rlrecord.storage.files.location import Location
 from tests.support.clouds import azurite, gcs_emulator, local_gcs  # noqa: F401
-from tests.support.numbered import dead_journal, numbers_in
+from tests.support.numbered import dead_journal, let_die, numbers_by_source, numbers_in, write_numbered
 from tests.support.s3 import local_s3
 
 
@@ -100,5 +100,31 @@ def test_an_old_spool_that_did_not_is_uploaded_only_when_asked(s3, profiles, spo
     assert (s3.files(), f"rlrecord recover {url}" in caplog.text) == ([], True)
     with pytest.warns(rlrecord.RLRecordWarning, match="shared among all servers"):
         assert numbers_in(url, options) == [0, 1]
-    assert [outcome[1:3] for outcome in rlrecord.recover(url, storage_options=options)] == [("sealed", 10)]
+    outcomes = [rlrecord.recover(url, storage_options=options, force=force) for force in (False, True)]
+    assert [outcome[1:3] for (outcome,) in outcomes] == [("unsure", 0), ("sealed", 10)]
     assert (numbers_in(url, options), list(spool.iterdir())) == ([0, 1], [])
+
+
+def test_an_old_spool_whose_writer_has_files_on_this_server(s3, profiles):
+    url, options = f"{s3.url}/run", profiles[0]
+    writer = rlrecord.Writer(url, storage_options=options)
+    write_numbered(writer, [0])
+    writer.flush()
+    write_numbered(writer, [1])
+    journal = writer._sealer.current.path
+    let_die(writer)
+    as_the_first_release_spooled(journal, "", url)
+    rlrecord.Writer(url, storage_options=options).close()
+    assert (numbers_in(url, options), len(s3.files())) == ([0, 1], 4)
+
+
+@pytest.mark.parametrize("path", ["", "/exp", "/exp/*", "/ex?", "/*/trial*", "/**"])
+def test_a_folder_of_datasets_has_their_spools(s3, profiles, path):
+    options = {"storage_options": s3.storage_options}
+    dead_journal(f"{s3.url}/exp/trial0", range(2), **options)
+    dead_journal(f"{s3.url}/exp/trial1", range(3), source=1, **options)
+    dead_journal(f"{s3.url}/exp/trial2", range(4), source=2, storage_options=profiles[1])
+    dead_journal(f"{s3.url}/exp/.hidden", range(5), source=3, **options)
+    assert numbers_by_source(s3.url + path, s3.storage_options) == {0: [0, 1], 1: [0, 1, 2]}
+    assert sorted(outcome.rows for outcome in rlrecord.recover(s3.url + path, **options)) == [10, 15]
+    assert len(s3.files()) == 4

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -45,6 +47,11 @@ def put(target: Location, buffers: Sequence[Any]) -> None:
     """Make a file of these bytes appear whole or not at all."""
     if target.is_local:
         disk.publish(Path(target.path), buffers)
+    elif "abfs" in target.fs.protocol and re.search(r"[\[\]]", target.path):
+        # adlfs's `pipe_file` takes a container's top folder for a host, and fails on one with brackets.
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            disk.write_all(file.fileno(), buffers)
+            upload(Path(file.name), target)
     else:
         _send(target, lambda path: target.fs.pipe_file(path, b"".join(buffers)))
 

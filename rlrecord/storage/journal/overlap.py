@@ -4,6 +4,7 @@ Beside a running writer the journal has all that its files have. But a mirror th
 journal as it last saw it, and a power cut can shorten one. The files then have batches that the journal lacks.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -75,6 +76,23 @@ def torn_segments(files: Mapping[Location, ParquetFile]) -> Iterator[str]:
             f"{file.footer.segment}. If it is a copy, copy it again. If policies were removed on purpose, open the "
             f"folders of the others. For the batches, run: rlrecord verify {root}"
         )
+
+
+def stale_journals(journalled: Mapping[Location, Footer], sealed: Mapping[Location, ParquetFile]) -> Iterator[str]:
+    """A warning for each journal that ends before its writer's next segment begins. Files are given by their places."""
+    writers = {footer.writer_id for footer in journalled.values()}
+    footers = {**{at: file.footer for at, file in sealed.items() if file.footer.writer_id in writers}, **journalled}
+    batches: dict[tuple[str, str, str], list[int]] = {}
+    for place, footer in footers.items():
+        ends = footer.row_groups[0][0].batch_id, footer.row_groups[-1][-1].batch_id
+        batches.setdefault((place.path.rsplit("/", 2)[0], footer.writer_id, footer.segment), []).extend(ends)
+    root_of = {footer.segment: place.parent.parent for place, footer in journalled.items()}
+    for this, following in itertools.pairwise(sorted(batches)):
+        if this[2] in root_of and this[:2] == following[:2] and min(batches[following]) > max(batches[this]) + 1:
+            yield (
+                f"{root_of[this[2]]} lacks batches: the journal of segment {this[2]} ends before its writer's next "
+                "segment begins. If this is a copy, copy it again."
+            )
 
 
 def _without_repeats(files: Sequence[ParquetFile]) -> Iterator[ParquetFile]:

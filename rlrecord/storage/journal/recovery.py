@@ -17,7 +17,7 @@ import orjson
 
 from rlrecord.errors import DamageError, RLRecordError
 from rlrecord.storage.files import disk, store
-from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, segment_of
+from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, segment_of, writer_of
 from rlrecord.storage.journal.appending import Journal, remove_if_empty
 from rlrecord.storage.journal.resealing import EarlierSeal, policy_files, segment_of_temporary, set_aside_path
 from rlrecord.storage.journal.seal import read_back
@@ -133,8 +133,12 @@ def _try_recover(root: Location, file: Location, *, is_explicit: bool, force: bo
 
 def _recover(root: Location, file: Location, journal: Journal | None, *, is_explicit: bool, force: bool) -> Recovery:
     """Seal a journal that has been claimed or, without `journal`, one that lies on an object store."""
-    if not is_explicit and journal and journal.path.parent != root.journal_folder():
-        raise RLRecordError("An earlier rlrecord shared that spool among all servers with this URL")
+    if journal and journal.path.parent != root.journal_folder() and not force and not _has_written_to(root, file):
+        detail = (
+            "An earlier rlrecord shared this spool among all servers with this URL. If its batches belong on this "
+            "server, run rlrecord recover with --force."
+        )
+        return Recovery(str(file), "unsure" if is_explicit else "failed", detail=detail)
     reason = None if force else _why_unsure(journal, is_explicit)
     advice = "If you know that it is dead, run rlrecord recover with --force."
     unsure = Recovery(str(file), "unsure", detail=f"{reason} {advice}")
@@ -167,6 +171,10 @@ def _recover(root: Location, file: Location, journal: Journal | None, *, is_expl
     return Recovery(str(file), "salvaged" if details else "sealed", rows, " ".join(details))
 
 
+def _has_written_to(root: Location, journal: Location) -> bool:
+    return any(writer_of(file.name) == writer_of(journal.name) for file in policy_files(root))
+
+
 def _why_unsure(journal: Journal | None, is_explicit: bool) -> str | None:
     """Why getting its lock does not show that a journal's writer is dead."""
     if journal is None or not journal.is_locked:
@@ -183,20 +191,23 @@ def _why_unsure(journal: Journal | None, is_explicit: bool) -> str | None:
 
 
 def _settle_markers(root: Location, force: bool) -> Iterator[Recovery]:
-    """Clear or report the markers of uploads whose journal is not in this machine's spool."""
+    """Clear the markers whose files have all arrived, and report uploads whose journal is not in this spool."""
     for name in store.names_in(root / JOURNAL_FOLDER):
         marker = root / JOURNAL_FOLDER / name
-        if not name.endswith(Suffix.UPLOAD) or _has_journal(root, segment_of(name)):
+        if not name.endswith((Suffix.UPLOAD, Suffix.UNFINISHED)) or _has_journal(root, segment_of(name)):
             continue
         try:
-            expected = [root / target for target in orjson.loads(store.get(marker))]
+            expected = {root / target for target in orjson.loads(store.get(marker))}
         except FileNotFoundError:
             continue
-        arrived = [file for file in policy_files(root) if segment_of(file.name) == segment_of(name)]
-        if set(expected) <= set(arrived):
+        files = policy_files(root)
+        if expected and expected.issubset(files):
             store.remove(marker)
-            yield Recovery(str(marker), "cleared", detail="All files of this upload had arrived.")
+            yield Recovery(str(marker), "cleared", detail="All the files that it lists had arrived.")
+        elif name.endswith(Suffix.UNFINISHED):
+            continue  # That is for `rlrecord publish`, or another run of its job.
         elif force:
+            arrived = [file for file in files if segment_of(file.name) == segment_of(name)]
             for file in arrived:
                 store.move(file, set_aside_path(root, file))
             store.remove(marker)
