@@ -219,6 +219,11 @@ def trial_storage(trainable: Any = None) -> Any:
     return getattr(trainable, "_storage", None) or getattr(trainable_of_this_process(), "_storage", None)
 
 
+def has_checkpoint(storage: Any) -> bool:
+    """Whether the trial with this `StorageContext`, if any, has saved a checkpoint."""
+    return bool(getattr(storage, "current_checkpoint_index", -1) >= 0)
+
+
 def runner_actors(group: Any, *, healthy_only: bool) -> list[Any]:
     manager = group._worker_manager
     return [actor for index, actor in manager.actors().items() if not healthy_only or manager.is_actor_healthy(index)]

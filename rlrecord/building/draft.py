@@ -16,7 +16,7 @@ from rlrecord.building import leftovers
 from rlrecord.building.leftovers import MANIFEST, OWNER
 from rlrecord.building.publishing import MAIN_FOLDER, LostFilesError, publish, write_manifest
 from rlrecord.errors import ConfigError, RLRecordError, WriteError
-from rlrecord.storage.destination import check_renames
+from rlrecord.storage.destination import check_renames, warn_if_temporary
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import Location
 
@@ -40,6 +40,7 @@ def new_draft(destination: Location) -> Iterator[Draft]:
     name = f".{os.urandom(6).hex()}.draft"
     is_beside = destination.is_local and not os.path.lexists(destination.path)
     folder = destination.parent / f"{leftovers.prefix_beside(destination)}{name}" if is_beside else destination / name
+    warn_if_temporary(str(destination))
     draft = Draft(folder, [MAIN_FOLDER])
     with contextlib.ExitStack() as always, contextlib.ExitStack() as unless_finished:
         with store.writing(destination):

@@ -15,7 +15,7 @@ from rlrecord.storage.writer import Writer
 
 #: What a recorder is asked to do with its writer, if anything, before it hands over its error.
 #: A flush syncs the journal. A seal makes Parquet files of it, and starts the early seals; `seal_soon` does not wait.
-Settlement = Literal["flush", "seal", "seal_soon", "close"] | None
+Settlement = Literal["open", "flush", "seal", "seal_soon", "close"] | None
 #: After a recorder's first seal, the next is due this long after the next batch. Each later one waits so many times as
 #: long, until the writer's own `max_age_s` is sooner. So a young run is fresh, and a long one gains only a few files.
 _FIRST_SEAL_AGE_S, _SEAL_AGE_GROWTH = 5.0, 3
@@ -93,21 +93,33 @@ class Recorder:
         """Keep the first error until `settle` hands it over."""
         self._failure = self._failure or error
 
-    def settle(self, action: Settlement) -> RLRecordError | None:
-        """Flush or close if asked to, and then hand over the first error since the last call."""
+    def settle(self, action: Settlement, upload_timeout_s: float = math.inf) -> RLRecordError | None:
+        """Open, flush or close if asked to, and then hand over the first error since the last call.
+
+        Args:
+            upload_timeout_s: After this long, a flush to a URL goes on in the background. See `is_uploading`.
+        """
         with self._lock:
-            failure, self._failure = self._failure, None
             try:
-                if action == "close":
+                if action == "open":
+                    self.writer()
+                elif action == "close":
                     self.close()
                 elif self._owed_seal and self._described:
                     action, self._owed_seal = self._owed_seal, None
-                    self._flush(action)
+                    self._flush(action, upload_timeout_s)
                 elif action is not None:
-                    self._flush(action)
+                    self._flush(action, upload_timeout_s)
             except RLRecordError as error:
-                return failure or error
+                self._failure = self._failure or error
+            failure, self._failure = self._failure, None
             return failure
+
+    @property
+    def is_uploading(self) -> bool:
+        """Whether a flush to a URL is still under way."""
+        is_remote = self._writer is not None and not self._writer.location.is_local
+        return is_remote and self._seal_timer is not None and self._seal_timer.is_alive()
 
     def writer(self) -> Writer:
         """The writer for the next batch, which knows the notice's run. A restore or Tune may have changed that."""
@@ -145,17 +157,21 @@ class Recorder:
             if self._writer is not None:
                 self._writer.close()
 
-    def _flush(self, action: Settlement) -> None:
+    def _flush(self, action: Settlement, upload_timeout_s: float) -> None:
         if action != "flush" and not self._described:  # The first steps may come only in a later iteration.
             self._owed_seal = action
         if action != "flush":
             self._seal_age_s = _FIRST_SEAL_AGE_S
-        if self._writer is not None and action == "seal_soon":
+        if self._writer is None or self.is_uploading:  # A store that is behind is not waited for again.
+            return
+        if action == "seal_soon":
             self._seal_after(0, self._writer)
-        elif self._writer is not None:
+        elif self._writer.location.is_local or upload_timeout_s == math.inf:
             self._writer.flush(seal=action == "seal")
+        else:
+            self._seal_after(0, self._writer).join(upload_timeout_s)
 
-    def _seal_after(self, seconds: float, writer: Writer) -> None:
+    def _seal_after(self, seconds: float, writer: Writer) -> threading.Timer:
         def seal() -> None:
             # A batch that comes during this seal is left for the next, and has to start that one's timer.
             self._is_seal_planned = False
@@ -168,6 +184,7 @@ class Recorder:
         self._seal_timer = threading.Timer(seconds, seal)
         self._seal_timer.daemon = True
         self._seal_timer.start()
+        return self._seal_timer
 
     def _write(self, batch: Batch, noun: str) -> None:
         writer, options, notice = self.writer(), self.options, self.notice

@@ -3,16 +3,21 @@
 import contextlib
 import errno
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlrecord.errors import WriteError
+from rlrecord.errors import RLRecordWarning, WriteError
 from rlrecord.storage.files import disk, store
 from rlrecord.storage.files.location import Location, Suffix
 from rlrecord.storage.journal.appending import remove_if_empty
 
 #: How a file system says that it never does a thing, whoever asks.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EINVAL, errno.EBADF}
+#: Ray's session folder, wherever `temp_dir` puts it. It is known by its name, since a job may not have connected yet.
+_RAY_SESSION_FOLDER = re.compile(r"/session_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d+_\d+(/|$)")
+_known_temporary: set[str] = set()
 
 
 def check_writable(location: Location, journal_folder: Path) -> None:
@@ -34,6 +39,19 @@ def check_writable(location: Location, journal_folder: Path) -> None:
                 f"Cannot spool the journal in {journal_folder.parent}: {location.explain(error)}. "
                 "Set RLRECORD_SPOOL to a local folder that can be written to."
             ) from error
+
+
+def warn_if_temporary(path: str, stacklevel: int = 3) -> None:
+    """Warn once of a path in Ray's session folder, which holds the working folders of jobs and of trials."""
+    if os.path.isabs(path) and path not in _known_temporary and _RAY_SESSION_FOLDER.search(os.path.realpath(path)):
+        _known_temporary.add(path)
+        warnings.warn(
+            f"{path} is in Ray's temporary session folder, so the recording may be deleted with the job or the "
+            "node. That is where a relative path leads inside a Tune trial, or with a working_dir as in "
+            '`ray job submit`. Give an absolute path to a lasting folder, a URL, or under Tune "logdir".',
+            RLRecordWarning,
+            stacklevel=stacklevel,
+        )
 
 
 def check_renames(folder: Location, destination: Location) -> None:

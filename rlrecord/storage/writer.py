@@ -14,7 +14,7 @@ from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
 from rlrecord.format.encode import EncodedPart
 from rlrecord.storage.describer import Describer, SegmentLabel
-from rlrecord.storage.destination import FolderWatch, check_writable
+from rlrecord.storage.destination import FolderWatch, check_writable, warn_if_temporary
 from rlrecord.storage.devices.staging import Staging
 from rlrecord.storage.devices.transfer import Cuda, has_device_columns
 from rlrecord.storage.file_plan import MAX_FILE_BYTES
@@ -103,6 +103,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._batches = self._segments = 0
         self._label = SegmentLabel()
         check_writable(self.location, self._journal_folder)
+        if self.location.is_local and not os.path.isabs(path):  # A recording's runners are given a checked path.
+            warn_if_temporary(self.location.path)
         self._folder = FolderWatch(self.location)
         self._recovery = recover_in_background(self.location)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import fsspec
+import pandas as pd
 import pytest
 import ray
 from pyarrow import fs as arrow_fs
@@ -214,6 +215,31 @@ def test_an_algorithm_that_a_trials_function_builds(tmp_path):
     assert len(rlrecord.open(result.path)) == 20
 
 
+@pytest.mark.slow
+def test_a_function_that_tune_stops_leaves_only_parquet(tmp_path):
+    def train(_):
+        algorithm = recording("record", "new").build_algo()
+        while True:
+            tune.report({"steps": algorithm.train()["num_env_steps_sampled_lifetime"]})
+
+    space, reusing = {"x": tune.grid_search([0, 1])}, tune.TuneConfig(reuse_actors=True, max_concurrent_trials=1)
+    for result in fit(train, space, tmp_path, reusing, stop={"training_iteration": 3}):
+        assert len(pd.read_parquet(f"{result.path}/policy=default_policy")) == 60
+    assert not list(tmp_path.rglob("*.journal"))
+
+
+def test_a_trial_that_goes_on_from_the_first_release_is_told_where_its_steps_are(tmp_path, monkeypatch):
+    storage = storage_on(arrow_fs.LocalFileSystem(), str(tmp_path))
+    storage.current_checkpoint_index = 0
+    monkeypatch.setattr(ray_compat, "trial_storage", lambda *_: storage)
+    with built(recording("record", "new")) as algorithm:
+        state = algorithm.get_state()
+        algorithm.set_state(state)
+    del state["rlrecord_run"]
+    with built(recording("record", "new")) as algorithm, pytest.warns(rlrecord.RLRecordWarning, match="dirs/trial"):
+        algorithm.set_state(state)
+
+
 @pytest.mark.parametrize("stack", ["old", "new"])
 def test_a_trial_on_one_of_several_nodes_is_warned_of_that_nodes_disk(stack, tmp_path, monkeypatch):
     storage = storage_on(arrow_fs.LocalFileSystem(), str(tmp_path))
@@ -233,9 +259,10 @@ def test_a_path_in_rays_session_folder_gets_a_warning(monkeypatch):
     monkeypatch.chdir(ray._private.worker.global_worker.node.get_runtime_env_dir_path())
     with pytest.warns(rlrecord.RLRecordWarning, match="temporary session folder") as caught:
         rlrecord.record(tiny("new", Walk), "run")
-        rlrecord.record(tiny("new", Walk).offline_data(output=rlrecord.output_to("run")))
+        rlrecord.record(tiny("new", Walk).offline_data(output=rlrecord.output_to("other")))
+        rlrecord.Writer("plain").close()
         with rlrecord.ParquetWriter("logdir", IOContext(os.getcwd())) as writer:
             writer.write({"rewards": [1.0]})
             writer.write({"rewards": [1.0]})
-    assert [found.filename for found in caught if found.category is rlrecord.RLRecordWarning] == [__file__] * 3
+    assert [found.filename for found in caught if found.category is rlrecord.RLRecordWarning] == [__file__] * 4
     rlrecord.output_to("logdir")

@@ -1,5 +1,6 @@
 """Recording waits for no runner or learner longer than RLlib would, and one that is late loses nothing."""
 
+import threading
 import time
 import warnings
 
@@ -51,6 +52,39 @@ def test_train_on_a_url_goes_on_without_a_stuck_runner(kind, s3, tmp_path):  # n
     assert all(file.endswith(".parquet") for file in s3.files())
     steps = assert_true_to_log(rlrecord.open(url, **options), tmp_path / "log", missing=2 if kind == "old" else 0)
     assert len({step["writer_id"] for step in steps}) == 2
+
+
+@pytest.mark.parametrize("runners", [0, 1])
+def test_training_goes_on_while_the_store_does_not_answer(runners, s3, tmp_path, monkeypatch):  # noqa: F811
+    url, options, gate = f"{s3.url}/run", {"storage_options": s3.storage_options}, threading.Event()
+    answer = type(s3.server).__call__
+
+    def hold_uploads(server, environ, start_response):
+        if ".parquet" in environ["PATH_INFO"]:
+            gate.wait(200)
+        return answer(server, environ, start_response)
+
+    monkeypatch.setattr(type(s3.server), "__call__", hold_uploads)
+    config = tiny("new", Walk, tmp_path / "log", runners=runners).env_runners(sample_timeout_s=5)
+    with built(rlrecord.record(config, url, **options)) as algorithm:
+        try:
+            with pytest.warns(rlrecord.RLRecordWarning, match=LATE) as caught:
+                steps = [algorithm.train()["num_env_steps_sampled_lifetime"] for _ in range(3)]
+            assert (steps, s3.files()) == ([20, 40, 60], [])
+            assert sum(LATE in str(warning.message) for warning in caught) == 1
+        finally:
+            gate.set()
+    assert len(assert_true_to_log(rlrecord.open(url, **options), tmp_path / "log")) == 60
+
+
+def test_a_runner_connects_to_the_store_before_its_first_sample(s3, tmp_path):  # noqa: F811
+    def note_connection(*, env_runner, **_):
+        (tmp_path / str(env_runner._rlrecord_recorder._writer is not None)).touch()
+
+    config = tiny("new", Walk, runners=1).callbacks(on_episode_step=note_connection)
+    with built(rlrecord.record(config, f"{s3.url}/run", storage_options=s3.storage_options)) as algorithm:
+        algorithm.train()
+    assert [file.name for file in tmp_path.iterdir()] == ["True"]
 
 
 def test_a_runner_that_is_still_behind_is_not_waited_for_again(tmp_path, monkeypatch):

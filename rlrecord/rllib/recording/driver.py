@@ -4,6 +4,7 @@ import functools
 import math
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,9 +13,9 @@ from ray.exceptions import RayError
 from ray.rllib.algorithms.impala import IMPALA
 
 from rlrecord import ray_compat
-from rlrecord.common.hooks import around
+from rlrecord.common.hooks import around, before
 from rlrecord.errors import ConfigError, RLRecordError, RLRecordWarning
-from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.options import LogDir, RecordOptions
 from rlrecord.recording.recorder import Notice, Settlement
 from rlrecord.rllib.markers import evaluation_settings
 from rlrecord.rllib.ray_check import check_ray, check_ray_for_runners
@@ -22,6 +23,7 @@ from rlrecord.rllib.recording.learner import LEARNER_MARK
 from rlrecord.rllib.recording.placement import count_nodes, warn_if_scattered
 from rlrecord.rllib.recording.recorder import recorder_of
 from rlrecord.rllib.recording.run import AlgorithmRun
+from rlrecord.storage.destination import warn_if_temporary
 
 
 class BaseDriver:
@@ -38,18 +40,23 @@ class BaseDriver:
         self._run = AlgorithmRun.of(algorithm)
         for options in all_options:
             self._run.add_dataset(options)
+            warn_if_temporary(options.path)  # A checkpoint's config may have the path of an earlier job.
         self._has_url = any(options.resolved(self._run.log_dir).is_url for options in all_options)
         self._run.listeners.append(self._announce_anew)
         self._has_stepped = False
         # IMPALA's and APPO's runners and learners are always busy, and waiting for them would stall training.
         self._is_async = isinstance(algorithm, IMPALA)
-        self._is_stepping = False
+        self._is_stepping = self._is_stopped = False
         #: By its reference, who still owes an answer to `_settle`.
         self._owed: dict[Any, Any] = {}
-        self._has_warned_of_delay = False
+        #: The runners or learners that the user has been told are late.
+        self._told_late: set[Any] = set()
+        self._opened_in: LogDir | None = None
         self._announce_anew()
         around(algorithm, "step", self._step)
         around(algorithm, "cleanup", self._cleanup)
+        if (trainable := ray_compat.trainable_of_this_process()) not in (None, algorithm):
+            _drivers_in(trainable).add(self)
 
     def _locals(self) -> list[Any]:
         """The runners or learners in this process."""
@@ -78,6 +85,7 @@ class BaseDriver:
         iteration, self._is_stepping = self._algorithm.iteration + 1, True
         try:
             self._announce(iteration)
+            self._open_writers()
             result = step()
         finally:
             self._is_stepping = False
@@ -86,7 +94,19 @@ class BaseDriver:
         self._after_step(seal=is_first)
         return result
 
+    def _open_writers(self) -> None:
+        """Connecting to a store takes time. Spent inside a first sample, it could make RLlib give that sample up."""
+        if self._has_url and self._opened_in != self._run.log_dir:
+            self._opened_in = self._run.log_dir
+            self._settle_in_time("open")
+
+    def seal(self) -> None:
+        """Turn what has been recorded into Parquet files, unless the algorithm is in a step or has been stopped."""
+        if not (self._is_stepping or self._is_stopped):
+            self._settle_in_time("seal")
+
     def _cleanup(self, cleanup: Callable[[], None]) -> None:
+        self._is_stopped = True
         # RLlib only logs what stopping a runner raises, and it ends remote learners without a word to them.
         try:
             self._close()
@@ -113,38 +133,41 @@ class BaseDriver:
 
     def _settle_in_time(self, action: Settlement) -> None:
         """Wait for each Ray actor as long as RLlib would, and not again for one that has not answered since."""
-        if not ray.is_initialized():
-            self._settle(action, {})
-            return
-        behind = {self._owed[answer] for answer in _unanswered(self._owed, {})}
-        self._settle(action, {remote: limit for remote, limit in self._timeouts().items() if remote not in behind})
-        if action and self._owed and not self._has_warned_of_delay:
-            self._has_warned_of_delay = True
+        timeouts = self._timeouts() if ray.is_initialized() else {}
+        behind = {self._owed[answer] for answer in _unanswered(self._owed, {})} if timeouts else set()
+        late = self._settle(action, {remote: limit for remote, limit in timeouts.items() if remote not in behind})
+        if action and not late <= self._told_late:
+            self._told_late |= late
             _warn(
-                "A runner or learner did not answer within sample_timeout_s, so the algorithm goes on without it. "
-                "Its latest rows are safe in its journal, but may be missing from the dataset until it answers. "
-                "If it is only slow, raise sample_timeout_s."
+                "A runner or learner did not answer within sample_timeout_s, or its upload took longer, so the "
+                "algorithm goes on without waiting. Its latest rows are safe in its journal, but may be missing from "
+                "the dataset for a while. If it or the store is only slow, raise sample_timeout_s."
             )
 
-    def _settle(self, action: Settlement, timeouts: Mapping[Any, float]) -> None:
+    def _settle(self, action: Settlement, timeouts: Mapping[Any, float]) -> set[Any]:
         """Have each recorder settle, and raise the first error. An answer that is late is heard by the next call.
 
         Args:
             timeouts: How many seconds to wait for each Ray actor. Any other is not waited for.
+
+        Returns:
+            The runners or learners that have not answered, or are still uploading.
         """
-        settle, is_connected = functools.partial(_settle, action), ray.is_initialized()
-        if is_connected:
+        settle = functools.partial(_settle, action, _seconds(self._algorithm.config.sample_timeout_s))
+        if is_connected := ray.is_initialized():
             self._owed |= {remote.apply.remote(settle): remote for remote in self._remotes(healthy_only=True)}
-        failures = list(map(settle, self._locals()))
-        late = _unanswered(self._owed, timeouts) if is_connected else set(self._owed)
-        for answer in [answer for answer in self._owed if answer not in late]:
-            del self._owed[answer]
+        answers = [(local, *settle(local)) for local in self._locals()]
+        unanswered = _unanswered(self._owed, timeouts) if is_connected else set(self._owed)
+        for answer in [answer for answer in self._owed if answer not in unanswered]:
+            remote = self._owed.pop(answer)
             try:
-                failures.append(ray.get(answer))
+                answers.append((remote, *ray.get(answer)))
             except RayError:
                 self._on_death()
-        for failure in filter(None, failures):
-            raise failure
+        for _, failure, _ in answers:
+            if failure is not None:
+                raise failure
+        return {*self._owed.values(), *(asked for asked, _, is_uploading in answers if is_uploading)}
 
 
 class RunnerDriver(BaseDriver):
@@ -221,6 +244,7 @@ class RunnerDriver(BaseDriver):
         if not self._is_stepping:
             self._run.begin_writing()
             self._announce_anew()
+            self._open_writers()
         # Without runners of its own, evaluation borrows the local one.
         borrowed = None if algorithm.eval_env_runner_group else recorder_of(algorithm.env_runner)
         if borrowed:
@@ -284,6 +308,23 @@ class LearnerDriver(BaseDriver):
         self._has_lost_a_learner = True
 
 
+@functools.cache
+def _drivers_in(trainable: Any) -> "weakref.WeakSet[BaseDriver]":
+    """The drivers of the algorithms that a trial's own function or class builds, which seal when the trial ends.
+
+    Tune ends a function where it reports, so that an `algo.stop()` after its loop is never reached.
+    """
+    drivers: weakref.WeakSet[BaseDriver] = weakref.WeakSet()
+
+    def seal(*_: Any, **__: Any) -> None:
+        for driver in list(drivers):
+            driver.seal()
+
+    before(trainable, "cleanup", seal)
+    before(trainable, "reset_config", seal)
+    return drivers
+
+
 def _unanswered(asked: Mapping[Any, Any], timeouts: Mapping[Any, float]) -> set[Any]:
     """The references that are not ready when the time is up for the Ray actor that each was asked of."""
     start = time.monotonic()
@@ -332,6 +373,7 @@ def _tell(notice: Notice, runner_or_learner: Any) -> None:
         recorder.notice = notice
 
 
-def _settle(action: Settlement, runner_or_learner: Any) -> RLRecordError | None:
+def _settle(action: Settlement, upload_timeout_s: float, runner_or_learner: Any) -> tuple[RLRecordError | None, bool]:
+    """The recorder's error, and whether it is still uploading."""
     recorder = recorder_of(runner_or_learner)
-    return recorder.settle(action) if recorder else None
+    return (recorder.settle(action, upload_timeout_s), recorder.is_uploading) if recorder else (None, False)

@@ -1,7 +1,5 @@
-"""Warnings about a local path whose recording may be lost, or end up on several machines' disks."""
+"""A warning about a local path whose recording may end up on several machines' disks."""
 
-import os
-import re
 import warnings
 from typing import Any
 
@@ -11,19 +9,6 @@ from rlrecord import ray_compat
 from rlrecord.errors import RLRecordWarning
 from rlrecord.recording.options import LOGDIR, RecordOptions
 from rlrecord.rllib.recording import trial_folder
-
-#: Ray's session folder, wherever `temp_dir` puts it. It is known by its name, since a job may not have connected yet.
-_SESSION_FOLDER = re.compile(r"/session_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_\d+_\d+(/|$)")
-
-
-def warn_if_temporary(path: str) -> None:
-    """Warn of a path in Ray's session folder, which holds the working folders of jobs and of trials."""
-    if path != LOGDIR and "://" not in path and _SESSION_FOLDER.search(os.path.realpath(path)):
-        _warn(
-            f"{path} is in Ray's temporary session folder, so the recording may be deleted with the job or the node. "
-            "That is where a relative path leads inside a Tune trial, or with a working_dir as in `ray job submit`. "
-            'Give an absolute path to a lasting folder, a URL, or under Tune "logdir".'
-        )
 
 
 def warn_if_scattered(options: RecordOptions, config: Any, *, of_learners: bool = False) -> None:

@@ -13,8 +13,8 @@ from rlrecord.format.batch import PHASES
 from rlrecord.recording.options import RecordOptions
 from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.recording import hooking
-from rlrecord.rllib.recording.placement import warn_if_temporary
 from rlrecord.rllib.recording.writer import ParquetWriter
+from rlrecord.storage.destination import warn_if_temporary
 from rlrecord.storage.files.location import PathLike, redact
 
 _Config = TypeVar("_Config")

@@ -36,6 +36,8 @@ class AlgorithmRun:
         self._algorithm = algorithm
         self._name: str | None = None
         self._log_dir_options: RecordOptions | None = None
+        #: Whether the algorithm has sampled or been restored, after which no state is Tune's restore of it.
+        self._has_begun = False
         #: By path, the options of each dataset, and whether it held a recording when the algorithm was built.
         self._datasets: dict[str, tuple[RecordOptions, bool]] = {}
         self._begin(ray_compat.trial_storage(algorithm))
@@ -73,6 +75,7 @@ class AlgorithmRun:
 
     def begin_writing(self) -> None:
         """Warn once for each dataset that has another run. Until now, a restore might have made that run this one."""
+        self._has_begun = True
         self._follow_tune()
         for path, (options, was_in_use) in self._datasets.items():
             if (shown := redact(path)) not in self._state["paths"]:
@@ -136,6 +139,16 @@ class AlgorithmRun:
         self._follow_tune()
         set_state(state)
         saved = state.get(_STATE_KEY)
+        is_first, self._has_begun = not self._has_begun, True
+        if is_first and not saved and self._log_dir_options and ray_compat.has_checkpoint(self._storage):
+            warnings.warn(
+                f"This trial goes on from a checkpoint that names no run, and records to {redact(self.log_dir.path)}. "
+                'If an earlier rlrecord recorded it to "logdir", those steps are in Ray\'s temporary folder on its '
+                "node: copy the policy=* and _journal folders from "
+                f"ray/session_*/artifacts/*/*/working_dirs/{self._trial} before they are deleted.",
+                RLRecordWarning,
+                stacklevel=2,
+            )
         # A trial that starts from another's checkpoint, as under PBT, goes on beside that one and must not join it.
         if saved and self._trial in (None, saved["trial"]) and self._name in (None, saved["name"]):
             self._state = saved | {"paths": list(saved["paths"])}

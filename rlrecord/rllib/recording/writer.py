@@ -12,8 +12,9 @@ from rlrecord.rllib.batches import from_rllib
 from rlrecord.rllib.ray_check import check_ray_for_runners
 from rlrecord.rllib.recording.callbacks import check_hooked
 from rlrecord.rllib.recording.old_stack import OldStackRecorder
-from rlrecord.rllib.recording.placement import warn_if_scattered, warn_if_temporary
+from rlrecord.rllib.recording.placement import warn_if_scattered
 from rlrecord.rllib.recording.trial_folder import post_for_workers
+from rlrecord.storage.destination import warn_if_temporary
 from rlrecord.storage.files.location import PathLike
 from rlrecord.storage.writer import Writer
 
