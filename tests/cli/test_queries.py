@@ -279,7 +279,7 @@ def test_text_from_a_dataset_stays_text(nasty, arguments):
         (["plot", "--json", "-s", "final_info.outcome.result"], "The numeric ones are: final_info.speed"),
         (["plot", "--json", "--iteration", "9"], "nothing to plot"),
         (["export", "-o", "x.txt"], "Add --format"),
-        (["export", "-o", "no/such/folder/x.csv"], "Cannot write no/such/folder/x.csv"),
+        (["export", "-o", "no/such/folder/x.csv"], "no/such/folder/x.csv: No such file"),
         (["export", "-f", "rllib-json"], "Name it with --output"),
     ],
 )
