@@ -168,6 +168,18 @@ def test_a_marker_that_was_copied_while_compact_published(tmp_path):
     assert (statuses(tmp_path), leftovers(tmp_path)) == ([("cleared", 0)], [])
 
 
+def test_a_file_that_a_later_copy_replaces_is_not_called_damaged(tmp_path):
+    with rlrecord.Writer(tmp_path / "live") as writer:
+        write_numbered(writer, range(2))
+        rlrecord.recover(folder := shutil.copytree(tmp_path / "live", tmp_path / "mirror"))
+        write_numbered(writer, range(2, 9))
+    data = rlrecord.open(folder)
+    shutil.copytree(tmp_path / "live", folder, dirs_exist_ok=True)
+    with pytest.raises(rlrecord.ReadError, match="Open the dataset again"):
+        data.to_arrow()
+    assert numbers_in(folder) == list(range(9))
+
+
 def test_a_mirror_on_s3(tmp_path, s3):
     folder, options = mirror(tmp_path, ["ab"] * 20, copied_after=3), {"storage_options": s3.storage_options}
     (journal,) = folder.rglob("*.journal")

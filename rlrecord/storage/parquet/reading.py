@@ -129,9 +129,17 @@ class ParquetFile:
         for index, (start, end) in zip(indices, ranges, strict=True):
             digits = 8 * (group * self.metadata.num_columns + index)
             if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[digits : digits + 8]:
+                self._check_not_replaced()
                 column = chunks.column(index).path_in_schema.removesuffix(".list.element")
                 raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")
         return image
+
+    def _check_not_replaced(self) -> None:
+        """A mirror's file that `recover` made from a stale journal is replaced by the next copy, and is then sound."""
+        with self.location.driver_errors(ReadError, "read"):
+            self.location.fs.invalidate_cache()
+            if self.location.fs.size(self.location.path) > self.size:
+                raise ReadError(f"Cannot read {self.location}: a longer file has replaced it. Open the dataset again.")
 
 
 def _parse_footer(document: dict[str, Any], size: int) -> Footer:
