@@ -199,6 +199,17 @@ def test_frames_that_turn_into_noise_stay_within_the_budget(tmp_path, monkeypatc
     assert peak < 1.1 * budget
 
 
+def test_the_padding_of_windows_counts_towards_the_budget(time_major):
+    sampler = Sampler(time_major, 1, window=1000, memory_budget=2**20)
+    next(iter(sampler))
+    tracemalloc.start()
+    try:
+        assert sum(batch["mask"].sum() for batch in sampler) == ROWS
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize("options", [{}, {"window": 4}], ids=str)
 @pytest.mark.parametrize("budget", [20_000, 1_500_000])
 def test_every_kind_of_column_comes_as_from_memory(tmp_path, options, budget):

@@ -178,8 +178,9 @@ class ShardBatcher:
 
     def _bucketed_shard(self) -> _StreamedShard | None:
         """None, after a warning, if there is no room for it. No batch has been drawn yet, so a stream can take over."""
+        rng = np.random.default_rng(self._seed)
         try:
-            buckets = self._preparation.in_buckets(self._plan.scratch_dir, np.random.default_rng(self._seed))
+            buckets = self._preparation.in_buckets(self._plan.scratch_dir, self._numbering_bytes, rng)
         except NoRoomError as error:
             message = (
                 f"The data is too large to shuffle within memory_budget, and {error}. It is streamed instead, so a "
@@ -188,7 +189,10 @@ class ShardBatcher:
             )
             warnings.warn(message, RLRecordWarning, stacklevel=2)
             return None
-        capacity = min(2 * int(buckets.group_rows.max()) + self._batch_rows, self._rows)
+        # Beside two buckets, the buffer holds the units of a batch. Padding takes none of its rows.
+        longest = 1 if self._units.length is None else int(self._units.length.max())
+        drawn = min(self._batch_rows, self._plan.batch_size * longest)
+        capacity = min(2 * int(buckets.group_rows.max()) + drawn, self._rows)
         examples = self._preparation.compressor.examples
         return _StreamedShard(examples, capacity, np.flatnonzero(buckets.group_rows), buckets.read)
 

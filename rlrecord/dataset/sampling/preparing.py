@@ -26,7 +26,7 @@ _HELD_SHARE = 1 / 6
 #: However small the budget, buckets are no smaller than this or than a row group, whose decoding needs more anyway.
 _LEAST_BYTES = 8 * 2**20
 #: What a row takes in numbers that say where it is, while it waits or is loaded.
-_PLACE_BYTES = 48
+_PLACE_BYTES = 16
 #: A budget of this many decoded row groups has room to decode the next while one is put away.
 _OVERLAPPING_GROUPS = 12
 #: The seconds before progress is first shown, and between its updates: on a terminal, and in a log.
@@ -57,12 +57,17 @@ class Preparation:
                 del arrays
         return buffer
 
-    def in_buckets(self, folder: str | None, rng: np.random.Generator) -> Buckets:
-        """Raises `NoRoomError` if the folder cannot take the shard."""
+    def in_buckets(self, folder: str | None, numbering_bytes: float, rng: np.random.Generator) -> Buckets:
+        """Raises `NoRoomError` if the folder cannot take the shard.
+
+        Args:
+            numbering_bytes: What a stream takes for each row besides its columns, which is much for padded windows.
+        """
         least = min(self._loader.chunk_bytes, _LEAST_BYTES)
         bucket_bytes, held_bytes = (int(max(self._budget * share, least)) for share in (_BUCKET_SHARE, _HELD_SHARE))
         # Buckets are sized as if nothing compressed, since frames later in the run may not.
-        count = -(-self._rows // max(bucket_bytes // (self._loader.probe.row_bytes + _PLACE_BYTES), 1))
+        loaded_bytes = self._loader.probe.row_bytes + int(numbering_bytes) + _PLACE_BYTES
+        count = -(-self._rows // max(bucket_bytes // loaded_bytes, 1))
         held_rows = min(max(held_bytes // (self.compressor.fixed_bytes + _PLACE_BYTES), 1), self._rows)
         file = ScratchFile(folder)
         try:
