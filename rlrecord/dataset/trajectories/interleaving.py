@@ -4,6 +4,7 @@ Cutting gives such data a fragment for each row. Here those are joined while the
 sees about one for each trajectory, and an `Interleaving` keeps where their rows are.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array, changes, ranges
-from rlrecord.dataset.trajectories.fragments import NO_T, Fragments, run_bounds
+from rlrecord.dataset.trajectories.fragments import NO_T, Fragments
 from rlrecord.dataset.trajectories.stitching import episode_codes
 
 #: A block is as many whole chunks as reach this many rows. Only a block at a time has a value for each row.
@@ -91,9 +92,9 @@ class Tally:
     def __init__(self) -> None:
         self.rows = self.unfinished = 0
 
-    def add(self, cut: Fragments) -> None:
-        self.rows += int(cut.rows.sum())
-        self.unfinished += len(cut) - int(np.count_nonzero(cut.ended))
+    def add(self, *cuts: Fragments) -> None:
+        self.rows += sum(int(cut.rows.sum()) for cut in cuts)
+        self.unfinished += sum(int(np.count_nonzero(~cut.ended)) for cut in cuts)
 
     @property
     def is_interleaved(self) -> bool:
@@ -106,8 +107,7 @@ def join_cuts(cuts: Iterable[Fragments]) -> tuple[Fragments, Interleaving | None
     waiting: list[list[Fragments]] = []
     for block in _blocks(cuts):
         waiting.append(block)
-        for cut in block:
-            tally.add(cut)
+        tally.add(*block)
         # Each round sorts the joined fragments again, so it waits for as many new ones.
         if tally.is_interleaved and tally.unfinished >= len(joiner.fragments):
             joiner.add(waiting)
@@ -145,13 +145,16 @@ class _FragmentJoiner:
         self._rows = self._listed_rows = 0
 
     def add(self, blocks: list[list[Fragments]]) -> None:
-        start = len(self.fragments)
+        """Join these blocks, and empty each, so that their fragments are not held twice meanwhile."""
+        bounds = np.cumsum([len(self.fragments), *(sum(map(len, block)) for block in blocks)]).tolist()
         cut = Fragments.join([self.fragments, *(cut for block in blocks for cut in block)])
-        self.fragments, fragment, skipped = _join(cut, start)
         for block in blocks:
-            stop = start + sum(map(len, block))
-            self._add_legs(fragment[start:stop], skipped[start:stop], cut.rows[start:stop])
-            start = stop
+            block.clear()
+        self.fragments, fragment, skipped = _join(cut, bounds[0])
+        rows = cut.rows
+        del cut
+        for start, stop in itertools.pairwise(bounds):
+            self._add_legs(fragment[start:stop], skipped[start:stop], rows[start:stop])
 
     def finish(self) -> tuple[Fragments, Interleaving]:
         """The fragments in the order of their last rows, and where their rows are."""
@@ -192,8 +195,9 @@ def _join(cut: Fragments, settled: int) -> tuple[Fragments, Array, Array]:
     begins = changes(*(key[order] for key in (*keys, cut.stays_with_writer, cut.began_earlier))) | (order < settled)
     begins[1:] |= t[1:] != np.where(t[:-1] == NO_T, NO_T, t[:-1] + rows[:-1])
     begins[1:] |= cut.ended[order[:-1]] | (np.diff(cut.written_at[order]) < 0)
-    bounds = run_bounds(np.cumsum(begins))
+    bounds = np.append(np.flatnonzero(begins), len(cut))
     before = np.append(0, np.cumsum(rows, dtype=np.int64))
+    del t, rows
     by_first = np.argsort(order[begins])
     fragment, skipped = np.empty((2, len(cut)), np.int64)
     fragment[order] = np.repeat(np.argsort(by_first), np.diff(bounds))

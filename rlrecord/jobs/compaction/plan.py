@@ -173,7 +173,9 @@ def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Ar
     ends = np.cumsum([entry.rows for entry in entries])
     part_starts = np.append(0, ends[:-1])
     spans = index.spans(number)
-    starts = np.union1d(spans.start, part_starts[part_starts < ends])
+    begins = np.zeros(ends[-1], bool)
+    begins[spans.start] = begins[part_starts[part_starts < ends]] = True
+    starts = np.flatnonzero(begins)
     part = np.searchsorted(ends, starts, "right")
 
     # Padded parts, a learner's draws and episode objects keep something beside their rows that describes the whole.
