@@ -38,6 +38,8 @@ _FlatBatches = Generator[dict[str, Array] | None, None, None]
 _Finish = Callable[[dict[str, Array]], dict[str, Array]]
 #: Smaller batches take less time to gather than to hand from one thread to another.
 _THREAD_BYTES = 2**20
+#: The share of the budget that batches may take beside buckets. Fewer are made ahead if they would take more.
+_BATCH_SHARE = 0.4
 #: How many times its decoded size a row group takes while it is read and decoded, with what allocators hold back.
 _DECODING_FACTOR = 11
 #: The same for a row group of frames, which Parquet stores as plain bytes.
@@ -133,8 +135,8 @@ class ShardBatcher:
         else:
             batches = self._from_stream(shard, finish, rngs)
             if self._plan.shuffle == "exact":
-                # Batches may take half of the budget, and two of them are in the caller's hands.
-                prefetch = min(prefetch, max(self._plan.memory_budget // max(2 * batch_bytes, 1) - 2, 0))
+                affordable = int(_BATCH_SHARE * self._plan.memory_budget / max(batch_bytes, 1))
+                prefetch = min(prefetch, max(affordable - 2, 0))  # Two are in the caller's hands.
         return ahead(batches, prefetch if batch_bytes >= _THREAD_BYTES else 0)
 
     @property
@@ -189,10 +191,14 @@ class ShardBatcher:
             )
             warnings.warn(message, RLRecordWarning, stacklevel=2)
             return None
-        # Beside two buckets, the buffer holds the units of a batch. Padding takes none of its rows.
+        # The buffer holds two buckets, so that epochs mix them differently, unless long trajectories made them large.
+        largest = int(buckets.group_rows.max())
+        is_large = largest * self._loader.probe.row_bytes > self._plan.memory_budget / 10
+        held = 1 if is_large and self._epoch_batches is None else 2
+        # It also holds the units of a batch, whose padding takes none of its rows.
         longest = 1 if self._units.length is None else int(self._units.length.max())
         drawn = min(self._batch_rows, self._plan.batch_size * longest)
-        capacity = min(2 * int(buckets.group_rows.max()) + drawn, self._rows)
+        capacity = min(held * largest + drawn, self._rows)
         examples = self._preparation.compressor.examples
         return _StreamedShard(examples, capacity, np.flatnonzero(buckets.group_rows), buckets.read)
 
