@@ -56,7 +56,7 @@ class _CompactedFile:
 
 
 class FilesInTurn:
-    """Writes all the planned files in this process, one after the other, and decodes each chunk only once.
+    """Writes all the planned files in this process, one after the other, and decodes each chunk at most twice.
 
     Where episodes are interleaved, many files need the same chunk. The first puts the others' rows on a shelf.
     """
@@ -64,11 +64,11 @@ class FilesInTurn:
     def __init__(self, plans: list[FilePlan], *, plain_encodings: bool) -> None:
         self._plans, self._plain_encodings = plans, plain_encodings
         self._numbers = {plan.target: number for number, plan in enumerate(plans)}
-        #: For each chunk that has not been read, the numbers of the files that need it.
-        self._unread: dict[int, list[int]] = {}
+        #: For each chunk, the numbers of the files that need it.
+        self._files_of: dict[int, list[int]] = {}
         for file, plan in enumerate(plans):
             for number in plan.chunks:
-                self._unread.setdefault(number, []).append(file)
+                self._files_of.setdefault(number, []).append(file)
         self._shelf = Shelf[tuple[int, pa.Buffer]]()
 
     def __call__(self, task: tuple[Location, FilePlan]) -> tuple[str, int]:
@@ -85,10 +85,11 @@ class FilesInTurn:
         for number, shelved in self._shelf.take(file):
             yield number, pa.ipc.read_record_batch(shelved, schema)
         for number in plan.chunks:
-            files = self._unread.pop(number, [])
-            if len(files) == 1:
+            files = self._files_of[number]
+            # Where one file ends and the next begins, decoding again takes less memory than the shelf, and no longer.
+            if len(files) <= 2:
                 yield number, _read(plan, number, [plan.moves[number]], whole=False)
-            elif files:
+            elif files[0] == file:
                 yield number, self._share(number, files)
 
     def _share(self, number: int, files: list[int]) -> pa.RecordBatch:
