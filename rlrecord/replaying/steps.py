@@ -78,7 +78,7 @@ class ValueTargets:
         fragments, last = index.fragments, index.stretches.last
         unfinished = np.sort(last[~fragments.terminated[last]])
         chunk_numbers = fragments.chunk[unfinished]
-        last_rows = fragments.start[unfinished] + fragments.rows[unfinished] - 1
+        last_rows = fragments.last_row(unfinished)
         #: The scan's number of the last row of each such trajectory, in rising order.
         self._ends = self._chunk_starts[chunk_numbers] + last_rows
         self.observations = self._last_rewards = None

@@ -71,11 +71,6 @@ class Fragments:
         return len(self.chunk)
 
     @property
-    def start(self) -> Array:
-        """`stop - rows`, which is the first row only of a fragment whose rows are adjacent."""
-        return np.asarray(self.stop - self.rows)
-
-    @property
     def ended(self) -> Array:
         return np.asarray(self.terminated | self.truncated)
 
