@@ -59,7 +59,7 @@ def test_a_summary_leaves_the_rare_keys_out_and_says_so(data):
 
 
 def test_compact_refuses_only_typed_infos(tmp_path):
-    record(tmp_path / "run", new_keys(ROWS))
+    record(tmp_path / "run", new_keys(ROWS), files=4)
     with pytest.raises(QueryError, match="compact without --typed-infos"):
         rlrecord.compact(tmp_path / "run", tmp_path / "merged", typed_infos=True)
     assert rlrecord.compact(tmp_path / "run", tmp_path / "merged").rows == ROWS

@@ -12,7 +12,7 @@ from rlrecord.building.builder import DatasetBuilder, build_dataset
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan, warn_of_damage
-from rlrecord.dataset.tables.infos import Expanded, expand, key_types
+from rlrecord.dataset.tables.infos import Expanded, KeyLimit, expand, key_types
 from rlrecord.dataset.tables.typed import typed, witnesses
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, WriteError
@@ -131,7 +131,9 @@ def _check_apart(sources: list[Location], destination: Location) -> None:
 def _add_info_fields(plans: list[FilePlan], chunks: list[Chunk], builder: DatasetBuilder) -> None:
     """Give the plans a column for each key of their policy's infos, in a type that the policies share if they can."""
     samples: dict[str, list[Expanded]] = {}
-    for chunk, sample in zip(chunks, builder.compute(_info_sample, chunks), strict=True):
+    limit = KeyLimit()
+    for chunk, (sample, counted) in zip(chunks, builder.compute(_info_sample, chunks), strict=True):
+        limit.add(counted.rows, counted.rows_with)
         samples.setdefault(str(chunk.policy_id), []).append(sample)
     policy_types = {policy: key_types(of_policy) for policy, of_policy in samples.items()}
     for name, common in key_types(sample for of_policy in samples.values() for sample in of_policy).items():
@@ -156,6 +158,7 @@ def _add_absent_fields(plans: list[FilePlan]) -> None:
         plan.absent_fields.extend(fields)
 
 
-def _info_sample(chunk: Chunk) -> Expanded:
-    """For each key of the chunk's infos, a few values that need the type that all of them do."""
-    return {name: typed(witnesses(array)) for name, array in expand(chunk, INFO_COLUMNS).items()}
+def _info_sample(chunk: Chunk) -> tuple[Expanded, KeyLimit]:
+    """For each key of the chunk's infos, a few values that need the type that all of them do; and the keys' counts."""
+    expanded = expand(chunk, INFO_COLUMNS, limit=(limit := KeyLimit()))
+    return {name: typed(witnesses(array)) for name, array in expanded.items()}, limit
