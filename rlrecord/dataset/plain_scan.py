@@ -23,6 +23,7 @@ import numpy as np
 from rlrecord.dataset.chunk import Chunk, Selection
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.value_filters import KeptRows
+from rlrecord.storage.file_plan import PlannedPart
 from rlrecord.storage.files.location import Location
 from rlrecord.storage.footers import Source
 from rlrecord.storage.journal.segment import Segment, SegmentFile
@@ -33,6 +34,10 @@ _BY_CONTEXT = ("policies", "agents", "phases", "iterations", "runs")
 
 def scan_to_plain(scan: Scan) -> dict[str, Any]:
     """The dict that the module's docstring describes. Filters on rows are applied, and only their result is kept."""
+
+    def is_wanted(part: PlannedPart) -> bool:
+        return scan.selection.wants_policy(part.layout.policy_id) and scan.selection.wants(part.entry)
+
     by_source: dict[tuple[Location, str], list[Chunk]] = {}
     for source, group in scan.groups:
         chunk = Chunk(source, group, Selection(row_filters=scan.selection.row_filters))
@@ -41,7 +46,7 @@ def scan_to_plain(scan: Scan) -> dict[str, Any]:
     for (location, policy), chunks in by_source.items():
         source = chunks[0].source
         if isinstance(source, SegmentFile) and location not in journals:
-            journals[location] = source.segment.to_plain()
+            journals[location] = source.segment.to_plain(is_wanted)
         masks = (np.ones(chunk.rows, bool) if chunk.mask is None else chunk.mask for chunk in chunks)
         sources.append(
             {

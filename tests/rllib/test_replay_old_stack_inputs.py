@@ -265,6 +265,8 @@ def test_bc_learns_what_the_env_was_given(tmp_path):
 )
 def test_an_epoch_gives_each_step_a_gradient_once_and_padding_none(tmp_path, config_class, model, training):
     """Each trajectory is longer than a train batch, and is no whole number of batches or of sequences."""
+    if not all(hasattr(config_class(), name) for name in training):
+        pytest.skip("This Ray has no burn-in.")
     columns, learned = scripted([23, 23], rewards=np.zeros(46)), []
     config = old_stack(config_class, batch=8, model=model, **training)
     with built(rlrecord.replay(config, store(tmp_path, columns))) as algorithm:

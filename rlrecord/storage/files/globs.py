@@ -27,9 +27,12 @@ def glob_pattern(location: Location) -> str:
 def expand_glob(location: Location) -> dict[str, dict[str, Any]]:
     """What fsspec says of each file and folder that a glob matches, by its path."""
     folder, rest = split_glob(location)
-    if not glob.has_magic(folder.path):
-        return dict(location.fs.glob(location.path, detail=True))
     depth = None if "**" in rest else rest.count("/") + 1
-    below = location.fs.find(folder.path, maxdepth=depth, withdirs=True, detail=True)
+    try:
+        if not glob.has_magic(folder.path):
+            return dict(location.fs.glob(location.path, detail=True))
+        below = location.fs.find(folder.path, maxdepth=depth, withdirs=True, detail=True)
+    except FileNotFoundError:  # Older versions of s3fs say so of an empty bucket.
+        return {}
     pattern = re.compile(glob_pattern(location))
     return {path: info for path, info in below.items() if pattern.fullmatch(path.rstrip("/"))}

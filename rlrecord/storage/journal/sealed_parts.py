@@ -26,6 +26,12 @@ def open_sealed(file: Location) -> ParquetFile:
     return ParquetFile.open(file, file.fs.size(file.path))
 
 
+def without_values(part: PlannedPart) -> EncodedPart:
+    """All of a part that the head of its record tells."""
+    _, _, extras, *_ = part.stored_in.head["parts"][part.entry.position]
+    return EncodedPart(part.layout, part.entry.rows, part.entry.agents, [()] * (len(part.layout.leaves) + 1), extras)
+
+
 class SealedParts:
     """The parts in the files of one segment of a dataset. A policy's files are looked for when they are needed."""
 
@@ -39,15 +45,13 @@ class SealedParts:
         """Each part, with the buffers of these columns at least. A row group is read once for adjacent parts."""
         row_group = None
         for part in parts:
-            entry, layout = part.entry, part.layout
-            buffers: list[Sequence[Buffer]] = [()] * (len(layout.leaves) + 1)
-            if entry.rows:
+            encoded = without_values(part)
+            if encoded.rows:
                 file, group, start = self._place_of(part)
                 if row_group is None or row_group.file is not file or row_group.group != group:
                     row_group = _RowGroup(file, group, names)
-                buffers = row_group.encode(entry, layout, slice(start, start + entry.rows))
-            _, _, extras, *_ = part.stored_in.head["parts"][entry.position]
-            yield EncodedPart(layout, entry.rows, entry.agents, buffers, extras).as_bytes()
+                encoded.buffers = row_group.encode(part.entry, part.layout, slice(start, start + encoded.rows))
+            yield encoded.as_bytes()
 
     def _place_of(self, part: PlannedPart) -> tuple[ParquetFile, int, int]:
         folder = self._root / policy_folder(part.layout.policy_id)

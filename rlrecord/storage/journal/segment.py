@@ -6,13 +6,14 @@ Sealing writes these files out. Until then a scan reads the same tables straight
 import copy
 import os
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from rlrecord.errors import DamageError, OnDamage, ReadError, damaged
 from rlrecord.format.assemble import assemble
+from rlrecord.format.batch import Id
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry, check_version
 from rlrecord.storage.cache import BoundedCache
@@ -27,7 +28,7 @@ from rlrecord.storage.journal.records import (
     repack_batch,
     unpack_part,
 )
-from rlrecord.storage.journal.sealed_parts import SealedParts
+from rlrecord.storage.journal.sealed_parts import SealedParts, without_values
 
 #: How many of the newest iterations get their own row group in a scan, so that reading one of them skips the rest.
 _NEWEST_ITERATIONS = 3
@@ -83,12 +84,16 @@ class Segment:
             _opened_journals.put(location.path, (stat, segment._records), len(segment._records))
         return segment
 
-    def to_plain(self) -> tuple[bytes, list[int]]:
-        """The journal's bytes, and where the body of each record that was not left out as damaged begins."""
+    def to_plain(self, is_wanted: Callable[[PlannedPart], bool]) -> tuple[bytes, list[int]]:
+        """The journal's bytes, and where the body of each record that was not left out as damaged begins.
+
+        Args:
+            is_wanted: Once the journal is sealed, the files of a policy without such a part may have been deleted.
+        """
         try:
             return self._content.whole(), [record.body_offset for record in self._records]
         except FileNotFoundError:
-            return self._rebuilt().to_plain()
+            return self._rebuilt(is_wanted).to_plain(is_wanted)
 
     @classmethod
     def from_plain(cls, location: Location, content: bytes, offsets: Collection[int]) -> "Segment":
@@ -134,11 +139,20 @@ class Segment:
     def _all_parts(self) -> list[PlannedPart]:
         return [PlannedPart(*described, record) for record in self._records for described in record.entries]
 
-    def _rebuilt(self) -> "Segment":
+    def _rebuilt(self, is_wanted: Callable[[PlannedPart], bool]) -> "Segment":
         """The same batches in a journal that is made anew, in memory, from the sealed files."""
-        parts = self._all_parts()
-        by_policy = sorted(parts, key=lambda part: str(part.layout.policy_id))  # Each file is then read once.
-        loaded = {part.entry.key: values for part, values in zip(by_policy, self.load(by_policy), strict=True)}
+        by_policy: dict[Id, list[PlannedPart]] = {}
+        for part in self._all_parts():
+            by_policy.setdefault(part.layout.policy_id, []).append(part)
+        loaded: dict[tuple[int, int], EncodedPart] = {}
+        for parts in by_policy.values():
+            try:
+                values = list(self.load(parts))
+            except ReadError:
+                if any(map(is_wanted, parts)):
+                    raise
+                values = list(map(without_values, parts))
+            loaded.update(zip((part.entry.key for part in parts), values, strict=True))
         buffers = pack_description(self.description)
         for record in self._records:
             if record.entries:
