@@ -17,7 +17,7 @@ from rlrecord.format.batch import PHASES, Batch, Id, Part
 from rlrecord.format.codecs import codec_for
 from rlrecord.format.codecs.base import Buffer, Codec
 from rlrecord.format.dtypes import raw_bytes
-from rlrecord.format.layout import NOTHING, Layout, layout_of
+from rlrecord.format.layout import NOTHING, Layout, Leaf, layout_of
 from rlrecord.format.leaves import Leaves, is_text, outline, take_apart
 from rlrecord.format.objects import values
 
@@ -72,29 +72,34 @@ def _encode_part(part: Part, batch_extras: dict[str, Any], report: values.OnUnst
 
 def encode_leaves(layout: Layout, leaves: Sequence[Any], report: values.OnUnstorable) -> list[Sequence[Buffer]]:
     """The journal buffers for the rows of each of a layout's leaves. A leaf that is None gets none."""
-    buffers: list[Sequence[Buffer]] = []
-    for codec, leaf, rows in zip(_leaf_codecs(layout), layout.leaves, leaves, strict=True):
-        if rows is None:
-            buffers.append(())
-        elif codec is None:
-            buffers.append((np.ascontiguousarray(rows),))
-        else:
+    contiguous, encoded = np.ascontiguousarray, _encoded_leaves(layout)
+    plain = list(leaves)
+    for index, _, _ in encoded:
+        plain[index] = None
+    buffers: list[Sequence[Buffer]] = [() if rows is None else (contiguous(rows),) for rows in plain]
+    for index, leaf, codec in encoded:
+        if (rows := leaves[index]) is not None and leaf.form.per != "part" and len(rows):
             followed = leaves[layout.index[leaf.follows]] if leaf.follows else None
-            buffers.append(codec.encode(leaf, rows, followed, report) if leaf.form.per != "part" and len(rows) else ())
+            buffers[index] = codec.encode(leaf, rows, followed, report)
     return buffers
 
 
 @functools.lru_cache(maxsize=1024)
-def _leaf_codecs(layout: Layout) -> list[Codec | None]:
-    """Each leaf's codec, or None if its array goes to the journal as it is, as most do."""
-    codecs = [codec_for(leaf.form) for leaf in layout.leaves]
-    is_plain = [leaf.form.is_array and leaf.form.per != "part" and not leaf.follows for leaf in layout.leaves]
-    return [None if plain and codec.journals_raw else codec for codec, plain in zip(codecs, is_plain, strict=True)]
+def _encoded_leaves(layout: Layout) -> list[tuple[int, Leaf, Codec]]:
+    """The leaves that need their codec, with their indices. The others, which are most, are journalled as they are."""
+    encoded = []
+    for index, leaf in enumerate(layout.leaves):
+        codec = codec_for(leaf.form)
+        if not (leaf.form.is_array and leaf.form.per != "part" and not leaf.follows and codec.journals_raw):
+            encoded.append((index, leaf, codec))
+    return encoded
 
 
 def _encode_agents(part: Part, leaves: Leaves) -> tuple[list[Id | None], Sequence[Buffer]]:
     """The distinct agents and, if there are several, a buffer with each row's index into them."""
     ids = part.agent_id
+    if ids is None and "agent_id" not in part.columns:
+        return [None], ()
     if type(ids) is range or (ids is not None and is_foreign_array(ids)):
         ids = np.array(ids) if type(ids) is range else to_numpy(ids)
     if isinstance(ids, np.ndarray) and not ids.ndim:
@@ -142,11 +147,15 @@ def _checked_id(value: Any, name: str) -> Id:
 
 def _extras(part: Part, batch_extras: dict[str, Any], layout: Layout, leaves: Leaves) -> dict[str, Any]:
     """What the part needs besides its rows to come back exactly, which is often nothing."""
-    extras = {
-        "batch": batch_extras,
-        "part": part.extras,
-        "padding": part.padding and [int(part.padding.length), bool(part.padding.stacked)],
-        "padding_values": {str(index): value for index, value in leaves.padding_values.items()},
-        "leaves": {str(index): leaves.values[index] for index in layout.per_part},
-    }
-    return {key: value for key, value in extras.items() if value}
+    extras: dict[str, Any] = {}
+    if batch_extras:
+        extras["batch"] = batch_extras
+    if part.extras:
+        extras["part"] = part.extras
+    if part.padding:
+        extras["padding"] = [int(part.padding.length), bool(part.padding.stacked)]
+    if leaves.padding_values:
+        extras["padding_values"] = {str(index): value for index, value in leaves.padding_values.items()}
+    if layout.per_part:
+        extras["leaves"] = {str(index): leaves.values[index] for index in layout.per_part}
+    return extras

@@ -1,7 +1,6 @@
 """Checks a caller's columns and takes them apart into leaves with one value per row."""
 
 import functools
-import operator
 from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -21,7 +20,6 @@ INFO_COLUMNS = ("infos", "new_infos")
 ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
 #: The same for the actions too. Where a part has both columns of a pair, `replay` reads the env's.
 ENV_SIDE_COLUMNS = {**ENV_OBSERVATION_COLUMNS, "actions": ACTIONS_FOR_ENV}
-_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 
 
 class Leaves(NamedTuple):
@@ -48,24 +46,44 @@ def take_apart(part: Part) -> Leaves:
             f"Expected a mapping from column names to arrays, found {type(part.columns).__name__}. "
             'Pass something like {"obs": obs, "actions": actions, "rewards": rewards}.'
         )
-    values = list(part.columns.values())
-    if part.padding is None and set(map(type, values)) == {np.ndarray}:
-        cached = _flat_outline(tuple(part.columns), tuple(map(_DTYPE_AND_SHAPE, values)))
-        if cached is not None:
-            return Leaves(*cached, values, len(values[0]), {})
+    if part.padding is None:
+        values = list(part.columns.values())
+        kinds: list[Any] = [(rows.dtype, rows.shape[1:]) if type(rows) is np.ndarray else type(rows) for rows in values]
+        cached = _flat_outline(tuple(part.columns), tuple(kinds))
+        if cached is not None and (rows := _common_length(values)) is not None:
+            return Leaves(*cached, values, rows, {})
     return _take_apart(part.columns, part.padding)
 
 
 @functools.lru_cache(maxsize=1024)
-def _flat_outline(keys: tuple[Any, ...], arrays: tuple[tuple[DType, tuple[int, ...]], ...]) -> Outline | None:
-    """The outline of a flat batch of arrays, unless their values have a say in it."""
-    stand_ins = {}
-    for key, (dtype, shape) in zip(keys, arrays, strict=True):
-        if key == "seq_lens" or dtype.kind in "UT" or (dtype.kind == "O" and key not in INFO_COLUMNS):
+def _flat_outline(keys: tuple[Any, ...], kinds: tuple[tuple[DType, tuple[int, ...]] | type, ...]) -> Outline | None:
+    """The outline of a flat batch of arrays and infos, unless their values have a say in it or it is to be refused.
+
+    Args:
+        kinds: For each column, an array's dtype and the shape of its rows, or else the column's type.
+    """
+    stand_ins: dict[Any, Any] = {}
+    for key, kind in zip(keys, kinds, strict=True):
+        is_infos = key in INFO_COLUMNS
+        if kind is list and is_infos:
+            stand_ins[key] = []
+        elif isinstance(kind, tuple) and key != "seq_lens" and kind[0].kind not in ("UT" if is_infos else "UTO"):
+            stand_ins[key] = np.empty((0, *kind[1]), kind[0])
+        else:
             return None
-        stand_ins[key] = np.broadcast_to(np.zeros((), dtype), shape)
-    leaves = _take_apart(stand_ins, None)
+    try:
+        leaves = _take_apart(stand_ins, None)
+    except BatchError:
+        return None
     return leaves.tree, tuple(leaves.forms)
+
+
+def _common_length(values: list[Any]) -> int | None:
+    try:
+        (length,) = set(map(len, values))
+    except (TypeError, ValueError):  # An array has no dimension, or the lengths differ.
+        return None
+    return length
 
 
 def _take_apart(columns: Mapping[str, Any], padding: Padding | None) -> Leaves:

@@ -6,7 +6,10 @@ the note for each *signature* (keys and types) that it meets, and lets orjson wr
 
 import array
 import bisect
+import functools
 import itertools
+import marshal
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +29,9 @@ _MAX_SIGNATURE_DEPTH = 6
 _FLAT = orjson.OPT_SERIALIZE_NUMPY
 _NESTED = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _UNKNOWN = b"?"
+#: Each text from orjson takes at least 4 KiB however short it is, so only this many are held before they are joined.
+_BLOCK_ROWS = 128
+_MAX_HOLLOW_BYTES = 2**12
 
 # The notes learned so far, by signature. An empty note stands for none.
 _flat_notes: dict[Any, bytes] = {}
@@ -34,23 +40,23 @@ _nested_notes: dict[Any, bytes] = {}
 
 def encode_objects(rows: Sequence[Any], name: str, report: values.OnUnstorable) -> tuple[bytes, ...]:
     """The four buffers of the rows' texts and notes, or none if every row is `{}`, as the infos of many envs are."""
-    # A byte for each row, 0 where it is `{}`. The other buffers are about the other rows alone.
-    if list(map(type, rows)).count(dict) == len(rows):
-        filled = bytes(map(bool, rows))
-    else:
-        filled = bytes([type(row) is not dict or bool(row) for row in rows])
-    if 1 not in filled:
+    filled, rows = _filled_rows(rows)
+    if not rows:
         return ()
-    rows = list(itertools.compress(rows, filled))
-    texts, notes = _encode_flat_dicts(rows)
-    if _UNKNOWN in notes:
-        for index, note in enumerate(notes):
-            if note is _UNKNOWN:
-                texts[index], notes[index] = _encode_row(rows[index], name, report)
-    code_of = dict(zip(dict.fromkeys(notes), itertools.count()))
-    codes = bytes(4 * len(notes)) if len(code_of) == 1 else array.array("i", map(code_of.__getitem__, notes)).tobytes()
+    lines: list[bytes] = []
+    code_of: dict[bytes, int] = {}
+    codes: list[bytes] = []
+    for start in range(0, len(rows), _BLOCK_ROWS):
+        block = rows[start : start + _BLOCK_ROWS]
+        texts, notes = _encode_hollow_dicts(block) or _encode_rows(block, name, report)
+        lines.append(b"\n".join([*texts, b""]))
+        for note in dict.fromkeys(notes):
+            code_of.setdefault(note, len(code_of))
+        codes.append(
+            bytes(4 * len(notes)) if len(code_of) == 1 else array.array("i", map(code_of.__getitem__, notes)).tobytes()
+        )
     # A line for each row's text, a line for each distinct note, and each row's index into the notes, as int32.
-    return filled, b"\n".join([*texts, b""]), b"\n".join([*code_of, b""]), codes
+    return filled, b"".join(lines), b"\n".join([*code_of, b""]), b"".join(codes)
 
 
 def objects_decoder(texts: pa.Array, notes: pa.Array | None) -> Callable[[slice], list[Any]]:
@@ -86,6 +92,58 @@ def objects_decoder(texts: pa.Array, notes: pa.Array | None) -> Callable[[slice]
     return decode
 
 
+def _filled_rows(rows: Sequence[Any]) -> tuple[bytes, Sequence[Any]]:
+    """A byte for each row, which is 0 where it is `{}`, and the other rows."""
+    if operator.countOf(map(type, rows), dict) != len(rows):
+        filled = bytes([type(row) is not dict or bool(row) for row in rows])
+        return filled, list(itertools.compress(rows, filled))
+    if all(rows):
+        return b"\1" * len(rows), rows
+    flags, indices = bytearray(len(rows)), list(itertools.compress(range(len(rows)), rows))
+    for index in indices:
+        flags[index] = 1
+    return bytes(flags), [rows[index] for index in indices]
+
+
+def _encode_hollow_dicts(rows: Sequence[Any]) -> tuple[Sequence[bytes], Sequence[bytes]] | None:
+    """The texts and notes of rows that are all *hollow*: dicts with nothing in them but dicts. Otherwise None.
+
+    RLlib's old API stack begins each episode of an env without infos with one, such as `{0: {"agent0": {}}}`. There
+    are few different ones, and `marshal` is the fastest way to a key that tells them apart, types included.
+    """
+    if type(rows[0]) is not dict or type(next(iter(rows[0].values()))) is not dict:
+        return None
+    try:
+        texts, notes = zip(*map(_encode_marshalled, map(marshal.dumps, rows)), strict=True)
+    except ValueError:
+        return None
+    return texts, notes
+
+
+@functools.lru_cache(maxsize=1024)
+def _encode_marshalled(marshalled: bytes) -> tuple[bytes, bytes]:
+    """The text and note of a hollow dict. Any other row raises `ValueError`, which also keeps it out of the cache."""
+    if len(marshalled) > _MAX_HOLLOW_BYTES or not _is_hollow(row := marshal.loads(marshalled), _MAX_SIGNATURE_DEPTH):
+        raise ValueError
+    text, note = _encode_row(row, "", lambda key, value: None)  # All of it can be stored, so nothing is reported.
+    return _trimmed(text), note
+
+
+def _is_hollow(value: Any, depth: int) -> bool:
+    if type(value) is not dict or not depth or not _KEYS.issuperset(map(type, value)):
+        return False
+    return all(_is_hollow(item, depth - 1) for item in value.values())
+
+
+def _encode_rows(rows: Sequence[Any], name: str, report: values.OnUnstorable) -> tuple[list[bytes], list[bytes]]:
+    texts, notes = _encode_flat_dicts(rows)
+    if _UNKNOWN in notes:
+        for index, note in enumerate(notes):
+            if note is _UNKNOWN:
+                texts[index], notes[index] = _encode_row(rows[index], name, report)
+    return texts, notes
+
+
 def _encode_flat_dicts(rows: Sequence[Any]) -> tuple[list[bytes], list[bytes]]:
     """The text and note of each row that is a dict of scalars with a known signature."""
     note_of, dumps = _flat_notes.get, orjson.dumps
@@ -113,7 +171,7 @@ def _encode_row(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes
     if fast_text is not None and (learned_note := _nested_notes.get(signature)) is not None:
         return fast_text, learned_note
     plain, parsed = values.split(row, name, report)
-    text, note = values.to_text(plain), b"" if parsed is None else values.to_text(parsed)
+    text, note = values.to_text(plain), b"" if parsed is None else _trimmed(values.to_text(parsed))
     if text == fast_text:
         if len(_nested_notes) >= _MAX_SIGNATURES:
             _nested_notes.clear()
@@ -123,6 +181,11 @@ def _encode_row(row: Any, name: str, report: values.OnUnstorable) -> tuple[bytes
             keys_and_types = (*row, *map(type, row.values()))
             _flat_notes[keys_and_types] = note
     return text, note
+
+
+def _trimmed(text: bytes) -> bytes:
+    """A copy of orjson's text without its spare room, for one that is kept."""
+    return bytes(memoryview(text))
 
 
 def _signature(value: Any, depth: int) -> Any:

@@ -44,10 +44,10 @@ def split(value: Any, key: str, report: OnUnstorable, parents: tuple[int, ...] =
         return (value, None) if -(2**63) <= value < 2**64 else (None, ["int", hex(value)])
     if kind is str:
         return _split_str(value)
-    if isinstance(value, np.generic) and dtype_name(value.dtype):
+    if kind is not dict and isinstance(value, np.generic) and dtype_name(value.dtype):
         return _split_scalar(value)
     if len(parents) < MAX_DEPTH and id(value) not in parents:
-        halves = _split_other(value, key, report, (*parents, id(value)))
+        halves = (_split_dict if kind is dict else _split_other)(value, key, report, (*parents, id(value)))
         if halves is not None:
             return halves
     report(key, value)
