@@ -13,6 +13,10 @@ from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
 from rlrecord.format.leaves import is_sequence_state
 from rlrecord.storage import handouts
 
+#: What the constructor gives an empty `SampleBatch`, and the names of those that each batch needs its own copy of.
+_NEW_ATTRIBUTES = vars(SampleBatch())
+_CONTAINER_ATTRIBUTES = [name for name, value in _NEW_ATTRIBUTES.items() if isinstance(value, set | dict | list)]
+
 
 def from_rllib(batch: Any, *, phase: str = "train", iteration: int | None = None) -> Batch:
     """A view of a `SampleBatch`, a `MultiAgentBatch` or a plain mapping. Nothing is copied."""
@@ -35,11 +39,12 @@ def to_rllib(batch: Batch) -> Any:
 
         return to_episodes(batch)
     parts = [] if batch.extras.get("no_policies") else batch.parts
-    if batch.kind != "MultiAgentBatch" and [part.policy_id for part in parts] == [DEFAULT_POLICY]:
+    if batch.kind != "MultiAgentBatch" and len(parts) == 1 and parts[0].policy_id == DEFAULT_POLICY:
         return sample_batch_of(parts[0])
     policy_batches = {part.policy_id: sample_batch_of(part) for part in parts}
-    most_rows = max((rows.count for rows in policy_batches.values()), default=0)
-    return MultiAgentBatch(policy_batches, most_rows if batch.env_steps is None else batch.env_steps)
+    if (env_steps := batch.env_steps) is None:
+        env_steps = max((rows.count for rows in policy_batches.values()), default=0)
+    return MultiAgentBatch(policy_batches, env_steps)
 
 
 def hand_out(batch: Batch) -> Any:
@@ -68,7 +73,7 @@ def part_of(batch: SampleBatch, policy_id: Id) -> Part:
         for name, new in ray_compat.SAMPLE_BATCH_ATTRIBUTES.items()
         if (value := getattr(batch, name, new)) is not new
     }
-    return Part(columns, policy_id, padding=_padding_of(batch, columns), extras=extras)
+    return Part(columns, policy_id, None, _padding_of(batch, columns) if batch.zero_padded else None, extras)
 
 
 def sample_batch_of(part: Part) -> SampleBatch:
@@ -78,7 +83,7 @@ def sample_batch_of(part: Part) -> SampleBatch:
     # The constructor is slow, turns lists into arrays and takes some keys for arguments, so it is
     # only asked to count the steps, and only where that is not plain.
     if type(first) is np.ndarray and "seq_lens" not in columns:
-        batch = SampleBatch()
+        batch = _empty_sample_batch()
         batch.count = len(first)
     else:
         batch = SampleBatch(columns)
@@ -90,9 +95,18 @@ def sample_batch_of(part: Part) -> SampleBatch:
     return batch
 
 
+def _empty_sample_batch() -> SampleBatch:
+    """The same as `SampleBatch()`, in a fraction of its time."""
+    batch = dict.__new__(SampleBatch)
+    batch.__dict__ = attributes = _NEW_ATTRIBUTES.copy()
+    for name in _CONTAINER_ATTRIBUTES:
+        attributes[name] = attributes[name].copy()
+    return batch
+
+
 def _padding_of(batch: SampleBatch, columns: dict[str, Any]) -> Padding | None:
     seq_lens = columns.get(SampleBatch.SEQ_LENS)
-    if not batch.zero_padded or seq_lens is None or not len(seq_lens):
+    if seq_lens is None or not len(seq_lens):
         return None
     sequences = len(seq_lens)
     by_step = {key: value for key, value in columns.items() if not is_sequence_state(key)}

@@ -6,7 +6,6 @@ checksum tells whether they were changed in place.
 
 import itertools
 import weakref
-import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -72,8 +71,8 @@ def remember(batch: Batch, of_episode: Any = None) -> None:
                 handout.description, handout.policy = description, policy
                 handout.place, handout.checksum = (path, len(leaves)), _checksum(rows)
                 _handouts[handout.key] = handout
-            if column == "actions" and leaves and (policy.get("transforms") or {}).get("normalized_actions"):
-                _note_normalized(part, policy)
+        if (transforms := policy.get("transforms")) and transforms.get("normalized_actions"):
+            _note_normalized(part, policy)
 
 
 def has_any() -> bool:
@@ -100,7 +99,7 @@ def provenance_of(part: Part, is_episode: bool) -> Provenance | None:
 
 def normalized_source_of(part: Part) -> Mapping[str, Any] | None:
     """The facts of the policy whose normalised actions this part has some of, though in another array."""
-    numbers = _action_numbers(part) if _openings and "actions" in part.columns else None
+    numbers = _action_numbers(part) if _openings else None
     if numbers is None:
         return None
     # Actions that repeat, such as zeros or a bound, may be anyone's.
@@ -130,7 +129,8 @@ def _episode_key(part: Part, path: tuple[Any, ...]) -> Hashable:
 def _checksum(rows: Array) -> int:
     if rows.nbytes > _SUMMED_BYTES:
         rows = rows[-1 - len(rows) * _SUMMED_BYTES // rows.nbytes :]
-    return 0 if rows.dtype.hasobject else zlib.crc32(rows.tobytes())
+    # The sum never leaves this process, so Python's own hash will do, which is faster than a CRC.
+    return 0 if rows.dtype.hasobject else hash(rows.tobytes())
 
 
 def _forget(handout: _Handout) -> None:
@@ -164,7 +164,10 @@ def _row_form(rows: Any) -> tuple[Any, ...]:
 
 def _action_numbers(part: Part) -> Array | None:
     """A flat copy of the first numbers of the actions' first leaf of floats."""
-    return next((rows.flat[:_MOST_NUMBERS] for _, rows in _arrays(part, "actions") if rows.dtype.kind == "f"), None)
+    for _, rows in _arrays(part, "actions") if "actions" in part.columns else ():
+        if rows.dtype.kind == "f":
+            return rows.reshape(-1)[:_MOST_NUMBERS].copy() if rows.flags.c_contiguous else rows.flat[:_MOST_NUMBERS]
+    return None
 
 
 def _note_normalized(part: Part, policy: Mapping[str, Any]) -> None:
