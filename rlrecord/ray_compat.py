@@ -53,9 +53,12 @@ HOOKS = {
         _ALGORITHM: "__getstate__ __setstate__",
         _CONFIG: "._disable_action_flattening",
         "ray.rllib.evaluation.rollout_worker:RolloutWorker": "stop apply .async_env",
+        "ray.rllib.evaluation.episode_v2:EpisodeV2": "._agent_collectors",
+        "ray.rllib.evaluation.collectors.agent_collector:AgentCollector": "build_for_training _cache_in_np "
+        "_unflatten_as_buffer_struct .buffers .data_cols_with_dummy_values .shift_before",
         "ray.rllib.env.base_env:BaseEnv": "send_actions poll try_reset",
         "ray.rllib.callbacks.callbacks:RLlibCallback": "on_algorithm_init on_create_policy on_sample_end "
-        "on_postprocess_trajectory",
+        "on_episode_created on_postprocess_trajectory",
     },
     "learners": {
         _ALGORITHM: "get_state set_state",
@@ -265,6 +268,22 @@ def ongoing_episodes(runner: Any) -> list[Any]:
     """The runner's own list, with an episode for each sub-env. Older versions call it `_episodes`."""
     episodes: list[Any] = getattr(runner, "_ongoing_episodes", None) or runner._episodes
     return episodes
+
+
+def set_agent_collectors(episode: Any, collectors: dict[Any, Any]) -> None:
+    """Give a new episode of the old API stack the dict that it is to keep its `AgentCollector`s in."""
+    episode._agent_collectors = collectors
+
+
+def buffered_arrays(collector: Any, buffer: str) -> list[Any]:
+    """An array for each leaf of one of an `AgentCollector`'s buffers, in the dtypes that its batches have."""
+    arrays: dict[str, list[Any]] = {}
+    collector._cache_in_np(arrays, buffer)
+    return arrays[buffer]
+
+
+def nested_as_buffer(collector: Any, arrays: list[Any], buffer: str) -> Any:
+    return collector._unflatten_as_buffer_struct(arrays, buffer)
 
 
 # Batches and episodes. Files keep attributes under these names, so a renamed one must be translated here.

@@ -152,8 +152,12 @@ class EnvLog:
         for agent_id in obs:
             if agent_id not in self._endings:
                 self._times[agent_id].append(self.env_t)
-                self._infos[agent_id].append(_info_of(agent_id, infos, common))
-                self._awaiting.pop(agent_id, None)
+                # Most infos are empty, and at every step of every agent a call costs more than the work.
+                info = infos.get(agent_id)
+                is_empty = type(info) is dict and not info and common is None
+                self._infos[agent_id].append({} if is_empty else _info_of(agent_id, infos, common))
+                if self._awaiting:
+                    self._awaiting.pop(agent_id, None)
         if not (any(terminateds.values()) or any(truncateds.values())):
             return
         self.is_over = bool(terminateds.get("__all__") or truncateds.get("__all__"))

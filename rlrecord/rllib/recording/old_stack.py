@@ -24,6 +24,7 @@ from rlrecord.recording.options import LogDir, RecordOptions
 from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.recording import connectors
+from rlrecord.rllib.recording.collectors import slice_output_columns
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
 
@@ -44,12 +45,15 @@ class _SampledFragment:
     rows: int
     #: RLlib's columns, of which the batch may lack some. None if the fragment is not to be stored.
     columns: dict[str, Any] | None = None
-    #: The columns that the env's log knows better.
-    corrections: dict[str, Any] | None = None
+    #: What the env's log has of these steps, and the env's own observations and actions if those were logged.
+    steps: LoggedSteps | None = None
+    of_env: dict[str, Any] | None = None
 
 
 #: A fragment with its first row in its policy's batch.
 _Placed = tuple[_SampledFragment, int]
+#: The same for one that is to be stored, with the columns that the env's log knows better.
+_Corrected = tuple[_SampledFragment, int, dict[str, Any]]
 
 
 class OldStackRecorder(ComparingRecorder):
@@ -72,6 +76,7 @@ class OldStackRecorder(ComparingRecorder):
         self._rounders: dict[Any, list[str]] = {}
         self._doubts: dict[Any, connectors.Doubts] = {}
         before(worker.callbacks, "on_create_policy", self._on_create_policy)
+        before(worker.callbacks, "on_episode_created", slice_output_columns)
         if worker.async_env is not None:
             around(worker.async_env, "send_actions", self._send_actions)
             around(worker.async_env, "poll", self._poll)
@@ -122,11 +127,12 @@ class OldStackRecorder(ComparingRecorder):
         for policy_id, fragments in placed.items():
             sample_batch = _policy_batches(batch).get(policy_id)
             edited = part_of(sample_batch, policy_id) if sample_batch is not None else Part({})
-            groups = defaultdict(list)
+            groups, n_step = defaultdict(list), None
             for fragment, row in fragments:
                 if fragment.columns is not None:
-                    fragment.corrections = self.still_logged(fragment.corrections or {})
-                    groups[env_shapes(fragment.corrections)].append((fragment, row))
+                    n_step = n_step or self.runner.policy_map[policy_id].config.get("n_step") or 1
+                    of_env = self.still_logged(fragment.of_env) if fragment.of_env else {}
+                    groups[env_shapes(of_env)].append((fragment, row, _corrections(fragment, of_env, n_step)))
             for kept in groups.values():
                 by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
                 parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
@@ -171,10 +177,11 @@ class OldStackRecorder(ComparingRecorder):
         for env_id, obs in observations.items():
             if isinstance(obs, Exception):
                 continue
-            flags = terminateds[env_id], truncateds[env_id]
+            terminated, truncated = terminateds[env_id], truncateds[env_id]
             if states:  # A multi-agent env's poll holds back the flags of agents that have no observation.
-                flags = states[env_id].last_terminateds | flags[0], states[env_id].last_truncateds | flags[1]
-            self._logs[env_id].add_joint(obs, infos.get(env_id), *flags)
+                state = states[env_id]
+                terminated, truncated = state.last_terminateds | terminated, state.last_truncateds | truncated
+            self._logs[env_id].add_joint(obs, infos.get(env_id), terminated, truncated)
             if self.logging.observations:
                 self._add_observations(env_id, obs)
         if off_policy_actions and self.logging.actions:
@@ -203,9 +210,10 @@ class OldStackRecorder(ComparingRecorder):
         if log.env_t != episode.length:
             return  # The episode began before the writer did.
         self._fragments.setdefault(_key(columns, 0), deque()).append(fragment)
-        if not log.waiting(agent_id):
+        if not (waiting := log.waiting(agent_id)):
             return  # RLlib emits a finished agent's last fragment again in each later sample.
-        log.skip(agent_id, keep=fragment.rows)  # RLlib leaves out fragments that an info marks as not for training.
+        if waiting > fragment.rows:  # RLlib leaves out fragments that an info marks as not for training.
+            log.skip(agent_id, keep=fragment.rows)
         steps = log.take(agent_id, fragment.rows)
         of_env = log.values.take(agent_id, steps.times, steps.is_observed) if steps and log.values else {}
         if not self.keeps(log, self.phase):
@@ -213,14 +221,8 @@ class OldStackRecorder(ComparingRecorder):
         if steps is None or not _matches_log(steps, columns["t"]):
             self.fail(BatchError(_REARRANGED.format(policy_id=kwargs["policy_id"])))
             return
-        fragment.columns, fragment.corrections = columns, steps.columns() | of_env
-        n_step = self.runner.policy_map[kwargs["policy_id"]].config.get("n_step") or 1
-        if n_step > 1:
-            ahead = np.minimum(np.arange(fragment.rows) + n_step - 1, fragment.rows - 1)
-            for name in fragment.corrections.keys() & {"new_infos", "new_env_obs"}:
-                fragment.corrections[name] = rows_of(fragment.corrections[name], ahead)
-        if not steps.is_observed:
-            fragment.corrections |= _true_ending(columns, steps.is_truncated, min(n_step, fragment.rows))
+        # The rest is left to `record`, where it runs for all fragments in a row, and so from the processor's caches.
+        fragment.columns, fragment.steps, fragment.of_env = columns, steps, of_env
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]
@@ -254,7 +256,8 @@ def _policy_batches(batch: Any) -> dict[Any, Any]:
 
 
 def _key(columns: Mapping[str, Any], row: int) -> tuple[Any, ...]:
-    return tuple(columns[name][row] for name in _KEY_COLUMNS)
+    eps_id, agent_index, t = _KEY_COLUMNS
+    return columns[eps_id][row], columns[agent_index][row], columns[t][row]
 
 
 def _keys(columns: Mapping[str, Any]) -> Any:
@@ -285,18 +288,32 @@ def _in_sampled_order(columns: Mapping[str, Any], sampled: Any) -> Mapping[str, 
     return {}
 
 
-def _part(policy_id: Any, fragments: list[_Placed], edited: Mapping[str, Any]) -> Part:
+def _corrections(fragment: _SampledFragment, of_env: dict[str, Any], n_step: int) -> dict[str, Any]:
+    """The columns of a fragment that the env's log knows better."""
+    steps = fragment.steps
+    assert steps is not None and fragment.columns is not None
+    corrections = steps.columns() | of_env
+    if n_step > 1:
+        ahead = np.minimum(np.arange(fragment.rows) + n_step - 1, fragment.rows - 1)
+        for name in corrections.keys() & {"new_infos", "new_env_obs"}:
+            corrections[name] = rows_of(corrections[name], ahead)
+    if not steps.is_observed:
+        corrections |= _true_ending(fragment.columns, steps.is_truncated, min(n_step, fragment.rows))
+    return corrections
+
+
+def _part(policy_id: Any, fragments: list[_Corrected], edited: Mapping[str, Any]) -> Part:
     """The fragments' rows, with the batch's values where it has them and the env's log does not know better."""
     whole = {}
-    if sum(fragment.rows for fragment, _ in fragments) == len(edited.get("eps_id", ())):
+    if sum(fragment.rows for fragment, _, _ in fragments) == len(edited.get("eps_id", ())):
         # Cutting these up would only be undone.
-        corrected = {name for fragment, _ in fragments for name in fragment.corrections or ()}
+        corrected = {name for _, _, corrections in fragments for name in corrections}
         whole = {name: value for name, value in edited.items() if type(value) is np.ndarray and name not in corrected}
+    to_cut = edited.keys() - whole.keys()
     corrected_fragments = []
-    for fragment, row in fragments:
+    for fragment, row, corrections in fragments:
         columns = {name: value for name, value in (fragment.columns or {}).items() if name not in whole}
-        corrections = fragment.corrections or {}
-        for name in edited.keys() - whole.keys() - corrections.keys():
+        for name in to_cut.difference(corrections):
             columns[name] = rows_of(edited[name], slice(row, row + fragment.rows))
         corrected_fragments.append(Fragment(fragment.agent_id, fragment.rows, columns | corrections))
     part = part_of_fragments(policy_id, corrected_fragments)
