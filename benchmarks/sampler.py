@@ -1,6 +1,6 @@
 """The sampler on data beyond its budget: its time against streaming, its peak memory, and how well it shuffles.
 
-python -m benchmarks.sampler [--only sizes|layouts|pong] [--budget-mib 192] [--keep FOLDER]
+python -m benchmarks.sampler [--only sizes|layouts|pong|million] [--budget-mib 192] [--keep FOLDER]
 """
 
 import argparse
@@ -215,22 +215,16 @@ def torchrl(folder: Path, is_compressed: bool) -> Run:
     return Run(times[1] - times[0], times[2] - times[1], memory, is_compressed, worth(batches), 0)
 
 
-def pong(written: Written, budget: int) -> None:
-    """`budget` is for the smaller dataset. The million steps have the default."""
+def pong_table(written: Written, steps: int, others: list[tuple[Any, ...]]) -> None:
+    """Both ways of shuffling with the default budget, and then the other cases."""
 
-    def row(name: str, steps: int, work: Callable[..., Run], *arguments: Any) -> list[str]:
+    def row(name: str, work: Callable[..., Run], *arguments: Any) -> list[str]:
         run = in_new_process(work, written(write_pong, steps), *arguments)
         first, epoch = ("{:.1f} s ({:.1f} s)".format(*times) for times in (run.first_batch, run.epoch))
         held = "memory" if run.in_memory else "files"
         return [f"{steps:,}", name, first, epoch, f"{run.memory / 2**20:,.0f} MiB", held, f"{run.worth:.0f}"]
 
-    cases = [
-        *((way, PEER_STEPS, sample, PONG_BATCH, {"shuffle": way}) for way in ("stream", "exact")),
-        (f"exact, in {budget // 2**20} MiB", PEER_STEPS, sample, PONG_BATCH, {"memory_budget": budget}),
-        ("TorchRL memory map", PEER_STEPS, torchrl, False),
-        ("TorchRL compressed", PEER_STEPS, torchrl, True),
-        *((way, PONG_STEPS, sample, PONG_BATCH, {"shuffle": way}) for way in ("stream", "exact")),
-    ]
+    cases = [*((way, sample, PONG_BATCH, {"shuffle": way}) for way in ("stream", "exact")), *others]
     print_table(
         f"Pong in batches of {PONG_BATCH}, with CPU time in brackets",
         ["Steps", "Sampler", "First batch", "An epoch", "Added peak memory", "Held in", "Worth"],
@@ -238,19 +232,36 @@ def pong(written: Written, budget: int) -> None:
     )
 
 
+def pong(written: Written, budget: int) -> None:
+    others = [
+        (f"exact, in {budget // 2**20} MiB", sample, PONG_BATCH, {"memory_budget": budget}),
+        ("TorchRL memory map", torchrl, False),
+        ("TorchRL compressed", torchrl, True),
+    ]
+    pong_table(written, PEER_STEPS, others)
+
+
+def million(written: Written, budget: int) -> None:
+    pong_table(written, PONG_STEPS, [])
+
+
 def main() -> None:
-    tables = {table.__name__: table for table in (sizes, layouts, pong)}
+    tables = {table.__name__: table for table in (sizes, layouts, pong, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables)
     parser.add_argument("--budget-mib", type=int, default=192)
     parser.add_argument("--keep", help="A folder in which the datasets stay for the next run")
     arguments = parser.parse_args()
     with contextlib.nullcontext(arguments.keep) if arguments.keep else tempfile.TemporaryDirectory() as root:
+        Path(root).mkdir(parents=True, exist_ok=True)
 
         def written(writer: Callable[..., None], *settings: Any) -> Path:
             folder = Path(root, "-".join(map(str, [writer.__name__, *settings])))
             if not folder.exists():
-                in_new_process(writer, folder, *settings)
+                # A run that is interrupted must not leave a part of a dataset for the next to measure.
+                with tempfile.TemporaryDirectory(dir=root) as draft:
+                    in_new_process(writer, Path(draft, "data"), *settings)
+                    Path(draft, "data").rename(folder)
             return folder
 
         for name in [arguments.only] if arguments.only else tables:

@@ -20,8 +20,9 @@ import numpy as np
 import pytest
 
 import rlrecord
+from rlrecord.dataset import scratch
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.sampling import buffer, preparing, scratch, units
+from rlrecord.dataset.sampling import buffer, preparing
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
 from tests.dataset.test_sampler import ids_of, obs_of, write_numbered
@@ -131,20 +132,16 @@ def test_steps_that_share_a_batch_seldom_share_one_in_the_next_epoch(time_major)
 
 @each_unit
 @pytest.mark.parametrize("budget", [BUDGET, 2**30])
-def test_each_row_group_is_decoded_once_for_all_epochs(time_major, decoded, monkeypatch, size, options, budget):
-    expected = ids_of(Sampler(time_major, size, epochs=2, memory_budget=budget, **options))
+def test_each_row_group_is_decoded_once_for_all_epochs(time_major, decoded, size, options, budget):
+    expected = ids_of(Sampler(time_major, size, epochs=2, memory_budget=budget, prefetch=0, **options))
     decoded.clear()
-    monkeypatch.setattr(units, "_SECTION_ROWS", 500)
-    monkeypatch.setattr(units, "_JOINED_ROWS", 100)
     sampler = Sampler(time_major, size, memory_budget=budget, **options)
     assert ids_of(sampler) + ids_of(sampler) == expected
     assert list(decoded.values()) == [1] * 50
 
 
 @pytest.mark.parametrize("world_size", [1, 3])
-def test_overlapping_windows_of_episodes_that_were_written_backwards(tmp_path, monkeypatch, world_size):
-    monkeypatch.setattr(units, "_SECTION_ROWS", 100)
-    monkeypatch.setattr(units, "_JOINED_ROWS", 50)
+def test_overlapping_windows_of_episodes_that_were_written_backwards(tmp_path, world_size):
     scan = write_groups(tmp_path, (keys_of(ids) for ids in np.split(np.arange(ENVS * 20), 10)[::-1]))
     options = {"window": 4, "stride": 2, "world_size": world_size, "memory_budget": 8000}
     batches = itertools.chain(*(Sampler(scan, 5, rank=rank, **options) for rank in range(world_size)))
@@ -314,14 +311,14 @@ class TestScratchFile:
 
     @on_linux
     def test_ctrl_c_frees_it_and_the_next_iteration_begins_anew(self, sampler, time_major, tmp_path, monkeypatch):
-        flush, calls = preparing.Buckets.flush, itertools.count()
+        append, calls = scratch.ScratchFile.append, itertools.count()
 
-        def interrupted(buckets):
-            if next(calls) == 20:
+        def interrupted(file, data):
+            if next(calls) == 200:
                 raise KeyboardInterrupt
-            flush(buckets)
+            return append(file, data)
 
-        monkeypatch.setattr(preparing.Buckets, "flush", interrupted)
+        monkeypatch.setattr(scratch.ScratchFile, "append", interrupted)
         with pytest.raises(KeyboardInterrupt) as kept:
             list(sampler)
         assert kept.tb is not None
@@ -350,7 +347,7 @@ class TestScratchFile:
     def test_a_copy_prepares_its_own_and_needs_no_pread(self, sampler, monkeypatch):
         list(sampler)
         clone, expected = pickle.loads(pickle.dumps(sampler)), ids_of(sampler)
-        monkeypatch.setattr(scratch, "os", types.SimpleNamespace(makedirs=os.makedirs))
+        monkeypatch.setattr(scratch, "os", types.SimpleNamespace(makedirs=os.makedirs, getpid=os.getpid))
         assert ids_of(clone) == expected
 
 

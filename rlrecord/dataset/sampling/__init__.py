@@ -6,8 +6,7 @@
     buffer         holds decoded steps, and the random order in which units are drawn
     preparing      the one pass that readies a larger shard for an exact shuffle
     compression    holds frames compressed, row by row
-    buckets        scatters units to random buckets, and reads those back
-    scratch        the file that holds the buckets
+    buckets        scatters units to random buckets of a scratch file, and reads those back
     batcher        fills the buffer and draws batches from it
     prefetch       runs the loader and the batcher ahead, on threads
     torch_dataset  gives the batches to torch's `DataLoader`

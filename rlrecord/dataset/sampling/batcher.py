@@ -18,15 +18,14 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.dataset.sampling.buffer import PADDING_ROW, ShuffleBuffer, ShuffledStack
 from rlrecord.dataset.sampling.loader import LoadedRows, Loader
 from rlrecord.dataset.sampling.prefetch import ahead
-from rlrecord.dataset.sampling.preparing import Preparation
-from rlrecord.dataset.sampling.scratch import NoRoomError
+from rlrecord.dataset.sampling.preparing import Preparation, release_memory
 from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
+from rlrecord.dataset.scratch import NoRoomError
 from rlrecord.dataset.trajectories.windows import MASK
 from rlrecord.errors import RLRecordWarning
 
@@ -40,6 +39,8 @@ _Finish = Callable[[dict[str, Array]], dict[str, Array]]
 _THREAD_BYTES = 2**20
 #: The share of the budget that batches may take beside buckets. Fewer are made ahead if they would take more.
 _BATCH_SHARE = 0.4
+#: A trajectory that takes this share of the budget is half a bucket.
+_LONG_SHARE = 1 / 24
 #: How many times its decoded size a row group takes while it is read and decoded, with what allocators hold back.
 _DECODING_FACTOR = 11
 #: The same for a row group of frames, which Parquet stores as plain bytes.
@@ -155,12 +156,12 @@ class ShardBatcher:
         examples = self._loader.probe.examples
         if self.capacity == self._rows:
             buffer = ShuffleBuffer(examples, self._rows)
-            for places, arrays in self._loader.read_all(self._units.sections(self._plan.memory_budget)):
+            for places, arrays in self._loader.read_all(self._units.by_chunk()):
                 buffer.put(PADDING_ROW + 1 + places, arrays)
                 del arrays
             return self._held(buffer), _unchanged
         if self._plan.shuffle == "exact" and (prepared := self._compressed_shard or self._bucketed_shard()):
-            pa.default_memory_pool().release_unused()  # What decoding took is not needed again.
+            release_memory()
             return prepared, self._preparation.compressor.decompress
         groups = np.arange(len(self._units.group_rows))
         return _StreamedShard(examples, self.capacity, groups, self._read_group), _unchanged
@@ -191,14 +192,13 @@ class ShardBatcher:
             )
             warnings.warn(message, RLRecordWarning, stacklevel=2)
             return None
-        # The buffer holds two buckets, so that epochs mix them differently, unless long trajectories made them large.
-        largest = int(buckets.group_rows.max())
-        is_large = largest * self._loader.probe.row_bytes > self._plan.memory_budget / 10
-        held = 1 if is_large and self._epoch_batches is None else 2
-        # It also holds the units of a batch, whose padding takes none of its rows.
         longest = 1 if self._units.length is None else int(self._units.length.max())
-        drawn = min(self._batch_rows, self._plan.batch_size * longest)
-        capacity = min(held * largest + drawn, self._rows)
+        # The buffer holds two buckets, so that epochs mix them differently, unless a trajectory may fill one by itself.
+        is_long = longest * self._loader.probe.row_bytes > _LONG_SHARE * self._plan.memory_budget
+        held = 1 if is_long and self._epoch_batches is None else 2
+        # It also holds enough rows to make a batch, whose padding takes none.
+        drawn = self._plan.batch_size * (1 if self._plan.window is None else longest)
+        capacity = min(held * int(buckets.group_rows.max()) + drawn, self._rows)
         examples = self._preparation.compressor.examples
         return _StreamedShard(examples, capacity, np.flatnonzero(buckets.group_rows), buckets.read)
 

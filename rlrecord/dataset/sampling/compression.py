@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -26,18 +26,20 @@ _ZSTD = pa.Codec("zstd", 1)
 class Compressor:
     """Turns the wide columns that shrink well into columns of `bytes`, and back. It may find none.
 
+    Args:
+        tried: Gives a chunk's rows to judge by. It is only called if there are wide columns.
+
     Attributes:
         examples: For each column as it is held, an array without rows.
         fixed_bytes: The bytes of a held row, besides its `bytes`.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader, tried: Callable[[], Mapping[str, Array]]) -> None:
         examples = loader.probe.examples
         wide = [n for n, rows in examples.items() if not rows.dtype.hasobject and row_bytes(rows) >= _WIDE_BYTES]
-        tried = loader.some_rows(_TRIED_ROWS) if wide else {}
-        shrunk = {name: sum(len(_compressed(row)) for row in _byte_rows(tried[name])) for name in wide}
+        rows = tried() if wide else {}
         #: The compressed columns, as they are decoded.
-        self._decoded = {name: examples[name] for name in wide if _LEAST_FACTOR * shrunk[name] < tried[name].nbytes}
+        self._decoded = {name: examples[name] for name in wide if _shrinks(rows[name])}
         self._follows = {name: column.follows for name, column in loader.columns.items() if column.follows}
         self._zeros = {name: _compressed(bytes(row_bytes(rows))) for name, rows in self._decoded.items()}
         self.examples = examples | dict.fromkeys(self._decoded, np.empty(0, object))
@@ -86,6 +88,11 @@ class Compressor:
             missing = np.ma.getmaskarray(held) if np.ma.is_masked(held) else None
             batch[name] = with_masked_rows(rows.reshape(held.shape + example.shape[1:]), missing)
         return batch
+
+
+def _shrinks(column: Array) -> bool:
+    rows = _byte_rows(np.asarray(column)[:: -(-len(column) // _TRIED_ROWS)])
+    return _LEAST_FACTOR * sum(len(_compressed(row)) for row in rows) < rows.nbytes
 
 
 def _byte_rows(column: Array) -> Array:

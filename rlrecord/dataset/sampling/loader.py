@@ -59,18 +59,12 @@ class Loader:
             yield order[first:end], arrays
             del arrays
 
-    def read_all(self, sections: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
-        """The rows of a shard's `sections`, one chunk at a time, with their places in the shard."""
-        for rows, places in sections:
+    def read_all(self, by_chunk: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
+        """The rows that a shard's `by_chunk` gives, with their places in the shard."""
+        for rows, places in by_chunk:
             for found, arrays in self.read(rows):
                 yield places[found], arrays
                 del arrays
-
-    def some_rows(self, count: int) -> dict[str, Array]:
-        """At most so many rows from all over the chunk in the middle of the scan, without their masks."""
-        chunk = self._chunks[len(self._chunks) // 2]
-        rows = np.linspace(0, chunk.rows - 1, min(count, chunk.rows)).astype(int)
-        return {name: np.asarray(array)[rows] for name, array in self._decode(chunk).items()}
 
     @property
     def chunk_rows(self) -> int:

@@ -3,21 +3,20 @@
 Units are loaded in groups, each of which has about the rows of one row group. `StepUnits` and `SequenceUnits` answer
 the same questions: how many units there are, which of them make a shard, and which rows of the scan make a group.
 
-A whole shard is read in *sections* instead: the rows that its units have in some adjacent chunks, each with its *place*
-among the rows of all those units, end to end. A chunk is in one section, so it is decoded once in any layout.
+A whole shard is read `by_chunk` instead, so that each chunk is decoded once in any layout. Each row then comes with its
+*place* among the rows of all the shard's units, end to end.
 
 Shards never depend on a seed, so they are disjoint however each rank is seeded. A shard's groups are spread over the
 whole recording.
 """
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlrecord.common.arrays import Array
+from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
@@ -26,12 +25,6 @@ from rlrecord.dataset.trajectories.windows import cut_windows
 #: With fewer groups than this for each shard, every shard takes some units of every group. That mixes
 #: better, but each shard then has to decode all the row groups.
 _LEAST_GROUPS = 16
-#: The rows of sequences are looked up about so many at a time.
-_JOINED_ROWS = 2**15
-#: A section has about this many rows of the scan, or more if units reach further and the budget allows.
-_SECTION_ROWS = 2**18
-#: The bytes of budget that allow a section one more row, whose numbers take a tenth of them.
-_BUDGET_PER_SECTION_ROW = 512
 
 
 class UnitGroup(NamedTuple):
@@ -91,8 +84,8 @@ class StepUnits:
             return UnitGroup(np.arange(start, end), None)
         return UnitGroup(start + np.sort(np.random.default_rng(start).permutation(end - start)[low:high]), None)
 
-    def sections(self, budget: int) -> Iterator[tuple[Array, Array]]:
-        """The rows and the places of each section, which for steps is a group."""
+    def by_chunk(self) -> Iterator[tuple[Array, Array]]:
+        """For each chunk that has any of these steps, their rows in the scan and their places."""
         for number, end in enumerate(np.cumsum(self.group_rows).tolist()):
             rows = self.group(number).rows
             yield rows, np.arange(end - len(rows), end)
@@ -155,42 +148,37 @@ class SequenceUnits:
         trajectory, position, length = self.trajectory[kept], self.position[kept], self.length[kept]
         return SequenceUnits(self.index, trajectory, position, length, run_bounds(group[kept]), self.by_steps)
 
-    def group(self, first: int, stop: int | None = None) -> UnitGroup:
-        """The group with this number, or as one group all those from it up to `stop`."""
-        units = slice(self.bounds[first], self.bounds[stop or first + 1])
+    def group(self, number: int) -> UnitGroup:
+        units = slice(*self.bounds[number : number + 2])
         rows = self.index.scan_rows(self.trajectory[units], self.position[units], self.length[units])
         return UnitGroup(rows, self.length[units])
 
-    def sections(self, budget: int) -> Iterator[tuple[Array, Array]]:
-        """The rows and the places of each section.
+    def by_chunk(self) -> Iterator[tuple[Array, Array]]:
+        """For each chunk that has rows of these units, those rows in the scan and their places.
 
-        The index only tells the rows of a unit, and not the unit of a row. So a first pass finds how far each group
-        reaches, and each section looks up the groups that reach into it.
+        With all the index's trajectories laid end to end, each unit is a range of steps, and so is each span of a
+        chunk. The rows are where those ranges overlap.
         """
-        starts, before = self.index.chunk_starts, np.append(0, np.cumsum(self.group_rows))
-        if starts[-1] <= _SECTION_ROWS:
-            yield self.group(0, len(before) - 1).rows, np.arange(before[-1])
-            return
-        joined = list(itertools.pairwise(run_bounds(before[:-1] // _JOINED_ROWS).tolist()))
-        low, high = np.array([(rows.min(), rows.max()) for rows, _ in itertools.starmap(self.group, joined)]).T
-        size = max(_SECTION_ROWS, min(int((high - low).max()), budget // _BUDGET_PER_SECTION_ROW))
-        for start, end in itertools.pairwise(starts[run_bounds(starts[:-1] // size)].tolist()):
-            rows, places = [], []
-            for number in np.flatnonzero((low < end) & (high >= start)):
-                first, stop = joined[number]
-                of_groups = self.group(first, stop).rows
-                inside = np.flatnonzero((of_groups >= start) & (of_groups < end))
-                rows.append(of_groups[inside])
-                places.append(before[first] + inside)
-            if rows:
-                yield _joined(rows), _joined(places)
-
-
-def _joined(arrays: list[Array]) -> Array:
-    """The arrays end to end. The list is emptied, so that they are not held twice."""
-    whole = np.concatenate(arrays)
-    arrays.clear()
-    return whole
+        index = self.index
+        trajectory_starts = np.cumsum(index.length) - index.length
+        fragment_starts = trajectory_starts[index.trajectory] + index.position
+        starts = trajectory_starts[self.trajectory] + self.position
+        # No window lies inside another's middle, so this order sorts their ends too.
+        order = np.argsort(starts)
+        to_place = (np.cumsum(self.length) - self.length - starts)[order]
+        starts, ends = starts[order], (starts + self.length)[order]
+        del order
+        for chunk, first_row in enumerate(index.chunk_starts[:-1].tolist()):
+            spans = index.spans(chunk)
+            low = fragment_starts[spans.fragment] + spans.skipped
+            high, to_row = low + spans.rows, first_row + spans.start - low
+            first_unit = np.searchsorted(ends, low, "right")
+            counts = np.searchsorted(starts, high) - first_unit
+            if counts.any():
+                span, unit = np.repeat(np.arange(len(counts)), counts), ranges(first_unit, counts)
+                begin = np.maximum(low[span], starts[unit])
+                rows = np.minimum(high[span], ends[unit]) - begin
+                yield ranges(begin + to_row[span], rows), ranges(begin + to_place[unit], rows)
 
 
 def _in_first_shards(count: Any, ranks: Any, shards: int) -> Any:

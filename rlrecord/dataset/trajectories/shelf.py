@@ -1,15 +1,13 @@
 """Putting decoded rows aside until their turn, so that reordering a dataset decodes each row group only once."""
 
-import contextlib
 import pickle
-import tempfile
 import warnings
-from collections import Counter
 from collections.abc import Iterator
-from typing import IO, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
+from rlrecord.dataset.scratch import NoRoomError, ScratchFile
 from rlrecord.errors import RLRecordWarning
 
 T = TypeVar("T")
@@ -23,7 +21,7 @@ _LARGE_BYTES = 2**16
 
 
 class _InFile(NamedTuple):
-    file: IO[bytes]
+    file: ScratchFile
     start: int
     size: int
 
@@ -33,14 +31,14 @@ _Compressed = tuple[int, bytes | _InFile]
 
 
 class Shelf(Generic[T]):
-    """Keeps values by number, compressed. Its scratch files are in the temporary folder, and end with the process."""
+    """Keeps values by number, compressed: the first in memory, and the rest in scratch files."""
 
     def __init__(self) -> None:
         #: For each number, its values, each as a pickle and that pickle's large buffers.
         self._values: dict[int, list[list[_Compressed]]] = {}
         self._in_memory = 0
-        #: The open files, oldest first, with how many values each holds.
-        self._files: Counter[IO[bytes]] = Counter()
+        #: The file that is being filled. Those before it stay open for as long as a value refers to them.
+        self._file: ScratchFile | None = None
         self._has_room = True
 
     def put(self, number: int, value: T) -> None:
@@ -62,8 +60,7 @@ class Shelf(Generic[T]):
             yield pickle.loads(pickled, buffers=large)
 
     def close(self) -> None:
-        for file in list(self._files):
-            self._close(file)
+        self._values, self._file = {}, None
 
     def _keep(self, raw: memoryview) -> _Compressed:
         compressed = pa.compress(raw, "lz4_raw").to_pybytes()
@@ -77,43 +74,23 @@ class Shelf(Generic[T]):
         size, data = compressed
         if isinstance(data, bytes):
             self._in_memory -= len(data)
-        return pa.decompress(data if isinstance(data, bytes) else self._read(data), size, "lz4_raw")
+        else:
+            data = data.file.read(data.start, data.size)
+        return pa.decompress(data, size, "lz4_raw")
 
     def _write(self, data: bytes) -> bytes | _InFile:
         """Where the bytes went in a scratch file, or the bytes themselves if there is no room for them."""
         try:
-            file = next(reversed(self._files), None)
-            if file is None or file.seek(0, 2) >= _FILE_BYTES:
-                # Without a buffer, a write that fails leaves nothing behind that would make later reads fail too.
-                file = tempfile.TemporaryFile(buffering=0, prefix="rlrecord-")  # noqa: SIM115
-                self._files[file] = 0
-            place, rest = _InFile(file, file.seek(0, 2), len(data)), memoryview(data)
-            while rest:
-                rest = rest[file.write(rest) :]
-        except OSError as error:
+            if self._file is None or self._file.size >= _FILE_BYTES or self._file.is_inherited:
+                self._file = ScratchFile()
+            self._file.check_room(self._file.size + len(data))
+            return _InFile(self._file, self._file.append(data), len(data))
+        except NoRoomError as error:
             self._has_room = False
             warnings.warn(
-                f"Steps that wait for the rest of their episodes cannot go to a scratch file ({error}), so they are "
-                "kept in memory, however many they are. Set TMPDIR to a folder with room, or read fewer columns.",
+                f"Steps that wait for the rest of their episodes are kept in memory, however many they are: {error}. "
+                "Set TMPDIR to a folder on a disk with room, or read fewer columns.",
                 RLRecordWarning,
                 stacklevel=2,
             )
             return data
-        self._files[file] += 1
-        return place
-
-    def _read(self, place: _InFile) -> bytes:
-        file, start, size = place
-        file.seek(start)
-        data = file.read(size)
-        while len(data) < size and (more := file.read(size - len(data))):
-            data += more
-        self._files[file] -= 1
-        if not self._files[file]:
-            self._close(file)
-        return data
-
-    def _close(self, file: IO[bytes]) -> None:
-        del self._files[file]
-        with contextlib.suppress(OSError):
-            file.close()

@@ -1,4 +1,4 @@
-"""The file in which a sampler keeps a shard that does not fit its memory."""
+"""The file for rows that do not fit in memory: a sampler's buckets, or those on a shelf."""
 
 import contextlib
 import errno
@@ -9,7 +9,6 @@ import threading
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 #: Checkpoints and logs often share the disk, and must not find it full.
 _SPARE_BYTES = 256 * 2**20
@@ -18,20 +17,21 @@ _ON_DISK = "/var/tmp"
 
 
 class NoRoomError(Exception):
-    """The scratch folder cannot take the shard. The message says why."""
+    """The scratch folder cannot take the data. The message says why."""
 
 
 class ScratchFile:
-    """A file that is appended to, and then read at any offset, by any thread and by forked processes.
+    """A file that the process that made it appends to, and that any thread or forked process reads at any offset.
 
     It has no name, so the system frees it when the last process that has it open ends, however that ends.
+    It is also closed once nothing refers to it.
 
     Args:
         folder: Where it is made. By default in the temporary folder, or in /var/tmp if that one is memory.
     """
 
-    def __init__(self, folder: str | None) -> None:
-        self.size = 0
+    def __init__(self, folder: str | None = None) -> None:
+        self.size, self._pid = 0, os.getpid()
         self._folder = folder or "the temporary folder"
         with self._needing_room():
             self._folder = folder or _default_folder()
@@ -42,22 +42,28 @@ class ScratchFile:
         # A thread may still be reading when the interpreter begins to exit.
         self.close.atexit = False
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether it came with a fork, so that the parent may be appending to it."""
+        return self._pid != os.getpid()
+
     def check_room(self, size: int) -> None:
         """Raise `NoRoomError` unless the file can grow to this size."""
         with self._needing_room():
             room = self.size + max(shutil.disk_usage(self._folder).free - _SPARE_BYTES, 0)
         if size > room:
-            raise NoRoomError(
-                f"it needs about {size / 2**20:,.0f} MiB in {self._folder}, which has {room >> 20:,} to spare"
-            )
+            needed = f"about {size / 2**20:,.0f} MiB in {self._folder}"
+            raise NoRoomError(f"the scratch file needs {needed}, which has {room >> 20:,} to spare")
 
-    def append(self, *buffers: Any) -> None:
-        with self._needing_room():
-            for buffer in buffers:
-                rest = memoryview(buffer)
-                self.size += len(rest)
-                while rest:
-                    rest = rest[self._file.write(rest) :]
+    def append(self, data: bytes) -> int:
+        """Returns the offset of the data. After a `NoRoomError`, what was written before can still be read."""
+        offset, rest = self.size, memoryview(data)
+        with self._needing_room(), self._seeking:
+            self._file.seek(offset)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        self.size += len(data)
+        return offset
 
     def read(self, offset: int, size: int) -> bytes:
         if hasattr(os, "pread"):  # Forked processes share the file's position. Windows has neither this call nor forks.
@@ -69,7 +75,7 @@ class ScratchFile:
         if len(data) == size:
             return data
         if not data:
-            raise OSError(errno.EIO, f"A sampler's scratch file in {self._folder} has lost its end")
+            raise OSError(errno.EIO, f"A scratch file in {self._folder} has lost its end")
         return data + self.read(offset + len(data), size - len(data))
 
     @contextlib.contextmanager
@@ -77,7 +83,7 @@ class ScratchFile:
         try:
             yield
         except OSError as error:
-            raise NoRoomError(f"its scratch file cannot be written in {self._folder} ({error})") from error
+            raise NoRoomError(f"the scratch file cannot be written in {self._folder} ({error})") from error
 
 
 def _default_folder() -> str:
