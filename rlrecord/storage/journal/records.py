@@ -8,7 +8,6 @@ body   = the parts' buffers
 
 import functools
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import orjson
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
 
 from rlrecord.errors import DamageError, damaged
 from rlrecord.format.batch import Batch
@@ -134,7 +134,7 @@ def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iter
         if body_offset + body_size > size:
             return
         head = bytes(read(offset + FRAME_SIZE, head_size))
-        if zlib.crc32(head) == head_crc:
+        if crc32(head) == head_crc:
             head_json, *layouts = head.split(b"\n")
             parsed = list(map(parse_layout, layouts))
             yield JournalRecord(orjson.loads(head_json), parsed, body_offset, body_size, body_crc)
@@ -146,14 +146,14 @@ def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iter
 def _frame(head: bytes, body: list[Buffer]) -> list[Buffer]:
     crc = 0
     for buffer in body:
-        crc = zlib.crc32(buffer, crc)
-    frame = _FRAME.pack(MAGIC, len(head), sum(map(len, body)), zlib.crc32(head), crc)
-    return [frame + zlib.crc32(frame).to_bytes(4, "little") + head, *body]
+        crc = crc32(buffer, crc)
+    frame = _FRAME.pack(MAGIC, len(head), sum(map(len, body)), crc32(head), crc)
+    return [frame + crc32(frame).to_bytes(4, "little") + head, *body]
 
 
 def _parse_frame(frame: Any) -> list[int] | None:
     """The sizes and the CRCs of a record's head and body, or None if these bytes are not a valid frame."""
-    if len(frame) < FRAME_SIZE or zlib.crc32(frame[:-4]) != int.from_bytes(frame[-4:], "little"):
+    if len(frame) < FRAME_SIZE or crc32(frame[:-4]) != int.from_bytes(frame[-4:], "little"):
         return None
     magic, *fields = _FRAME.unpack(frame[:-4])
     return fields if magic == MAGIC else None

@@ -5,11 +5,11 @@ Sealing writes these files out. Until then a scan reads the same tables straight
 
 import copy
 import os
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32
 
 from rlrecord.errors import DamageError, OnDamage, ReadError, damaged
 from rlrecord.format.assemble import assemble
@@ -180,7 +180,7 @@ class Segment:
     def _body(self, record: JournalRecord, read: ReadBytes) -> memoryview:
         """A record's body, after checking its checksum."""
         body = read(record.body_offset, record.body_size)
-        if zlib.crc32(body) != record.body_crc:
+        if crc32(body) != record.body_crc:
             raise damaged(str(self.location), f"the batch at byte {record.body_offset} fails its checksum")
         return memoryview(body)
 

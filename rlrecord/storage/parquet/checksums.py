@@ -4,8 +4,9 @@ Parquet's page checksums cover the inside of a page, but neither page headers no
 every column chunk and the footer, so that no damaged byte reaches a decoder.
 """
 
-import zlib
 from typing import Any
+
+from zlib_ng.zlib_ng import crc32
 
 BLANK = "00000000"
 TAIL_SIZE = 8  # The footer's length, then "PAR1".
@@ -45,4 +46,4 @@ def _with_footer_crc(footer: bytes) -> bytes:
     """The footer with the right digits for its own checksum, which covers the bytes before and after them."""
     start = footer.rfind(_BEFORE_FOOTER_CRC) + len(_BEFORE_FOOTER_CRC)
     before, after = footer[:start], footer[start + len(BLANK) :]
-    return b"%b%08x%b" % (before, zlib.crc32(after, zlib.crc32(before)), after)
+    return b"%b%08x%b" % (before, crc32(after, crc32(before)), after)

@@ -2,7 +2,6 @@
 
 import functools
 import mmap
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from zlib_ng.zlib_ng import crc32
 
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
 from rlrecord.format.columns import Column, arrow_schema
@@ -128,7 +128,7 @@ class ParquetFile:
         _read_ranges(self.location, _adjoined(ranges), image)
         for index, (start, end) in zip(indices, ranges, strict=True):
             digits = 8 * (group * self.metadata.num_columns + index)
-            if f"{zlib.crc32(image[start:end]):08x}" != self.chunk_crcs[digits : digits + 8]:
+            if f"{crc32(image[start:end]):08x}" != self.chunk_crcs[digits : digits + 8]:
                 self._check_not_replaced()
                 column = chunks.column(index).path_in_schema.removesuffix(".list.element")
                 raise damaged(str(self.location), f"column {column!r} of row group {group} fails its checksum")

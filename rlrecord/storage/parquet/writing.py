@@ -2,7 +2,6 @@
 
 import base64
 import inspect
-import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
@@ -10,6 +9,7 @@ from typing import Any, Protocol
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from zlib_ng.zlib_ng import crc32
 
 from rlrecord.common import threads
 from rlrecord.format.columns import CONTEXT_NUMBERS
@@ -67,7 +67,7 @@ def encode_file(file: FileContent, *, plain_encodings: bool = False) -> list[Any
     metadata = pq.read_metadata(pa.BufferReader(data))
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     ranges = (chunk_range(group.column(index)) for group in groups for index in range(len(names)))
-    return [data[:start], fill_in(bytes(data[start:]), [zlib.crc32(data[first:end]) for first, end in ranges])]
+    return [data[:start], fill_in(bytes(data[start:]), [crc32(data[first:end]) for first, end in ranges])]
 
 
 def _write_group(writer: pq.ParquetWriter, table: pa.Table) -> None:
