@@ -28,7 +28,7 @@ ADAPTERS = ("ray_data", "rllib")
 CALLS_ADAPTERS = {"dataset/dataset.py"}
 LIBRARIES = {
     "format": {"numpy", "pyarrow", "orjson", "ml_dtypes"},
-    "storage": {"numpy", "pyarrow", "orjson", "fsspec"},
+    "storage": {"numpy", "pyarrow", "orjson", "fsspec", "zlib_ng"},
 }
 FILES = sorted(str(path.relative_to(PACKAGE)) for layer in LAYERS for path in (PACKAGE / layer).rglob("*.py"))
 

@@ -9,7 +9,7 @@ from rlrecord.common import threads
 from rlrecord.format.batch import Batch, Description
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry
-from rlrecord.storage.file_plan import MAX_FILE_BYTES, PlannedPart, PreviousColumns, plan_files
+from rlrecord.storage.file_plan import MAX_FILE_BYTES, PlannedPart, PreviousColumns, in_slices, plan_files
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, policy_folder, segment_name
 from rlrecord.storage.intake import Intake
@@ -56,7 +56,7 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
         self._ends_segment = self._bytes >= _LEAST_EARLY_BYTES
 
     def write_batch(self, batch: Batch) -> None:
-        parts = [part.as_bytes() for part in self._intake.encode(batch)]
+        parts = in_slices(self._intake.encode(batch))
         sizes = [part.size + _LEAF_BYTES * len(part.buffers) for part in parts]
         new, old = batch.description or Description({}, {}), self._label
         differs = new.run != old.run or any(
@@ -68,7 +68,9 @@ class BulkWriter(AbstractContextManager["BulkWriter"]):
         context = (batch.kind, batch.env_steps, batch.phase, batch.iteration, self._intake.tick())
         for position, (part, size) in enumerate(zip(parts, sizes, strict=True)):
             extras = None if part.rows else part.extras
-            entry = PartEntry(self._batches, position, len(parts), 0, part.rows, *context, part.agents, extras)
+            entry = PartEntry(
+                self._batches, position, len(parts), 0, part.rows, *context, part.agents, extras, part.sliced
+            )
             self._held.append(PlannedPart(entry, part.layout, size, part))
             self.steps += part.rows
         self._bytes += sum(sizes)

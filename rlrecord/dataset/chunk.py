@@ -1,10 +1,9 @@
 """One row group of one policy, narrowed by a selection: the unit that every reader reads."""
 
-import operator
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array
 from rlrecord.format import decode
-from rlrecord.format.batch import Id, Part
+from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX
@@ -21,8 +20,6 @@ from rlrecord.storage.footers import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
 RowFilter = Callable[["Chunk"], Array]
-#: The key that sorts a segment's parts as they were written: by batch, then by position in the batch.
-written_order: Callable[[PartEntry], tuple[int, int]] = operator.attrgetter("batch_id", "position")
 
 
 class Selection(NamedTuple):
@@ -78,7 +75,7 @@ class Chunk:
     @property
     def place(self) -> tuple[int, int]:
         """Where the row group begins in its segment's written order."""
-        return written_order(self.all_entries[0])
+        return self.all_entries[0].key
 
     @property
     def key(self) -> tuple[str, str, int, int]:
@@ -136,8 +133,8 @@ class Chunk:
             name: self._decode(arrays, columns[name]) if name in columns else _context(arrays[name]) for name in names
         }
 
-    def parts(self, keys: Collection[str] | None = None) -> Iterator[tuple[PartEntry, Part, dict[str, Any]]]:
-        """The parts as they were written, each with its batch's extras. The file is read before the iterator returns.
+    def parts(self, keys: Collection[str] | None = None) -> Iterator[DecodedPart]:
+        """The parts and slices as they were written. The file is read before the iterator returns.
 
         A part of which only some rows are selected comes with just those, and without padding,
         extras, or values per sequence.
@@ -159,7 +156,8 @@ class Chunk:
         ]
         agent_column = ["agent_id"] if any(len(entry.agents) > 1 for entry in entries) else []
         arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *agent_column])
-        return self._narrow_parts(decode_parts(footer, self.group, arrays, wanted), mask)
+        parts = decode_parts(footer, self.group, arrays, wanted)
+        return parts if mask is None else _narrowed(parts, mask)
 
     def _decode(self, arrays: dict[str, pa.Array], column: Column) -> Array:
         rows, name = decode.decode_column(arrays, column), column.name
@@ -172,14 +170,6 @@ class Chunk:
             for row, layout in enumerate(np.array([entry.layout for entry in entries])[self.part_of_rows()]):
                 rows[row] = None if rows[row] is None else rows[row].reshape(shapes[layout])
         return rows
-
-    def _narrow_parts(self, parts: Iterator[DecodedPart], mask: Array | None) -> Iterator[tuple[PartEntry, Part, Any]]:
-        for entry, part, extras, start in parts:
-            kept = None if mask is None else mask[start : start + entry.rows]
-            if kept is None or (kept.any() and kept.all()):
-                yield entry, part, extras
-            elif kept.any():
-                yield entry, take_rows(part, self.footer.layouts[entry.layout], kept), extras
 
     def _read(self, names: Iterable[str]) -> dict[str, pa.Array]:
         """All the row group's rows. A column that follows another, as `new_obs` does `obs`, is filled in from it."""
@@ -217,6 +207,13 @@ class Chunk:
             if mask.any():
                 mask &= row_filter(Chunk(self.source, self.group))
         return None if mask.all() else np.packbits(mask)
+
+
+def _narrowed(parts: Iterator[DecodedPart], mask: Array) -> Iterator[DecodedPart]:
+    for decoded in parts:
+        kept = mask[decoded.start : decoded.start + decoded.rows]
+        if kept.any():
+            yield decoded if kept.all() else take_rows(decoded, kept)
 
 
 def _context(array: pa.Array) -> Array:

@@ -3,20 +3,21 @@
 import contextlib
 import heapq
 import itertools
+import operator
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from rlrecord.common.arguments import ColumnNames, columns_under
-from rlrecord.dataset.chunk import Chunk, RowFilter, Selection, written_order
+from rlrecord.dataset.chunk import Chunk, RowFilter, Selection
 from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, OnDamage, RLRecordWarning
-from rlrecord.format.batch import Batch, Description, Id, Part
+from rlrecord.format.batch import Batch, Description, Id
 from rlrecord.format.columns import Column
-from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import CONTEXT_COLUMNS
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
+from rlrecord.format.parts import DecodedPart, join_slices
 from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.journal.overlap import stale_journals, torn_segments
 from rlrecord.storage.listing import Listing, Paths, list_dataset
@@ -206,18 +207,21 @@ def _doubts(listing: Listing, files: Sequence[ParquetFile], *, may_skip: bool) -
             yield from stale_journals(journalled, sealed)
 
 
-def _merge_parts(chunks: list[Chunk], reader: ReadAhead[Iterator[tuple[PartEntry, Part, Any]]]) -> Iterator[Batch]:
+def _merge_parts(chunks: list[Chunk], reader: ReadAhead[Iterator[DecodedPart]]) -> Iterator[Batch]:
     """The batches of one segment's chunks. A batch of several policies has a part in the file of each."""
     files = [list(of_file) for _, of_file in itertools.groupby(chunks, lambda chunk: id(chunk.source))]
     streams = [itertools.chain.from_iterable(map(reader.take, of_file)) for of_file in files]
-    merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda decoded: written_order(decoded[0]))
+    merged = streams[0] if len(streams) == 1 else heapq.merge(*streams, key=lambda decoded: decoded.entry.key)
     writer_id = chunks[0].footer.writer_id
     described = Description(chunks[0].footer.run, {str(chunk.policy_id): chunk.footer.policy for chunk in chunks})
-    for batch_id, of_batch in itertools.groupby(merged, lambda decoded: decoded[0].batch_id):
-        # Every part's entry and extras say the same of their batch.
-        (entry, *_), parts, (extras, *_) = zip(*of_batch, strict=True)
+    for batch_id, group in itertools.groupby(merged, operator.attrgetter("entry.batch_id")):
+        of_batch = list(group)
+        # Every part's entry says the same of their batch.
+        entry, part, extras, *_ = of_batch[0]
+        parts = [part] if entry.parts == 1 and not entry.sliced else list(join_slices(of_batch))
+        del of_batch  # Slices have been copied, and need not be held while the caller has the batch.
         context = (entry.kind, entry.env_steps, entry.phase, entry.iteration)
-        yield Batch(list(parts), *context, extras, writer_id, batch_id, described)
+        yield Batch(parts, *context, extras.get("batch", {}), writer_id, batch_id, described)
 
 
 def warn_of_damage(error: DamageError) -> None:

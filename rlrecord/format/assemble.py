@@ -34,7 +34,7 @@ def _assemble_column(column: Column, parts: Sequence[EncodedPart]) -> Sequence[p
     if column.follows:
         parts = [_without_repeats(part, name) for part in parts]
     leaves = [
-        (part.layout.leaves[index].form, part.rows if per_step else len(_seq_lens(part)), part.buffers[index])
+        (part.layout.leaves[index].form, part.rows if per_step else len(seq_lens_of(part)), part.buffers[index])
         for part in parts
         if (index := part.layout.stored_index.get(name)) is not None
     ]
@@ -54,7 +54,10 @@ def _without_repeats(part: EncodedPart, name: str) -> EncodedPart:
         for leaf in (index, layout.index[followed])
     )
     kept = unrepeated_rows(new_obs, obs)
-    return replace(part, buffers=[*part.buffers[:index], (kept, new_obs[kept]), *part.buffers[index + 1 :]])
+    return replace(
+        part,
+        buffers=[*part.buffers[:index], (kept, new_obs if kept.all() else new_obs[kept]), *part.buffers[index + 1 :]],
+    )
 
 
 def _present_rows(column: Column, part: EncodedPart) -> Array:
@@ -63,7 +66,7 @@ def _present_rows(column: Column, part: EncodedPart) -> Array:
     if index is None:
         return np.zeros(part.rows, bool)
     if column.per == "sequence":
-        begins_sequence, seq_lens = np.zeros(part.rows, bool), _seq_lens(part)
+        begins_sequence, seq_lens = np.zeros(part.rows, bool), seq_lens_of(part)
         begins_sequence[np.cumsum(seq_lens) - seq_lens] = True
         return begins_sequence
     leaf = part.layout.leaves[index]
@@ -72,7 +75,7 @@ def _present_rows(column: Column, part: EncodedPart) -> Array:
     return np.ones(part.rows, bool)
 
 
-def _seq_lens(part: EncodedPart) -> Array:
+def seq_lens_of(part: EncodedPart) -> Array:
     index = part.layout.index["seq_lens"]
     return np.frombuffer(part.buffers[index][0], part.layout.leaves[index].form.dtype).astype(np.int64)
 

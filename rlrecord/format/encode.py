@@ -34,6 +34,8 @@ class EncodedPart:
     #: They may be views of the caller's arrays.
     buffers: list[Sequence[Buffer]]
     extras: str | None
+    #: As in `PartEntry`.
+    sliced: Sequence[int] | None = None
 
     @property
     def size(self) -> int:
@@ -43,7 +45,7 @@ class EncodedPart:
     def as_bytes(self) -> "EncodedPart":
         """The same part with flat views in place of arrays, as `assemble` takes it."""
         flat = [[raw_bytes(data) if type(data) is np.ndarray else data for data in leaf] for leaf in self.buffers]
-        return EncodedPart(self.layout, self.rows, self.agents, list(flat), self.extras)
+        return EncodedPart(self.layout, self.rows, self.agents, list(flat), self.extras, self.sliced)
 
 
 def encode_batch(batch: Batch, report: values.OnUnstorable) -> list[EncodedPart]:

@@ -1,7 +1,7 @@
 """The JSON under a file's `rlrecord` footer key."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +14,10 @@ from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.layout import Layout, parse_layout
 
+#: The version of files and journals that have no slices, which every release reads.
 FORMAT_VERSION = 1
+#: The version of the others. A reader of version 1 would take the last slice of a part for all of it.
+SLICED_VERSION = NEWEST_VERSION = 2
 FOOTER_KEY = b"rlrecord"
 #: The id of the run that holds all files which name neither a run nor a trial.
 UNNAMED_RUN = "unnamed"
@@ -48,10 +51,10 @@ ORIGINS = {
 
 
 class PartEntry(NamedTuple):
-    """What the footer says about one part, whose rows are consecutive in one row group."""
+    """What the footer says about one part, or one slice of it, whose rows are consecutive in one row group."""
 
     batch_id: int
-    #: Which part of its batch this is, and how many the batch has.
+    #: Which part of its batch this is, and how many the batch has. Each slice counts as a part.
     position: int
     parts: int
     #: An index into the footer's layouts.
@@ -66,10 +69,12 @@ class PartEntry(NamedTuple):
     agents: list[Id | None]
     #: The extras of a part without rows. Other parts keep theirs in the `_extras` column.
     extras: str | None
+    #: For a slice, its index among its part's slices, and their number.
+    sliced: Sequence[int] | None = None
 
     @property
     def key(self) -> tuple[int, int]:
-        """Names the part among those of its writer."""
+        """Names the part among those of its writer, and sorts them as they were written."""
         return self.batch_id, self.position
 
 
@@ -135,8 +140,10 @@ class Footer:
         document = {field.name: getattr(self, field.name) for field in fields(self)}
         document["columns"] = list(map(asdict, self.columns.values()))
         document["layouts"] = [orjson.Fragment(layout.text) for layout in self.layouts]
-        document["row_groups"] = [list(map(tuple, group)) for group in self.row_groups]
-        return {"version": FORMAT_VERSION, **document}
+        document["row_groups"] = [
+            [part[:] if part.sliced else part[:-1] for part in group] for group in self.row_groups
+        ]
+        return {"version": SLICED_VERSION if any(part.sliced for part in self.entries) else FORMAT_VERSION, **document}
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> "Footer":
@@ -144,7 +151,7 @@ class Footer:
         run, policy = dict(document["run"]), dict(document["policy"])
         columns = {column["name"]: Column.from_json(column) for column in document["columns"]}
         layouts = [parse_layout(orjson.dumps(layout)) for layout in document["layouts"]]
-        row_groups = [list(map(PartEntry._make, group)) for group in document["row_groups"]]
+        row_groups = [list(itertools.starmap(PartEntry, group)) for group in document["row_groups"]]
         return cls(writer_id, segment, policy_id, run, policy, columns, layouts, row_groups)
 
 
@@ -153,8 +160,8 @@ def check_version(document: Any, file: str) -> None:
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is not int or version < 1:
         raise damaged(file, "it states no format version")
-    if version > FORMAT_VERSION:
+    if version > NEWEST_VERSION:
         raise VersionError(
-            f"{file} has format version {version}, but this rlrecord reads up to version {FORMAT_VERSION}. "
+            f"{file} has format version {version}, but this rlrecord reads up to version {NEWEST_VERSION}. "
             "Upgrade rlrecord to read it."
         )

@@ -97,6 +97,7 @@ class Layout:
         #: The index of each leaf that has a column. The others, `per_part`, are kept with the extras.
         self.stored_index = {leaf.name: i for i, leaf in enumerate(self.leaves) if leaf.form.per != "part"}
         self.per_part = [i for i, leaf in enumerate(self.leaves) if leaf.form.per == "part"]
+        self.is_padded = any(form.padded for form in forms)
         dtypes = {i: parse_dtype(form.dtype) for i, form in enumerate(forms) if form.kind in ("array", "ragged")}
         #: The wide leaves of single bytes, which compress well.
         self.images = [i for i, dtype in dtypes.items() if forms[i].is_wide and dtype.itemsize == 1]

@@ -1,8 +1,9 @@
 """A row group as the parts that were written into it."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +20,17 @@ from rlrecord.format.objects import values
 
 
 class DecodedPart(NamedTuple):
+    """A part, or a slice of one. A slice's `part` has just its rows; `join_slices` adds the padding and extras."""
+
     entry: PartEntry
     part: Part
-    batch_extras: dict[str, Any]
+    #: All that was stored as its extras, with its batch's.
+    extras: dict[str, Any]
+    layout: Layout
     #: Its first row in the row group.
     start: int
+    #: How many of its entry's rows it has.
+    rows: int
 
 
 def decode_parts(footer: Footer, group: int, arrays: Arrays, wanted: Sequence[bool]) -> Iterator[DecodedPart]:
@@ -56,47 +63,97 @@ def decode_parts(footer: Footer, group: int, arrays: Arrays, wanted: Sequence[bo
             continue
         extras = values.join(*orjson.loads(text)) if text else {}
         layout, rows = footer.layouts[entry.layout], slice(start, start + entry.rows)
-        padding = Padding(*extras["padding"]) if "padding" in extras else None
         if entry.rows:
             decoders, unread_keys = decoders_and_unread_keys(layout)
-            columns = _rebuild(layout, [decode(rows) for decode in decoders], padding, extras)
-            for key in unread_keys:
-                del columns[key]
+            leaves = [decode(rows) for decode in decoders]
         else:  # The file need not have the columns of a part without rows.
-            columns = _rebuild(layout, [as_written([], leaf.form) for leaf in layout.leaves], padding, extras)
-        part = Part(columns, layout.policy_id, agents_of(entry, agent_names, rows), padding, extras.get("part", {}))
-        yield DecodedPart(entry, part, extras.get("batch", {}), start)
+            leaves, unread_keys = [as_written([], leaf.form) for leaf in layout.leaves], set()
+        agents = agents_of(entry, agent_names, rows)
+        part = _rebuild(layout, leaves, agents, {} if entry.sliced else extras, unread_keys)
+        yield DecodedPart(entry, part, extras, layout, start, entry.rows)
 
 
-def take_rows(part: Part, layout: Layout, kept: Array) -> Part:
+def take_rows(decoded: DecodedPart, kept: Array) -> DecodedPart:
     """Some steps of a decoded part. What belongs to its sequences or to the whole is left out."""
+    part, layout = decoded.part, decoded.layout
     steps = padded_steps = np.flatnonzero(kept)
     if part.padding is not None:
         padded_steps = np.flatnonzero(real_rows(part.columns["seq_lens"], part.padding))[steps]
-    left_out = {leaf.path[0] for leaf in layout.leaves if leaf.form.per != "step" or leaf.path[0] not in part.columns}
-    leaves: list[Any] = [None] * len(layout.leaves)
-    for index, leaf in enumerate(layout.leaves):
-        if leaf.path[0] not in left_out:
-            value: Any = functools.reduce(operator.getitem, leaf.path, part.columns)  # type: ignore[arg-type]
+    left_out = _absent_keys(layout, [part], steps_only=True)
+    leaves = _leaves_of(part, layout, left_out)
+    for index, (leaf, value) in enumerate(zip(layout.leaves, leaves, strict=True)):
+        if value is not None:
             if leaf.form.padded and part.padding and part.padding.stacked:
                 value = value.reshape(len(value) * part.padding.length, *value.shape[2:])
             rows = padded_steps if leaf.form.padded else steps
             leaves[index] = [value[row] for row in rows] if type(value) is list else value[rows]
-    columns = {key: value for key, value in layout.nest(leaves).items() if key not in left_out}
     agents = part.agent_id[steps] if isinstance(part.agent_id, np.ndarray) else part.agent_id
-    return Part(columns, part.policy_id, agents)
+    return decoded._replace(part=_rebuild(layout, leaves, agents, {}, left_out), rows=len(steps))
 
 
-def _rebuild(layout: Layout, leaves: list[Any], padding: Padding | None, extras: dict[str, Any]) -> dict[str, Any]:
-    """A part's nested columns from its leaves' rows, with its padding and the leaves in its extras put back."""
+def join_slices(of_batch: Iterable[DecodedPart]) -> Iterator[Part]:
+    """A batch's parts, with the slices of each as one. One that lacks rows is as `take_rows` gives it."""
+
+    def first_position(decoded: DecodedPart) -> int:
+        return decoded.entry.position - (decoded.entry.sliced[0] if decoded.entry.sliced else 0)
+
+    for _, of_part in itertools.groupby(of_batch, first_position):
+        first, *_ = slices = list(of_part)
+        if not first.entry.sliced:
+            yield from (decoded.part for decoded in slices)
+            continue
+        layout, parts = first.layout, [decoded.part for decoded in slices]
+        is_whole = len(slices) == first.entry.sliced[1] and all(
+            decoded.rows == decoded.entry.rows for decoded in slices
+        )
+        left_out = _absent_keys(layout, parts, steps_only=not is_whole)
+        leaves = list(map(_joined, zip(*(_leaves_of(part, layout, left_out) for part in parts), strict=True)))
+        yield _rebuild(layout, leaves, _joined_agents(slices), first.extras if is_whole else {}, left_out)
+
+
+def _absent_keys(layout: Layout, parts: Sequence[Part], *, steps_only: bool) -> set[Any]:
+    """The top-level keys that any of these parts lacks and, with `steps_only`, those that are not of steps."""
+    absent = {key for key, _ in layout.tree[1] if any(key not in part.columns for part in parts)}
+    return absent | {leaf.path[0] for leaf in layout.leaves if steps_only and leaf.form.per != "step"}
+
+
+def _leaves_of(part: Part, layout: Layout, left_out: set[Any]) -> list[Any]:
+    """The value of each leaf, or None for those under these keys."""
+    columns: Any = part.columns
+    return [
+        None if leaf.path[0] in left_out else functools.reduce(operator.getitem, leaf.path, columns)
+        for leaf in layout.leaves
+    ]
+
+
+def _joined(rows: Sequence[Any]) -> Any:
+    """One leaf's rows from those in each slice."""
+    if isinstance(rows[0], np.ndarray):
+        return np.concatenate(rows, dtype=rows[0].dtype)  # Unless it is told, NumPy changes the byte order.
+    return None if rows[0] is None else list(itertools.chain.from_iterable(rows))
+
+
+def _joined_agents(slices: Sequence[DecodedPart]) -> Any:
+    """The one agent of all these slices, or an array with each row's."""
+    if len({agent for decoded in slices for agent in decoded.entry.agents}) == 1:
+        return slices[0].part.agent_id
+    return np.concatenate([np.broadcast_to(np.asarray(d.part.agent_id, object), d.rows) for d in slices])
+
+
+def _rebuild(layout: Layout, leaves: list[Any], agents: Any, extras: dict[str, Any], left_out: set[Any]) -> Part:
+    """A part from its leaves' rows, with its padding and all else in its extras put back, and without some keys."""
     for index, value in extras.get("leaves", {}).items():
         leaves[int(index)] = value
+    padding = Padding(*extras["padding"]) if "padding" in extras else None
     if padding is not None:
         real = real_rows(leaves[layout.index["seq_lens"]], padding)
         for index, leaf in enumerate(layout.leaves):
             if leaf.form.padded and leaves[index] is not None:
                 leaves[index] = _pad(leaves[index], real, padding, extras.get("padding_values", {}).get(str(index)))
-    return layout.nest(leaves)
+    columns = layout.nest(leaves)
+    for key in left_out:
+        del columns[key]
+    return Part(columns, layout.policy_id, agents, padding, extras.get("part", {}))
 
 
 def _pad(rows: Any, real: Array, padding: Padding, filling: Any) -> Any:

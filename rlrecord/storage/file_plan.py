@@ -16,11 +16,12 @@ from rlrecord.format.columns import Column, are_exact_as_floats, columns_of, mer
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
+from rlrecord.format.slices import cut_part
 from rlrecord.storage.files.location import policy_folder, writer_of
 
 #: The sizes here count values before compression.
 MAX_FILE_BYTES = 64 * 2**20
-ROW_GROUP_BYTES = 8 * 2**20
+ROW_GROUP_BYTES = SLICE_BYTES = 8 * 2**20
 # Images fill a row group in so few rows that its fixed costs would outweigh them.
 _IMAGE_FACTOR = 3
 # An env's rewards may be ints in one batch and floats in the next.
@@ -56,8 +57,25 @@ class PlannedFile:
     groups: list[list[PlannedPart]]
     load: Load
 
+    @property
+    def value_bytes(self) -> int:
+        return sum(part.size for group in self.groups for part in group)
+
     def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         return assemble(self.footer, group, list(self.load(self.groups[group])), names)
+
+
+def in_slices(parts: Iterable[EncodedPart]) -> list[EncodedPart]:
+    """A batch's parts in flat buffers, with slices in place of each that is too large for one row group."""
+    slices: list[EncodedPart] = []
+    for part in map(EncodedPart.as_bytes, parts):
+        slices += cut_part(part, SLICE_BYTES * _factor(part.layout)) if is_large(part.layout, part.size) else [part]
+    return slices
+
+
+def is_large(layout: Layout, size: int) -> bool:
+    """Whether a part is to be sliced. That takes a later format version, so one that is a little too large is not."""
+    return size > 2 * SLICE_BYTES * _factor(layout)
 
 
 def plan_files(
@@ -69,10 +87,10 @@ def plan_files(
     newest_apart: int = 0,
     taken: Collection[str] = (),
 ) -> list[PlannedFile]:
-    """One file for each policy, and one more wherever a column changes to a type that cannot be shared.
+    """A file for each policy, and more where a column changes to a type that cannot be shared or slices overfill one.
 
     Args:
-        description: The writer, and what it knew of the run and the policies.
+        description: The writer, its `max_file_bytes`, and what it knew of the run and the policies.
         previous: The columns that each policy's first file keeps, if it can, so that the schema stays the same.
         newest_apart: How many of the newest iterations get their own row group, so that reading one skips the rest.
         taken: The paths, inside the dataset, of files that the segment has already.
@@ -84,7 +102,8 @@ def plan_files(
     plans = [
         (policy_id, columns, file_parts)
         for policy_id, policy_parts in by_policy.items()
-        for columns, file_parts in _split_by_columns(policy_parts, load, previous.get(policy_folder(policy_id)))
+        for columns, alike in _split_by_columns(policy_parts, load, previous.get(policy_folder(policy_id)))
+        for file_parts in _split_by_size(alike, description.get("max_file_bytes", MAX_FILE_BYTES))
     ]
     # Parts without rows need no column, so the first file lists them all, whatever their policy.
     empty = [part for part in parts if not part.entry.rows]
@@ -128,6 +147,19 @@ def _split_by_columns(
     yield columns, parts[start:]
 
 
+def _split_by_size(parts: list[PlannedPart], file_bytes: int) -> Iterator[list[PlannedPart]]:
+    """These parts in files of about the same size. Only a large batch overfills a segment, so only slices begin one."""
+    total = sum(part.size for part in parts)
+    share = total / max(1, -(-total // file_bytes))
+    start = size = files = 0
+    for index, part in enumerate(parts):
+        if part.entry.sliced and index > start and size + part.size / 2 > share * (files + 1):
+            yield parts[start:index]
+            start, files = index, files + 1
+        size += part.size
+    yield parts[start:]
+
+
 def _64_bit_ints(parts: list[PlannedPart], load: Load, name: str) -> Iterator[Array]:
     """The values of each leaf of this name that has 64-bit ints. No other part is loaded."""
 
@@ -157,12 +189,15 @@ def _row_groups(parts: list[PlannedPart], empty: list[PlannedPart], newest_apart
     begin_a_group = set(map(id, firsts[::-1][:newest_apart]))
     groups: list[list[PlannedPart]] = [[]]
     size = 0
-    for part in sorted([*parts, *empty], key=attrgetter("entry.batch_id", "entry.position")) if empty else parts:
+    for part in sorted([*parts, *empty], key=attrgetter("entry.key")) if empty else parts:
         if part.entry.rows:
-            limit = ROW_GROUP_BYTES * (_IMAGE_FACTOR if part.layout.images else 1)
-            if size and (size + part.size > limit or id(part) in begin_a_group):
+            if size and (size + part.size > ROW_GROUP_BYTES * _factor(part.layout) or id(part) in begin_a_group):
                 groups.append([])
                 size = 0
             size += max(part.size, 1)
         groups[-1].append(part)
     return groups
+
+
+def _factor(layout: Layout) -> int:
+    return _IMAGE_FACTOR if layout.images else 1

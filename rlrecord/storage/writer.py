@@ -1,6 +1,7 @@
 """`Writer`, through which every running program stores its batches."""
 
 import contextlib
+import math
 import os
 import threading
 import warnings
@@ -10,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord.common.arguments import whole_number
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
 from rlrecord.format.encode import EncodedPart
+from rlrecord.format.footer import SLICED_VERSION
 from rlrecord.storage.describer import Describer, SegmentLabel
 from rlrecord.storage.destination import FolderWatch, check_writable, warn_if_temporary
 from rlrecord.storage.devices.staging import Staging
@@ -48,6 +51,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         max_file_bytes: Seal before the journal's batches exceed this, counted before compression.
         max_age_s: Seal when the journal's first batch is this many seconds old.
         max_pending_bytes: `write` waits while more than this is queued to be sealed.
+        seal_threads: How many files may be encoded at once. By default one for each core, up to 8; in a Ray actor
+            or task, one for each of its CPUs.
 
     Attributes:
         location: The dataset's folder or URL. Its `str` shows no credentials.
@@ -75,21 +80,25 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         max_file_bytes: int = MAX_FILE_BYTES,
         max_age_s: float = 300.0,
         max_pending_bytes: int = 256 * 2**20,
+        seal_threads: int | None = None,
     ) -> None:
         limits = {"max_file_bytes": max_file_bytes, "max_age_s": max_age_s, "max_pending_bytes": max_pending_bytes}
         for name, limit in limits.items():
             if not isinstance(limit, int | float | np.number) or not limit > 0:
                 raise ConfigError(f"{name} is {limit!r}; expected a number above 0.")
+        if seal_threads is not None:
+            seal_threads = whole_number("seal_threads", seal_threads, 1, ConfigError, ", or None")
         self.location = Location.parse(path, storage_options)
         self._intake = Intake(metadata, strict=strict)
         self._intake.description |= {**this_machine(), "dataset": str(self.location)}
+        self._intake.description["max_file_bytes"] = math.ceil(min(max_file_bytes, 2**62))
         self._describer = Describer(self._intake, run, StatedSpaces(observation_space, action_space))
         self.writer_id = self._intake.writer_id
         self._max_file_bytes = max_file_bytes
         self._max_pending_bytes = max_pending_bytes
         with store.writing(self.location):  # A spool is named after the server, which takes the driver's client.
             self._journal_folder = self.location.journal_folder()
-        self._sealer = Sealer(self.location, max_age_s)
+        self._sealer = Sealer(self.location, max_age_s, seal_threads)
         self._devices = Cuda()
         #: Made for the first batch with device tensors, so most writers never have one.
         self._staging: Staging | None = None
@@ -319,8 +328,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             try:
                 with self._appending:
                     self._check_usable()
-                    record, value_bytes = records.pack_batch(batch, self._batches, self._intake.tick(), parts)
-                    self._append(record, value_bytes, parts, description)
+                    packed = records.pack_batch(batch, self._batches, self._intake.tick(), parts)
+                    self._append(packed, parts, description)
             except WriteError:
                 raise
             except OSError as error:
@@ -352,10 +361,10 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             except WriteError as error:  # Raised from `write`, it would say that the batch was not stored.
                 warnings.warn(f"A signal handler's flush or close failed. {error}", RLRecordWarning, stacklevel=4)
 
-    def _append(self, record: list[Any], value_bytes: int, parts: list[EncodedPart], description: Description) -> None:
+    def _append(self, packed: records.PackedBatch, parts: list[EncodedPart], description: Description) -> None:
         """Add a batch's record to the current journal or a new one, and queue that to be sealed if it is full."""
         sealer, current = self._sealer, self._sealer.current
-        is_full = current and (current.is_torn or current.value_bytes + value_bytes > self._max_file_bytes)
+        is_full = current and (current.is_torn or current.value_bytes + packed.value_bytes > self._max_file_bytes)
         if is_full or not self._label.admits(description):
             sealer.rotate()
         journal = sealer.current or self._begin_journal(description)
@@ -364,10 +373,13 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             if update := self._label.update_for(description):
                 journal.append(self._pack_description(update))
                 self._label.description, size_before = update, journal.size
+            if packed.has_slices:  # This makes an older release refuse the journal by name, rather than misread it.
+                journal.append(self._pack_description(self._label.description or description, version=SLICED_VERSION))
+                size_before = journal.size
             self._label.add(parts)
             # The batch is counted first, so that an interrupt can never make its id be used twice.
             self._batches += 1
-            journal.append(record)
+            journal.append(packed.record)
         except BaseException as error:
             if journal.size == size_before and not journal.is_torn:
                 self._batches = batch_id
@@ -375,14 +387,14 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                 sealer.rotate()  # Its batches can still be read through the open file.
                 self._check_folder()
             raise
-        journal.value_bytes += value_bytes
-        journal.parts += len(parts)
+        journal.value_bytes += packed.value_bytes
+        journal.parts += packed.parts
         if journal.value_bytes >= self._max_file_bytes or journal.parts >= MAX_PARTS:
             sealer.rotate()
 
-    def _pack_description(self, description: Description) -> list[Any]:
+    def _pack_description(self, description: Description, **more: Any) -> list[Any]:
         facts = {"run": description.run, "policies": description.policies}
-        return records.pack_description(self._intake.description | facts)
+        return records.pack_description(self._intake.description | facts | more)
 
     def _begin_journal(self, description: Description) -> Journal:
         if not self._batches:  # Nothing was lost if the folder went before the first batch.

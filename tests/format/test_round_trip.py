@@ -18,6 +18,7 @@ from rlrecord.rllib.batches import from_rllib
 from tests.format import strategies
 from tests.support.footers import validate_footers
 from tests.support.same import assert_same
+from tests.support.slices import small_row_groups
 
 
 def assert_round_trip(batches, **options):
@@ -40,6 +41,15 @@ def assert_round_trip(batches, **options):
 @settings(max_examples=max(150, settings().max_examples))
 def test_any_batches(batches, max_file_bytes):
     assert_round_trip(batches, max_file_bytes=max_file_bytes)
+
+
+@given(
+    st.lists(strategies.batches(), min_size=1, max_size=2), st.sampled_from([1, 40, 900]), st.sampled_from([1, 2**26])
+)
+@settings(max_examples=max(100, settings().max_examples))
+def test_any_batches_in_slices(batches, row_group_bytes, max_file_bytes):
+    with small_row_groups(row_group_bytes):
+        assert_round_trip(batches, max_file_bytes=max_file_bytes)
 
 
 @given(st.lists(st.lists(strategies.infos, min_size=1, max_size=5), min_size=1, max_size=2))

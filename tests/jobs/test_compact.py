@@ -28,6 +28,7 @@ from tests.support.cli import run_cli
 from tests.support.footers import footer_of, validate_footers
 from tests.support.numbered import dead_journal, leftovers
 from tests.support.same import assert_same
+from tests.support.slices import small_row_groups
 
 ROW = ("policy_id", "writer_id", "batch_id", "agent_id", "eps_id", "t")
 
@@ -262,22 +263,28 @@ def rows_by_batch(path):
     found = {}
     for chunk in Scan.open(path).chunks:
         batch_ids = iter(chunk.numpy(["batch_id"])["batch_id"].tolist())
-        for entry, part, _ in chunk.parts():
-            for kept in np.eye(entry.rows, dtype=bool):
-                step = take_rows(part, chunk.footer.layouts[entry.layout], kept)
-                found.setdefault((str(part.policy_id), next(batch_ids)), []).append(step.columns)
+        for decoded in chunk.parts():
+            for kept in np.eye(decoded.rows, dtype=bool):
+                step = take_rows(decoded, kept).part
+                found.setdefault((str(step.policy_id), next(batch_ids)), []).append(step.columns)
     return dict(sorted(found.items()))
 
 
 @pytest.mark.filterwarnings("ignore:Steps that do not follow each other")  # Random observations never do.
 @pytest.mark.filterwarnings("ignore:The policies could not be given one schema")
-@given(st.lists(strategies.batches(), min_size=1, max_size=4), st.sampled_from([1, 2**26]), st.booleans())
-@settings(max_examples=settings().max_examples // 4, phases=[Phase.generate])
-def test_any_batches_keep_their_bits(batches, file_bytes, typed_infos):
+@given(
+    st.lists(strategies.batches(), min_size=1, max_size=4),
+    st.sampled_from([1, 2**26]),
+    st.booleans(),
+    st.sampled_from([1, 2**23]),
+)
+@settings(max_examples=settings().max_examples // 3, phases=[Phase.generate])
+def test_any_batches_keep_their_bits(batches, file_bytes, typed_infos, row_group_bytes):
     assume(any(batch.agent_steps() for batch in batches))
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The columns", rlrecord.RLRecordWarning)
-        source = write(Path(name, "run"), *map(from_rllib, batches), max_file_bytes=1)
+        with small_row_groups(row_group_bytes):
+            source = write(Path(name, "run"), *map(from_rllib, batches), max_file_bytes=1)
         compact(source, Path(name, "all"), file_bytes=file_bytes, typed_infos=typed_infos)
         assert_same(rows_by_batch(Path(name, "all")), rows_by_batch(source))
         validate_footers(Path(name, "all"))

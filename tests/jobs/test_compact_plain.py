@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.storage.parquet.thrift import _ThriftReader
+from rlrecord.storage.parquet.thrift import Reader
 from tests.support.cli import run_cli
 from tests.support.footers import validate_footers
 
@@ -42,7 +42,7 @@ def encodings_and_pages(folder):
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
             for column in map(group.column, range(group.num_columns)):
                 encodings.update(column.encodings)
-                header = _ThriftReader(data[column.data_page_offset :])
+                header = Reader(data[column.data_page_offset :])
                 next(header.fields())
                 pages.add(header.signed())
     return encodings, pages

@@ -1,6 +1,6 @@
 """The batches in the frozen datasets, built without RLlib or randomness.
 
-`python -m tests.release.frozen` wrote `format-v1`, once. Neither these values nor those files may
+`python -m tests.release.frozen` wrote `format-v1` and `format-v2`, each once. Neither these values nor those files may
 change: every later release has to read the one as the other. A new format version adds a folder.
 """
 
@@ -16,8 +16,11 @@ import pytest
 import rlrecord
 from rlrecord.common.arrays import object_array
 from rlrecord.format.batch import Batch, Padding, Part
+from tests.support.slices import small_row_groups
 
 FOLDER = Path(__file__).parent / "format-v1"
+#: The same batches, with their parts in slices.
+SLICED_FOLDER = FOLDER.with_name("format-v2")
 EPISODE = 2**62 + 1
 SPACES = {
     "observation_space": {"type": "Box", "dtype": "float32", "shape": [2], "low": "-inf", "high": [1.0, "inf"]},
@@ -85,22 +88,23 @@ def episodes():
     return single, multi
 
 
-def freeze():
-    FOLDER.mkdir()
+def freeze(folder):
+    folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch, pytest.MonkeyPatch.context() as patch:
         patch.chdir(scratch)
         with rlrecord.Writer("run", metadata={"note": "frozen"}) as writer:
             # A journal names its machine and its folder; this one belongs to none.
-            writer._intake.description.update(host="example", dataset="run")
+            writer._intake.description.update(host="example", boot="example", dataset="run")
             writer.describe(run={"env": "Walk"}, policies={"walker": SPACES})
             for batch in batches():
                 writer.write_batch(batch)
-            shutil.copytree("run", FOLDER / "journalled")
-        shutil.copytree("run", FOLDER / "sealed")
-    with rlrecord.ParquetWriter(FOLDER / "episodes") as writer:
+            shutil.copytree("run", folder / "journalled")
+        shutil.copytree("run", folder / "sealed")
+    with rlrecord.ParquetWriter(folder / "episodes") as writer:
         for episode in episodes():
             writer.write(episode)
 
 
 if __name__ == "__main__":
-    freeze()
+    with small_row_groups(4):
+        freeze(SLICED_FOLDER)

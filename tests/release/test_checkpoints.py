@@ -14,6 +14,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rlrecord
 from tests.release import make_checkpoints
+from tests.release.frozen import SLICED_FOLDER
 from tests.release.make_checkpoints import OUTDATED, RECORDING, REPLAYING, SELECTED, STEPS
 from tests.support.algorithms import built
 from tests.support.students import next_batch
@@ -169,3 +170,16 @@ def test_recording_a_restored_config_elsewhere_replaces_the_releases_hooks(saved
         algorithm.train()
     assert len(rlrecord.open(tmp_path)) >= STEPS
     assert len(rlrecord.open(saved / name / "data")) == before
+
+
+def test_the_first_release_refuses_slices_by_name(release):
+    program = """
+import sys, rlrecord
+for path in sys.argv[1:]:
+    try:
+        rlrecord.open(path)
+    except rlrecord.VersionError as error:
+        print(error)
+"""
+    refusals = run_in(release, "-c", program, SLICED_FOLDER / "sealed", SLICED_FOLDER / "journalled")
+    assert refusals.count("has format version 2") == 2

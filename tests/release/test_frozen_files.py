@@ -12,11 +12,16 @@ from tests.support.footers import validate_footers
 from tests.support.same import assert_same
 
 
+@pytest.fixture(params=[frozen.FOLDER, frozen.SLICED_FOLDER], ids=lambda folder: folder.name)
+def version(request):
+    return request.param
+
+
 @pytest.fixture(params=["sealed", "journalled", "recovered"])
-def data(request, tmp_path):
+def data(request, tmp_path, version):
     if request.param != "recovered":
-        return rlrecord.open(frozen.FOLDER / request.param)
-    folder = shutil.copytree(frozen.FOLDER / "journalled", tmp_path / "run")
+        return rlrecord.open(version / request.param)
+    folder = shutil.copytree(version / "journalled", tmp_path / "run")
     assert run_cli("recover", folder, "--force").exit_code == 0
     assert not (folder / "_journal").exists()
     return rlrecord.open(folder)
@@ -38,8 +43,8 @@ def test_queries(data):
     assert (walker.metadata["env"], walker.metadata["user"]) == ("Walk", {"note": "frozen"})
 
 
-def test_episodes():
-    single, multi = rlrecord.open(frozen.FOLDER / "episodes").batches()
+def test_episodes(version):
+    single, multi = rlrecord.open(version / "episodes").batches()
     assert (single.id_, single.is_terminated, list(single.get_rewards())) == ("single", True, [0.5])
     assert [list(obs) for obs in single.get_observations()] == [[0, 0], [1, 1]]
     assert list(single.get_infos()) == [{"start": 1}, {"won": True}]
@@ -48,5 +53,5 @@ def test_episodes():
     assert multi.get_rewards() == {"a": [2.0, 3.0], "b": [4.0]}
 
 
-def test_the_schema_still_takes_their_footers():
-    validate_footers(frozen.FOLDER)
+def test_the_schema_still_takes_their_footers(version):
+    validate_footers(version)

@@ -222,10 +222,10 @@ def test_a_foreign_parquet_file(runs):
 def test_a_newer_format_version(runs):
     (file,) = runs.glob("y/policy=a/*")
     pq.write_table(
-        pq.read_table(file).replace_schema_metadata({"rlrecord": json.dumps(footer_of(file) | {"version": 2})}), file
+        pq.read_table(file).replace_schema_metadata({"rlrecord": json.dumps(footer_of(file) | {"version": 3})}), file
     )
     for options in ({}, {"skip_damaged": True}):
-        with pytest.raises(rlrecord.VersionError, match=rf"{file.name} has format version 2.*Upgrade"):
+        with pytest.raises(rlrecord.VersionError, match=rf"{file.name} has format version 3.*Upgrade"):
             rlrecord.open(runs / "y", **options)
 
 

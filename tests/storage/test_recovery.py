@@ -168,7 +168,7 @@ def test_a_journal_that_never_reached_the_disk(tmp_path, content):
 
 
 def test_a_journal_of_a_newer_version_is_left_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(intake, "FORMAT_VERSION", 2)
+    monkeypatch.setattr(intake, "FORMAT_VERSION", 3)
     dead_journal(tmp_path, [0])
     before = contents(tmp_path)
     (outcome,) = recovery.recover_dataset(Location.parse(tmp_path), force=True)

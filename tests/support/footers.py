@@ -5,10 +5,13 @@ from pathlib import Path
 
 import jsonschema
 import pyarrow.parquet as pq
+from referencing import Registry
 
 from tools.local_ray import REPOSITORY
 
-VALIDATOR = jsonschema.Draft202012Validator(json.loads((REPOSITORY / "schemas/footer-v1.schema.json").read_text()))
+_SCHEMAS = {file.name: json.loads(file.read_text()) for file in sorted(REPOSITORY.glob("schemas/footer-v*.json"))}
+_REGISTRY = Registry().with_contents(_SCHEMAS.items())
+VALIDATOR, SLICED_VALIDATOR = (jsonschema.Draft202012Validator(one, registry=_REGISTRY) for one in _SCHEMAS.values())
 
 
 def footer_of(file):
@@ -19,4 +22,5 @@ def validate_footers(folder):
     files = list(Path(folder).rglob("*.parquet"))
     assert files
     for file in files:
-        VALIDATOR.validate(footer_of(file))
+        footer = footer_of(file)
+        (SLICED_VALIDATOR if footer["version"] == 2 else VALIDATOR).validate(footer)

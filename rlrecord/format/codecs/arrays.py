@@ -6,7 +6,7 @@ wide `new_obs`: which rows are kept, then those rows.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -102,6 +102,15 @@ class ListCodec(_NumberCodec):
         """Encodes a ragged leaf. Plain arrays never come here, since they go to the journal as they are."""
         return np.array([row.size for row in rows], np.int64), np.concatenate([row.reshape(-1) for row in rows])
 
+    def cut(
+        self, leaf: Leaf, buffers: Sequence[Buffer], bounds: list[int], followed: Buffer
+    ) -> Iterator[Sequence[Buffer]]:
+        if leaf.form.kind != "ragged":
+            return super().cut(leaf, buffers, bounds, followed)
+        sizes = np.frombuffer(buffers[0], np.int64)
+        ends = np.append(0, np.cumsum(sizes)) * parse_dtype(leaf.form.dtype).itemsize
+        return ((sizes[start:stop], buffers[1][ends[start] : ends[stop]]) for start, stop in itertools.pairwise(bounds))
+
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         sizes = [
             np.frombuffer(buffers[0], np.int64) if form.kind == "ragged" else np.full(count, math.prod(form.shape))
@@ -138,7 +147,21 @@ class BytesCodec(Codec):
         """Encodes a wide `new_obs`. Other arrays never come here, since they go to the journal as they are."""
         new_obs, obs = (raw_bytes(array).reshape(len(rows), -1) for array in (rows, followed))
         kept = unrepeated_rows(new_obs, obs)
-        return kept, new_obs[kept]
+        return kept, new_obs if kept.all() else new_obs[kept]
+
+    def cut(
+        self, leaf: Leaf, buffers: Sequence[Buffer], bounds: list[int], followed: Buffer
+    ) -> Iterator[Sequence[Buffer]]:
+        if not leaf.follows:
+            yield from super().cut(leaf, buffers, bounds, followed)
+            return
+        kept, width = np.frombuffer(buffers[0], bool), leaf.form.row_bytes
+        ends = np.append(0, np.cumsum(kept)) * width
+        for start, stop in itertools.pairwise(bounds):
+            rows = buffers[1][ends[start] : ends[stop]]
+            if not kept[stop - 1]:  # A last row is always stored, as the row that it repeats is in another slice.
+                rows = np.append(rows, followed[stop * width : (stop + 1) * width])
+            yield np.append(kept[start : stop - 1], True), rows
 
     def column_for(self, leaf: Leaf, plain: "Column") -> "Column":
         return replace(plain, follows=leaf.follows or leaf.follows_once_sealed)
@@ -149,7 +172,7 @@ class BytesCodec(Codec):
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         values = [pa.py_buffer(buffers[-1]) for _, _, buffers in leaves]
         kind, width = column.arrow_type, column.row_bytes
-        if present is None:
+        if present is None or present.all():
             arrays = [pa.Array.from_buffers(kind, len(data) // width, [None, data]) for data in values]
             return [pa.chunked_array(arrays)]
         # The memory of null rows is never read, so it is left untouched.
@@ -181,12 +204,15 @@ def unrepeated_rows(new_obs: Array, obs: Array) -> Array:
     rows, width = new_obs.shape
     new_buffer, obs_buffer = pa.py_buffer(new_obs), pa.py_buffer(obs)
     kept = np.ones(rows, bool)
-    # Nearly all rows repeat, and comparing a run of them as one buffer is fastest.
-    run_rows = max(16, 2**19 // width)
+    # By episode nearly all rows repeat, and comparing a run of them as one buffer is fastest. In time-major data none
+    # does, which a few bytes from all over a row mostly show.
+    run_rows, probed = max(16, 2**19 // width), slice(None, None, width // 8 | 1)
     for start in range(0, rows - 1, run_rows):
         stop = min(start + run_rows, rows - 1)
-        repeats = new_buffer[start * width : stop * width].equals(obs_buffer[(start + 1) * width : (stop + 1) * width])
-        kept[start:stop] = False if repeats else (new_obs[start:stop] != obs[start + 1 : stop + 1]).any(axis=1)
+        if new_buffer[start * width : stop * width].equals(obs_buffer[(start + 1) * width : (stop + 1) * width]):
+            kept[start:stop] = False
+        elif not (new_obs[start:stop, probed] != obs[start + 1 : stop + 1, probed]).any(axis=1).all():
+            kept[start:stop] = (new_obs[start:stop] != obs[start + 1 : stop + 1]).any(axis=1)
     return kept
 
 
@@ -196,7 +222,9 @@ def _joined(column: "Column", leaves: list[LeafBuffers]) -> Array:
     runs = []
     for dtype_name, run in itertools.groupby(leaves, lambda leaf: leaf[0].dtype):
         if is_number(dtype := parse_dtype(dtype_name)):
-            values = np.frombuffer(b"".join([buffers[-1] for _, _, buffers in run]), dtype)
+            data = [buffers[-1] for _, _, buffers in run]
+            values = np.frombuffer(data[0] if len(data) == 1 else b"".join(data), dtype)
+            values = values if values.flags.aligned else values.copy()
             runs.append(values if dtype == stored else cast(values, stored))
     return runs[0] if len(runs) == 1 else np.concatenate([np.empty(0, stored), *runs])
 

@@ -1,6 +1,7 @@
 """What every codec does, and the steps that several of them share."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -60,6 +61,16 @@ class Codec(Protocol):
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
         """The journal buffers of a leaf with at least one row. `followed` has the rows of `leaf.follows`, if any."""
         return (np.ascontiguousarray(rows),)
+
+    def cut(
+        self, leaf: Leaf, buffers: Sequence[Buffer], bounds: list[int], followed: Buffer
+    ) -> Iterator[Sequence[Buffer]]:
+        """What `encode` would give for the rows between each two of the bounds, which run from 0 to the leaf's length.
+
+        `buffers` are flat, and `followed` is the one buffer of `leaf.follows`, if any. The default suits plain arrays.
+        """
+        width = leaf.form.row_bytes
+        return ((buffers[0][start * width : stop * width],) for start, stop in itertools.pairwise(bounds))
 
     def column_for(self, leaf: Leaf, plain: "Column") -> "Column":
         """The column that stores a leaf. `plain` has the leaf's dtype and shape, and follows nothing."""

@@ -5,7 +5,7 @@ all rows are `{}`.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -50,14 +50,18 @@ class TextCodec(_StringCodec):
         strings = pa.array(rows if type(rows) is list else rows.tolist(), pa.binary())
         if isinstance(strings, pa.ChunkedArray):
             raise BatchError(f"{leaf.name} holds more than 2 GiB of text. Write it in smaller batches.")
-        return [b"" if buffer is None else buffer for buffer in strings.buffers()]
+        return _buffers_of(strings)
+
+    def cut(
+        self, leaf: Leaf, buffers: Sequence[Buffer], bounds: list[int], followed: Buffer
+    ) -> Iterator[Sequence[Buffer]]:
+        strings = _strings_of(bounds[-1], *buffers)
+        # Concatenating makes a copy that starts at offset 0.
+        return (_buffers_of(pa.concat_arrays([strings[start:stop]])) for start, stop in itertools.pairwise(bounds))
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
-        arrays = [pa.array([], pa.string())]
-        for _, count, (validity, offsets, data) in leaves:
-            buffers = [pa.py_buffer(validity) if len(validity) else None, pa.py_buffer(offsets), pa.py_buffer(data)]
-            arrays.append(pa.Array.from_buffers(pa.string(), count, buffers))
-        strings = pa.concat_arrays(arrays)
+        arrays = [_strings_of(count, *buffers) for _, count, buffers in leaves]
+        strings = pa.concat_arrays([pa.array([], pa.string()), *arrays])
         return [strings if present is None else strings.take(pa.array(np.cumsum(present) - 1, mask=~present))]
 
     def decode(self, column: "Column", array: pa.Array, notes: pa.Array | None) -> Array:
@@ -75,6 +79,18 @@ class JsonCodec(_StringCodec):
 
     def encode(self, leaf: Leaf, rows: Any, followed: Any, report: OnUnstorable) -> Sequence[Buffer]:
         return encode_objects(rows if type(rows) is list else rows.tolist(), leaf.name, report)
+
+    def cut(
+        self, leaf: Leaf, buffers: Sequence[Buffer], bounds: list[int], followed: Buffer
+    ) -> Iterator[Sequence[Buffer]]:
+        filled, texts, notes, codes = map(bytes, buffers)
+        line_at = np.append(0, np.cumsum(np.frombuffer(filled, bool)))
+        text_lines, note_lines = texts.split(b"\n"), notes.split(b"\n")
+        for start, stop in itertools.pairwise(bounds):
+            lines = slice(line_at[start], line_at[stop])
+            used, new_codes = np.unique(np.frombuffer(codes, np.int32)[lines], return_inverse=True)
+            own_texts, own_notes = b"\n".join([*text_lines[lines], b""]), b"".join(note_lines[i] + b"\n" for i in used)
+            yield (filled[start:stop], own_texts, own_notes, new_codes.astype(np.int32)) if own_texts else ()
 
     def assemble(self, column: "Column", leaves: list[LeafBuffers], present: Array | None) -> list[pa.Array]:
         encoded = [buffers for _, _, buffers in leaves if buffers]
@@ -98,6 +114,15 @@ class JsonCodec(_StringCodec):
             return lambda rows: base.as_written(decode(rows), form)
         begins_sequence = base.valid_rows(array)
         return lambda rows: base.as_written(list(itertools.compress(decode(rows), begins_sequence[rows])), form)
+
+
+def _buffers_of(strings: pa.Array) -> list[Buffer]:
+    return [b"" if buffer is None else buffer for buffer in strings.buffers()]
+
+
+def _strings_of(count: int, validity: Buffer, offsets: Buffer, data: Buffer) -> pa.Array:
+    buffers = [pa.py_buffer(validity) if len(validity) else None, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.string(), count, buffers)
 
 
 def _assemble_notes(encoded: list[Sequence[Buffer]], filled: Array) -> pa.Array:

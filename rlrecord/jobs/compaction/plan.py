@@ -31,8 +31,12 @@ from rlrecord.storage.parquet.limits import MAX_PARTS
 #: One piece. `chunk`, `entry` (a part of that chunk), `actor` and `file_kind` are indices, `start` is a row of the
 #: chunk, and `position` counts the trajectory's steps before it. Pieces with the same `context` can share a part.
 #: In a merged piece, those fields describe the first row. `bytes` is about what all its rows take before compression.
+#: A part that moves whole may be in `slices` pieces. Each is sorted with the first, and `follows` that many of them.
 PIECE = np.dtype(
-    [(name, np.int32) for name in ("chunk", "entry", "start", "rows", "context", "actor", "file_kind")]
+    [
+        (name, np.int32)
+        for name in ("chunk", "entry", "start", "rows", "context", "actor", "file_kind", "slices", "follows")
+    ]
     + [(name, np.int64) for name in ("episode", "trajectory", "position", "bytes")]
     + [("is_rigid", bool), ("is_merged", bool)]
 )
@@ -67,7 +71,7 @@ class FilePlan:
 def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
     """A plan for each new file, which holds about `file_bytes` before compression."""
     # The files are named, and their batches numbered, as one writer would do it.
-    writer_id, clock, batch_ids = os.urandom(6).hex(), time.time_ns() // 1000, itertools.count()
+    writer_id, clock, batch_id = os.urandom(6).hex(), time.time_ns() // 1000, -1
     plans: list[FilePlan] = []
     for kind, pieces, begins_group, begins_part in _divide(index, file_bytes):
         layouts: dict[Layout, int] = {}
@@ -75,7 +79,8 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
         for start, stop in _spans(begins_part):
             if begins_group[start]:
                 groups.append([])
-            groups[-1].append(_entry(index, pieces[start:stop], next(batch_ids), layouts))
+            batch_id += not pieces["follows"][start]
+            groups[-1].append(_entry(index, pieces[start:stop], batch_id, layouts))
         segment = segment_name(clock, writer_id, len(plans))
         run = kind.run | {"compacted": True}
         footer = Footer(writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
@@ -89,8 +94,9 @@ def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Ar
     """For each new file: its kind, its pieces, and masks of those that begin a row group and that begin a part."""
     file_kinds, kind_of_chunk = file_kinds_of(index.chunks)
     pieces = np.concatenate(list(_all_pieces(index, kind_of_chunk, min(file_bytes, ROW_GROUP_BYTES) // 8 + 1)))
+    _keep_slices_together(index, pieces)
     pieces["episode"] = _episode_numbers(index)[pieces["trajectory"]]
-    pieces = pieces[np.lexsort([pieces[key] for key in ("position", "trajectory", "episode", "file_kind")])]
+    pieces = pieces[np.lexsort([pieces[key] for key in ("follows", "position", "trajectory", "episode", "file_kind")])]
 
     # Agents are stored as text, so a part cannot tell 1 from "1".
     is_numbered = np.array([type(actor.agent_id) is int for actor in index.actors])[pieces["actor"]]
@@ -102,10 +108,39 @@ def _divide(index: Trajectories, file_bytes: int) -> Iterator[tuple[FileKind, Ar
         begins_episode = changes(pieces["episode"][of_kind])
         begins_file = _breaks(sizes[of_kind], begins_episode, file_bytes)
         begins_file |= _breaks(begins_part[of_kind], begins_episode, MAX_PARTS // 2)
+        # No batch spans two files, so a file that would begin among a part's slices begins before them.
+        begun_at = np.flatnonzero(begins_file)
+        begins_file[begun_at] = False
+        begins_file[begun_at - pieces["follows"][of_kind][begun_at]] = True
         for first, last in _spans(begins_file):
             file = slice(start + first, start + last)
             begins_group = _breaks(sizes[file], changes(pieces["episode"][file]), ROW_GROUP_BYTES)
             yield file_kind, pieces[file], begins_group, begins_part[file] | begins_group
+
+
+def _keep_slices_together(index: Trajectories, pieces: Array) -> None:
+    """Give each slice of a part that moves whole the place of its first."""
+    by_part: dict[tuple[str, int, int], dict[int, int]] = {}
+    for number in np.flatnonzero(pieces["is_rigid"]).tolist():
+        chunk = index.chunks[pieces["chunk"][number]]
+        entry = chunk.all_entries[pieces["entry"][number]]
+        if entry.sliced and _moves_whole(chunk.footer, entry):
+            by_part.setdefault((chunk.footer.segment, entry.batch_id, entry.position - entry.sliced[0]), {})[
+                entry.position
+            ] = number
+    for by_position in by_part.values():
+        numbers = [by_position[position] for position in sorted(by_position)]
+        for name in ("trajectory", "position"):
+            pieces[name][numbers] = pieces[name][numbers[0]]
+        pieces["slices"][numbers], pieces["follows"][numbers] = len(numbers), range(len(numbers))
+
+
+def _moves_whole(footer: Footer, entry: PartEntry) -> bool:
+    """Padded parts, a learner's draws and episode objects keep something beside their rows that describes the whole."""
+    layout = footer.layouts[entry.layout]
+    return (
+        footer.origin.batches_are_draws or entry.kind.endswith("Episode") or layout.is_padded or bool(layout.per_part)
+    )
 
 
 def _entry(index: Trajectories, pieces: Array, batch_id: int, layouts: dict[Layout, int]) -> PartEntry:
@@ -114,13 +149,15 @@ def _entry(index: Trajectories, pieces: Array, batch_id: int, layouts: dict[Layo
     chunk = index.chunks[first["chunk"]]
     original: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
     actors = (index.actors[actor] for actor in dict.fromkeys(pieces["actor"].tolist()))
+    sliced = original.sliced if first["slices"] else None
     return original._replace(
         batch_id=batch_id,
-        position=0,
-        parts=1,
+        position=sliced[0] if sliced else 0,
+        parts=int(first["slices"]) or 1,
+        sliced=sliced,
         layout=layouts.setdefault(chunk.footer.layouts[original.layout], len(layouts)),
         rows=int(pieces["rows"].sum()),
-        env_steps=original.env_steps if first["is_rigid"] and original.parts == 1 else None,
+        env_steps=original.env_steps if first["is_rigid"] and original.parts == (sliced[1] if sliced else 1) else None,
         agents=original.agents if first["is_rigid"] else list(dict.fromkeys(actor.agent_id for actor in actors)),
     )
 
@@ -178,10 +215,7 @@ def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Ar
     starts = np.flatnonzero(begins)
     part = np.searchsorted(ends, starts, "right")
 
-    # Padded parts, a learner's draws and episode objects keep something beside their rows that describes the whole.
-    is_whole = [any(leaf.form.padded or leaf.form.per == "part" for leaf in layout.leaves) for layout in footer.layouts]
-    are_draws = footer.origin.batches_are_draws
-    is_rigid = np.array([are_draws or is_whole[entry.layout] or entry.kind.endswith("Episode") for entry in entries])
+    is_rigid = np.array([_moves_whole(footer, entry) for entry in entries])
     if "seq_lens" in footer.columns:  # A sequence that runs over the end of a trajectory cannot be cut there.
         begins_sequence = chunk.arrow(["seq_lens"])["seq_lens"].is_valid().to_numpy(zero_copy_only=False)
         is_rigid[part[begins_sequence[part_starts[part]] & ~begins_sequence[starts]]] = True

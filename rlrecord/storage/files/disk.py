@@ -1,5 +1,6 @@
 """Local files that outlast a power cut. Reading them works on any system, and writing needs a POSIX one."""
 
+import contextlib
 import errno
 import os
 import tempfile
@@ -18,6 +19,7 @@ else:
 # Linux and macOS refuse a call with more than 1,024 buffers, and macOS one with 2 GiB or more.
 _MAX_BUFFERS_PER_CALL = 512
 _MAX_BYTES_PER_CALL = 2**30
+_BLOCK_BYTES = 4 * 2**20
 #: How a file system, such as a network share, says that it does not know a request.
 _UNSUPPORTED = {errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EINVAL}
 
@@ -123,13 +125,30 @@ def publish(path: Path, buffers: Sequence[Any]) -> None:
     temporary = temporary_name(path)
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), "wb", buffering=0) as file:
-            write_all(file.fileno(), buffers)
+            _write_through(file.fileno(), buffers)
             sync_open(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         temporary.unlink(missing_ok=True)
         raise
     sync(path.parent)
+
+
+def _write_through(fd: int, buffers: Sequence[Any]) -> None:
+    """Write a new file in blocks. The disk begins on each while the next is copied, so a sync has less to wait for."""
+    views = [memoryview(buffer) for buffer in buffers]
+    block: list[memoryview] = []
+    start = end = 0
+    for piece in (view[at : at + _BLOCK_BYTES] for view in views for at in range(0, len(view), _BLOCK_BYTES)):
+        block.append(piece)
+        end += len(piece)
+        if end - start >= _BLOCK_BYTES and hasattr(os, "posix_fadvise"):
+            write_all(fd, block)
+            # Linux starts to write such pages out, and keeps them cached since they are not on the disk yet.
+            with contextlib.suppress(OSError):  # It is only advice.
+                os.posix_fadvise(fd, start, end - start, os.POSIX_FADV_DONTNEED)
+            block, start = [], end
+    write_all(fd, block)
 
 
 def temporary_name(path: Path) -> Path:

@@ -72,7 +72,7 @@ def torn_segments(files: Mapping[Location, ParquetFile]) -> Iterator[str]:
     for file in torn.values():
         root = file.location.parent.parent
         yield (
-            f"{root} has batches that lack some of their policies or are there twice, such as in segment "
+            f"{root} has batches that lack some of their policies or rows, or are there twice, such as in segment "
             f"{file.footer.segment}. If it is a copy, copy it again. If policies were removed on purpose, open the "
             f"folders of the others. For the batches, run: rlrecord verify {root}"
         )

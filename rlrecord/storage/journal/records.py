@@ -4,13 +4,16 @@ record = frame, head, body
 frame  = magic, head size, body size, head CRC, body CRC, then the CRC of those
 head   = a line of JSON, then one line for each part's layout
 body   = the parts' buffers
+
+A batch with slices has a CRC for each part in its head instead of one for the body, so that each can be read alone.
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -24,6 +27,7 @@ from rlrecord.format.dtypes import raw_bytes
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import Layout, parse_layout
+from rlrecord.storage.file_plan import in_slices, is_large
 
 #: Gives `size` bytes from `offset`.
 ReadBytes = Callable[[int, int], Any]
@@ -34,6 +38,22 @@ FRAME_SIZE = _FRAME.size + 4
 # Below this size, one copy is cheaper than handling each buffer by itself.
 _JOIN_BYTES = 2**18
 _LZ4 = pa.Codec("lz4")
+
+
+class Checked(NamedTuple):
+    """Bytes of a journal that one checksum covers."""
+
+    offset: int
+    size: int
+    crc: int
+
+
+class PackedBatch(NamedTuple):
+    record: list[Buffer]
+    #: What its values come to without compression.
+    value_bytes: int
+    parts: int
+    has_slices: bool
 
 
 @dataclass
@@ -58,24 +78,37 @@ class JournalRecord:
         batch_id, *context = self.head["batch"]
         parts, entries = self.head["parts"], []
         for position, ((rows, agents, extras, size, *_), layout) in enumerate(zip(parts, self.layouts, strict=True)):
-            fields = (batch_id, position, len(parts), 0, rows, *context, agents, None if rows else extras)
+            sliced = self.head["slices"][position] if "slices" in self.head else None
+            fields = (batch_id, position, len(parts), 0, rows, *context, agents, None if rows else extras, sliced)
             entries.append((PartEntry._make(fields), layout, size))
         return entries
 
+    def around(self, position: int) -> Checked:
+        """The bytes to read and check for one part."""
+        if "slices" not in self.head:
+            return Checked(self.body_offset, self.body_size, self.body_crc)
+        *_, offset, _, sizes, _ = self.head["parts"][position]
+        return Checked(self.body_offset + offset, sum(sizes), self.head["crcs"][position])
+
 
 def pack_description(description: dict[str, Any]) -> list[Buffer]:
-    return _frame(orjson.dumps(description), [])
+    return _frame(orjson.dumps(description), [], 0)
 
 
-def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[EncodedPart]) -> tuple[list[Buffer], int]:
-    """A batch's record, and the uncompressed size of its values."""
+def pack_batch(
+    batch: Batch, batch_id: int, written_at: int, parts: Sequence[EncodedPart], *, may_slice: bool = True
+) -> PackedBatch:
+    """A batch's record. With `may_slice`, a large part is stored in slices."""
     body: list[Buffer] = []
-    part_heads = []
+    part_heads, part_ends = [], [0]
     value_bytes = offset = 0
+    has_slices, is_plain = False, True
     for part in parts:
         buffers = [buffer for leaf in part.buffers for buffer in leaf]
         sizes = [buffer.nbytes if type(buffer) is np.ndarray else len(buffer) for buffer in buffers]
         size = sum(sizes) + len(part.extras or "")
+        if may_slice and is_large(part.layout, size):
+            return pack_batch(batch, batch_id, written_at, in_slices(parts), may_slice=False)
         buffer_counts = list(map(len, part.buffers))
         lz4_sizes = []  # The index and the uncompressed size of each image's buffer, which is its leaf's last.
         for leaf in part.layout.images:
@@ -87,27 +120,39 @@ def pack_batch(batch: Batch, batch_id: int, written_at: int, parts: Sequence[Enc
         part_heads.append((part.rows, part.agents, part.extras, size, offset, buffer_counts, sizes, lz4_sizes))
         offset += sum(sizes)
         body += buffers
+        part_ends.append(len(body))
         value_bytes += size
-    context = (batch_id, batch.kind, batch.env_steps, batch.phase, batch.iteration, written_at)
-    head = orjson.dumps({"batch": context, "parts": part_heads}, option=orjson.OPT_SERIALIZE_NUMPY)
-    head = b"\n".join([head, *(part.layout.text for part in parts)])
-    if value_bytes < _JOIN_BYTES and all(part.layout.has_plain_dtypes for part in parts):
+        has_slices |= part.sliced is not None
+        is_plain &= part.layout.has_plain_dtypes
+    if value_bytes < _JOIN_BYTES and is_plain and not has_slices:
         body = [b"".join(body)]
     else:
         body = [raw_bytes(buffer) if type(buffer) is np.ndarray else buffer for buffer in body]
-    return _frame(head, body), value_bytes + len(head)
+    context = (batch_id, batch.kind, batch.env_steps, batch.phase, batch.iteration, written_at)
+    document: dict[str, Any] = {"batch": context, "parts": part_heads}
+    if has_slices:
+        document["slices"] = [part.sliced for part in parts]
+        document["crcs"] = [_crc_of(body[start:stop]) for start, stop in itertools.pairwise(part_ends)]
+    head = b"\n".join(
+        [orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY), *[part.layout.text for part in parts]]
+    )
+    record = _frame(head, body, 0 if has_slices else _crc_of(body))
+    return PackedBatch(record, value_bytes + len(head), len(parts), has_slices)
 
 
 def repack_batch(record: JournalRecord, parts: Sequence[EncodedPart]) -> list[Buffer]:
     """A batch's record anew, from its parts."""
     batch_id, kind, env_steps, phase, iteration, written_at = record.head["batch"]
-    return pack_batch(Batch([], kind, env_steps, phase, iteration), batch_id, written_at, parts)[0]
+    batch = Batch([], kind, env_steps, phase, iteration)
+    parts = [replace(part, sliced=entry.sliced) for part, (entry, *_) in zip(parts, record.entries, strict=True)]
+    return pack_batch(batch, batch_id, written_at, parts, may_slice=False).record
 
 
-def unpack_part(record: JournalRecord, position: int, body: memoryview) -> EncodedPart:
-    """One part of a batch, from the record's checked body. Only compressed buffers are copied."""
-    rows, agents, extras, _, start, buffer_counts, sizes, lz4_sizes = record.head["parts"][position]
-    buffers: list[Any] = [body[start : (start := start + size)] for size in sizes]
+def unpack_part(record: JournalRecord, position: int, data: memoryview) -> EncodedPart:
+    """One part of a batch, from the checked bytes that `record.around` names. Only compressed buffers are copied."""
+    rows, agents, extras, _, offset, buffer_counts, sizes, lz4_sizes = record.head["parts"][position]
+    start = 0 if "slices" in record.head else offset
+    buffers: list[Any] = [data[start : (start := start + size)] for size in sizes]
     for index, size in lz4_sizes:
         buffers[index] = _LZ4.decompress(buffers[index], size)
     first = 0
@@ -143,11 +188,15 @@ def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iter
         offset = body_offset + body_size
 
 
-def _frame(head: bytes, body: list[Buffer]) -> list[Buffer]:
+def _crc_of(buffers: list[Buffer]) -> int:
     crc = 0
-    for buffer in body:
+    for buffer in buffers:
         crc = crc32(buffer, crc)
-    frame = _FRAME.pack(MAGIC, len(head), sum(map(len, body)), crc32(head), crc)
+    return crc
+
+
+def _frame(head: bytes, body: list[Buffer], body_crc: int) -> list[Buffer]:
+    frame = _FRAME.pack(MAGIC, len(head), sum(map(len, body)), crc32(head), body_crc)
     return [frame + crc32(frame).to_bytes(4, "little") + head, *body]
 
 

@@ -52,7 +52,8 @@ class EarlierSeal:
             else:
                 store.remove(file, and_empty_folder=False)
         rest, columns = segment.without(overlap.parts), self._previous_columns()
-        published = publish_segment(root, rest, columns, is_retry=False, taken=overlap.targets)
+        published = rest.plan(columns, taken=overlap.targets)
+        publish_segment(root, published, is_retry=False)
         for file in self._all_files:
             if segment_of_temporary(file) == self._segment:
                 store.remove(file, and_empty_folder=False)

@@ -6,12 +6,13 @@ any point before that can be started again.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import orjson
 
 from rlrecord.errors import OnDamage
-from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
+from rlrecord.storage.file_plan import PlannedFile
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix
 from rlrecord.storage.journal.appending import Journal
@@ -38,18 +39,19 @@ def marker_of(root: Location, segment: str) -> Location:
 
 
 def publish_segment(
-    root: Location, segment: Segment, previous: PreviousColumns, is_retry: bool, taken: Collection[str] = ()
-) -> list[PlannedFile]:
-    """Write a segment's files, under other paths than `taken`. The caller removes the journal afterwards."""
-    files = segment.plan(previous, taken=taken)
-    marker = marker_of(root, segment.name) if len(files) > 1 and not root.is_local else None
+    root: Location,
+    files: Sequence[PlannedFile],
+    is_retry: bool,
+    encode: Callable[[PlannedFile], Sequence[Any]] = encode_file,
+) -> None:
+    """Write a segment's files, in order. The caller removes the journal afterwards."""
+    marker = marker_of(root, files[0].footer.segment) if len(files) > 1 and not root.is_local else None
     # If only the last reply was lost, a new marker would hide rows that readers have seen.
     if marker and is_retry and not store.exists(marker) and all(store.exists(root / file.target) for file in files):
-        return files
+        return
     if marker:
         store.put(marker, [orjson.dumps([file.target for file in files])])
     for file in files:
-        store.put(root / file.target, encode_file(file))
+        store.put(root / file.target, encode(file))
     if marker:
         store.remove(marker)
-    return files

@@ -3,12 +3,14 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401 - Its exit hook must be registered first, to run after ours.
 import contextlib
+import itertools
+import math
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, MutableSet
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from rlrecord.common.forks import after_fork
 from rlrecord.errors import WriteError
@@ -16,9 +18,13 @@ from rlrecord.format.columns import arrow_schema
 from rlrecord.storage.file_plan import PlannedFile, PreviousColumns
 from rlrecord.storage.files.location import Location, policy_folder
 from rlrecord.storage.journal.appending import Journal
-from rlrecord.storage.journal.seal import publish_segment, read_back
+from rlrecord.storage.journal.encoder import Encoder, default_threads
+from rlrecord.storage.journal.seal import publish_segment
 
 _T = TypeVar("_T")
+
+#: For how long after a `write` has had to wait files are encoded in a hurry. One that cannot keep up soon waits again.
+_HURRY_S = 2.0
 
 # A sealer with journals is kept alive by its thread, even after its writer was dropped.
 _sealers: "weakref.WeakSet[Sealer]" = weakref.WeakSet()
@@ -35,12 +41,16 @@ class Sealer:
         notices: Warnings for the caller's thread to give.
     """
 
-    def __init__(self, root: Location, max_age_s: float) -> None:
+    def __init__(self, root: Location, max_age_s: float, thread_count: int | None) -> None:
         self.lock = threading.RLock()
         self.current: Journal | None = None
         self.notices: list[str] = []
         self._root = root
         self._max_age_s = max_age_s
+        self._thread_count = thread_count or default_threads()
+        self._hurry_until = -math.inf
+        #: What the files that are written already take off the first journal's `value_bytes`.
+        self._bytes_done = 0
         self._changed = threading.Condition(self.lock)
         self._queue: deque[Journal] = deque()
         self._failure: BaseException | None = None
@@ -75,8 +85,12 @@ class Sealer:
 
     def wait(self, max_bytes: int) -> None:
         """Block while more than `max_bytes` are queued. Raises a failed seal."""
-        while self._failure is None and self._queue and sum(j.value_bytes for j in self._queue) > max_bytes:
-            self._wait()
+        while self._failure is None and self._queue and self._queued_bytes() > max_bytes:
+            self._hurry_until = math.inf
+            try:
+                self._wait()
+            finally:
+                self._hurry_until = time.monotonic() + _HURRY_S
         if self._failure is not None:
             self._raise(self._failure)
 
@@ -113,6 +127,13 @@ class Sealer:
             cause = self._root.explain(unreported)
             self.notices.append(f"Sealing in {self._root} failed ({cause}), then worked. Nothing is lost.")
 
+    def _queued_bytes(self) -> int:
+        return sum(journal.value_bytes for journal in self._queue) - self._bytes_done
+
+    def _is_hurried(self) -> bool:
+        # An upload takes longer than encoding, so there larger files would only make the caller wait longer.
+        return self._root.is_local and time.monotonic() < self._hurry_until
+
     def _wait(self) -> None:
         self._start_thread()
         self._changed.wait()
@@ -137,20 +158,40 @@ class Sealer:
         ) from (failure if self._root.is_local else None)  # A driver's traceback may show credentials.
 
     def _run(self) -> None:
-        while (journal := self._next()) is not None:
+        while True:
             try:
-                files = publish_segment(self._root, read_back(journal), self._previous_columns, self._has_failed)
-                journal.remove()
-                self._note_columns(files)
-                del files  # They hold the journal open.
-                with self.lock:
-                    self._has_failed = False
-                    self._queue.popleft()
-                    self._changed.notify_all()
+                # What was encoded ahead goes with a failure, so that the next try starts from the journals.
+                with Encoder(self._thread_count, self._previous_columns, self._is_hurried) as encoder:
+                    while (journal := self._next()) is not None:
+                        self._seal(journal, encoder)
+                return
             except BaseException as error:
                 with self.lock:
                     self._failure, self._has_failed = None if self._is_try_stale else error, True
+                    self._bytes_done = 0
                     self._changed.notify_all()
+
+    def _seal(self, journal: Journal, encoder: Encoder) -> None:
+        files = encoder.plan(journal)
+        bytes_before = itertools.accumulate((file.value_bytes for file in files), initial=0)
+
+        def encode(file: PlannedFile) -> list[Any]:
+            # A journal may be larger than the queue, and the next batch need not wait for all of its files.
+            self._bytes_done = next(bytes_before)
+            if self._bytes_done and self.lock.acquire(blocking=False):  # Whoever has the lock is not waiting.
+                self._changed.notify_all()
+                self.lock.release()
+            return encoder.encode(file, list(self._queue))
+
+        publish_segment(self._root, files, self._has_failed, encode)
+        journal.remove()
+        self._note_columns(files)
+        encoder.forget(journal)
+        files.clear()  # They hold the journal open.
+        with self.lock:
+            self._has_failed, self._bytes_done = False, 0
+            self._queue.popleft()
+            self._changed.notify_all()
 
     def _next(self) -> Journal | None:
         """The next journal to seal, or None when the writer is idle and the thread should end."""

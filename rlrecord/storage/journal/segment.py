@@ -21,6 +21,7 @@ from rlrecord.storage.file_plan import PlannedFile, PlannedPart, PreviousColumns
 from rlrecord.storage.files.location import Location, segment_of
 from rlrecord.storage.journal.content import JournalContent, unless_gone
 from rlrecord.storage.journal.records import (
+    Checked,
     JournalRecord,
     ReadBytes,
     pack_description,
@@ -127,14 +128,18 @@ class Segment:
         return [SegmentFile(**vars(file), segment=self) for file in self.plan({}, _NEWEST_ITERATIONS, taken)]
 
     def load(self, parts: list[PlannedPart], names: Collection[str] | None = None) -> Iterator[EncodedPart]:
-        """Each part's values, for these columns at least. A record is read and checked once for all of its parts."""
-        records = {part.stored_in.body_offset: part.stored_in for part in parts}
+        """Each part's values, for these columns at least. Bytes that parts share are read and checked once."""
+        places = [part.stored_in.around(part.entry.position) for part in parts]
         with self.location.driver_errors(ReadError, "read"):
             try:
-                bodies = self._content.read_with(lambda read: {at: self._body(records[at], read) for at in records})
+                data = self._content.read_with(
+                    lambda read: {at: self._checked(at, read) for at in dict.fromkeys(places)}
+                )
             except FileNotFoundError:
                 return self._sealed.load(parts, names)
-        return (unpack_part(part.stored_in, part.entry.position, bodies[part.stored_in.body_offset]) for part in parts)
+        return (
+            unpack_part(part.stored_in, part.entry.position, data[at]) for part, at in zip(parts, places, strict=True)
+        )
 
     def _all_parts(self) -> list[PlannedPart]:
         return [PlannedPart(*described, record) for record in self._records for described in record.entries]
@@ -171,18 +176,18 @@ class Segment:
                 if "batch" not in record.head:
                     check_version(record.head, str(self.location))
                 elif checks_bodies:
-                    self._body(record, read)
+                    for place in set(map(record.around, range(len(record.layouts)))):
+                        self._checked(place, read)
                 records.append(record)
             except DamageError as error:
                 damage.append(error)
         return records, damage
 
-    def _body(self, record: JournalRecord, read: ReadBytes) -> memoryview:
-        """A record's body, after checking its checksum."""
-        body = read(record.body_offset, record.body_size)
-        if crc32(body) != record.body_crc:
-            raise damaged(str(self.location), f"the batch at byte {record.body_offset} fails its checksum")
-        return memoryview(body)
+    def _checked(self, place: Checked, read: ReadBytes) -> memoryview:
+        data = read(place.offset, place.size)
+        if crc32(data) != place.crc:
+            raise damaged(str(self.location), f"the batch at byte {place.offset} fails its checksum")
+        return memoryview(data)
 
 
 def _status_now(path: str) -> os.stat_result:

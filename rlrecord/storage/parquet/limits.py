@@ -39,9 +39,11 @@ def check_footer(footer: Footer, file_size: int) -> None:
         raise ValueError("it has a row group without parts")
     layouts_with_rows: set[int] = set()
     for group in footer.row_groups:
-        batch_ids, positions, parts, layouts, rows, kinds, env_steps, phases, iterations, times, agents, _ = zip(
-            *group, strict=True
+        batch_ids, positions, parts, layouts, rows, kinds, env_steps, phases, iterations, times, agents, _, sliced = (
+            zip(*group, strict=True)
         )
+        for index, count in filter(None, sliced):
+            _check_counts((index, count - 1 - index), 2**63 - 1, "a slice's place")
         _check_counts((*batch_ids, *positions, *parts, *times), 2**63 - 1, "a batch's number or time")
         _check_counts({*env_steps, *iterations} - {None}, 2**63 - 1, "an iteration or a count of steps")
         _check_counts(layouts, len(footer.layouts) - 1, "a layout's index")

@@ -13,11 +13,11 @@ from zlib_ng.zlib_ng import crc32
 
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
 from rlrecord.format.columns import Column, arrow_schema
-from rlrecord.format.footer import FOOTER_KEY, Footer, check_version
+from rlrecord.format.footer import FOOTER_KEY, NEWEST_VERSION, Footer, check_version
 from rlrecord.storage.files import disk
 from rlrecord.storage.files.location import Location
 from rlrecord.storage.parquet import checksums, limits
-from rlrecord.storage.parquet.thrift import parse_metadata
+from rlrecord.storage.parquet.metadata import parse_metadata
 
 _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
@@ -218,9 +218,12 @@ def _read_footer(location: Location, size: int) -> bytes:
 
 def _why_not_ours(raw: bytes, name: str) -> FormatError:
     """The error for a footer without a valid checksum: it is damaged, foreign, or of a later version."""
-    # A later version may have other checksums. But one flipped bit also makes a 3, 5 or 9 of the version.
-    if checksums.has_checksum(raw) and (
-        _VERSION % 1 in raw or any(checksums.is_intact(raw.replace(_VERSION % n, _VERSION % 1)) for n in (3, 5, 9))
+    # A later version may have other checksums. But one flipped bit also makes a later version of a known one.
+    known, later = (
+        [_VERSION % n for n in versions] for versions in (range(1, NEWEST_VERSION + 1), range(NEWEST_VERSION + 1, 10))
+    )
+    if checksums.has_checksum(raw) and any(
+        old in raw or any(checksums.is_intact(raw.replace(new, old)) for new in later) for old in known
     ):
         return damaged(name, "its footer fails its checksum")
     try:
