@@ -339,11 +339,12 @@ class Dataset:
 
         return to_ray(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
 
-    def summary(self, *, gamma: float | None = None) -> "pd.DataFrame":
+    def summary(self, *, gamma: float | None = None, info_keys: ColumnNames = None) -> "pd.DataFrame":
         """Each trajectory's length, its return, how it ended and its final info.
 
         Args:
             gamma: Add the column `discounted_return`, with this discount.
+            info_keys: Only these keys of the final info, such as `outcome.score`, however few trajectories have them.
 
         Returns:
             A `pandas.DataFrame` with a row for each trajectory. docs/querying.md lists its columns.
@@ -356,7 +357,7 @@ class Dataset:
         """
         from rlrecord.dataset.trajectories import summary
 
-        return summary.summarize(self._scan, gamma)
+        return summary.summarize(self._scan, gamma, info_keys)
 
     def episodes(self, columns: ColumnNames = None) -> "Iterator[Trajectory]":
         """Stream the trajectories, one for each episode and agent. By default they have no context columns.

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from rlrecord.common.arguments import whole_number
 from rlrecord.common.arrays import Array
@@ -120,11 +119,7 @@ def by_trajectories(
         returns = trajectory_returns(index)
         kept &= (low <= returns) & (returns <= high)
     if final_info is not None:
-        keys = _names(FINAL_INFO, final_info)
-        root = final_info_column(scan)
-        columns = final_infos(index, root, root, keys)
-        types = infos.with_absent_keys(scan, [f"{root}.{key}" for key in keys], dict.fromkeys(columns))
-        columns = {name: columns[name] if name in columns else pa.nulls(len(index), types[name]) for name in types}
+        columns, root = final_infos(scan, index, _names(FINAL_INFO, final_info)), final_info_column(scan)
         conditions = {f"{root}.{key}": condition for key, condition in final_info.items()}
         kept &= _meets_all(data_frame(columns, len(index)), conditions) & index.ended
     return _keep_trajectories(scan, index, kept)
@@ -211,7 +206,7 @@ def _meets(series: Any, name: str, condition: Any) -> Array:
         return np.asarray(pd.array(answer, "boolean").to_numpy(bool, na_value=False))
     wanted = [None] if condition is None else as_list(condition) or []
     values = [value for value in wanted if value is not None]
-    kind = "mixed" if series.dtype.type is list else pd.api.types.infer_dtype(series)
+    kind = pd.api.types.infer_dtype(series)
     if isinstance(condition, Mapping):
         raise _unmeetable(name, condition, kind)
     if name in _ID_COLUMNS:

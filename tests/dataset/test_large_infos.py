@@ -1,6 +1,5 @@
-"""Large arrays and bytes in infos come back with the values and types that small ones do."""
+"""Large arrays and bytes in infos come back with the values and types that small ones do, but for pandas' largest."""
 
-import io
 import json
 import tracemalloc
 
@@ -11,9 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
-from rlrecord.dataset.tables import frames
-from rlrecord.dataset.tables.blocks import step_blocks
-from rlrecord.dataset.tables.lazy_lists import LazyLists
+from rlrecord.dataset.tables.blocks import frame_block, step_blocks
 
 
 def image(number, dtype="uint8", shape=(10, 9, 4)):
@@ -55,11 +52,6 @@ CASES = {
 }
 
 
-@pytest.fixture
-def lazily(monkeypatch):
-    monkeypatch.setattr(frames, "_MOST_NUMBERS_IN_LISTS", 0)
-
-
 def cells(series):
     """As text, which tells 1 from 1.0 and from True."""
     return repr([None if isinstance(cell, float) else cell for cell in series])
@@ -67,65 +59,88 @@ def cells(series):
 
 @pytest.mark.parametrize("max_file_bytes", [1, 2**26])
 @pytest.mark.parametrize("case", CASES)
-def test_every_table_has_the_values_in_their_common_type(tmp_path, monkeypatch, case, max_file_bytes):
+def test_every_table_has_the_values_in_their_common_type(tmp_path, case, max_file_bytes):
     written, expected = CASES[case]
     data = record(tmp_path / "run", written, max_file_bytes=max_file_bytes)
     by_step = repr([cell for value in [*expected, None] for cell in (None, value)])
-    for most in (frames._MOST_NUMBERS_IN_LISTS, 0):
-        monkeypatch.setattr(frames, "_MOST_NUMBERS_IN_LISTS", most)
-        assert cells(data.summary()["final_info.x"]) == repr([*expected, None])
-        assert cells(data.to_pandas()["new_infos.x"]) == by_step
+    assert cells(data.summary()["final_info.x"]) == repr([*expected, None])
+    assert cells(data.to_pandas()["new_infos.x"]) == by_step
     assert repr(data.to_polars().select(pl.col("new_infos.x")).collect().to_series().to_list()) == by_step
     assert repr([cell for block in step_blocks(data._scan, None)[1] for cell in block["new_infos.x"]]) == by_step
     rlrecord.compact(tmp_path / "run", tmp_path / "typed", typed_infos=True)
     assert repr(pq.read_table(tmp_path / "typed")["new_infos.x"].to_pylist()) == by_step
 
 
-def test_vectors_of_floats_stay_arrays(tmp_path, lazily):
+def test_vectors_of_floats_stay_arrays(tmp_path):
     cell = record(tmp_path, [image(0, "float32", (300,))]).summary()["final_info.x"][0]
     assert cell.dtype == np.float32
     assert np.array_equal(cell, image(0, shape=(300,)))
 
 
-def test_few_images_are_an_ordinary_column_and_many_take_their_own_size(tmp_path):
-    data = record(tmp_path, [image(number, shape=(84, 84, 4)) for number in range(100)])
-    assert data.filter(eps_id=3).summary()["final_info.x"].dtype == object
+def frame(number, dtype="uint8"):
+    return image(number, dtype, (84, 84, 4))
+
+
+def test_many_images_take_their_own_size(tmp_path):
+    data = record(tmp_path, [frame(number) for number in range(100)])
     tracemalloc.start()
     summary = data.summary()
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 8 * 100 * 84 * 84 * 4
-    assert summary["final_info.x"][99] == image(99, shape=(84, 84, 4)).tolist()
+    assert np.array_equal(np.stack(summary["final_info.x"].dropna()), [frame(number) for number in range(100)])
 
 
-def assigned(frame):
-    frame.loc[frame["eps_id"] == 0, "x"] = None
-    return frame["x"]
+def described(cell):
+    if isinstance(cell, np.ndarray):
+        return type(cell), cell.dtype, cell.flags.writeable, cell.tolist()
+    return list(map(described, cell)) if isinstance(cell, list) else cell
 
 
-@pytest.mark.parametrize(
-    "operation",
-    [
-        lambda frame: frame.sort_values("eps_id", ascending=False)["x"],
-        lambda frame: frame.dropna(subset="x")["x"].map(lambda cell: cell[0][0][1] + 255),
-        lambda frame: frame["x"].explode(),
-        lambda frame: frame["x"].reindex([2, 9], fill_value=0),
-        lambda frame: frame.groupby("final_info.won")["x"].last(),
-        lambda frame: pd.concat([frame, frame.iloc[::2]])["x"],
-        lambda frame: [frame.iloc[0]["x"], frame.to_csv(), frame.to_json(), repr(frame), *frame["x"].astype(str)],
-        lambda frame: [repr(pd.read_parquet(io.BytesIO(frame.to_parquet()))["x"][0])],
-        assigned,
-    ],
-)
-def test_pandas_treats_lazy_lists_as_it_does_lists(tmp_path, lazily, operation):
-    lazy = record(tmp_path, [image(0), None, image(2)]).summary().rename(columns={"final_info.x": "x"})
-    assert isinstance(lazy["x"].array, LazyLists)
-    plain = lazy.assign(x=pd.Series([image(0).tolist(), None, image(2).tolist(), None]))
-    assert list(operation(lazy)) == list(operation(plain))
+@pytest.mark.parametrize("max_file_bytes", [1, 2**26])
+def test_a_cell_depends_on_its_own_size_and_on_no_other_row(tmp_path, max_file_bytes):
+    tiny, most, more = (image(0, shape=(size, 1)) for size in (2, 5000, 5001))
+    written = [[tiny, more], (most, more.astype("int16")), [tiny], image(1, shape=(2, 2500, 1)), frame(1), None]
+    expected = [[tiny.tolist(), more], [most.tolist(), written[1][1]], [tiny.tolist()], written[3].tolist(), frame(1)]
+    data = record(tmp_path, written, max_file_bytes=max_file_bytes)
+    together = data.summary()["final_info.x"]
+    assert together.dtype == object
+    assert described(together.tolist()) == described([*expected, None, None])
+    for number, cell in enumerate(expected):
+        alone = data.filter(eps_id=number)
+        assert described(alone.summary()["final_info.x"][0]) == described(cell)
+        assert described(alone.to_pandas()["new_infos.x"][1]) == described(cell)
 
 
-def test_filters_take_a_function_of_the_images(tmp_path, lazily):
-    data = record(tmp_path, [image(number) for number in range(4)])
+@pytest.mark.parametrize("with_others", [False, True])
+def test_images_in_infos_that_are_a_dict_of_arrays_stay_arrays_too(tmp_path, with_others):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"t": [0, 1], "new_infos": {"x": np.stack([frame(0), frame(1)])}})
+        if with_others:
+            writer.write({"t": [2], "new_infos": {"y": np.ones(1)}})
+    column = rlrecord.open(tmp_path).to_pandas()["new_infos.x"]
+    assert described(column.tolist()) == described([frame(0), frame(1)] + [None] * with_others)
+
+
+def test_a_column_of_images_is_an_ordinary_one(tmp_path):
+    data = record(tmp_path, [frame(0), frame(1)])
+    column = data.summary()["final_info.x"]
+    column[0][0][0][0] = 99
+    assert column[0][0][0][0] == 99
+    assert data.summary()["final_info.x"][0][0][0][0] == 0
+    assert column.str.len().dropna().tolist() == [84, 84]
+    assert column.map(np.ndarray.tolist, na_action="ignore")[1] == frame(1).tolist()
+    assert pd.isna(column[2])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_commands_get_the_images_of_a_summary_as_lists(tmp_path, dtype):
+    block = frame_block(record(tmp_path, [frame(0, dtype)]).summary())
+    assert block["final_info.x"] == [frame(0, dtype).tolist(), None]
+
+
+def test_filters_take_a_function_of_the_images(tmp_path):
+    data = record(tmp_path, [frame(number) for number in range(4)])
     is_late = lambda images: images.map(lambda cell: cell is not None and cell[0][0][0] >= 2)  # noqa: E731
     assert data.filter(final_info={"x": is_late}).summary()["eps_id"].tolist() == [2, 3]
     assert len(data.filter(where={"new_infos.x": is_late})) == 2

@@ -49,13 +49,30 @@ def test_the_remedies_work(data):
     assert len(data.filter(final_info={"seen.k5": 5})) == len(data.filter(where={"new_infos.seen.k9": 9})) == 1
 
 
-def test_a_summary_leaves_the_rare_keys_out_and_says_so(data):
-    with pytest.warns(RLRecordWarning, match="10,000 keys .* are left out") as caught:
+def test_a_summary_leaves_the_rare_keys_out_and_says_so(data, monkeypatch):
+    monkeypatch.setattr(infos, "MOST_RARE_SUMMARY_CELLS", ROWS * 5000)
+    with pytest.warns(RLRecordWarning, match=r"10,000 keys .* left out.*info_keys=\['seen.k0'\]") as caught:
         summary = data.summary()
     assert caught[0].filename == __file__
     assert [name for name in summary if name.startswith("final_info")] == ["final_info.lives"]
     assert summary["final_info.lives"].tolist() == [number % 3 for number in range(ROWS)]
     assert data.filter(eps_id=[8, 9]).summary()["final_info.seen.k9"][1] == 9
+
+
+def test_a_summary_has_the_keys_that_are_named(data):
+    summary = data.summary(info_keys=["seen.k7777", "lives"])
+    assert {name for name in summary if name.startswith("final_info")} == {"final_info.seen.k7777", "final_info.lives"}
+    assert summary["final_info.seen.k7777"].dropna().to_dict() == {7777: 7777}
+    assert data.filter(eps_id=3).summary(info_keys="seen.k4")["final_info.seen.k4"].isna().all()
+    assert list(data.summary(info_keys=[]))[-1] == "run"
+    with pytest.raises(QueryError, match=r"no key 'new_infos\.life'"):
+        data.summary(info_keys="life")
+
+
+def test_a_summary_keeps_more_rare_keys_than_other_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(infos, "MOST_RARE_KEYS_HELD", 10)
+    monkeypatch.setattr(infos, "MOST_RARE_CELLS", 100)
+    assert record(tmp_path, new_keys(200)).summary()["final_info.seen.k199"][199] == 199
 
 
 def test_compact_refuses_only_typed_infos(tmp_path):

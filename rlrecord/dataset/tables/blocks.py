@@ -44,8 +44,12 @@ def step_blocks(scan: Scan, columns: Iterable[str] | None) -> tuple[list[str], I
 
 
 def frame_block(frame: Any) -> ValueBlock:
-    """A whole pandas frame as one block."""
-    return {name: column.astype(object).where(column.notna(), None).tolist() for name, column in frame.items()}
+    """A whole summary as one block. Its images become lists, so that they are written as those of steps are."""
+    cells = {name: column.astype(object).where(column.notna(), None) for name, column in frame.items()}
+    return {
+        name: [cell.tolist() if getattr(cell, "ndim", 0) > 1 else cell for cell in column.tolist()]
+        for name, column in cells.items()
+    }
 
 
 def block_rows(block: ValueBlock) -> Iterator[tuple[Any, ...]]:

@@ -12,11 +12,8 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.typed import Packed, as_cell, cast_typed, innermost, items_in
+from rlrecord.dataset.tables.typed import Packed, as_frame_cell, cast_typed, innermost
 from rlrecord.errors import QueryError
-
-#: A key whose large arrays hold more numbers than this gets `LazyLists`. So many take about 60 MB as lists.
-_MOST_NUMBERS_IN_LISTS = 2_000_000
 
 
 class Frame:
@@ -82,19 +79,14 @@ def join_keys(expanded: Sequence[tuple[int, infos.Expanded]], types: Mapping[str
 
 def frame_column(expanded: Sequence[tuple[int, infos.Expanded]], name: str, kind: pa.DataType) -> Any:
     """A key's column for `data_frame`: that of `join_keys`, unless Arrow would be a costly detour for large values."""
-    large = [value for _, keys in expanded for value in large_values(keys.get(name), kind)]
-    if not large:
+    if not any(large_values(keys.get(name), kind) for _, keys in expanded):
         return join_keys(expanded, {name: kind})[name]
     values = np.concatenate([raw_cells(keys.get(name), kind, rows) for rows, keys in expanded])
-    if innermost(kind) == pa.binary() or sum(map(items_in, large)) <= _MOST_NUMBERS_IN_LISTS:
-        return object_array([as_cell(value, kind) for value in values])
-    from rlrecord.dataset.tables.lazy_lists import LazyLists
-
-    return LazyLists(values, kind)
+    return object_array([as_frame_cell(value, kind) for value in values])
 
 
 def large_values(column: Packed | pa.Array | None, kind: pa.DataType) -> list[Any]:
-    """A column's values if some are large and a frame has them as nested lists or bytes, and otherwise none."""
+    """A column's values if some are large, unless they are vectors of floats or become text; otherwise none."""
     if not isinstance(column, Packed) or column.large is None:
         return []
     is_vector = pa.types.is_list(kind) and pa.types.is_floating(kind.value_type)

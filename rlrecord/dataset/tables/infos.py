@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -26,6 +27,8 @@ Expanded = dict[str, Packed | pa.Array]
 MOST_RARE_KEYS, MOST_RARE_KEYS_HELD = 5_000, 1_000
 #: Any number may while their columns have no more cells than this, as those take only seconds.
 MOST_RARE_CELLS = 50_000_000
+#: The same for a summary, which is wanted for more than its keys, and so keeps them until they take about 6 GB.
+MOST_RARE_SUMMARY_CELLS = 200_000_000
 #: A key is rare if fewer than one in so many rows have it.
 _RARE = 100
 _MOST_KEYS_LISTED = 100
@@ -62,26 +65,26 @@ class KeyLimit:
     def add(self, rows: int, rows_with: dict[str, int]) -> None:
         self.rows += rows
         self.rows_with.update(rows_with)
-        if self._most is not None and (rare := self.excess(self._most)):
+        if self._most is not None and (rare := self.excess(self._most, MOST_RARE_CELLS)):
             raise QueryError(
-                f"{self.describe(rare, self._most)} Name the columns or keys that you need, as in "
+                f"{self.describe(rare, self._most, MOST_RARE_CELLS)} Name the columns or keys that you need, as in "
                 f"to_pandas(['rewards', {rare[0]!r}]) or with --column; rlrecord schema lists the keys. to_numpy() and "
                 "to_arrow() keep each info whole, as does compact without --typed-infos."
             )
 
-    def excess(self, most: int) -> list[str]:
-        """The rare keys so far, if they are too many."""
-        most = max(most, MOST_RARE_CELLS // max(self.rows, 1))
+    def excess(self, most: int, most_cells: int) -> list[str]:
+        """The rare keys so far, if they are more than `most` and their columns have more than `most_cells`."""
+        most = max(most, most_cells // max(self.rows, 1))
         if len(self.rows_with) <= most:
             return []
         rare = [name for name, count in self.rows_with.items() if count * _RARE < self.rows]
         return rare if len(rare) > most else []
 
-    def describe(self, rare: list[str], most: int) -> str:
+    def describe(self, rare: list[str], most: int, most_cells: int) -> str:
         return (
             f"The infos of {self.rows:,} rows have {len(rare):,} keys that fewer than 1 in {_RARE} of them hold, such "
             f"as {rare[0]!r}. A column for each would be nearly empty, and the limit for so many rows is "
-            f"{max(most, MOST_RARE_CELLS // self.rows):,}."
+            f"{max(most, most_cells // self.rows):,}."
         )
 
 
@@ -117,7 +120,8 @@ def expand(
         if not column.codec.is_json:
             # An info that was written as a dict of arrays has a stored column for each key.
             present = arrays[column.name].is_valid().to_pylist()
-            values = [row if has else None for row, has in zip(decode_column(arrays, column), present, strict=True)]
+            decoded = np.ma.getdata(decode_column(arrays, column))
+            values = [row if has else None for row, has in zip(decoded, present, strict=True)]
             _add_column(by_key, column.name, _Found(None, values))
         elif pc.any(pc.not_equal(arrays[column.name], "{}")).as_py():
             _add_keys(_Found(None, decode_column(arrays, column).tolist()), column.name, wanted, by_key)

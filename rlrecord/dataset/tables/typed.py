@@ -26,6 +26,8 @@ _SEQUENCES = (list, tuple, np.ndarray)
 _DTYPES = {pa.from_numpy_dtype(name): np.dtype(name) for name in ("bool", "int64", "uint64", "float32", "float64")}
 #: An array or bytes with more items than this is large.
 _SMALL = 256
+#: An array of more numbers than this stays one in pandas. As nested lists, a thousand of them would take over 100 MB.
+_MOST_NUMBERS_IN_LISTS = 5_000
 
 
 class Packed(NamedTuple):
@@ -134,6 +136,15 @@ def as_cell(value: Any, kind: pa.DataType) -> Any:
     return [as_cell(item, kind.value_type) for item in value] if pa.types.is_list(kind) else bytes(value)
 
 
+def as_frame_cell(value: Any, kind: pa.DataType) -> Any:
+    """As `as_cell`, but an array of very many numbers stays as it was written. That depends on no other row."""
+    if _is_numbers(value) and value.size > _MOST_NUMBERS_IN_LISTS:
+        return np.require(value, requirements="W")
+    if isinstance(value, list | tuple) and _is_large(value):
+        return [as_frame_cell(item, kind.value_type) for item in value]
+    return as_cell(value, kind)
+
+
 def innermost(kind: pa.DataType) -> pa.DataType:
     return innermost(kind.value_type) if pa.types.is_list(kind) else kind
 
@@ -151,11 +162,12 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _is_large(value: Any) -> bool:
-    """Whether this is a large array or bytes, or a list that starts with one, as a list of frames does."""
+    """Whether this is a large array or bytes, or a list with one, as a list of frames is."""
     if type(value) is np.ndarray:
         return value.size > _SMALL and _is_numbers(value)
     if isinstance(value, list | tuple):
-        return bool(value) and _is_large(value[0])
+        # A list of numbers may be long, so its first item speaks for the rest.
+        return bool(value) and any(map(_is_large, value if type(value[0]) is np.ndarray else value[:1]))
     return isinstance(value, bytes | bytearray) and len(value) > _SMALL
 
 

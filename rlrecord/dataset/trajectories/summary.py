@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
@@ -21,7 +22,7 @@ FINAL_INFO = "final_info"
 LAST_INFO = "last_info"
 
 
-def summarize(scan: Scan, gamma: float | None = None) -> Any:
+def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = None) -> Any:
     if gamma is not None:
         checked_gamma(gamma)
     warn_of_n_step(scan)
@@ -42,7 +43,9 @@ def summarize(scan: Scan, gamma: float | None = None) -> Any:
         "run": _id_column([chunk.footer.run_id for chunk in index.chunks], index.fragments.chunk[index.last]),
     }
     root = final_info_column(scan)
-    columns |= final_infos(index, root, FINAL_INFO if root == "new_infos" else LAST_INFO)
+    keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
+    name = FINAL_INFO if root == "new_infos" else LAST_INFO
+    columns |= {name + key.removeprefix(root): column for key, column in final_infos(scan, index, keys).items()}
     return data_frame(columns, len(index))
 
 
@@ -51,11 +54,12 @@ def final_info_column(scan: Scan) -> str:
     return "new_infos" if any(infos.is_under(name, "new_infos") for name in scan.names) else "infos"
 
 
-def final_infos(index: Trajectories, root: str, name: str, keys: Collection[str] | None = None) -> dict[str, Any]:
-    """The keys of the info `root` in each trajectory's last row, under `name`. Null where it has not ended.
+def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -> dict[str, Any]:
+    """The keys of `final_info_column` in each trajectory's last row, or those at or under `keys`. Null if it goes on.
 
-    Too many rare keys are left out with a warning. A refusal would have no remedy, as a summary takes no `columns`.
+    Too many rare keys are left out with a warning and not refused, since most summaries have no need of them.
     """
+    root = final_info_column(scan)
     prefixes = [root] if keys is None else [f"{root}.{key}" for key in keys]
     is_end = np.zeros(len(index.fragments), bool)
     is_end[index.last] = index.ended
@@ -66,17 +70,19 @@ def final_infos(index: Trajectories, root: str, name: str, keys: Collection[str]
         if len(rows):
             by_chunk.append((len(rows), infos.expand(chunk, prefixes, rows, limit)))
     types = infos.key_types(expanded for _, expanded in by_chunk)
-    if rare := limit.excess(infos.MOST_RARE_KEYS_HELD):
+    most = infos.MOST_RARE_KEYS_HELD, infos.MOST_RARE_SUMMARY_CELLS
+    if rare := limit.excess(*most):
         message = (
-            f"{limit.describe(rare, infos.MOST_RARE_KEYS_HELD)} These keys of the final infos are left out. Name those "
-            f"that you need, as in to_pandas(['eps_id', {rare[0]!r}]), or filter to fewer episodes."
+            f"{limit.describe(rare, *most)} These keys of the final infos are left out. Name those that you need, as "
+            f"in summary(info_keys=[{rare[0].partition('.')[2]!r}]), or filter to fewer episodes."
         )
         warnings.warn(message, RLRecordWarning, stacklevel=4)
-        for key in rare:
-            del types[key]
     places = np.where(is_end[index.last], (np.cumsum(is_end) - 1)[index.last], -1)
+    left_out = set(rare)
     return {
-        name + key.removeprefix(root): _take(frame_column(by_chunk, key, kind), places) for key, kind in types.items()
+        key: _take(frame_column(by_chunk, key, kind), places) if key in types else pa.nulls(len(index), kind)
+        for key, kind in infos.with_absent_keys(scan, prefixes, types).items()
+        if key not in left_out
     }
 
 
@@ -84,9 +90,7 @@ def _take(column: Any, places: Array) -> Any:
     """These rows of a result of `frame_column`, and a null for each -1."""
     if isinstance(column, pa.ChunkedArray):
         return column.take(pa.array(places, mask=places < 0))
-    if isinstance(column, np.ndarray):
-        return np.append(column, np.full(1, None))[places]
-    return column.take(places, allow_fill=True)
+    return np.append(column, np.full(1, None))[places]
 
 
 def _actor_columns(index: Trajectories, *names: str) -> dict[str, pa.Array]:
