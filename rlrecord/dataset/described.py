@@ -1,6 +1,6 @@
 """Reading a value whose meaning each file states for itself, such as an action's units, into one set of arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +51,8 @@ class Meaning(NamedTuple):
         return nest(read_columns(names), self.columns).get(key) if names else None
 
 
-def describe_sources(scan: Scan) -> dict[int, Meaning]:
-    """The description of each of a scan's sources, by its `id`.
+def describe_sources(scan: Scan, chunks: Iterable[Chunk]) -> dict[int, Meaning]:
+    """The description of the source of each of these chunks of a scan, by its `id`.
 
     A file that does not describe its policy takes the description in its writer's other files of the same run.
     Another writer's says nothing of these rows: it may have stored the same policy's actions in other units.
@@ -61,9 +61,11 @@ def describe_sources(scan: Scan) -> dict[int, Meaning]:
     def key(source: Source) -> tuple[str, str, str]:
         return source.footer.writer_id, source.footer.run_id, str(source.footer.policy_id)
 
-    stated = {key(source): source.footer.policy for source, _ in reversed(scan.groups) if source.footer.policy}
+    sources = {id(chunk.source): chunk.source for chunk in chunks}.values()
+    others = () if all(source.footer.policy for source in sources) else reversed(scan.groups)
+    stated = {key(source): source.footer.policy for source, _ in others if source.footer.policy}
     descriptions = {}
-    for source in scan.sources:
+    for source in sources:
         footer = source.footer
         written = {name for layout in footer.layouts for name in layout.index}
         descriptions[id(source)] = Meaning(
@@ -85,7 +87,7 @@ def join_chunks(scan: Scan, noun: str, read: Callable[[Chunk, Meaning], Any]) ->
     chunks = chunks or [Chunk(source, 0) for source in scan.sources[:1]]
     if not chunks:
         raise QueryError(f"No policy meets all the filters, so there are no {noun}.")
-    descriptions = describe_sources(scan)
+    descriptions = describe_sources(scan, chunks)
     values = [read(chunk, descriptions[id(chunk.source)]) for chunk in chunks]
     return map_tree(lambda rows: rows[: scan.rows], join_values(values, [chunk.policy_id for chunk in chunks], noun))
 

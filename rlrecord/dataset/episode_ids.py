@@ -58,10 +58,10 @@ def wanted_ids(scan: Scan, wanted: Any) -> list[Any]:
     ids = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in ids if value == value]
     ids = [value for value in ids if value is not None]
     whole = Scan(scan.groups)
-    footers = [source.footer for source, group in scan.groups if source.footer.group_rows[group]]
-    footers = footers or [source.footer for source in whole.sources]
-    # By identity, as hashing a column for each of many files would take longer than finding the episode.
-    columns = {id(column): column for footer in footers if (column := footer.columns.get("eps_id"))}.values()
+    # Files with the same columns share the dict of them.
+    footers = (source.footer for source, group in scan.groups if source.footer.group_rows[group])
+    distinct = {id(footer.columns): footer for footer in footers}.values() or [each.footer for each in whole.sources]
+    columns = [column for footer in distinct if (column := footer.columns.get("eps_id"))]
     if columns and all(column.codec.stores_numbers for column in columns):
         pattern = WHOLE_NUMBER if all("int" in column.stored for column in columns) else NUMBER
         if odd := [value for value in ids if not pattern.fullmatch(str(value))]:
@@ -105,14 +105,11 @@ def rows_with_ids(scan: Scan, ids: list[Any]) -> Callable[[Chunk], Array | None]
 
 
 def _known_to_lack(scan: Scan, ints: list[int], codes: Array) -> set[tuple[int, int]]:
-    """The keys in `_known` of the scan's row groups that have none of the ids with these values or codes.
-
-    All are looked up before any is added, so that a dataset that outgrows the cache still finds what it holds.
-    """
+    """The keys in `_known` of the scan's row groups that have none of the ids with these values or codes."""
     lacking, coded = set(), {}
-    for source, group in scan.groups:
-        key = id(source.footer), group
-        if (known := _known.get(key)) is not None and known.footer() is source.footer:
+    keys = [(id(source.footer), group) for source, group in scan.groups]
+    for key, known, (source, _) in zip(keys, _known.get_all(keys), scan.groups, strict=True):
+        if known is not None and known.footer() is source.footer:
             if not isinstance(known.ids, range):
                 coded[key] = known.ids
             elif not _holds_any(known.ids, ints):

@@ -30,7 +30,7 @@ def warn_if_mixed(scan: Scan, columns: ColumnNames) -> None:
     names = scan.written_names if columns is None else [columns] if isinstance(columns, str) else columns
     keys = {str(name).partition(".")[0] for name in names}
     by_policy: dict[str, dict[tuple[str, str], Footer]] = {}
-    for footer in (source.footer for source in scan.sources):
+    for footer in (source.footer for source in scan.unlike_sources):
         by_policy.setdefault(str(footer.policy_id), {}).setdefault((footer.run_id, repr(footer.policy)), footer)
     for policy_id, footers in by_policy.items():
         for aspect in _ASPECTS if len(footers) > 1 else ():

@@ -1,6 +1,7 @@
 """The one scan under every reader: a snapshot of a dataset's row groups, narrowed by a selection."""
 
 import contextlib
+import copy
 import heapq
 import itertools
 import operator
@@ -124,6 +125,28 @@ class Scan:
             sources = [source for source, _ in self.groups if self.selection.wants_policy(source.footer.policy_id)]
             sources = [source for source in sources if self.selection.wants_run(source.footer)] or sources
         return list({id(source): source for source in sources}.values())
+
+    @cached_property
+    def unlike_sources(self) -> list[Source]:
+        """The first of `sources` with each policy, run, origin, description and set of columns. They speak for all."""
+        firsts: dict[tuple[Any, ...], Source] = {}
+        for source in self.sources:
+            footer = source.footer
+            run = footer.run_id, footer.origin, str(footer.run.get("api_stack"))
+            # Files with the same columns share the dict of them.
+            firsts.setdefault((str(footer.policy_id), run, repr(footer.policy), id(footer.columns)), source)
+        return list(firsts.values())
+
+    @cached_property
+    def filled_chunks(self) -> list[Chunk]:
+        """The `chunks` that do have selected rows."""
+        return [chunk for chunk in self.chunks if chunk.rows]
+
+    def without_empty_chunks(self) -> "Scan":
+        """The same rows from the same `sources`, for a reader that makes many passes over `chunks`."""
+        scan = copy.copy(self)
+        scan.sources, scan.unlike_sources, scan.chunks = self.sources, self.unlike_sources, self.filled_chunks
+        return scan
 
     @cached_property
     def policies(self) -> list[Id]:

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.returns import require_rewards, trajectory_returns, warn_of_n_step
 from rlrecord.dataset.trajectories.summary import FINAL_INFO, final_info_column, final_infos
 from rlrecord.errors import QueryError, RLRecordWarning
+from rlrecord.format.batch import Id
+from rlrecord.storage.footers import Source
 
 #: The columns whose values are compared as text, as the arguments of `Dataset.filter` with these names are.
 _ID_COLUMNS = ("eps_id", "agent_id", "policy_id")
@@ -41,35 +44,54 @@ class KeptRows:
         return np.zeros(rows, bool) if bits is None else np.unpackbits(bits, count=rows).view(bool)
 
 
+class _KeptScan(Scan):
+    """A scan that is narrowed by `KeptRows`, and leaves to the wider one all that footers answer.
+
+    Working that out again for each of many row groups would take far longer than reading the few that are kept.
+
+    Args:
+        kept: For each of the wider scan's chunks that keeps any row, its packed bits.
+    """
+
+    def __init__(self, wider: Scan, kept: dict[Chunk, Array]) -> None:
+        row_filter = KeptRows({chunk.key: bits for chunk, bits in kept.items()})
+        super().__init__(wider.groups, wider.narrow(row_filter=row_filter).selection, wider.name)
+        self._wider: Scan = wider._wider if isinstance(wider, _KeptScan) else wider
+        self.sources, self.written_names = wider.sources, wider.written_names
+        self.filled_chunks = [Chunk(chunk.source, chunk.group, self.selection) for chunk in kept]
+
+    @cached_property
+    def chunks(self) -> list[Chunk]:
+        filled = {(id(chunk.source), chunk.group): chunk for chunk in self.filled_chunks}
+        chunks = []
+        for wide in self._wider.chunks:
+            if (chunk := filled.get((id(wide.source), wide.group))) is None:
+                chunk = Chunk(wide.source, wide.group, self.selection)
+                vars(chunk).update(entries=wide.entries, rows=0)
+            chunks.append(chunk)
+        return chunks
+
+    @cached_property
+    def unlike_sources(self) -> list[Source]:
+        return self._wider.unlike_sources
+
+    @cached_property
+    def policies(self) -> list[Id]:
+        return self._wider.policies
+
+
 def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array | None]) -> Scan:
     """Narrow a scan by `keep`, which says, given a chunk's index and the chunk, which of its selected rows stay.
 
     It may say None if no row does.
     """
-    bits = {}
+    bits: dict[Chunk, Array] = {}
     for number, chunk in each_chunk(scan.chunks, "Filtering"):
         if (kept := keep(number, chunk)) is not None and kept.any():
             if (mask := chunk.mask) is not None:
                 mask[mask.copy()] = kept
-            bits[chunk.key] = np.packbits(kept if mask is None else mask)
-    return _with_kept_rows(scan, bits)
-
-
-def _with_kept_rows(scan: Scan, bits: dict[Any, Array]) -> Scan:
-    """A scan narrowed by `KeptRows`, with what is known of it filled in.
-
-    Footers say the same of both scans, and a row group without bits has no rows. Working that out again for each of
-    many row groups would take far longer than reading the few that are kept.
-    """
-    narrowed = scan.narrow(row_filter=KeptRows(bits))
-    narrowed.sources, narrowed.written_names = scan.sources, scan.written_names
-    narrowed.chunks = [Chunk(chunk.source, chunk.group, narrowed.selection) for chunk in scan.chunks]
-    segments = {segment for segment, *_ in bits}
-    for new, old in zip(narrowed.chunks, scan.chunks, strict=True):
-        vars(new)["entries"] = old.entries
-        if old.footer.segment not in segments or old.key not in bits:
-            vars(new)["rows"] = 0
-    return narrowed
+            bits[chunk] = np.packbits(kept if mask is None else mask)
+    return _KeptScan(scan, bits)
 
 
 def first_rows(scan: Scan, count: int) -> Scan:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
 from rlrecord.common.forks import after_fork
@@ -27,12 +27,21 @@ class BoundedCache(Generic[_T]):
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> _T | None:
+        return self.get_all([key])[0]
+
+    def get_all(self, keys: Iterable[Hashable]) -> list[_T | None]:
+        """Look up all that a job needs before it adds any.
+
+        If the job outgrows the cache, each value that it adds would otherwise push out one that it is about to ask
+        for, and it would never find any.
+        """
+        values: list[_T | None] = []
         with self._lock:
-            if key not in self._entries:
-                return None
-            self._entries.move_to_end(key)
-            value, _ = self._entries[key]
-            return value
+            for key in keys:
+                if entry := self._entries.get(key):
+                    self._entries.move_to_end(key)
+                values.append(entry[0] if entry else None)
+        return values
 
     def put(self, key: Hashable, value: _T, size: int) -> None:
         with self._lock:

@@ -31,9 +31,7 @@ def open_files(files: Sequence[Listed], on_damage: OnDamage | None) -> list[Parq
             cache.put(listed, file, _memory_of(file))
         return file
 
-    # All are looked up before any is added. In a dataset that outgrows the cache, each footer that is read would
-    # otherwise push out one that is about to be asked for, and none would ever be found.
-    known = [None if on_damage else cache.get(listed) for listed in files]
+    known = [None] * len(files) if on_damage else cache.get_all(files)
     unknown = [listed for listed, file in zip(files, known, strict=True) if file is None]
     read = iter(map_at_once(try_open, unknown, [listed.location for listed in unknown]))
     opened = [file or next(read) for file in known]

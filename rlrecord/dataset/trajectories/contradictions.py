@@ -47,7 +47,7 @@ def warn_of_contradictions(index: "Trajectories", scan: Scan) -> None:
     """Check a sample of the row groups that the scan selects from, however large the dataset is."""
     if not index.is_guessed.any():
         return
-    selected = {(id(chunk.source), chunk.group) for chunk in scan.chunks if chunk.rows}
+    selected = {(id(chunk.source), chunk.group) for chunk in scan.filled_chunks}
     chunks = {number: index.chunks[number] for number in chunks_with_guesses(index)}
     chunks = {number: chunk for number, chunk in chunks.items() if (id(chunk.source), chunk.group) in selected}
     # Each writer's first row group comes before any writer's second, since one writer alone may be at fault.

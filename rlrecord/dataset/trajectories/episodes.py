@@ -214,25 +214,27 @@ def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
     names = scan.written_names if columns is None else scan.resolve(columns)
     by_policy = {}
     for policy_id in scan.policies:
-        of_policy = scan.narrow(policies=[policy_id])
+        sources = [source for source in scan.unlike_sources if str(source.footer.policy_id) == str(policy_id)]
+        of_policy = Scan([(source, group) for source in sources for group in range(len(source.footer.row_groups))])
         present = [name for name in names if name in of_policy.names]
         by_policy[str(policy_id)] = present, tables.common_columns(of_policy, present)
     return _episodes(scan, by_policy)
 
 
 def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
-    ids_are_text = len({column.stored for column in scan.written_columns if column.name == "eps_id"}) > 1
-    numbers = [number for number, chunk in enumerate(scan.chunks) if chunk.rows]
-    if not numbers:
+    scan = scan.without_empty_chunks()
+    if not scan.chunks:
         return
-    descriptions = describe_sources(scan)
+    id_columns = (source.footer.columns.get("eps_id") for source in scan.unlike_sources)
+    ids_are_text = len({column.stored for column in id_columns if column}) > 1
+    descriptions = describe_sources(scan, scan.chunks)
     meanings = [descriptions[id(chunk.source)] for chunk in scan.chunks]
-    index, index_whole = _indexes(scan, numbers)
+    index, index_whole = _indexes(scan)
     with contextlib.closing(Unfinished(index, meanings, _row_bytes(scan, by_policy))) as unfinished:
-        for number in numbers:
+        for number, chunk in enumerate(scan.chunks):
             whole = [(meanings[number], slice(None))]
-            names, columns = by_policy[str(scan.chunks[number].policy_id)]
-            arrays = tables.chunk_arrays(scan.chunks[number], columns, names)
+            names, columns = by_policy[str(chunk.policy_id)]
+            arrays = tables.chunk_arrays(chunk, columns, names)
             is_nested = any(column.nesting for column in columns.values())
             masked = [name for name, array in arrays.items() if np.ma.isMaskedArray(array)]
             in_chunk, far = _trajectory_rows(index, number, unfinished.first_far(number))
@@ -266,7 +268,7 @@ def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Col
 def _row_bytes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> dict[str, int]:
     """By policy, about the most that a row of these columns takes."""
     sizes: dict[str, int] = {}
-    for chunk in filter(operator.attrgetter("rows"), scan.chunks):
+    for chunk in scan.chunks:
         policy = str(chunk.policy_id)
         columns = by_policy[policy][1].values()
         size = sum(column.row_bytes for column in columns)
@@ -276,8 +278,8 @@ def _row_bytes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Co
     return sizes
 
 
-def _indexes(scan: Scan, numbers: list[int]) -> tuple[Trajectories, Callable[[int], Trajectories] | None]:
-    """An index with at least the trajectories that reach over several of these chunks.
+def _indexes(scan: Scan) -> tuple[Trajectories, Callable[[int], Trajectories] | None]:
+    """An index with at least the trajectories that reach over several chunks. Every chunk must have rows.
 
     If it lacks the others, it comes with a function that indexes those in the chunk with a given number.
     """
@@ -295,9 +297,9 @@ def _indexes(scan: Scan, numbers: list[int]) -> tuple[Trajectories, Callable[[in
         is_whole &= ~np.isin(local.trajectory, local.trajectory[before_start])
         return fragments.take(np.flatnonzero(is_whole == whole))
 
-    if len(numbers) > 1 and not needs_unselected_rows(scan):
+    if len(scan.chunks) > 1 and not needs_unselected_rows(scan):
         cuts, tally = [], Tally()
-        for number in numbers:
+        for number in range(len(scan.chunks)):
             cuts.append(cut(number, whole=False))
             tally.add(cuts[-1])
             if tally.is_interleaved:  # Only the whole index joins fragments.

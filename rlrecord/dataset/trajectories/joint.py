@@ -59,13 +59,13 @@ class JointEpisode(NamedArrays):
 def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
     """Read one episode of a scan, for `Dataset.joint`."""
     names = whole.written_names if columns is None else whole.resolve(columns)
-    scan = by_eps_id(whole, [eps_id])
+    scan = by_eps_id(whole, [eps_id]).without_empty_chunks()
     index = index_trajectories(scan)
     if not len(index):
         raise QueryError(f"The dataset has no episode {eps_id!r}. summary() lists those that it has.")
     _require_one_episode(whole, scan, index, eps_id)
     # Only the files that hold the episode have a say in its columns and their shapes.
-    scan = Scan([(chunk.source, chunk.group) for chunk in scan.chunks if chunk.rows], scan.selection, scan.name)
+    scan = Scan([(chunk.source, chunk.group) for chunk in scan.filled_chunks], scan.selection, scan.name)
     names = [name for name in names if name in scan.names]
     step = _env_steps(scan, index)
     agents, agent = _agents(index, step)

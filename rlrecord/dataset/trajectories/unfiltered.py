@@ -15,7 +15,7 @@ def may_cut(scan: Scan) -> bool:
 
 def lacks_keys(scan: Scan) -> bool:
     """Whether some file has no `eps_id`, or no `t` in whole numbers, as far as footers tell."""
-    return not all(_has_keys(source.footer) for source in scan.sources)
+    return not all(_has_keys(source.footer) for source in scan.unlike_sources)
 
 
 def ids_are_unique(scan: Scan) -> bool:
@@ -23,7 +23,7 @@ def ids_are_unique(scan: Scan) -> bool:
 
     Env runners of RLlib's new API stack draw UUIDs. Those of the old one draw from `random`, which an env may seed.
     """
-    footers = (source.footer for source in scan.sources)
+    footers = (source.footer for source in scan.unlike_sources)
     return all(
         footer.origin.episodes_stay_with_writer and footer.run.get("api_stack") == "new" and _has_keys(footer)
         for footer in footers
@@ -37,13 +37,15 @@ def everything(scan: Scan) -> Scan:
 
 def meanwhile(scan: Scan) -> Scan:
     """Of `everything`, each writer's row groups from its first with selected rows to its last."""
-    selected = {(id(chunk.source), chunk.group) for chunk in scan.chunks if chunk.rows}
-    writers = [(source.footer.policy_id, source.footer.writer_id) for source, _ in scan.groups]
+    selected = {(id(chunk.source), chunk.group) for chunk in scan.filled_chunks}
     numbers = [number for number, (source, group) in enumerate(scan.groups) if (id(source), group) in selected]
+    between = range(numbers[0], numbers[-1] + 1) if numbers else ()
+    footers = ((number, scan.groups[number][0].footer) for number in between)
+    writers = {number: (footer.policy_id, footer.writer_id) for number, footer in footers}
     first, last = ({writers[number]: number for number in ordered} for ordered in (numbers[::-1], numbers))
     groups = [
         scan.groups[number]
-        for number, writer in enumerate(writers)
+        for number, writer in writers.items()
         if writer in first and first[writer] <= number <= last[writer]
     ]
     return everything(Scan(groups, scan.selection, scan.name))
