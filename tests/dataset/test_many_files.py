@@ -8,6 +8,7 @@ import pytest
 
 import rlrecord
 from rlrecord.dataset import episode_ids
+from rlrecord.dataset.chunk import Chunk
 from rlrecord.storage import footers
 from rlrecord.storage.parquet.reading import ParquetFile
 
@@ -117,3 +118,16 @@ def test_ids_that_outgrow_their_cache_are_read_only_in_part(tmp_path, monkeypatc
         counts = [(len(data.filter(eps_id="absent")), read.call_count)[1] for _ in range(3)]
     assert counts == [10, 13, 16]
     episode_ids._known.clear()
+
+
+def test_a_later_look_up_makes_no_chunk_for_each_file(tmp_path):
+    with rlrecord.Writer(tmp_path, max_file_bytes=1) as writer:
+        for file in range(40):
+            writer.write({"eps_id": [f"e{file}"], "t": [0], "rewards": [file]}, iteration=file)
+    data = rlrecord.open(tmp_path)
+    data.filter(eps_id="e0")
+    with mock.patch.object(Chunk, "__init__", autospec=True, side_effect=Chunk.__init__) as made:
+        one = data.filter(eps_id="e7")
+        assert [each["rewards"].tolist() for each in one.episodes()] == [[7]]
+    assert made.call_count < 20
+    assert (len(one), one.iterations) == (1, data.iterations)

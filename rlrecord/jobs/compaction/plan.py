@@ -40,6 +40,8 @@ PIECE = np.dtype(
     + [(name, np.int64) for name in ("episode", "trajectory", "position", "bytes")]
     + [("is_rigid", bool), ("is_merged", bool)]
 )
+#: Pieces as an array for each field that is known so far. While there is one for each row, that is much faster.
+_Fields = dict[str, Array]
 #: Adjacent rows of a chunk that go to a new file, where they begin at the row `place`.
 MOVE = np.dtype([("start", np.int32), ("rows", np.int32), ("place", np.uint32), ("is_rigid", bool)])
 #: How many pieces are merged at once.
@@ -173,8 +175,9 @@ def _moves(index: Trajectories, pieces: Array) -> dict[int, Array]:
     chunk[is_merged], moves["start"][is_merged] = index.locate(*steps)
     moves["rows"][is_merged] = 1
     moves["place"] = np.cumsum(moves["rows"]) - moves["rows"]
-    order = np.argsort(chunk, kind="stable")
-    return {int(chunk[order[start]]): moves[order[start:stop]] for start, stop in _spans(changes(chunk[order]))}
+    # NumPy sorts numbers of up to 16 bits several times as fast.
+    order = np.argsort(chunk.astype(np.min_scalar_type(len(index.chunks))), kind="stable")
+    return {int(chunk[order[start]]): moves.take(order[start:stop]) for start, stop in _spans(changes(chunk[order]))}
 
 
 def _all_pieces(index: Trajectories, kind_of_chunk: Array, merged_bytes: int) -> Iterator[Array]:
@@ -183,27 +186,31 @@ def _all_pieces(index: Trajectories, kind_of_chunk: Array, merged_bytes: int) ->
     waiting, count = [], 0
     for number in range(len(index.chunks)):
         waiting.append(_pieces_of(index, number, contexts))
-        waiting[-1]["file_kind"] = kind_of_chunk[number]
-        count += len(waiting[-1])
+        count += len(waiting[-1]["rows"])
         if count >= _MERGED_AT_ONCE or number == len(index.chunks) - 1:
-            pieces, waiting, count = np.concatenate(waiting), [], 0
-            yield pieces if index.interleaving is None else _merged(pieces, merged_bytes)
+            fields = {name: np.concatenate([each.pop(name) for each in waiting]) for name in list(waiting[0])}
+            fields["file_kind"] = kind_of_chunk[fields["chunk"]]
+            fields = fields if index.interleaving is None else _merged(fields, merged_bytes)
+            pieces, waiting, count = np.zeros(len(fields["rows"]), PIECE), [], 0
+            pieces["actor"] = index.fragments.actor[fields.pop("fragment")]
+            for name, values in fields.items():
+                pieces[name] = values
+            yield pieces
 
 
-def _merged(pieces: Array, merged_bytes: int) -> Array:
+def _merged(pieces: _Fields, merged_bytes: int) -> _Fields:
     """The same steps, with neighbours in a trajectory as one piece wherever they can share a part."""
-    pieces = pieces.take(np.lexsort((pieces["position"], pieces["trajectory"])))
-    position, rows, sizes = pieces["position"], pieces["rows"], pieces["bytes"]
-    rigid_number = np.where(pieces["is_rigid"], np.arange(len(pieces)), -1)
-    alike = (pieces[name] for name in ("trajectory", "context", "file_kind"))
+    order = np.argsort(pieces["trajectory"], kind="stable")
+    position, rows, sizes = (pieces[name][order] for name in ("position", "rows", "bytes"))
+    rigid_number = np.where(pieces["is_rigid"][order], order, -1)
+    alike = (pieces[name][order] for name in ("trajectory", "context", "file_kind"))
     bounds = run_bounds(*alike, rigid_number, position - (np.cumsum(rows) - rows), np.cumsum(sizes) // merged_bytes)
-    merged: Array = pieces[bounds[:-1]]
-    merged["rows"], merged["bytes"] = np.add.reduceat(rows, bounds[:-1]), np.add.reduceat(sizes, bounds[:-1])
-    merged["is_merged"] = np.diff(bounds) > 1
-    return merged
+    first = order[bounds[:-1]]
+    sums = {"rows": np.add.reduceat(rows, bounds[:-1]), "bytes": np.add.reduceat(sizes, bounds[:-1])}
+    return {name: values[first] for name, values in pieces.items()} | sums | {"is_merged": np.diff(bounds) > 1}
 
 
-def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Array:
+def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> _Fields:
     """Cut a chunk into pieces. `contexts` numbers each layout and context that a chunk has had so far."""
     chunk = index.chunks[number]
     footer, entries = chunk.footer, chunk.footer.row_groups[chunk.group]
@@ -222,19 +229,21 @@ def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> Ar
     kept = ~is_rigid[part] | changes(part)
     starts, part = starts[kept], part[kept]
 
-    span = np.searchsorted(spans.start, starts, "right") - 1
-    fragment = spans.fragment[span]
+    span = np.repeat(np.arange(len(spans.rows)), spans.rows)[starts]
+    fragment, rows = spans.fragment[span], np.diff(starts, append=ends[-1])
     keys = [(footer.layouts[entry.layout].text, entry.kind, entry.phase, entry.iteration) for entry in entries]
-    pieces = np.zeros(len(starts), PIECE)
-    pieces["chunk"], pieces["entry"], pieces["start"] = number, part, starts
-    pieces["rows"] = np.diff(starts, append=ends[-1])
-    pieces["bytes"] = pieces["rows"].astype(np.int64) * _row_bytes(chunk)
-    pieces["context"] = np.array([contexts.setdefault(key, len(contexts)) for key in keys])[part]
-    pieces["actor"] = index.fragments.actor[fragment]
-    pieces["trajectory"] = index.trajectory[fragment]
-    pieces["position"] = index.position[fragment] + spans.skipped[span] + starts - spans.start[span]
-    pieces["is_rigid"] = is_rigid[part]
-    return pieces
+    return {
+        "chunk": np.full(len(starts), number, np.int32),
+        "entry": part,
+        "start": starts,
+        "rows": rows,
+        "bytes": rows.astype(np.int64) * _row_bytes(chunk),
+        "context": np.array([contexts.setdefault(key, len(contexts)) for key in keys], np.int32)[part],
+        "fragment": fragment,
+        "trajectory": index.trajectory[fragment],
+        "position": index.position[fragment] + spans.skipped[span] + starts - spans.start[span],
+        "is_rigid": is_rigid[part],
+    }
 
 
 def _episode_numbers(index: Trajectories) -> Array:
