@@ -81,11 +81,7 @@ class _CompactedFile:
         for name, rows in wide.items():
             kept = present[name]
             if followed := self._follows.get(name):
-                left_out = start + np.flatnonzero(
-                    np.diff(~self._is_given[followed][start:stop], prepend=False, append=False)
-                )
-                for first, last in left_out.reshape(-1, 2).tolist():
-                    self._wide[followed][first:last] = self._wide[name][first - 1 : last - 1]
+                self._restore(followed, name, start, stop)
                 differs = unrepeated_rows(rows, wide[followed])
                 # A row cannot be refilled from a null, nor from another part.
                 differs[:-1] |= ~present[followed][1:]
@@ -94,6 +90,12 @@ class _CompactedFile:
             buffers = [validity_buffer(None if kept.all() else kept), pa.py_buffer(rows)]
             arrays[name] = pa.Array.from_buffers(pa.binary(rows.shape[1]), len(rows), buffers)
         return arrays
+
+    def _restore(self, obs: str, new_obs: str, start: int, stop: int) -> None:
+        """Fill in the rows of the column `obs` that were left out between these places."""
+        edges = np.diff(~self._is_given[obs][start:stop], prepend=False, append=False)
+        for first, last in (start + np.flatnonzero(edges)).reshape(-1, 2).tolist():
+            self._wide[obs][first:last] = self._wide[new_obs][first - 1 : last - 1]
 
 
 class FilesInTurn:
@@ -194,7 +196,7 @@ def _batch_schema(plan: FilePlan) -> pa.Schema:
     return pa.schema([*(flags.get(field.name, field) for field in plan.footer.schema), *plan.info_fields])
 
 
-def _read(plan: FilePlan, number: int, moves: Array) -> tuple[Array, Array, pa.RecordBatch, _Wide]:
+def _read(plan: FilePlan, number: int, moves: Array) -> tuple[Array, Array, pa.RecordBatch, dict[str, Array]]:
     """For the rows that these moves take: their places, their rows in the chunk, and a batch of them.
 
     Last come the wide columns of the whole chunk, which are not copied.

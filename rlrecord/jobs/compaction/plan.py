@@ -149,7 +149,7 @@ def _entry(index: Trajectories, pieces: Array, batch_id: int, layouts: dict[Layo
     """The footer's entry for the part that these pieces become. Its layout is added to the file's `layouts`."""
     first = pieces[0]
     chunk = index.chunks[first["chunk"]]
-    original: PartEntry = chunk.footer.row_groups[chunk.group][first["entry"]]
+    original: PartEntry = chunk.all_entries[first["entry"]]
     actors = (index.actors[actor] for actor in dict.fromkeys(pieces["actor"].tolist()))
     sliced = original.sliced if first["slices"] else None
     return original._replace(
@@ -213,7 +213,7 @@ def _merged(pieces: _Fields, merged_bytes: int) -> _Fields:
 def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> _Fields:
     """Cut a chunk into pieces. `contexts` numbers each layout and context that a chunk has had so far."""
     chunk = index.chunks[number]
-    footer, entries = chunk.footer, chunk.footer.row_groups[chunk.group]
+    footer, entries = chunk.footer, chunk.all_entries
     ends = np.cumsum([entry.rows for entry in entries])
     part_starts = np.append(0, ends[:-1])
     spans = index.spans(number)
