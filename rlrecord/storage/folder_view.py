@@ -7,8 +7,10 @@ sealed before the rest of that pass, which therefore has all of its files.
 """
 
 import errno
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import orjson
@@ -60,59 +62,80 @@ class _WalkedFile(NamedTuple):
     spooled_for: Location | None = None
 
 
+@dataclass
+class _Journals:
+    """What the journals and markers of one pass say. Segments are given by their dataset's path and their name.
+
+    Attributes:
+        sources: Those of the segments that have a journal, as in `FolderView.files`.
+        hidden: The segments whose files must not be listed.
+        vanished: The segments whose journal went before it was opened, with the error that said so.
+    """
+
+    sources: list[tuple[Location, Opened]] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    hidden: set[tuple[str, str]] = field(default_factory=set)
+    vanished: dict[tuple[str, str], OSError] = field(default_factory=dict)
+
+
 def view_folder(folder: Location, is_deep: bool, on_damage: OnDamage | None) -> FolderView:
     """What a folder holds at one moment: at any depth if `is_deep`, and otherwise only as one dataset."""
-    counts, walked = _cut_at(_walk(folder, is_deep)), list(_walk(folder, is_deep))
+    # A spool that has no journal yet holds only batches that are written after the listing began.
+    walk = functools.partial(_walk, folder, is_deep, spooled_below(folder) if is_deep else [])
+    counts, walked = _cut_at(walk()), list(walk())
     # The first pass may have seen part of a new dataset being moved in, and the second have come after its marker.
     if not all(counts(segment_of(file.name)) for file in walked):
-        counts, walked = _cut_at(walked), list(_walk(folder, is_deep))
-    unsettled = {segment_of(file.name) for file in walked if file.name.endswith((Suffix.JOURNAL, Suffix.UPLOAD))}
-    sealed = _by_segment(walked, unsettled)
-    files: list[tuple[Location, Listed | Opened]] = []
-    doubts: list[Doubt] = []
-    # By dataset and name: the segments whose files must not be listed, and those whose journal went meanwhile.
-    hidden: set[tuple[str, str]] = set()
-    vanished: dict[tuple[str, str], OSError] = {}
-    for file in walked:
-        if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(Suffix.JOURNAL):
-            continue
-        root = file.spooled_for or file.folder.parent
-        key = root.path, segment_of(file.name)
-        if file.name.endswith(Suffix.UNFINISHED) and not _has_arrived(file.folder / file.name, _files_of(root, walked)):
-            raise DatasetNotFoundError(
-                f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
-                "Wait for it, or run it again, or run the rlrecord publish command that its error gave. "
-                "If this is a copy, copy it again."
-            )
-        if file.name.endswith(Suffix.UPLOAD) and not _has_arrived(file.folder / file.name, sealed.get(key, [])):
-            hidden.add(key)
-        elif file.name.endswith(Suffix.JOURNAL) and counts(segment_of(file.name)):
-            try:
-                segment = Segment.open(root, file.folder / file.name, on_damage)
-            except FileNotFoundError as error:
-                vanished[key] = error
-                continue
-            hidden.add(key)
-            files += _sources_of(root, segment, sealed.get(key, []), doubts)
-            if file.spooled_for and file.folder != Location.parse(root.journal_folder()):
-                message = (
-                    f"Some rows of {root} are from {file.folder}, a spool that an earlier rlrecord shared among all "
-                    f"servers with that URL. If they belong on this one, run: rlrecord recover {root} --force"
-                )
-                doubts.append(Doubt("journal", message))
-    if vanished:  # Their files may have come, and their markers gone, after the second pass.
-        hidden -= vanished.keys()
-        walked = list(_walk(folder, is_deep))
-        sealed = _by_segment(walked, unsettled)
-        if stale := [error for key, error in vanished.items() if error.errno == errno.ESTALE and key not in sealed]:
-            raise stale[0]
+        counts, walked = _cut_at(walked), list(walk())
+    journals = _open_journals(walked, counts, on_damage)
+    hidden = journals.hidden - journals.vanished.keys()
+    if journals.vanished:  # Their files may have come, and their markers gone, after the second pass.
+        walked = list(walk())
+        sealed = _by_segment(walked, {name for _, name in journals.vanished})
+        for key, error in journals.vanished.items():
+            if error.errno == errno.ESTALE and key not in sealed:
+                raise error
+    files: list[tuple[Location, Listed | Opened]] = [*journals.sources]
     for file in walked:
         name = segment_of(file.name)
         is_hidden = bool(hidden) and (file.folder.parent.path, name) in hidden
         if file.name.endswith(".parquet") and counts(name) and not is_hidden:
             location = file.folder / file.name
             files.append((location, listed_file(location, file.info)))
-    return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked), doubts)
+    return FolderView(files, any(file.name.lower().endswith(RLLIB_SUFFIXES) for file in walked), journals.doubts)
+
+
+def _open_journals(walked: list[_WalkedFile], counts: Callable[[str], bool], on_damage: OnDamage | None) -> _Journals:
+    """Open the journals of the segments that count, and heed the markers of unfinished datasets and uploads."""
+    unsettled = {segment_of(file.name) for file in walked if file.name.endswith((Suffix.JOURNAL, Suffix.UPLOAD))}
+    sealed, found = _by_segment(walked, unsettled), _Journals()
+    for file in walked:
+        if file.folder.name != JOURNAL_FOLDER and not file.name.endswith(Suffix.JOURNAL):
+            continue
+        root, location = file.spooled_for or file.folder.parent, file.folder / file.name
+        key = root.path, segment_of(file.name)
+        if file.name.endswith(Suffix.UNFINISHED) and not _has_arrived(location, _files_of(root, walked)):
+            raise DatasetNotFoundError(
+                f"{root} is unfinished: the convert or compact that writes it is running or was stopped. "
+                "Wait for it, or run it again, or run the rlrecord publish command that its error gave. "
+                "If this is a copy, copy it again."
+            )
+        if file.name.endswith(Suffix.UPLOAD) and not _has_arrived(location, sealed.get(key, [])):
+            found.hidden.add(key)
+        elif file.name.endswith(Suffix.JOURNAL) and counts(segment_of(file.name)):
+            try:
+                segment = Segment.open(root, location, on_damage)
+            except FileNotFoundError as error:
+                found.vanished[key] = error
+                continue
+            found.hidden.add(key)
+            found.sources += _sources_of(root, segment, sealed.get(key, []), found.doubts)
+            if file.spooled_for and file.folder != Location.parse(root.journal_folder()):
+                message = (
+                    f"Some rows of {root} are from {file.folder}, a spool that an earlier rlrecord shared among all "
+                    f"servers with that URL. If they belong on this one, run: rlrecord recover {root} --force"
+                )
+                found.doubts.append(Doubt("journal", message))
+    return found
 
 
 def _cut_at(walked: Iterable[_WalkedFile]) -> Callable[[str], bool]:
@@ -168,12 +191,12 @@ def _sources_of(
     return [*((file.location, file) for file in overlap.files), *((root / file.target, file) for file in planned)]
 
 
-def _walk(folder: Location, is_deep: bool) -> Iterator[_WalkedFile]:
-    """Each file under a folder, with a dataset's journals before its Parquet files."""
+def _walk(folder: Location, is_deep: bool, spooled: list[Location]) -> Iterator[_WalkedFile]:
+    """Each file under a folder, with a dataset's journals before its Parquet files. See `spooled_below`."""
     if folder.is_local:
         yield from _walk_local(folder, is_deep, set())
         return
-    for root in (folder, *(spooled_below(folder) if is_deep else ())):
+    for root in (folder, *spooled):
         for spool in root.journal_folders():
             yield from (file._replace(spooled_for=root) for file in _files_in(Location.parse(spool)))
     # Object stores list in the order of names, in which the journals come before the policies.

@@ -54,8 +54,8 @@ def check_batches(sources: list[Source], is_whole: bool) -> Iterator[Finding]:
     for source in sources:
         by_writer.setdefault(source.footer.writer_id, []).append(source)
     for writer, written in by_writer.items():
-        entries = [entry for source in written for group in source.footer.row_groups for entry in group]
-        copies = Counter((entry.batch_id, entry.position) for entry in entries)
+        entries = [entry for source in written for entry in source.footer.entries]
+        copies = Counter(entry.key for entry in entries)
         if doubled := sorted({batch for (batch, _), count in copies.items() if count > 1}):
             yield Finding("repeat", f"Writer {writer} has batches twice: {_show_numbers(doubled)}. A file was copied.")
         if not is_whole:
