@@ -136,6 +136,7 @@ class ShardBatcher:
         else:
             batches = self._from_stream(shard, finish, rngs)
             if self._plan.shuffle == "exact":
+                release_memory()  # Each iteration has threads of its own.
                 affordable = int(_BATCH_SHARE * self._plan.memory_budget / max(batch_bytes, 1))
                 prefetch = min(prefetch, max(affordable - 2, 0))  # Two are in the caller's hands.
         return ahead(batches, prefetch if batch_bytes >= _THREAD_BYTES else 0)
