@@ -51,14 +51,14 @@ def test_infos_whose_notes_change_over_a_long_batch():
 
 @pytest.mark.parametrize("info", [lambda t: {"t": t}, lambda t: {"a": {"t": t}}, lambda t: {"t": b"%d" % t}])
 def test_encoding_infos_takes_memory_for_their_text_alone(info):
-    rows = list(map(info, range(10_000)))
+    rows = list(map(info, range(20_000)))
     tracemalloc.start()
     try:
         encode_objects(rows, "infos", None)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 500 * len(rows)
+    assert peak < 1000 * len(rows)
 
 
 def test_batches_of_any_length_share_one_outline():

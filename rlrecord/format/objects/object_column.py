@@ -30,7 +30,7 @@ _FLAT = orjson.OPT_SERIALIZE_NUMPY
 _NESTED = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _UNKNOWN = b"?"
 #: Each text from orjson takes at least 4 KiB however short it is, so only this many are held before they are joined.
-_BLOCK_ROWS = 128
+_BLOCK_ROWS = 1024
 _MAX_HOLLOW_BYTES = 2**12
 
 # The notes learned so far, by signature. An empty note stands for none.
