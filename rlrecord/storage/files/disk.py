@@ -41,18 +41,18 @@ class WatchedFolder:
 
 def write_all(fd: int, buffers: Sequence[Any]) -> None:
     """Write byte buffers in order, going on after short writes."""
-    views = [memoryview(buffer) for buffer in buffers if len(buffer)]
+    views = list(filter(len, buffers))
     first = 0
     while first < len(views):
         offered = views[first : first + _MAX_BUFFERS_PER_CALL]
         if sum(map(len, offered)) > _MAX_BYTES_PER_CALL:
-            offered = [offered[0][:_MAX_BYTES_PER_CALL]]
+            offered = [memoryview(offered[0])[:_MAX_BYTES_PER_CALL]]
         written = os.writev(fd, offered)
         while first < len(views) and written >= len(views[first]):
             written -= len(views[first])
             first += 1
         if written:
-            views[first] = views[first][written:]
+            views[first] = memoryview(views[first])[written:]
 
 
 def read_into(fd: int, target: memoryview, offset: int) -> None:

@@ -132,9 +132,7 @@ class Segment:
         places = [part.stored_in.around(part.entry.position) for part in parts]
         with self.location.driver_errors(ReadError, "read"):
             try:
-                data = self._content.read_with(
-                    lambda read: {at: self._checked(at, read) for at in dict.fromkeys(places)}
-                )
+                data = self._content.read_with(lambda read: self._read_checked(places, read))
             except FileNotFoundError:
                 return self._sealed.load(parts, names)
         return (
@@ -182,6 +180,15 @@ class Segment:
             except DamageError as error:
                 damage.append(error)
         return records, damage
+
+    def _read_checked(self, places: list[Checked], read: ReadBytes) -> dict[Checked, memoryview]:
+        """The bytes of each place. Where they make most of the bytes from the first to the last, one call reads them."""
+        distinct = sorted(set(places))
+        start, end = (distinct[0].offset, distinct[-1].offset + distinct[-1].size) if distinct else (0, 0)
+        if len(distinct) > 1 and 2 * sum(place.size for place in distinct) > end - start:
+            whole = memoryview(read(start, end - start))
+            return {place: self._checked(place, lambda at, size: whole[at - start :][:size]) for place in distinct}
+        return {place: self._checked(place, read) for place in distinct}
 
     def _checked(self, place: Checked, read: ReadBytes) -> memoryview:
         data = read(place.offset, place.size)
