@@ -69,7 +69,7 @@ def test_a_lost_policy(tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         write_numbered(writer, range(3))
     shutil.rmtree(tmp_path / "policy=b")
-    assert "without all their policies: 0 to 2." in said(verify(tmp_path)["problems"])
+    assert "without all their policies or rows: 0 to 2." in said(verify(tmp_path)["problems"])
 
 
 def test_a_copied_file(tmp_path):

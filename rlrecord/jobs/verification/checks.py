@@ -1,7 +1,6 @@
 """What `verify` looks for in readable files: lost or doubled batches and steps, unlike schemas, and leftovers."""
 
 import itertools
-from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
@@ -18,6 +17,7 @@ from rlrecord.jobs.verification.repeats import find_copies
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import JOURNAL_FOLDER, Location, Suffix, segment_of, writer_of
 from rlrecord.storage.footers import Source
+from rlrecord.storage.journal.overlap import doubled_and_torn
 from rlrecord.storage.parquet.reading import ParquetFile
 
 #: The kinds of finding that are no fault.
@@ -55,15 +55,16 @@ def check_batches(sources: list[Source], is_whole: bool) -> Iterator[Finding]:
         by_writer.setdefault(source.footer.writer_id, []).append(source)
     for writer, written in by_writer.items():
         entries = [entry for source in written for entry in source.footer.entries]
-        copies = Counter(entry.key for entry in entries)
-        if doubled := sorted({batch for (batch, _), count in copies.items() if count > 1}):
+        doubled, torn = map(sorted, doubled_and_torn(entries))
+        if doubled:
             yield Finding("repeat", f"Writer {writer} has batches twice: {_show_numbers(doubled)}. A file was copied.")
         if not is_whole:
             continue
-        parts_present = Counter(batch for batch, _ in copies)
-        if torn := sorted({entry.batch_id for entry in entries if parts_present[entry.batch_id] < entry.parts}):
-            yield Finding("gap", f"Writer {writer} has batches without all their policies: {_show_numbers(torn)}.")
-        neighbours = itertools.pairwise([-1, *sorted(parts_present)])
+        if torn:
+            yield Finding(
+                "gap", f"Writer {writer} has batches without all their policies or rows: {_show_numbers(torn)}."
+            )
+        neighbours = itertools.pairwise([-1, *sorted({entry.batch_id for entry in entries})])
         if gaps := [(before + 1, after - 1) for before, after in neighbours if after > before + 1]:
             yield Finding("gap", f"Writer {writer} lacks batches: {_show_spans(gaps)}. A file was lost or removed.")
 

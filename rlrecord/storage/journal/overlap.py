@@ -39,13 +39,13 @@ def find_overlap(journalled: Sequence[PartEntry], files: Sequence[ParquetFile]) 
     while True:
         entries = {entry.key: entry for file in usable for entry in file.footer.entries}
         entries |= {entry.key: entry for entry in journalled}
-        present = Counter(batch for batch, _ in entries)
-        torn = {entry.batch_id for entry in entries.values() if present[entry.batch_id] < entry.parts}
+        _, torn = doubled_and_torn(entries.values())
         if not torn:
             break
         # A file is read whole or not at all. Leaving one out may tear the batches of another.
         usable = [file for file in usable if torn.isdisjoint(entry.batch_id for entry in file.footer.entries)]
-    seen = present.keys() | {entry.batch_id for file in files for entry in file.footer.entries}
+    present = {batch for batch, _ in entries}
+    seen = present | {entry.batch_id for file in files for entry in file.footer.entries}
     return Overlap(usable, len(present) <= max(seen) - min(seen))
 
 
@@ -59,8 +59,15 @@ def are_whole(footers: Sequence[Footer]) -> bool:
     """Whether some files of one segment have every part of each of their batches, once."""
     if len(footers) == 1 and not footers[0].has_shared_batches:
         return True
-    entries = [entry for footer in footers for entry in footer.entries]
-    return len(entries) == len({entry.key for entry in entries}) == sum({e.batch_id: e.parts for e in entries}.values())
+    return not any(doubled_and_torn([entry for footer in footers for entry in footer.entries]))
+
+
+def doubled_and_torn(entries: Collection[PartEntry]) -> tuple[set[int], set[int]]:
+    """Among these parts of one writer, the ids of the batches that have a part twice, and of those that lack one."""
+    copies = Counter(entry.key for entry in entries)
+    present = Counter(batch for batch, _ in copies)
+    doubled = {batch for (batch, _), count in copies.items() if count > 1}
+    return doubled, {entry.batch_id for entry in entries if present[entry.batch_id] < entry.parts}
 
 
 def torn_segments(files: Mapping[Location, ParquetFile]) -> Iterator[str]:

@@ -182,7 +182,7 @@ class Segment:
         return records, damage
 
     def _read_checked(self, places: list[Checked], read: ReadBytes) -> dict[Checked, memoryview]:
-        """The bytes of each place. Where they make most of the bytes from the first to the last, one call reads them."""
+        """The bytes of each place. If little else lies between them, one call reads them all."""
         distinct = sorted(set(places))
         start, end = (distinct[0].offset, distinct[-1].offset + distinct[-1].size) if distinct else (0, 0)
         if len(distinct) > 1 and 2 * sum(place.size for place in distinct) > end - start:
