@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlrecord
+from rlrecord.dataset.tables import frames
 from rlrecord.dataset.tables.blocks import frame_block, step_blocks
 
 
@@ -81,7 +82,20 @@ def frame(number, dtype="uint8"):
     return image(number, dtype, (84, 84, 4))
 
 
-def test_many_images_take_their_own_size(tmp_path):
+@pytest.fixture
+def as_arrays(monkeypatch):
+    """One frame then counts as many, and is warned of."""
+    monkeypatch.setattr(frames, "_MOST_NUMBERS_IN_LISTS", 10_000)
+    with pytest.warns(rlrecord.RLRecordWarning, match=r"The arrays in \w+\.x hold [\d,]+ numbers. Past 10,000"):
+        yield
+
+
+def test_a_few_images_are_lists(tmp_path):
+    data = record(tmp_path, [frame(0), frame(1)])
+    assert data.summary()["final_info.x"].tolist() == [frame(0).tolist(), frame(1).tolist(), None]
+
+
+def test_many_images_take_their_own_size(tmp_path, as_arrays):
     data = record(tmp_path, [frame(number) for number in range(100)])
     tracemalloc.start()
     summary = data.summary()
@@ -98,22 +112,17 @@ def described(cell):
 
 
 @pytest.mark.parametrize("max_file_bytes", [1, 2**26])
-def test_a_cell_depends_on_its_own_size_and_on_no_other_row(tmp_path, max_file_bytes):
-    tiny, most, more = (image(0, shape=(size, 1)) for size in (2, 5000, 5001))
-    written = [[tiny, more], (most, more.astype("int16")), [tiny], image(1, shape=(2, 2500, 1)), frame(1), None]
-    expected = [[tiny.tolist(), more], [most.tolist(), written[1][1]], [tiny.tolist()], written[3].tolist(), frame(1)]
-    data = record(tmp_path, written, max_file_bytes=max_file_bytes)
-    together = data.summary()["final_info.x"]
-    assert together.dtype == object
-    assert described(together.tolist()) == described([*expected, None, None])
-    for number, cell in enumerate(expected):
-        alone = data.filter(eps_id=number)
-        assert described(alone.summary()["final_info.x"][0]) == described(cell)
-        assert described(alone.to_pandas()["new_infos.x"][1]) == described(cell)
+def test_among_many_numbers_only_the_large_arrays_stay_arrays(tmp_path, max_file_bytes, as_arrays):
+    tiny, most, more = (image(0, shape=(size, 1)) for size in (2, 256, 257))
+    written = [[tiny, more], (most, more.astype("int16")), [tiny], frame(1), None]
+    expected = [[tiny.tolist(), more], [most.tolist(), written[1][1]], [tiny.tolist()], frame(1), None, None]
+    column = record(tmp_path, written, max_file_bytes=max_file_bytes).summary()["final_info.x"]
+    assert column.dtype == object
+    assert described(column.tolist()) == described(expected)
 
 
 @pytest.mark.parametrize("with_others", [False, True])
-def test_images_in_infos_that_are_a_dict_of_arrays_stay_arrays_too(tmp_path, with_others):
+def test_images_in_infos_that_are_a_dict_of_arrays_stay_arrays_too(tmp_path, with_others, as_arrays):
     with rlrecord.Writer(tmp_path) as writer:
         writer.write({"t": [0, 1], "new_infos": {"x": np.stack([frame(0), frame(1)])}})
         if with_others:
@@ -122,7 +131,7 @@ def test_images_in_infos_that_are_a_dict_of_arrays_stay_arrays_too(tmp_path, wit
     assert described(column.tolist()) == described([frame(0), frame(1)] + [None] * with_others)
 
 
-def test_a_column_of_images_is_an_ordinary_one(tmp_path):
+def test_a_column_of_images_is_an_ordinary_one(tmp_path, as_arrays):
     data = record(tmp_path, [frame(0), frame(1)])
     column = data.summary()["final_info.x"]
     column[0][0][0][0] = 99
@@ -134,7 +143,7 @@ def test_a_column_of_images_is_an_ordinary_one(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_commands_get_the_images_of_a_summary_as_lists(tmp_path, dtype):
+def test_commands_get_the_images_of_a_summary_as_lists(tmp_path, dtype, as_arrays):
     block = frame_block(record(tmp_path, [frame(0, dtype)]).summary())
     assert block["final_info.x"] == [frame(0, dtype).tolist(), None]
 

@@ -1,5 +1,6 @@
 """A scan's rows as a pandas frame, with infos expanded."""
 
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,11 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
-from rlrecord.dataset.tables.typed import Packed, as_frame_cell, cast_typed, innermost
-from rlrecord.errors import QueryError
+from rlrecord.dataset.tables.typed import Packed, as_array_cell, as_cell, cast_typed, innermost, items_in
+from rlrecord.errors import QueryError, RLRecordWarning
+
+#: A key's large arrays are nested lists up to this many numbers, which take about 250 MB. Programs rely on the lists.
+_MOST_NUMBERS_IN_LISTS = 8_000_000
 
 
 class Frame:
@@ -79,10 +83,19 @@ def join_keys(expanded: Sequence[tuple[int, infos.Expanded]], types: Mapping[str
 
 def frame_column(expanded: Sequence[tuple[int, infos.Expanded]], name: str, kind: pa.DataType) -> Any:
     """A key's column for `data_frame`: that of `join_keys`, unless Arrow would be a costly detour for large values."""
-    if not any(large_values(keys.get(name), kind) for _, keys in expanded):
+    large = [value for _, keys in expanded for value in large_values(keys.get(name), kind)]
+    if not large:
         return join_keys(expanded, {name: kind})[name]
     values = np.concatenate([raw_cells(keys.get(name), kind, rows) for rows, keys in expanded])
-    return object_array([as_frame_cell(value, kind) for value in values])
+    if innermost(kind) == pa.binary() or (numbers := items_in(large)) <= _MOST_NUMBERS_IN_LISTS:
+        return object_array([as_cell(value, kind) for value in values])
+    warnings.warn(
+        f"The arrays in {name} hold {numbers:,} numbers. Past {_MOST_NUMBERS_IN_LISTS:,}, pandas gets them as NumPy "
+        "arrays of their own dtype, and not as nested lists. np.asarray(cell, float) takes either.",
+        RLRecordWarning,
+        stacklevel=2,
+    )
+    return object_array([as_array_cell(value, kind) for value in values])
 
 
 def large_values(column: Packed | pa.Array | None, kind: pa.DataType) -> list[Any]:

@@ -26,8 +26,6 @@ _SEQUENCES = (list, tuple, np.ndarray)
 _DTYPES = {pa.from_numpy_dtype(name): np.dtype(name) for name in ("bool", "int64", "uint64", "float32", "float64")}
 #: An array or bytes with more items than this is large.
 _SMALL = 256
-#: An array of more numbers than this stays one in pandas. As nested lists, a thousand of them would take over 100 MB.
-_MOST_NUMBERS_IN_LISTS = 5_000
 
 
 class Packed(NamedTuple):
@@ -136,12 +134,12 @@ def as_cell(value: Any, kind: pa.DataType) -> Any:
     return [as_cell(item, kind.value_type) for item in value] if pa.types.is_list(kind) else bytes(value)
 
 
-def as_frame_cell(value: Any, kind: pa.DataType) -> Any:
-    """As `as_cell`, but an array of very many numbers stays as it was written. That depends on no other row."""
-    if _is_numbers(value) and value.size > _MOST_NUMBERS_IN_LISTS:
+def as_array_cell(value: Any, kind: pa.DataType) -> Any:
+    """As `as_cell`, but a large array stays as it was written."""
+    if _is_numbers(value) and value.size > _SMALL:
         return np.require(value, requirements="W")
     if isinstance(value, list | tuple) and _is_large(value):
-        return [as_frame_cell(item, kind.value_type) for item in value]
+        return [as_array_cell(item, kind.value_type) for item in value]
     return as_cell(value, kind)
 
 
