@@ -1,5 +1,6 @@
 """Sealing on several threads, and without compression while `write` waits."""
 
+import itertools
 import threading
 import zlib
 
@@ -86,6 +87,17 @@ def test_a_hurried_file_has_all_its_checksums(tmp_path, monkeypatch):
         pq.read_table(file, page_checksum_verification=True)
     with pytest.raises(rlrecord.DamageError, match="column 'x' of row group 0 fails its checksum"):
         rlrecord.open(tmp_path).to_numpy()
+
+
+def test_a_hurry_may_come_and_go_within_a_file(tmp_path, monkeypatch):
+    answers, columns = itertools.cycle([False, True]), {"x": noise(4000, (5,), "float32")}
+    monkeypatch.setattr(sealer.Sealer, "_is_hurried", lambda _: next(answers))
+    with small_row_groups(20_000), rlrecord.Writer(tmp_path) as writer:
+        writer.write(columns)
+    metadata = pq.read_metadata(next(tmp_path.rglob("*.parquet")))
+    assert [metadata.row_group(n).column(0).compression for n in range(4)] == ["ZSTD", "UNCOMPRESSED"] * 2
+    assert_same(rlrecord.open(tmp_path).to_numpy()["x"], columns["x"])
+    assert_same(pl.read_parquet(tmp_path)["x"].to_numpy(), columns["x"])
 
 
 def test_a_hurry_leaves_alone_what_compresses_or_has_nulls_or_is_widened(tmp_path, monkeypatch):
