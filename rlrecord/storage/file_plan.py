@@ -18,6 +18,7 @@ from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
 from rlrecord.format.slices import cut_part
 from rlrecord.storage.files.location import policy_folder, writer_of
+from rlrecord.storage.parquet.image_pages import Page, PagedBuffers
 
 #: The sizes here count values before compression.
 MAX_FILE_BYTES = 64 * 2**20
@@ -61,8 +62,12 @@ class PlannedFile:
     def value_bytes(self) -> int:
         return sum(part.size for group in self.groups for part in group)
 
-    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
-        return assemble(self.footer, group, list(self.load(self.groups[group])), names)
+    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array | list[Page]]:
+        """A row group's columns for its file. One that every part has in pages already is given as those."""
+        parts = list(self.load(self.groups[group]))
+        pages = {name: _pages_of(column, parts) for name, column in self.footer.columns.items()}
+        arrays = assemble(self.footer, group, parts, [name for name in names if not pages.get(name)])
+        return {name: pages.get(name) or arrays[name] for name in names}
 
 
 def in_slices(parts: Iterable[EncodedPart]) -> list[EncodedPart]:
@@ -123,6 +128,19 @@ def plan_files(
         footer = Footer(writer_id, segment, policy_id, run, policy, columns, *_layouts_and_entries(groups))
         files.append(PlannedFile(target, footer, groups, load))
     return files
+
+
+def _pages_of(column: Column, parts: list[EncodedPart]) -> list[Page] | None:
+    """A column's pages, if it has no nulls and all of its values are in pages."""
+    if column.follows or column.per != "step":
+        return None
+    pages: list[Page] = []
+    for part in filter(attrgetter("rows"), parts):
+        index = part.layout.stored_index.get(column.name)
+        if index is None or not isinstance(buffers := part.buffers[index], PagedBuffers):
+            return None
+        pages += buffers.pages
+    return pages
 
 
 def _split_by_columns(

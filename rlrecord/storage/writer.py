@@ -373,7 +373,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             if update := self._label.update_for(description):
                 journal.append(self._pack_description(update))
                 self._label.description, size_before = update, journal.size
-            if packed.has_slices:  # This makes an older release refuse the journal by name, rather than misread it.
+            if packed.needs_version_2:  # An older release then refuses the journal by name, rather than misread it.
                 journal.append(self._pack_description(self._label.description or description, version=SLICED_VERSION))
                 size_before = journal.size
             self._label.add(parts)

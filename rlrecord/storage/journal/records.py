@@ -28,6 +28,7 @@ from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import Layout, parse_layout
 from rlrecord.storage.file_plan import in_slices, is_large
+from rlrecord.storage.parquet.image_pages import Page, PagedBuffers, compress_pages, suits_pages
 
 #: Gives `size` bytes from `offset`.
 ReadBytes = Callable[[int, int], Any]
@@ -53,7 +54,8 @@ class PackedBatch(NamedTuple):
     #: What its values come to without compression.
     value_bytes: int
     parts: int
-    has_slices: bool
+    #: Whether it has slices or pages.
+    needs_version_2: bool
 
 
 @dataclass
@@ -102,7 +104,7 @@ def pack_batch(
     body: list[Buffer] = []
     part_heads, part_ends = [], [0]
     value_bytes = offset = 0
-    has_slices, is_plain = False, True
+    has_slices, has_pages, is_plain = False, False, True
     for part in parts:
         buffers = [buffer for leaf in part.buffers for buffer in leaf]
         sizes = [buffer.nbytes if type(buffer) is np.ndarray else len(buffer) for buffer in buffers]
@@ -110,14 +112,15 @@ def pack_batch(
         if may_slice and is_large(part.layout, size):
             return pack_batch(batch, batch_id, written_at, in_slices(parts), may_slice=False)
         buffer_counts = list(map(len, part.buffers))
-        lz4_sizes = []  # The index and the uncompressed size of each image's buffer, which is its leaf's last.
+        compressed = []  # Each image's buffer, which is its leaf's last: its index, its full size, and any pages.
         for leaf in part.layout.images:
             index = sum(buffer_counts[: leaf + 1]) - 1
             if buffer_counts[leaf] and sizes[index]:
-                lz4_sizes.append((index, sizes[index]))
-                buffers[index] = _LZ4.compress(raw_bytes(buffers[index]), asbytes=True)
+                buffers[index], pages = _compress(part, leaf)
+                compressed.append((index, sizes[index], *pages))
                 sizes[index] = len(buffers[index])
-        part_heads.append((part.rows, part.agents, part.extras, size, offset, buffer_counts, sizes, lz4_sizes))
+                has_pages |= bool(pages)
+        part_heads.append((part.rows, part.agents, part.extras, size, offset, buffer_counts, sizes, compressed))
         offset += sum(sizes)
         body += buffers
         part_ends.append(len(body))
@@ -137,7 +140,7 @@ def pack_batch(
         [orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY), *[part.layout.text for part in parts]]
     )
     record = _frame(head, body, 0 if has_slices else _crc_of(body))
-    return PackedBatch(record, value_bytes + len(head), len(parts), has_slices)
+    return PackedBatch(record, value_bytes + len(head), len(parts), has_slices or has_pages)
 
 
 def repack_batch(record: JournalRecord, parts: Sequence[EncodedPart]) -> list[Buffer]:
@@ -150,13 +153,15 @@ def repack_batch(record: JournalRecord, parts: Sequence[EncodedPart]) -> list[Bu
 
 def unpack_part(record: JournalRecord, position: int, data: memoryview) -> EncodedPart:
     """One part of a batch, from the checked bytes that `record.around` names. Only compressed buffers are copied."""
-    rows, agents, extras, _, offset, buffer_counts, sizes, lz4_sizes = record.head["parts"][position]
+    rows, agents, extras, _, offset, buffer_counts, sizes, compressed = record.head["parts"][position]
     start = 0 if "slices" in record.head else offset
     buffers: list[Any] = [data[start : (start := start + size)] for size in sizes]
-    for index, size in lz4_sizes:
-        buffers[index] = _LZ4.decompress(buffers[index], size)
+    for index, size, *pages in compressed:
+        buffers[index] = _paged(buffers[index], size, pages) if pages else _LZ4.decompress(buffers[index], size)
     first = 0
     by_leaf: list[Sequence[Buffer]] = [buffers[first : (first := first + count)] for count in buffer_counts]
+    if compressed:  # Pages stand for all of their leaf's buffers, which are one.
+        by_leaf = [leaf[0] if leaf and isinstance(leaf[0], PagedBuffers) else leaf for leaf in by_leaf]
     return EncodedPart(record.layouts[position], rows, agents, by_leaf, extras)
 
 
@@ -186,6 +191,22 @@ def read_records(read: ReadBytes, size: int, file: str, offset: int = 0) -> Iter
         else:
             yield damaged(file, f"the record at byte {offset} fails its checksum")
         offset = body_offset + body_size
+
+
+def _compress(part: EncodedPart, leaf: int) -> tuple[bytes, list[tuple[int, int]]]:
+    """An image's last buffer as LZ4, or as pages end to end, with the rows and the size of each."""
+    data, described = raw_bytes(part.buffers[leaf][-1]), part.layout.leaves[leaf]
+    # The file leaves out the rows that repeat another leaf's, so it would have no use for their pages.
+    is_whole = not (described.follows or described.follows_once_sealed)
+    if is_whole and len(data) == part.rows * described.form.row_bytes and suits_pages(data):
+        pages = compress_pages(data, part.rows)
+        return b"".join(page.data for page in pages), [(page.rows, len(page.data)) for page in pages]
+    return _LZ4.compress(data, asbytes=True), []
+
+
+def _paged(stored: memoryview, full_size: int, pages: list[list[int]]) -> PagedBuffers:
+    start = 0
+    return PagedBuffers([Page(rows, stored[start : (start := start + size)]) for rows, size in pages], full_size)
 
 
 def _crc_of(buffers: list[Buffer]) -> int:

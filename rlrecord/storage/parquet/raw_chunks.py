@@ -1,4 +1,4 @@
-"""Column chunks whose values go to the file as they lie in memory, with no copy and no compression.
+"""Column chunks whose bytes go to the file as they are: a tensor as it lies in memory, or a journal's pages of frames.
 
 pyarrow works out two levels for each number in a list, which keeps it under the speed of a disk even without
 compression. Where no row is null those levels follow from the row's length. So pyarrow is given nulls in place of such
@@ -7,7 +7,7 @@ a column, and its chunk in the finished file is exchanged for pages that are mad
 The numbers of fields and enums are those of parquet.thrift, in Apache's parquet-format.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,13 @@ from zlib_ng.zlib_ng import crc32, crc32_combine
 from rlrecord.format.codecs.arrays import byte_rows
 from rlrecord.storage.parquet import thrift
 from rlrecord.storage.parquet.checksums import footer_start
+from rlrecord.storage.parquet.image_pages import PAGE_BYTES, Page
 from rlrecord.storage.parquet.thrift import I32, I64, LIST, STRUCT
 
 _MAGIC = b"PAR1"
-PAGE_BYTES = 3 * 2**20
 _DATA_PAGE = _PLAIN = _UNCOMPRESSED = 0
-_RLE = 3
+_RLE = _DATA_PAGE_V2 = 3
+_ZSTD = 6
 # The fields of FileMetaData, of RowGroup, of ColumnChunk and of ColumnMetaData.
 _ROW_GROUPS = 4
 _COLUMNS, _GROUP_BYTES, _GROUP_OFFSET, _GROUP_STORED_BYTES = 1, 2, 5, 6
@@ -35,6 +36,8 @@ class RawChunk(NamedTuple):
     #: How many Parquet values it has: one for each number of a list.
     values: int
     crc: int
+    #: Its size before compression, if it is compressed.
+    full_size: int | None = None
 
 
 def can_be_raw(kind: pa.DataType) -> bool:
@@ -44,10 +47,10 @@ def can_be_raw(kind: pa.DataType) -> bool:
     )
 
 
-def stand_in(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """As many nulls as the column has rows. Each takes a row's memory, so a few are repeated."""
-    nulls = pa.nulls(2**20 * len(column) // column.nbytes + 1, column.type)
-    return pa.chunked_array([nulls[: len(column) - start] for start in range(0, len(column), len(nulls))])
+def stand_in(kind: pa.DataType, rows: int) -> pa.ChunkedArray:
+    """A column of nulls. Each takes a row's memory, so a few are repeated."""
+    nulls = pa.nulls(2**20 // pa.nulls(1, kind).nbytes + 1, kind)
+    return pa.chunked_array([nulls[: rows - start] for start in range(0, rows, len(nulls))])
 
 
 def raw_chunk(column: pa.ChunkedArray) -> RawChunk:
@@ -63,10 +66,23 @@ def raw_chunk(column: pa.ChunkedArray) -> RawChunk:
             page = rows[start : start + page_rows]
             levels, values = _levels(len(page), row_values, is_list), page.reshape(-1)
             size, page_crc = len(levels) + len(values), crc32(values, crc32(levels))
-            header = _page_header(size, page_crc, len(page) * row_values)
+            header = _page_header(_DATA_PAGE, size, size, page_crc, (len(page) * row_values, _PLAIN, _RLE, _RLE))
             buffers += [header + levels, values]
             chunk_crc = crc32_combine(crc32(header, chunk_crc), page_crc, size)
     return RawChunk(buffers, len(column) * row_values, chunk_crc)
+
+
+def paged_chunk(pages: Sequence[Page], row_bytes: int) -> RawChunk:
+    """A column of fixed-size bytes without nulls. Pages of version 2 keep their levels outside what is compressed."""
+    buffers, full_size = [], 0
+    for rows, data in pages:
+        levels = thrift.varint(rows << 1) + b"\1"
+        body, size = levels + bytes(data), len(levels) + rows * row_bytes
+        header = _page_header(_DATA_PAGE_V2, size, len(body), crc32(body), (rows, 0, rows, _PLAIN, len(levels), 0))
+        buffers += [header, body]
+        full_size += len(header) + size
+    whole = b"".join(buffers)
+    return RawChunk([whole], sum(page.rows for page in pages), crc32(whole), full_size)
 
 
 def exchange(file: memoryview, chunks: Mapping[tuple[int, int], RawChunk]) -> tuple[list[Any], bytes, list[int]]:
@@ -106,15 +122,15 @@ def _items(struct: thrift.Struct, field: int) -> list[thrift.Struct]:
 
 
 def _describe(chunk: RawChunk, stand_in_meta: thrift.Struct, offset: int) -> thrift.Struct:
-    size = (I64, sum(map(len, chunk.buffers)))
+    size = sum(map(len, chunk.buffers))
     return {
         _TYPE: stand_in_meta[_TYPE],
         _ENCODINGS: (LIST, (I32, [_PLAIN, _RLE])),
         _PATH: stand_in_meta[_PATH],
-        _CODEC: (I32, _UNCOMPRESSED),
+        _CODEC: (I32, _ZSTD if chunk.full_size else _UNCOMPRESSED),
         _VALUES: (I64, chunk.values),
-        _BYTES: size,
-        _STORED_BYTES: size,
+        _BYTES: (I64, chunk.full_size or size),
+        _STORED_BYTES: (I64, size),
         _DATA_OFFSET: (I64, offset),
     }
 
@@ -140,11 +156,11 @@ def _levels(rows: int, row_values: int, is_list: bool) -> bytes:
     return b"".join(len(run).to_bytes(4, "little") + run for run in runs)
 
 
-def _page_header(size: int, crc: int, values: int) -> bytes:
-    """A PageHeader: the type, the size before and after compression, the signed CRC, and then a DataPageHeader."""
+def _page_header(kind: int, size: int, stored_size: int, crc: int, details: Sequence[int]) -> bytes:
+    """A PageHeader. `details` are the fields of its DataPageHeader or DataPageHeaderV2, in their order."""
     signed_crc = crc - 2**32 * (crc >= 2**31)
     outer, inner = (
         {field: (I32, number) for field, number in enumerate(numbers, 1)}
-        for numbers in ((_DATA_PAGE, size, size, signed_crc), (values, _PLAIN, _RLE, _RLE))
+        for numbers in ((kind, size, stored_size, signed_crc), details)
     )
-    return thrift.encode(STRUCT, {**outer, 5: (STRUCT, inner)})
+    return thrift.encode(STRUCT, {**outer, 5 if kind == _DATA_PAGE else 8: (STRUCT, inner)})

@@ -3,7 +3,7 @@
 import base64
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from rlrecord.format.footer import FOOTER_KEY, Footer
 from rlrecord.format.layout import CONTEXT_COLUMNS, WIDE_BYTES, is_side_column
 from rlrecord.storage.parquet import raw_chunks
 from rlrecord.storage.parquet.checksums import BLANK, chunk_range, fill_in, footer_start
-from rlrecord.storage.parquet.raw_chunks import PAGE_BYTES
+from rlrecord.storage.parquet.image_pages import PAGE_BYTES, Page
 
 #: In a hurry, a tensor is not compressed if it has this share of a sample's bytes and would keep that much of them.
 _SAMPLE_BYTES, _LARGE_SHARE, _HARDLY_SMALLER = 2**19, 0.05, 0.75
@@ -34,7 +34,7 @@ class FileContent(Protocol):
     @property
     def footer(self) -> Footer: ...
 
-    def assemble(self, group: int, names: Collection[str]) -> dict[str, pa.Array]: ...
+    def assemble(self, group: int, names: Collection[str]) -> Mapping[str, pa.Array | list[Page]]: ...
 
 
 def encode_file(
@@ -62,15 +62,21 @@ def encode_file(
     def table_of(group: int) -> pa.Table:
         """The row group as pyarrow is to write it. Its raw chunks are put aside."""
         nonlocal raw_columns
-        table = pa.table(file.assemble(group, names))
-        if not (is_hurried() and len(table)):
+        columns = dict(file.assemble(group, names))
+        paged = {name: pages for name, pages in columns.items() if isinstance(pages, list)}
+        for name, pages in paged.items():
+            kind = footer.schema.field(name).type
+            raw[group, names.index(name)] = chunk = raw_chunks.paged_chunk(pages, kind.byte_width)
+            columns[name] = raw_chunks.stand_in(kind, chunk.values)
+        table = pa.table(columns)
+        if paged or not (is_hurried() and len(table)):  # Beside frames, the rest is too small to be worth a hurry.
             return table
         if raw_columns is None:
             raw_columns = _hardly_compressible(table, options)
         for index in raw_columns:
             if not table[index].null_count:
                 raw[group, index] = raw_chunks.raw_chunk(table[index])
-                table = table.set_column(index, names[index], raw_chunks.stand_in(table[index]))
+                table = table.set_column(index, names[index], raw_chunks.stand_in(table[index].type, len(table)))
         return table
 
     tables = map(table_of, range(len(footer.row_groups)))
