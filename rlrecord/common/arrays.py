@@ -1,5 +1,6 @@
 """Idioms on NumPy arrays."""
 
+import mmap
 from typing import Any
 
 import numpy as np
@@ -25,3 +26,10 @@ def ranges(starts: Array, counts: Array) -> Array:
     """`arange(start, start + count)` for each pair, end to end."""
     counts = counts.astype(np.int64)
     return np.asarray(np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum()))
+
+
+def untouched_memory(size: int) -> memoryview:
+    """Zeros that take memory only in the small pages that are written."""
+    # Shared memory, which is the default on POSIX, is slower to fill. Windows has no such flag.
+    private: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+    return memoryview(mmap.mmap(-1, size, **private))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.common.arrays import Array, object_array
+from rlrecord.common.arrays import Array, object_array, untouched_memory
 from rlrecord.format.codecs import base
 from rlrecord.format.codecs.base import Buffer, Codec, FitsFloat, LeafBuffers
 from rlrecord.format.dtypes import cast, is_float, is_number, parse_dtype, promote, raw_bytes
@@ -176,7 +176,7 @@ class BytesCodec(Codec):
             arrays = [pa.Array.from_buffers(kind, len(data) // width, [None, data]) for data in values]
             return [pa.chunked_array(arrays)]
         # The memory of null rows is never read, so it is left untouched.
-        data = pa.allocate_buffer(len(present) * width)
+        data = pa.py_buffer(untouched_memory(len(present) * width))
         rows = np.frombuffer(data, np.uint8).reshape(-1, width)
         rows[present] = np.frombuffer(b"".join(values), np.uint8).reshape(-1, width)
         return [pa.Array.from_buffers(kind, len(rows), [base.validity_buffer(present), data])]

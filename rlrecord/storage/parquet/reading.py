@@ -1,7 +1,6 @@
 """Reading a Parquet file: only the bytes that are asked for, and only after checking them."""
 
 import functools
-import mmap
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from zlib_ng.zlib_ng import crc32
 
+from rlrecord.common.arrays import untouched_memory
 from rlrecord.errors import FormatError, ReadError, RLRecordError, damaged
 from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.footer import FOOTER_KEY, NEWEST_VERSION, Footer, check_version
@@ -23,8 +23,6 @@ _MAGIC = b"PAR1"
 _VERSION = b'{"version":%d,'
 # How much of a file's end is read first. Most footers fit, and so take only one request.
 _TAIL_GUESS = 2**16
-# Shared memory, which is the default on POSIX, is slower to fill. Windows has no such flag.
-_PRIVATE_MEMORY: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 # What a malformed document raises, and then what pyarrow does too.
 _DOCUMENT_ERRORS = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError)
 _MALFORMED = (*_DOCUMENT_ERRORS, pa.ArrowException, OSError)
@@ -124,7 +122,7 @@ class ParquetFile:
         ranges = [checksums.chunk_range(chunks.column(index)) for index in indices]
         if not all(0 <= start <= end <= self.size for start, end in ranges):
             raise damaged(str(self.location), "its footer points outside the file")
-        image = memoryview(mmap.mmap(-1, self.size, **_PRIVATE_MEMORY))
+        image = untouched_memory(self.size)
         _read_ranges(self.location, _adjoined(ranges), image)
         for index, (start, end) in zip(indices, ranges, strict=True):
             digits = 8 * (group * self.metadata.num_columns + index)
