@@ -105,6 +105,19 @@ def freeze(folder):
             writer.write(episode)
 
 
+def frames():
+    """Enough of them, and plain enough, for a journal to hold two pages."""
+    return np.repeat(np.arange(100, dtype=np.uint8), 2**16).reshape(100, 256, 256)
+
+
+def freeze_pages(folder):
+    with tempfile.TemporaryDirectory() as scratch, rlrecord.Writer(scratch) as writer:
+        writer._intake.description.update(host="example", boot="example", dataset="run")
+        writer.write({"obs": frames()})
+        shutil.copytree(scratch, folder)
+
+
 if __name__ == "__main__":
     with small_row_groups(4):
         freeze(SLICED_FOLDER)
+    freeze_pages(SLICED_FOLDER / "pages")

@@ -55,3 +55,7 @@ def test_episodes(version):
 
 def test_the_schema_still_takes_their_footers(version):
     validate_footers(version)
+
+
+def test_a_journal_with_pages():
+    assert_same(rlrecord.open(frozen.SLICED_FOLDER / "pages").to_numpy()["obs"], frozen.frames())

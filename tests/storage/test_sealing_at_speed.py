@@ -113,7 +113,8 @@ def test_a_footer_is_encoded_as_pyarrow_did(tmp_path, monkeypatch):
     columns = {f"column {number}": np.arange(-3, 4) for number in range(20)} | {"eps_id": np.arange(7)}
     data = written(tmp_path, columns, monkeypatch, hurried=False).read_bytes()
     footer = data[footer_start(data) : -8]
-    assert thrift.encode(thrift.STRUCT, thrift.Reader(footer).value(thrift.STRUCT)) == footer
+    for wanted in ({}, {1: {}, 2: {5: {}}, 3: {}, 4: {1: {3: {2: {}, 5: {}, 9: {}}}}}):
+        assert thrift.encode(thrift.STRUCT, thrift.Reader(footer).value(thrift.STRUCT, wanted)) == footer
 
 
 @pytest.mark.parametrize(("max_pending_bytes", "expected"), [(2**30, set()), (1, {"x"})])

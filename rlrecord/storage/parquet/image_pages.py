@@ -13,9 +13,8 @@ import pyarrow as pa
 from rlrecord.common.arrays import Array
 from rlrecord.format.codecs.base import Buffer
 
-PAGE_BYTES = 3 * 2**20
 #: A page's first frame has no earlier one to refer to, so smaller pages would make the file larger.
-_LEAST_BYTES = 2 * 2**20
+PAGE_BYTES = 3 * 2**20
 #: zstd is slow on what compresses little, and the caller waits. So LZ4 must leave at most this share of a sample.
 _SAMPLE_BYTES, _MOST_LEFT = 2**16, 0.25
 _ZSTD = pa.Codec("zstd", 1)
@@ -49,11 +48,11 @@ class PagedBuffers(Sequence[Buffer]):
 def suits_pages(data: Array) -> bool:
     """Whether a leaf's flat bytes are many, and compress as well as a game's or a grid's frames do."""
     sample = data[len(data) // 2 :][:_SAMPLE_BYTES]
-    return len(data) >= _LEAST_BYTES and len(pa.compress(sample, "lz4")) <= _MOST_LEFT * len(sample)
+    return len(data) >= PAGE_BYTES and len(pa.compress(sample, "lz4")) <= _MOST_LEFT * len(sample)
 
 
 def compress_pages(data: Array, rows: int) -> list[Page]:
     """A leaf's flat bytes in pages of about equal size."""
-    count = min(rows, max(1, round(len(data) / PAGE_BYTES)))
+    count = min(rows, len(data) // PAGE_BYTES)
     spans = np.array_split(data.reshape(rows, -1), count)
     return [Page(len(span), _ZSTD.compress(span, asbytes=True)) for span in spans]

@@ -32,7 +32,7 @@ def _check_depth(reader: thrift.Reader) -> None:
     """Walks a footer's schema, a flat list of elements, and raises `ValueError` if it nests too deeply."""
     for field, kind in reader.fields():
         if field != _SCHEMA or kind not in thrift.LISTS:
-            reader.value(kind)
+            reader.raw(kind)
             continue
         #: How many children each open group still lacks.
         open_groups: list[int] = []
@@ -43,7 +43,7 @@ def _check_depth(reader: thrift.Reader) -> None:
                 if inner == _CHILDREN and inner_kind in thrift.INTS:
                     children = reader.signed()
                 else:
-                    reader.value(inner_kind)
+                    reader.raw(inner_kind)
             if open_groups:
                 open_groups[-1] -= 1
             open_groups.append(children)

@@ -29,6 +29,8 @@ _ROW_GROUPS = 4
 _COLUMNS, _GROUP_BYTES, _GROUP_OFFSET, _GROUP_STORED_BYTES = 1, 2, 5, 6
 _UNUSED_OFFSET, _META = 2, 3
 _TYPE, _ENCODINGS, _PATH, _CODEC, _VALUES, _BYTES, _STORED_BYTES, _DATA_OFFSET, _DICTIONARY_OFFSET = *range(1, 8), 9, 11
+_IN_META: thrift.Wanted = {field: {} for field in (_VALUES, _BYTES, _STORED_BYTES, _DATA_OFFSET, _DICTIONARY_OFFSET)}
+_NUMBERS = {_ROW_GROUPS: {_COLUMNS: {_META: _IN_META}}}
 
 
 class RawChunk(NamedTuple):
@@ -91,7 +93,7 @@ def exchange(file: memoryview, chunks: Mapping[tuple[int, int], RawChunk]) -> tu
     Returns:
         Its buffers before the footer, the rest of it, and the checksum of each column chunk.
     """
-    metadata = thrift.Reader(bytes(file[footer_start(file) :])).value(STRUCT)
+    metadata = thrift.Reader(bytes(file[footer_start(file) :])).value(STRUCT, _NUMBERS)
     buffers: list[Any] = [_MAGIC]
     offset, crcs = len(_MAGIC), []
     for number, group in enumerate(_items(metadata, _ROW_GROUPS)):

@@ -1,35 +1,39 @@
 """Thrift's compact protocol, in which Parquet stores its footer and the headers of its pages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _BOOLS, _BYTE, _DOUBLE, _BINARY = (1, 2), 3, 7, 8
 _, I32, I64 = INTS = 4, 5, 6
 LIST, _ = LISTS = 9, 10
 STRUCT = 12
+_FIXED_SIZES = {**dict.fromkeys(_BOOLS, 0), _BYTE: 1, _DOUBLE: 8}
 
 #: By each field's id, its type and its value. A list is its items' type and the items. A bool's type is its value.
 Struct = dict[int, tuple[int, Any]]
+#: The ids of the fields to decode in a struct, or in a list of structs, each with those to decode inside it.
+Wanted = Mapping[int, "Wanted"]
 
 
 def encode(kind: int, value: Any) -> bytes:
-    """The bytes of what `Reader.value` gives."""
+    """An int, a list or a `Struct` as bytes. A value that is bytes already stays as it is."""
+    if type(value) is bytes:
+        return value
     if kind in INTS:
         return varint((value << 1) ^ (value >> 63))
     if kind in LISTS:
         item, items = value
         header = bytes([len(items) << 4 | item]) if len(items) < 15 else bytes([0xF0 | item]) + varint(len(items))
         return header + b"".join([encode(item, one) for one in items])
-    if kind == STRUCT:
-        encoded, before = [], 0
-        for field, (inner, one) in sorted(value.items()):
-            step, before = field - before, field
-            encoded += [
-                bytes([step << 4 | inner]) if step < 16 else bytes([inner]) + encode(I32, field),
-                encode(inner, one),
-            ]
-        return b"".join([*encoded, b"\0"])
-    return (varint(len(value)) if kind == _BINARY else b"") + bytes(value)
+    encoded, before = bytearray(), 0
+    for field, (inner, one) in sorted(value.items()):
+        step, before = field - before, field
+        if step < 16:
+            encoded.append(step << 4 | inner)
+        else:
+            encoded += bytes([inner]) + encode(I32, field)
+        encoded += one if type(one) is bytes else encode(inner, one)
+    return bytes(encoded) + b"\0"
 
 
 def varint(number: int) -> bytes:
@@ -40,8 +44,8 @@ def varint(number: int) -> bytes:
 class Reader:
     """Reads values one after another. Bytes that are not Thrift raise `ValueError` or `IndexError`."""
 
-    def __init__(self, data: bytes) -> None:
-        self._data, self._position = data, 0
+    def __init__(self, data: bytes, position: int = 0) -> None:
+        self._data, self.position = data, position
 
     def fields(self) -> Iterator[tuple[int, int]]:
         """The id and type of each field of a struct. The caller reads its value."""
@@ -53,36 +57,37 @@ class Reader:
     def list_header(self) -> tuple[int, int]:
         """A list's length and the type of its items."""
         header = self._byte()
-        return self._unsigned() if header >> 4 == 15 else header >> 4, header & 15
+        return self.unsigned() if header >> 4 == 15 else header >> 4, header & 15
 
     def signed(self) -> int:
-        number = self._unsigned()
+        number = self.unsigned()
         return (number >> 1) ^ -(number & 1)
 
-    def value(self, kind: int) -> Any:
-        """An int, a list or a `Struct`, and any other value as its bytes."""
+    def value(self, kind: int, wanted: Wanted) -> Any:
+        """An int, a list or a `Struct`. The fields of a struct that are not wanted stay as their bytes."""
         if kind in INTS:
             return self.signed()
-        if kind in (_BYTE, _DOUBLE, _BINARY):
-            size = self._unsigned() if kind == _BINARY else 1 if kind == _BYTE else 8
-            self._position += size
-            if self._position > len(self._data):
-                raise ValueError("it ends early")
-            return self._data[self._position - size : self._position]
         if kind in LISTS:
             count, item = self.list_header()
-            return item, [self.value(_BYTE if item in _BOOLS else item) for _ in range(count)]
-        if kind == STRUCT:
-            return {field: (inner, self.value(inner)) for field, inner in self.fields()}
-        if kind not in _BOOLS:
-            raise ValueError(f"it has the Thrift type {kind}, which Parquet does not use")
-        return b""
+            return item, [self.value(item, wanted) for _ in range(count)]
+        return {
+            field: (inner, self.value(inner, wanted[field]) if field in wanted else self.raw(inner))
+            for field, inner in self.fields()
+        }
+
+    def raw(self, kind: int) -> bytes:
+        """The bytes of the next value."""
+        start = self.position
+        self.position = _end_of(kind, self._data, start)
+        if self.position > len(self._data):
+            raise ValueError("it ends early")
+        return self._data[start : self.position]
 
     def _byte(self) -> int:
-        self._position += 1
-        return self._data[self._position - 1]
+        self.position += 1
+        return self._data[self.position - 1]
 
-    def _unsigned(self) -> int:
+    def unsigned(self) -> int:
         number = 0
         for shift in range(0, 70, 7):
             byte = self._byte()
@@ -90,3 +95,30 @@ class Reader:
             if byte < 128:
                 return number
         raise ValueError("it has a number of more than 64 bits")
+
+
+def _end_of(kind: int, data: bytes, at: int) -> int:
+    """Where the value that begins at this byte ends. A footer has thousands, so the common ones take no call."""
+    if kind == STRUCT:
+        while header := data[at]:
+            at = at + 1 if header >> 4 else _end_of(I32, data, at + 1)
+            at = at + 1 if header & 15 in INTS and data[at] < 128 else _end_of(header & 15, data, at)
+        return at + 1
+    if kind in INTS:
+        while data[at] >= 128:
+            at += 1
+        return at + 1
+    if kind in _FIXED_SIZES:
+        return at + _FIXED_SIZES[kind]
+    reader = Reader(data, at)
+    if kind == _BINARY:
+        return reader.unsigned() + reader.position
+    if kind not in LISTS:
+        raise ValueError(f"it has the Thrift type {kind}, which Parquet does not use")
+    count, item = reader.list_header()
+    at = reader.position
+    if item in _FIXED_SIZES:  # In a list, a bool takes a byte.
+        return at + count * max(_FIXED_SIZES[item], 1)
+    for _ in range(count):
+        at = _end_of(item, data, at)
+    return at
