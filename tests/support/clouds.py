@@ -19,6 +19,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import threading
 import uuid
 from pathlib import Path
@@ -76,6 +77,11 @@ def local_gcs():
 
     class Server(http.server.HTTPServer):
         request_queue_size = 128  # It answers one request at a time, and readers send 32 at once.
+
+        def handle_error(self, request, client_address):
+            # gcsfs drops a request whose answer it no longer needs. The traceback would land in a command's stderr.
+            if not isinstance(sys.exc_info()[1], ConnectionError):
+                super().handle_error(request, client_address)
 
     with Server(("127.0.0.1", 0), functools.partial(RequestHandler, Storage(use_memory_fs=True))) as server:
         thread = threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True)
