@@ -38,9 +38,13 @@ old_names.install()
 #: The public names besides the errors, by the module that defines them.
 _NAMES = {
     "dataset.dataset": ["Dataset", "open"],
+    "dataset.sampling.mix": ["Mix", "mix"],
     "dataset.sampling.sampler": ["Sampler"],
+    "dataset.statistics": ["Statistics"],
     "dataset.trajectories.episodes": ["Trajectory"],
     "dataset.trajectories.joint": ["JointEpisode"],
+    "evaluating.evaluate": ["evaluate"],
+    "evaluating.report": ["Estimate", "Evaluation"],
     "jobs.compaction.compact": ["Compaction", "compact"],
     "jobs.convert": ["Conversion", "convert"],
     "jobs.recover": ["recover"],
@@ -51,6 +55,7 @@ _NAMES = {
     "rllib.recording.writer": ["ParquetWriter"],
     "rllib.replaying.old_stack.configure": ["input_from"],
     "rllib.replaying.old_stack.reader": ["ParquetReader"],
+    "rllib.replaying.prefill": ["prefill"],
     "rllib.replaying.replay": ["replay"],
     "storage.journal.recovery": ["Recovery"],
     "storage.writer": ["Writer"],
@@ -60,10 +65,14 @@ _MODULES |= {name: "errors" for name in vars(errors) if name.endswith(("Error", 
 
 if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and cannot read a computed `__all__`.
     from rlrecord.dataset.dataset import Dataset as Dataset, open as open
+    from rlrecord.dataset.sampling.mix import Mix as Mix, mix as mix
     from rlrecord.dataset.sampling.sampler import Sampler as Sampler
+    from rlrecord.dataset.statistics import Statistics as Statistics
     from rlrecord.dataset.trajectories.episodes import Trajectory as Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode as JointEpisode
     from rlrecord.errors import *  # noqa: F403
+    from rlrecord.evaluating.evaluate import evaluate as evaluate
+    from rlrecord.evaluating.report import Estimate as Estimate, Evaluation as Evaluation
     from rlrecord.jobs.compaction.compact import Compaction as Compaction, compact as compact
     from rlrecord.jobs.convert import Conversion as Conversion, convert as convert
     from rlrecord.jobs.recover import recover as recover
@@ -74,6 +83,7 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter
     from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from
     from rlrecord.rllib.replaying.old_stack.reader import ParquetReader as ParquetReader
+    from rlrecord.rllib.replaying.prefill import prefill as prefill
     from rlrecord.rllib.replaying.replay import replay as replay
     from rlrecord.storage.journal.recovery import Recovery as Recovery
     from rlrecord.storage.writer import Writer as Writer

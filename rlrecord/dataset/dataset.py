@@ -4,7 +4,7 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import pyarrow as pa
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from rlrecord.dataset.sampling.sampler import Sampler
+    from rlrecord.dataset.statistics import Statistics
     from rlrecord.dataset.trajectories.episodes import Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode
 
@@ -482,6 +483,9 @@ class Dataset:
         columns: ColumnNames = None,
         unit: Literal["step", "trajectory"] = "step",
         window: int | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        frame_stack: int | None = None,
         epochs: int | None = 1,
         rank: int = 0,
         world_size: int = 1,
@@ -500,6 +504,9 @@ class Dataset:
             unit: With `"trajectory"`, a batch is whole trajectories end to end, and has their `lengths`.
             window: Cut trajectories into windows of this many steps. Columns are then `[windows, steps, ...]`,
                 padded at the end, and `mask` is true for the real steps.
+            n_step, gamma: Make each step a transition over up to this many steps, with its discounted `rewards`, the
+                `new_obs` and end flags of the last of them, and the `discount` for the value of that `new_obs`.
+            frame_stack: Give `obs` and `new_obs` as stacks of this many observations, oldest first.
             epochs: How many epochs one loop over the sampler lasts, or None for no end.
             rank, world_size: Which of how many disjoint shards to sample. All have the same number of
                 batches of steps or windows, as long as a batch has more than one.
@@ -523,6 +530,55 @@ class Dataset:
 
         arguments["columns"] = self._checked(columns)
         return Sampler(arguments.pop("self")._scan, **arguments)
+
+    def stats(self, columns: ColumnNames = None) -> "dict[str, Statistics]":
+        """The count, mean, standard deviation, minimum and maximum of each component, in one pass and little memory.
+
+        Args:
+            columns: By default, all numbers that were written for each step.
+
+        Returns:
+            A dict of `Statistics` by the name of each leaf.
+
+        Example:
+            >>> rlrecord.open("runs/demo").stats("obs")["obs"].mean.tolist()
+            [0.4, 0.8]
+        """
+        from rlrecord.dataset.statistics import statistics_of
+
+        return statistics_of(self._scan, self._checked(columns))
+
+    def save(
+        self,
+        path: "str | PathLike[str]",
+        transform: "Callable[[Trajectory], Mapping[str, Any] | None] | None" = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        ray: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> "Dataset":
+        """Write the selected steps as a new dataset that means the same. It appears whole or not at all.
+
+        Args:
+            path: A folder or a URL that does not exist yet, or is empty, outside the sources' datasets.
+            transform: Called with each `Trajectory`. It returns the columns to add or replace, with a row for each
+                step, or None to drop the trajectory.
+            storage_options: Options for the destination's file system.
+            ray: Write the files on the Ray cluster, a task for each.
+            progress: Called with the work that is done, and the total.
+
+        Returns:
+            The new `Dataset`, whose `metadata` says what it came from.
+
+        Example:
+            >>> doubled = rlrecord.open("runs/demo").save("doubled", lambda steps: {"rewards": 2 * steps["rewards"]})
+            >>> doubled.summary()["return"].tolist()
+            [6.0, 4.0]
+        """
+        from rlrecord.jobs.saving.save import save
+
+        save(self._scan, path, transform, storage_options=storage_options, ray=ray, progress=progress)
+        return open(path, storage_options=storage_options)
 
     def batches(self, columns: ColumnNames = None, *, plain: bool = False) -> Iterator[Any]:
         """Each written batch once, in order, exactly as it was written. Imports RLlib.

@@ -1,0 +1,1 @@
+"""Judging a policy on recorded steps, without playing it."""
