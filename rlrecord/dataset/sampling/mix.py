@@ -1,0 +1,104 @@
+"""`mix` and the `Mix` that it returns."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+from rlrecord.dataset.dataset import Dataset, open
+from rlrecord.errors import ConfigError
+from rlrecord.storage.listing import Paths
+
+
+def mix(datasets: Iterable[Dataset | Paths], weights: Iterable[float] | None = None) -> "Mix":
+    """Draw from several datasets by weight, whatever their sizes.
+
+    Args:
+        datasets: Each is a `Dataset`, filtered or not, or what `open` takes.
+        weights: Each one's share of the steps that are drawn; equal by default. Only their ratios count, and a
+            dataset whose weight is 0 is not read.
+
+    Returns:
+        A `Mix`, which has a `sampler`, and which `replay` takes in place of a dataset.
+
+    Example:
+        >>> data = rlrecord.open("runs/demo")
+        >>> rlrecord.mix([data.filter(eps_id=0), data.filter(eps_id=1)], weights=[3, 1]).weights
+        (0.75, 0.25)
+    """
+    return Mix(datasets, weights)
+
+
+class Mix:
+    """Datasets with the share of each, as `rlrecord.mix` gives them. It can be pickled.
+
+    Attributes:
+        datasets: A tuple of `Dataset`.
+        weights: A tuple of as many floats, which sum to 1.
+
+    Example:
+        >>> rlrecord.mix(["runs/demo", rlrecord.open("runs/demo").filter(eps_id=1)])
+        <rlrecord.Mix: 50% '...demo' (5 steps), 50% '...demo' (2 steps)>
+    """
+
+    def __init__(self, datasets: Iterable[Dataset | Paths], weights: Iterable[float] | None = None) -> None:
+        sources = _in_order("datasets", datasets, "a list of Datasets or paths, as in mix([a, b])")
+        if not sources:
+            raise ConfigError("datasets is empty; expected at least one Dataset or path.")
+        self.weights: tuple[float, ...] = _checked_weights(weights, len(sources))
+        self.datasets: tuple[Dataset, ...] = tuple(s if isinstance(s, Dataset) else open(s) for s in sources)
+        for number, (dataset, weight) in enumerate(zip(self.datasets, self.weights, strict=True)):
+            if weight and not dataset._scan.has_rows:
+                raise ConfigError(
+                    f"Dataset {number} of the mix, {dataset._scan.name}, has no steps, so it cannot give "
+                    f"{_percent(weight)} of them. Check its filters, or give it the weight 0."
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Checkpoints hold this, so keys may be added, but none may change.
+        return {"datasets": [dataset.__getstate__() for dataset in self.datasets], "weights": list(self.weights)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.weights = tuple(state["weights"])
+        self.datasets = tuple(Dataset.__new__(Dataset) for _ in self.weights)
+        for dataset, plain in zip(self.datasets, state["datasets"], strict=True):
+            dataset.__setstate__(plain)
+
+    def __repr__(self) -> str:
+        shares = (
+            f"{_percent(weight)} {dataset._scan.name!r} ({len(dataset):,} steps)"
+            for dataset, weight in zip(self.datasets, self.weights, strict=True)
+        )
+        return f"<rlrecord.Mix: {', '.join(shares)}>"
+
+
+def _in_order(name: str, values: Any, expected: str) -> list[Any]:
+    """The items of an argument that must have an order, since datasets and weights are paired by it."""
+    if not isinstance(values, str | bytes | os.PathLike | Dataset | Mapping | Set):
+        try:
+            items = iter(values)
+        except TypeError:
+            pass
+        else:
+            return list(items)
+    raise ConfigError(f"{name} is a {type(values).__name__}; expected {expected}.")
+
+
+def _checked_weights(weights: Any, count: int) -> tuple[float, ...]:
+    """The weights, scaled to sum to 1."""
+    given = [1] * count if weights is None else _in_order("weights", weights, "a list with a number for each dataset")
+    if len(given) != count:
+        raise ConfigError(f"There are {len(given)} weights for {count} datasets; expected one for each.")
+    for number, weight in enumerate(given):
+        if isinstance(weight, bool) or not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ConfigError(f"Weight {number} is {weight!r}; expected a finite number from 0 up.")
+    if not any(given):
+        raise ConfigError("Every weight is 0; expected at least one above 0.")
+    # A power of two scales without rounding, and keeps the sum of huge weights finite.
+    scaled = [math.ldexp(weight, -math.frexp(max(given))[1]) for weight in given]
+    return tuple(weight / math.fsum(scaled) for weight in scaled)
+
+
+def _percent(weight: float) -> str:
+    return f"{100 * weight:.3g}%"
