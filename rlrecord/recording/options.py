@@ -10,14 +10,12 @@ from typing import Any
 from rlrecord.common.arguments import whole_number
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import PHASES
-from rlrecord.format.leaves import ENV_SIDE_COLUMNS
+from rlrecord.recording.choosing import check_names
 from rlrecord.storage.files.location import Location, PathLike, redact
 from rlrecord.storage.writer import Writer
 
 #: As a path, the folder that RLlib or Tune gives the run.
 LOGDIR = "logdir"
-#: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
-ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
 _DEFAULT_MAX_AGE_S = inspect.signature(Writer).parameters["max_age_s"].default
 
 
@@ -37,7 +35,7 @@ class RecordOptions:
 
     Attributes:
         path: An absolute path, a URL or `LOGDIR`.
-        columns: Top-level columns to store, or None for all.
+        columns: The columns and leaves to store, or None for all.
         one_in: Store one episode in this many.
         writer_options: Keyword arguments of `Writer`.
     """
@@ -70,6 +68,7 @@ class RecordOptions:
             location = Location.parse(path, writer_options.get("storage_options"))
             path = location.path if location.is_local else path
         column_names = None if columns is None else _names(columns, "columns")
+        check_names(column_names or ())
         return cls(os.fspath(path), phase_names, column_names, one_in, dict(writer_options))
 
     @property
@@ -99,13 +98,6 @@ class RecordOptions:
         """Raise in the user's process what opening a writer would raise later on a runner."""
         with tempfile.TemporaryDirectory() as log_dir:
             self.open_writer(LogDir(log_dir)).close()
-
-    def select(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Those of a part's columns that are to be stored. Each brings along the env's side of it."""
-        if self.columns is None:
-            return columns
-        wanted = {*ALWAYS_STORED, *self.columns, *map(ENV_SIDE_COLUMNS.get, self.columns)}
-        return {name: value for name, value in columns.items() if name in wanted}
 
     def __repr__(self) -> str:
         return f"RecordOptions({redact(self.path)!r})"

@@ -4,11 +4,11 @@ import math
 import threading
 import warnings
 from collections import Counter
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from rlrecord.errors import RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
+from rlrecord.recording.choosing import ColumnChoice
 from rlrecord.recording.env_log import EnvLog, InfoLog
 from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.storage.writer import Writer
@@ -50,6 +50,7 @@ class Recorder:
         self._opened_in: LogDir | None = None
         self._lock = threading.RLock()
         self._described: set[Id] = set()
+        self._choices: dict[Id, ColumnChoice] = {}
         self._episodes_by_phase: Counter[str] = Counter()
         self._failure: RLRecordError | None = None
         self._stated_run: dict[str, Any] | None = None
@@ -156,6 +157,15 @@ class Recorder:
                 timer.join()
             if self._writer is not None:
                 self._writer.close()
+            self._warn_of_unseen_keys()
+
+    def _warn_of_unseen_keys(self) -> None:
+        choices = self._choices.values()
+        if choices and (unseen := set.intersection(*(set(choice.unseen) for choice in choices))):
+            message = f"columns names {', '.join(sorted(unseen))}, which no info of this recorder's steps had."
+            for choice in choices:  # A recorder may be closed twice.
+                choice.unseen = []
+            warnings.warn(message, RLRecordWarning, stacklevel=2)
 
     def _flush(self, action: Settlement, upload_timeout_s: float) -> None:
         if action != "flush" and not self._described:  # The first steps may come only in a later iteration.
@@ -190,14 +200,9 @@ class Recorder:
         writer, options, notice = self.writer(), self.options, self.notice
         for part in batch.parts:
             if part.policy_id not in self._described:
-                writer.describe(run=self.describe_run(), policies={part.policy_id: self.describe_policy(part)})
-                self._described.add(part.policy_id)
-                self._warn_of_absent_columns(part, noun)
+                self._describe(writer, part, noun)
         if options.columns is not None:
-            batch.parts = [
-                replace(part, columns=options.select(part.columns), reserved=options.select(part.reserved))
-                for part in batch.parts
-            ]
+            batch.parts = [self._choices[part.policy_id](part) for part in batch.parts]
         batch.iteration = None if notice.is_between_iterations and batch.phase == "train" else notice.iteration
         writer.write_batch(batch)
         # On a URL, each iteration's flush is a seal.
@@ -205,12 +210,18 @@ class Recorder:
             self._seal_after(self._seal_age_s, writer)
             self._seal_age_s *= _SEAL_AGE_GROWTH
 
-    def _warn_of_absent_columns(self, part: Part, noun: str) -> None:
-        present = [*part.columns, *part.reserved]
-        if absent := [name for name in self.options.columns or () if name not in present]:
+    def _describe(self, writer: Writer, part: Part, noun: str) -> None:
+        """Tell the writer of the run and of a part's policy, as far as the chosen columns hold it."""
+        run, policy, absent = self.describe_run(), self.describe_policy(part), []
+        if self.options.columns is not None:
+            choice = ColumnChoice(self.options.columns, part, policy, run.get("api_stack"))
+            self._choices[part.policy_id], policy, absent = choice, choice.described, choice.absent
+        writer.describe(run=run, policies={part.policy_id: policy})
+        self._described.add(part.policy_id)
+        if absent:
             warnings.warn(
                 f"columns names {', '.join(absent)}, which the {noun} of {part.policy_id!r} lack. "
-                f"They have: {', '.join(present)}.",
+                f"They have: {', '.join([*part.columns, *part.reserved])}.",
                 RLRecordWarning,
                 stacklevel=2,
             )

@@ -38,7 +38,8 @@ def record(
             lasting one. Without it, the config's `output` is taken over, with its options if it is an `output_to`.
         source: `"env_runner"` for each step of the envs, or `"learner"` for each train batch.
         phases: `"train"`, `"eval"`, or by default both.
-        columns: Store only these, besides the few that identify a step and end a trajectory.
+        columns: Store only these, besides the few that identify a step and end a trajectory. A name may be a leaf,
+            such as `obs.camera`, or a key of the infos. `new_obs` has the same leaves as `obs`.
         one_in: Store one whole episode in this many, on each runner. By default all are stored.
         **writer_options: As for `Writer`, such as `storage_options`, `metadata`, and `run` to name the run.
 

@@ -6,6 +6,7 @@ from typing import Any
 from ray.rllib.offline.output_writer import OutputWriter
 
 from rlrecord.format.batch import Batch
+from rlrecord.recording.choosing import ColumnChoice
 from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.rllib import episodes
 from rlrecord.rllib.batches import from_rllib
@@ -116,8 +117,8 @@ class ParquetWriter(OutputWriter, AbstractContextManager["ParquetWriter"]):
             recorder.record(sample_batch)
         elif self._phase in self._options.phases:
             writer, batch = recorder.writer(), self._as_batch(sample_batch)
-            for part in batch.parts:
-                part.columns = self._options.select(part.columns)
+            if (names := self._options.columns) is not None:
+                batch.parts = [ColumnChoice(names, part, {}, None)(part) for part in batch.parts]
             writer.write_batch(batch)
         if not self._is_place_checked:
             self._is_place_checked = True
