@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +20,17 @@ from rlrecord.storage.footers import Source
 
 #: Given a chunk with all the rows of its row group, says which to keep. It must be picklable.
 RowFilter = Callable[["Chunk"], Array]
+#: Names a part in any scan: its segment, its batch's id, and its position in that batch.
+PartId = tuple[str, int, int]
 
 
 class Selection(NamedTuple):
     """Which rows are wanted; None stands for all. Ids are compared as text.
 
     Old checkpoints hold these fields by position (see `old_names.py`), so their order must stay.
+
+    Attributes:
+        unwanted_parts: Those that meet the other conditions, but that none of the scans in a union selected.
     """
 
     policies: frozenset[str] | None = None
@@ -34,6 +39,7 @@ class Selection(NamedTuple):
     iterations: frozenset[int] | None = None
     row_filters: tuple[RowFilter, ...] = ()
     runs: frozenset[str] | None = None
+    unwanted_parts: frozenset[PartId] = frozenset()
 
     def wants(self, entry: PartEntry) -> bool:
         """Whether a part may have wanted rows, judged by the footer alone."""
@@ -92,7 +98,18 @@ class Chunk:
         """The parts with rows that the footer cannot rule out."""
         if not self.selection.wants_run(self.footer):
             return []
-        return [entry for entry in self.all_entries if entry.rows and self.selection.wants(entry)]
+        return [entry for entry in self.all_entries if entry.rows and self._wants(entry)]
+
+    def part_id(self, entry: PartEntry) -> PartId:
+        return (self.footer.segment, *entry.key)
+
+    def wanted_parts(self) -> list[bool]:
+        """For each of `all_entries`, with rows or without, whether the footer cannot rule it out."""
+        if not self.selection.wants_run(self.footer):
+            return [False] * len(self.all_entries)
+        # A part without rows may be listed in another policy's file.
+        of_wanted_policy = [self.selection.wants_policy(layout.policy_id) for layout in self.footer.layouts]
+        return [of_wanted_policy[entry.layout] and self._wants(entry) for entry in self.all_entries]
 
     @cached_property
     def rows(self) -> int:
@@ -142,13 +159,8 @@ class Chunk:
         Args:
             keys: Only these top-level keys of each part.
         """
-        footer, entries, selection = self.footer, self.all_entries, self.selection
-        if not selection.wants_run(footer):
-            return iter(())
-        # A part without rows may be listed in another policy's file.
-        of_wanted_policy = [selection.wants_policy(layout.policy_id) for layout in footer.layouts]
-        wanted = [of_wanted_policy[entry.layout] and selection.wants(entry) for entry in entries]
-        mask = self.mask if self._splits_parts else None
+        footer, entries, wanted = self.footer, self.all_entries, self.wanted_parts()
+        mask = self.mask if any(wanted) and self._splits_parts else None
         if not any(wanted) or (mask is not None and not mask.any()):
             return iter(())
         names = [
@@ -158,6 +170,10 @@ class Chunk:
         arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *agent_column])
         parts = decode_parts(footer, self.group, arrays, wanted)
         return parts if mask is None else _narrowed(parts, mask)
+
+    def _wants(self, entry: PartEntry) -> bool:
+        unwanted = self.selection.unwanted_parts
+        return self.selection.wants(entry) and not (unwanted and self.part_id(entry) in unwanted)
 
     def _decode(self, arrays: dict[str, pa.Array], column: Column) -> Array:
         rows, name = decode.decode_column(arrays, column), column.name
@@ -196,7 +212,7 @@ class Chunk:
     def _packed_mask(self) -> Array | None:
         """`mask` as it is cached: a bit for each row."""
         entries, selection = self.all_entries, self.selection
-        wanted = list(map(selection.wants, entries)) if selection.wants_run(self.footer) else [False] * len(entries)
+        wanted = list(map(self._wants, entries)) if selection.wants_run(self.footer) else [False] * len(entries)
         if all(wanted) and not self._splits_parts:
             return None
         mask = np.repeat(wanted, [entry.rows for entry in entries])
@@ -207,6 +223,17 @@ class Chunk:
             if mask.any():
                 mask &= row_filter(Chunk(self.source, self.group))
         return None if mask.all() else np.packbits(mask)
+
+
+@dataclass(frozen=True, eq=False)
+class KeptRows:
+    """A `RowFilter` whose rows are already chosen: by `Chunk.key`, packed bits for each row group that keeps any."""
+
+    bits: dict[Any, Array]
+
+    def __call__(self, chunk: Chunk) -> Array:
+        rows, bits = chunk.rows, self.bits.get(chunk.key)
+        return np.zeros(rows, bool) if bits is None else np.unpackbits(bits, count=rows).view(bool)
 
 
 def _narrowed(parts: Iterator[DecodedPart], mask: Array) -> Iterator[DecodedPart]:

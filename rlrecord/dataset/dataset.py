@@ -4,7 +4,7 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 import pyarrow as pa
@@ -32,12 +32,18 @@ if TYPE_CHECKING:
     from rlrecord.dataset.trajectories.joint import JointEpisode
 
 
-def open(path: Paths, *, storage_options: Mapping[str, Any] | None = None, skip_damaged: bool = False) -> "Dataset":
+def open(
+    path: "PathLike[str] | str | Dataset | Sequence[PathLike[str] | str | Dataset]",
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    skip_damaged: bool = False,
+) -> "Dataset":
     """Open a recording, which may still be running.
 
     Args:
-        path: A folder, a file, a glob or an fsspec URL, or a list of those.
-        storage_options: Options for the URL's file system.
+        path: A folder, a file, a glob or an fsspec URL, or a list of those. The list may have `Dataset`s too, filtered
+            or not. Steps that several of them share come once, and steps of different datasets never share an episode.
+        storage_options: Options for the URLs' file systems. A `Dataset` keeps its own.
         skip_damaged: Check every checksum while opening, and leave out what fails, with a warning. Otherwise
             damage raises `DamageError` when it is read.
 
@@ -49,7 +55,19 @@ def open(path: Paths, *, storage_options: Mapping[str, Any] | None = None, skip_
         >>> rlrecord.open("runs/demo")
         <rlrecord.Dataset '...demo': 5 steps, policy 'default_policy', agent 'player', iterations 1 to 2>
     """
-    return Dataset(Scan.open(path, storage_options, warn_of_damage if skip_damaged else None))
+    on_damage = warn_of_damage if skip_damaged else None
+    inputs: list[Any] = list(path) if isinstance(path, list | tuple) else [path]
+    if not any(isinstance(each, Dataset) for each in inputs):
+        return Dataset(Scan.open(inputs, storage_options, on_damage))
+    from rlrecord.dataset.union import unite
+
+    scans = []
+    for each in inputs:
+        if isinstance(each, Dataset):
+            scans.append(each._scan.without_damage(on_damage) if on_damage else each._scan)
+        else:
+            scans.append(Scan.open([each], storage_options, on_damage))
+    return Dataset(unite(scans))
 
 
 class Dataset:

@@ -58,11 +58,15 @@ class Scan:
         for doubt in _doubts(listing, files, may_skip=on_damage is not None):
             warnings.warn(doubt, RLRecordWarning, stacklevel=3)
         sources: list[Source] = [*files, *listing.journalled.values()]
-        sources.sort(key=lambda source: (str(source.footer.policy_id), source.footer.segment, Chunk(source, 0).place))
+        sources.sort(key=scan_order)
         groups = [(source, group) for source in sources for group in range(len(source.footer.row_groups))]
-        if on_damage is not None:
-            groups = [(source, group) for source, group in groups if _is_intact(source, group, on_damage)]
-        return cls(groups, name=listing.name)
+        scan = cls(groups, name=listing.name)
+        return scan if on_damage is None else scan.without_damage(on_damage)
+
+    def without_damage(self, on_damage: OnDamage) -> "Scan":
+        """Check every checksum. A row group that fails is told to `on_damage` and left out."""
+        intact = [(source, group) for source, group in self.groups if _is_intact(source, group, on_damage)]
+        return Scan(intact, self.selection, self.name)
 
     def narrow(
         self,
@@ -89,6 +93,7 @@ class Scan:
             intersect(old.iterations, iterations, int),
             old.row_filters if row_filter is None else (*old.row_filters, row_filter),
             intersect(old.runs, runs, str),
+            old.unwanted_parts,
         )
         return Scan(self.groups, selection, self.name)
 
@@ -216,6 +221,11 @@ class Scan:
         with contextlib.closing(ReadAhead(in_order_of_need, lambda chunk: chunk.parts(keys))) as reader:
             for chunks in segments:
                 yield from _merge_parts(chunks, reader)
+
+
+def scan_order(source: Source) -> tuple[Any, ...]:
+    """What a scan's sources are sorted by."""
+    return str(source.footer.policy_id), source.footer.segment, Chunk(source, 0).place
 
 
 def _doubts(listing: Listing, files: Sequence[ParquetFile], *, may_skip: bool) -> Iterator[str]:

@@ -6,7 +6,6 @@ import numbers
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from rlrecord.common.arguments import whole_number
 from rlrecord.common.arrays import Array
-from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.chunk import Chunk, KeptRows
 from rlrecord.dataset.episode_ids import NUMBER, WHOLE_NUMBER, rows_with_ids, wanted_ids
 from rlrecord.dataset.filters import as_ids, as_list, by_context
 from rlrecord.dataset.progress import each_chunk
@@ -31,17 +30,6 @@ from rlrecord.storage.footers import Source
 
 #: The columns whose values are compared as text, as the arguments of `Dataset.filter` with these names are.
 _ID_COLUMNS = ("eps_id", "agent_id", "policy_id")
-
-
-@dataclass(frozen=True, eq=False)
-class KeptRows:
-    """A `RowFilter` whose rows are already chosen: by `Chunk.key`, packed bits for each row group that keeps any."""
-
-    bits: dict[Any, Array]
-
-    def __call__(self, chunk: Chunk) -> Array:
-        rows, bits = chunk.rows, self.bits.get(chunk.key)
-        return np.zeros(rows, bool) if bits is None else np.unpackbits(bits, count=rows).view(bool)
 
 
 class _KeptScan(Scan):

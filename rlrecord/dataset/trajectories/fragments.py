@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array, changes
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.dataset_ids import dataset_id
 from rlrecord.format.batch import Id
 
 #: The `t` of rows that have none.
@@ -22,7 +23,7 @@ _KEY_COLUMNS = ("eps_id", "t", "terminateds", "dones", "truncateds")
 class Actor(NamedTuple):
     """Whose steps these are. `agent_index` stands in only where there is no `agent_id`.
 
-    Each run has actors of its own, so no trajectory has steps of two runs.
+    Each run of each dataset has actors of its own, so no trajectory has steps of two. See `dataset_ids.py`.
     """
 
     policy_id: Id
@@ -30,6 +31,7 @@ class Actor(NamedTuple):
     agent_id: Id | None
     agent_index: int | None
     run_id: str
+    dataset_id: str
 
 
 @dataclass(frozen=True)
@@ -180,12 +182,12 @@ class Cutter:
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
         """Each row's index into `actors`."""
-        entries, policy_id, run_id = chunk.all_entries, chunk.policy_id, chunk.footer.run_id
+        entries, policy_id, owner = chunk.all_entries, chunk.policy_id, (chunk.footer.run_id, dataset_id(chunk.footer))
         # Files store ids as text, and only the footer has them in their real types.
         by_text = {None if agent is None else str(agent): agent for entry in entries for agent in entry.agents}
         agents = list(by_text.values())
         if len(agents) == 1 and None not in by_text and len({entry.phase for entry in entries}) == 1:
-            only = Actor(policy_id, entries[0].phase, agents[0], None, run_id)
+            only = Actor(policy_id, entries[0].phase, agents[0], None, *owner)
             return np.full(len(part), self._actors.setdefault(only, len(self._actors)), np.int32)
         code_of = {text: code for code, text in enumerate(by_text)}
         if any(len(entry.agents) > 1 for entry in entries):
@@ -204,7 +206,7 @@ class Cutter:
         order = np.lexsort(keys.T)
         is_new = changes(*keys[order].T)
         distinct = [
-            Actor(policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index, run_id)
+            Actor(policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index, *owner)
             for code, index, in_eval in keys[order[is_new]].tolist()
         ]
         numbers = np.array([self._actors.setdefault(actor, len(self._actors)) for actor in distinct], np.int32)

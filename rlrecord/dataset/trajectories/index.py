@@ -8,7 +8,7 @@ of a trajectory's fragments as follow each other without a gap in `t`.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -121,6 +121,12 @@ class Trajectories:
     def eps_id(self) -> pa.Array:
         """Each trajectory's episode id. It is null where the data has none, and text if files disagree on its type."""
         return self.fragments.eps_id.take(self.first)
+
+    def episode_keys(self) -> list[tuple[Any, ...]]:
+        """For each trajectory, what those of its episode have in common. Episodes that share an id share that too."""
+        of_actor = [(actor.dataset_id, actor.run_id, actor.phase) for actor in self.actors]
+        pairs = zip(self.actor.tolist(), self.eps_id.to_pylist(), strict=True)
+        return [(*of_actor[actor], str(eps_id)) for actor, eps_id in pairs]
 
     @cached_property
     def first_row(self) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
+from rlrecord.dataset.dataset_ids import dataset_id, dataset_name
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
@@ -86,8 +87,10 @@ def _require_one_episode(whole: Scan, scan: Scan, index: Trajectories, eps_id: I
     """Raise unless the rows of `scan`, which are those of `whole` with this id, are of one episode."""
     actors = [index.actors[code] for code in index.actor.tolist()]
     runners = index.fragments.writer[index.fragments.stays_with_writer]
+    datasets = {dataset_id(chunk.footer): dataset_name(chunk.source) for chunk in scan.filled_chunks}
     for plural, values, remedy in (
         ("runs", [actor.run_id for actor in actors], "filter(run=...)"),
+        ("datasets", list(datasets.values()), "filter(trajectories=...)"),
         ("phases", [actor.phase for actor in actors], "filter(phase=...)"),
         ("env runners", [index.writers[code] for code in np.unique(runners)], "filter(where={'writer_id': ...})"),
     ):
@@ -117,7 +120,7 @@ def _mixes_uses_of_the_id(whole: Scan, scan: Scan) -> bool:
     episode, began = episode_codes(index.fragments)[index.first], index.fragments.written_at[index.first]
     # An agent keeps its seat when it changes its policy.
     seats = [
-        (actor.run_id, actor.phase, actor.policy_id if _agent_of(actor) is None else _agent_of(actor))
+        (actor.dataset_id, actor.run_id, actor.phase, actor.policy_id if _agent_of(actor) is None else _agent_of(actor))
         for actor in index.actors
     ]
     seat = np.array([seats.index(each) for each in seats])[index.actor]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
+from rlrecord.dataset.dataset_ids import dataset_name, has_several_datasets
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos
@@ -42,6 +43,9 @@ def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = N
         "writer_id": _id_column(index.writers, index.fragments.writer[index.last]),
         "run": _id_column([chunk.footer.run_id for chunk in index.chunks], index.fragments.chunk[index.last]),
     }
+    if has_several_datasets(scan):
+        names = [dataset_name(chunk.source) for chunk in index.chunks]
+        columns["dataset"] = _id_column(names, index.fragments.chunk[index.last])
     root = final_info_column(scan)
     keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
     name = FINAL_INFO if root == "new_infos" else LAST_INFO

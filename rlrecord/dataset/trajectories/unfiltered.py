@@ -10,7 +10,8 @@ from rlrecord.format.footer import Footer
 
 def may_cut(scan: Scan) -> bool:
     """Whether the selection may keep only some of an actor's steps. One by run, policy, phase or agent does not."""
-    return scan.selection.iterations is not None or bool(scan.selection.row_filters)
+    selection = scan.selection
+    return selection.iterations is not None or bool(selection.row_filters or selection.unwanted_parts)
 
 
 def lacks_keys(scan: Scan) -> bool:
@@ -32,7 +33,8 @@ def ids_are_unique(scan: Scan) -> bool:
 
 def everything(scan: Scan) -> Scan:
     """All the steps of the selected actors."""
-    return Scan(scan.groups, scan.selection._replace(iterations=None, row_filters=()), scan.name)
+    of_actors = scan.selection._replace(iterations=None, row_filters=(), unwanted_parts=frozenset())
+    return Scan(scan.groups, of_actors, scan.name)
 
 
 def meanwhile(scan: Scan) -> Scan:
