@@ -74,19 +74,11 @@ def _distributions(chunk: Chunk, file: Meaning, env_units: bool) -> Any:
     inputs = np.ma.filled(stored.astype(np.float64), np.nan).reshape(len(stored), math.prod(column.shape))
     document = policy.get("action_space") or _guess_space(chunk, inputs.shape[1], subject)
     space = documents.partial_space_from_json(document)
-    leaves = dict(structure.leaves(space, sorted_keys=True))  # RLlib lays out the inputs in this order.
-    sizes = {path: _input_sizes(leaf, subject) for path, leaf in leaves.items()}
-    if (expected := sum(map(sum, sizes.values()))) != inputs.shape[1]:
-        raise QueryError(
-            f"The action space of {subject} needs {expected} values of {INPUTS!r} in each row, but there are "
-            f"{inputs.shape[1]}. They are in to_numpy({INPUTS!r})."
-        )
-    block_ends = np.cumsum([size for leaf_sizes in sizes.values() for size in leaf_sizes])
-    blocks = iter(np.split(inputs, block_ends[:-1], axis=1))
+    blocks = _input_blocks(inputs, space, subject)
     rescales = env_units and _is_normalized(file)
     by_path: dict[structure.LeafPath, Any] = {}
-    for path, leaf in leaves.items():
-        parameters = [next(blocks) for _ in sizes[path]]
+    for path, leaf in structure.leaves(space):
+        parameters = blocks[path]
         if structure.is_continuous(leaf):
             mean, log_std = (block.reshape(len(block), *leaf.shape) for block in parameters)
             std = np.exp(np.clip(log_std, *_LOG_STD_BOUNDS) if "Squashed" in name else log_std)
@@ -95,6 +87,48 @@ def _distributions(chunk: Chunk, file: Meaning, env_units: bool) -> Any:
         else:
             by_path[path] = np.concatenate(list(map(_softmax, parameters)), axis=1)
     return structure.nest_as(space, by_path)
+
+
+def can_rescale_inputs(policy: dict[str, Any]) -> bool:
+    """Whether `rescaled_inputs` knows the distribution that a footer's description of a policy names."""
+    return bool(_READABLE_DISTRIBUTIONS.fullmatch(policy.get("action_distribution") or ""))
+
+
+def rescaled_inputs(inputs: Array, policy: dict[str, Any], subject: str, *, to_normalized: bool) -> Array:
+    """Rows of `INPUTS` that give the same distribution over actions in the other units.
+
+    Only a plain Gaussian's change. Logits have no units, and nor has what a squashed Gaussian is before its tanh.
+    """
+    from rlrecord.spaces import documents, structure, units
+
+    if "Squashed" in policy["action_distribution"]:
+        return inputs
+    space = documents.partial_space_from_json(policy["action_space"])
+    rescaled = inputs.reshape(len(inputs), math.prod(inputs.shape[1:])).astype(np.float64)
+    blocks = _input_blocks(rescaled, space, subject)
+    for path, leaf in structure.leaves(space):
+        if structure.is_continuous(leaf) and units.is_scaled(leaf):
+            (mean, log_std), scale = blocks[path], units.half_range(leaf).ravel().astype(np.float64)
+            centre = leaf.low.ravel() / 2 + leaf.high.ravel() / 2
+            mean[:] = (mean - centre) / scale if to_normalized else centre + mean * scale
+            log_std += -np.log(scale) if to_normalized else np.log(scale)
+    return rescaled.reshape(inputs.shape)
+
+
+def _input_blocks(inputs: Array, space: Any, subject: str) -> dict[tuple[Any, ...], list[Array]]:
+    """For each leaf of the action space, a view of `[rows, inputs]` for each of its `_input_sizes`."""
+    from rlrecord.spaces import structure
+
+    leaves = structure.leaves(space, sorted_keys=True)  # RLlib lays out the inputs in this order.
+    sizes = {path: _input_sizes(leaf, subject) for path, leaf in leaves}
+    if (expected := sum(map(sum, sizes.values()))) != inputs.shape[1]:
+        raise QueryError(
+            f"The action space of {subject} needs {expected} values of {INPUTS!r} in each row, but there are "
+            f"{inputs.shape[1]}. They are in to_numpy({INPUTS!r})."
+        )
+    block_ends = np.cumsum([size for leaf_sizes in sizes.values() for size in leaf_sizes])
+    blocks = iter(np.split(inputs, block_ends[:-1], axis=1))
+    return {path: [next(blocks) for _ in leaf_sizes] for path, leaf_sizes in sizes.items()}
 
 
 def _guess_space(chunk: Chunk, width: int, subject: str) -> dict[str, Any]:

@@ -46,34 +46,63 @@ def with_env_actions(scan: Scan) -> Scan:
 
 def _viewed(scan: Scan, replacements: _Replacements, describe: Callable[[Footer], dict[str, Any]]) -> Scan:
     """`describe` gives the policy's description for a file in which columns are replaced."""
-    views = {}
-    for key, source in {id(source): source for source, _ in scan.groups}.items():
+
+    def view_of(source: Source) -> SourceView | None:
         # Judged by its parts, since a file keeps the columns of its writer's earlier files even if they are all null.
         if any(leaf.path[0] in replacements.values() for layout in source.footer.layouts for leaf in layout.leaves):
-            views[key] = _View.of(source, replacements, describe(source.footer))
-    if not views:
+            return _RenamingView.of(source, replacements, describe(source.footer))
+        return None
+
+    return through_views(scan, view_of)
+
+
+def through_views(scan: Scan, view_of: Callable[[Source], "SourceView | None"]) -> Scan:
+    """The same rows, read through the view of each source that has one."""
+    views = {key: view_of(source) for key, source in {id(source): source for source, _ in scan.groups}.items()}
+    if not any(views.values()):
         return scan
-    groups = [(cast(Source, views.get(id(source), source)), group) for source, group in scan.groups]
+    groups = [(cast(Source, views[id(source)] or source), group) for source, group in scan.groups]
     return Scan(groups, scan.selection, scan.name)
 
 
 @dataclass
-class _View:
-    """A `Source` that reads another under the names of the view.
+class SourceView:
+    """A `Source` that stands for another, with a footer of its own. A subclass has the `read` that fits that footer."""
+
+    stored: Source
+    footer: Footer
+
+    @property
+    def location(self) -> Location:
+        return self.stored.location
+
+    @property
+    def size(self) -> int:
+        return self.stored.size
+
+    @property
+    def is_journal(self) -> bool:
+        return self.stored.is_journal
+
+    def group_bytes(self, group: int) -> int:
+        return self.stored.group_bytes(group)
+
+    def check(self, group: int) -> None:
+        self.stored.check(group)
+
+
+@dataclass
+class _RenamingView(SourceView):
+    """Reads a source under the names of the view.
 
     Attributes:
         stored_names: For each renamed column, its name in the file.
     """
 
-    stored: Source
-    footer: Footer
     stored_names: dict[str, str]
-    location: Location
-    size: int
-    is_journal: bool
 
     @classmethod
-    def of(cls, source: Source, replacements: _Replacements, policy: dict[str, Any]) -> "_View":
+    def of(cls, source: Source, replacements: _Replacements, policy: dict[str, Any]) -> "_RenamingView":
         footer, new_keys = source.footer, {stored: key for key, stored in replacements.items()}
         kept = [column for column in footer.columns.values() if column.path[0] not in replacements]
         columns = [_renamed_column(column, new_keys) for column in kept]
@@ -89,18 +118,12 @@ class _View:
             columns={column.name: column for column in columns},
             layouts=[_renamed_layout(layout, new_keys) for layout in footer.layouts],
         )
-        return cls(source, in_view, stored_names, source.location, source.size, source.is_journal)
+        return cls(source, in_view, stored_names)
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         stored_names = [self.stored_names.get(name, name) for name in names]
         arrays = self.stored.read(group, stored_names)
         return {name: arrays[stored_name] for name, stored_name in zip(names, stored_names, strict=True)}
-
-    def group_bytes(self, group: int) -> int:
-        return self.stored.group_bytes(group)
-
-    def check(self, group: int) -> None:
-        self.stored.check(group)
 
 
 def _renamed_column(column: Column, new_keys: Mapping[Any, str]) -> Column:

@@ -47,7 +47,7 @@ def to_normalized(rows: Array, leaf: Any) -> Any:
     """
     if not is_scaled(leaf):
         return rows
-    return (rows - leaf.low) / _half_range(leaf) - 1 if is_continuous(leaf) else rows - leaf.low
+    return (rows - leaf.low) / half_range(leaf) - 1 if is_continuous(leaf) else rows - leaf.low
 
 
 def clip_to_bounds(rows: Array, leaf: Any) -> Any:
@@ -70,9 +70,9 @@ def clip_normalized_to_bounds(rows: Array, leaf: Any) -> Any:
 def log_density_gain(space: Any) -> float:
     """By how much the log density of an action in a whole space grows when the action is normalised."""
     boxes = [leaf for _, leaf in leaves(space) if is_scaled(leaf) and is_continuous(leaf)]
-    return sum(float(np.log(_half_range(box)).sum()) for box in boxes)
+    return sum(float(np.log(half_range(box)).sum()) for box in boxes)
 
 
-def _half_range(box: Any) -> Array:
-    # A component with one possible value has no scale.
+def half_range(box: Any) -> Array:
+    """What one unit of a normalised action is in the env's. A component with one possible value has no scale."""
     return np.where(box.high > box.low, box.high / 2 - box.low / 2, 1).astype(box.dtype)
