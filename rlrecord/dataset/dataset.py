@@ -1,22 +1,25 @@
 """`open` and the `Dataset` that it returns.
 
+The methods that give tables and trajectories are written in `tables/methods.py` and `trajectories/methods.py`. The
+class's body names them, so that `help` and type checkers see one class.
+
 Each query imports its own modules, so that what footers answer, as for `rlrecord info`, comes sooner.
 """
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, cast
-
-import pyarrow as pa
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlrecord.common.arguments import ColumnNames
-from rlrecord.common.arrays import Array
 from rlrecord.dataset import filters, runs
+from rlrecord.dataset.env_spaces import env_space
 from rlrecord.dataset.meanings import warn_if_mixed
 from rlrecord.dataset.scan import Scan, warn_of_damage
+from rlrecord.dataset.tables import methods as table_methods
+from rlrecord.dataset.trajectories import methods as trajectory_methods
 from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import Id
-from rlrecord.format.decode import nest
 from rlrecord.old_names import plain_of_old_scan
 from rlrecord.storage.listing import Paths
 
@@ -24,12 +27,11 @@ if TYPE_CHECKING:
     from os import PathLike
 
     import pandas as pd
-    import polars as pl
 
     from rlrecord.dataset.sampling.sampler import Sampler
     from rlrecord.dataset.statistics import Statistics
     from rlrecord.dataset.trajectories.episodes import Trajectory
-    from rlrecord.dataset.trajectories.joint import JointEpisode
+    from rlrecord.dataset.trajectories.index import Trajectories
 
 
 def open(
@@ -74,12 +76,16 @@ class Dataset:
     """The steps of a recording, as `rlrecord.open` gives them. Nothing but footers is read until rows are asked for.
 
     `len(data)` counts steps. Every table and array has them in the same order: by policy, then by file, then as
-    written. Wherever a method takes `columns`, that is one name or several, a name such as `obs` stands for all of
-    its leaves, and None for all columns unless the method says otherwise. Tables and arrays also take `run`, for
-    each step's run. A dataset can be pickled, with its filters.
+    written, so that the episodes of a vector env take turns. With `order="episode"` they all have the trajectories of
+    `summary` one after another instead.
+
+    Wherever a method takes `columns`, that is one name or several, a name such as `obs` stands for all of its leaves,
+    and None for all columns unless the method says otherwise. Tables and arrays also take `run`, for each step's run.
+    A dataset can be pickled, with its filters.
 
     Attributes:
         columns, policies, agents, iterations, runs, metadata: What the footers say of the selected steps.
+        observation_space, action_space: The env's spaces, if the footers state them and agree.
 
     Example:
         >>> data = rlrecord.open("runs/demo")
@@ -104,18 +110,14 @@ class Dataset:
         return self._scan.rows
 
     def __repr__(self) -> str:
-        facts = [f"{len(self):,} steps"]
-        for singular, plural, ids in (("policy", "policies", self.policies), ("agent", "agents", self.agents)):
-            if len(ids) > 4:
-                facts.append(f"{len(ids):,} {plural}")
-            elif ids:
-                facts.append(f"{plural} {ids}" if len(ids) > 1 else f"{singular} {ids[0]!r}")
-        # Each run counts its own iterations, so no one range describes several.
-        if len(run_ids := {chunk.footer.run_id for chunk in self._scan.chunks if chunk.rows}) > 1:
-            facts.append(f"{len(run_ids):,} runs")
-        elif numbers := filters.iterations_of(self._scan.narrow(runs=run_ids or None)):
-            facts.append(f"iterations {numbers[0]} to {numbers[-1]}" if len(numbers) > 1 else f"iteration {numbers[0]}")
-        return f"<rlrecord.Dataset {self._scan.name!r}: {', '.join(facts)}>"
+        from rlrecord.dataset.display import one_line
+
+        return one_line(self._scan)
+
+    def _repr_html_(self) -> str:
+        from rlrecord.dataset.display import as_html
+
+        return as_html(self)
 
     @property
     def columns(self) -> list[str]:
@@ -214,6 +216,41 @@ class Dataset:
             warnings.warn(message, RLRecordWarning, stacklevel=2)
         return runs.metadata_of(self._scan, ids)
 
+    @property
+    def observation_space(self) -> Any:
+        """The env's observation space, which is that of `env_observations`. `obs` may be flattened or filtered.
+
+        Returns:
+            A new `gymnasium.Space`.
+
+        Raises:
+            QueryError: The files do not state it, or policies or runs differ in it. It is an `AttributeError` too.
+
+        Example:
+            >>> from gymnasium.spaces import Discrete
+            >>> with rlrecord.Writer("runs/grid", observation_space=Discrete(9)) as writer:
+            ...     writer.write({"obs": [0, 4]})
+            >>> rlrecord.open("runs/grid").observation_space
+            Discrete(9)
+        """
+        return env_space(self._scan, "observation_space")
+
+    @property
+    def action_space(self) -> Any:
+        """The env's action space, which is that of `env_actions`. RLlib stores a Box's `actions` scaled to [-1, 1].
+
+        Returns:
+            A new `gymnasium.Space`.
+
+        Raises:
+            QueryError: The files do not state it, or policies or runs differ in it. It is an `AttributeError` too.
+
+        Example:
+            >>> hasattr(rlrecord.open("runs/demo"), "action_space")  # Its writer was given none.
+            False
+        """
+        return env_space(self._scan, "action_space")
+
     def filter(
         self,
         *,
@@ -228,12 +265,15 @@ class Dataset:
         max_return: float | None = None,
         final_info: Mapping[str, Any] | None = None,
         where: Mapping[str, Any] | None = None,
+        trajectories: Any = None,
     ) -> "Dataset":
-        """The steps that meet every condition. They apply in this order, each to what the earlier ones left.
+        """The steps that meet every condition. They apply in the order below, each to what the earlier ones left.
 
-        The first five are decided by footers. The others read the columns that they need during this call.
+        Those from `run` to `iteration` are decided by footers. The others read what they need during this call.
 
         Args:
+            trajectories: Keep those that these rows of `summary` describe: a frame of pandas, polars or Arrow, or one
+                row. A row that matches no trajectory, or several, raises `QueryError`.
             run: One id or several. A negative int counts from the end of `runs`, so -1 is the run that wrote last.
             policy_id, agent_id, phase, iteration, eps_id: One value or several. Iteration -1 is the newest of the
                 run that wrote last, and -2 the one before it. Any negative iteration keeps only that run.
@@ -249,8 +289,15 @@ class Dataset:
             >>> data = rlrecord.open("runs/demo")
             >>> len(data.filter(final_info={"won": True})), len(data.filter(where={"t": lambda t: t > 0}))
             (3, 3)
+            >>> len(data.filter(trajectories=data.summary().nsmallest(1, "return")))
+            2
         """
-        scan = filters.by_context(self._scan, policy_id, agent_id, phase, iteration, run)
+        scan = self._scan
+        if trajectories is not None:
+            from rlrecord.dataset.value_filters import by_summary_rows
+
+            scan = by_summary_rows(scan, trajectories)
+        scan = filters.by_context(scan, policy_id, agent_id, phase, iteration, run)
         of_trajectories = any(value is not None for value in (complete, min_return, max_return, final_info))
         if eps_id is None and where is None and not of_trajectories:
             return Dataset(scan)
@@ -283,66 +330,21 @@ class Dataset:
         train, held_out = value_filters.split_episodes(self._scan, validation, seed)
         return Dataset(train), Dataset(held_out)
 
-    def to_arrow(self, columns: ColumnNames = None) -> pa.Table:
-        """Read the steps in the types that the files hold, so with infos as JSON text.
+    to_arrow = table_methods.to_arrow
+    to_numpy = table_methods.to_numpy
+    to_pandas = table_methods.to_pandas
+    to_polars = table_methods.to_polars
+    head = table_methods.head
+    discounted_returns = table_methods.discounted_returns
+    action_probs = table_methods.action_probs
+    env_actions = table_methods.env_actions
+    env_observations = table_methods.env_observations
 
-        Returns:
-            A `pyarrow.Table` with a row for each step.
-
-        Example:
-            >>> rlrecord.open("runs/demo").to_arrow(["eps_id", "t"]).to_pydict()
-            {'eps_id': [0, 0, 0, 1, 1], 't': [0, 1, 2, 0, 1]}
-        """
-        from rlrecord.dataset.tables import tables
-
-        return tables.to_arrow(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
-
-    def to_numpy(self, columns: ColumnNames = None) -> dict[str, Any]:
-        """Read the steps in their real dtypes, shapes and nesting.
-
-        Returns:
-            A nested dict of `[steps, ...]` arrays. A column that some rows lack is a masked array, or has None
-            there if it holds objects.
-
-        Example:
-            >>> obs = rlrecord.open("runs/demo").to_numpy("obs")["obs"]
-            >>> obs.shape, obs.dtype
-            ((5, 2), dtype('float32'))
-        """
-        from rlrecord.dataset.tables import tables
-
-        names = self._scan.resolve(self._checked(columns), with_run=True)
-        return nest(tables.to_arrays(self._scan, names), tables.common_columns(self._scan, names))
-
-    def to_pandas(self, columns: ColumnNames = None) -> "pd.DataFrame":
-        """Read the steps with a typed column for each key of the infos. `columns` may name such keys too.
-
-        Returns:
-            A `pandas.DataFrame` with a row for each step. A column of vectors has an array in each cell.
-
-        Example:
-            >>> rlrecord.open("runs/demo").to_pandas(["t", "new_infos.won"]).tail(2)
-               t  new_infos.won
-            3  0          False
-            4  1          False
-        """
-        from rlrecord.dataset.tables import frames
-
-        return frames.to_pandas(self._scan, self._checked(columns))
-
-    def to_polars(self, columns: ColumnNames = None) -> "pl.LazyFrame":
-        """The columns of `to_pandas`, lazily. This call reads the chosen infos once, to find their keys.
-
-        Returns:
-            A `polars.LazyFrame` with a row for each step.
-
-        Example:
-            >>> rlrecord.open("runs/demo").to_polars().filter("new_infos.won").collect()["t"].to_list()
-            [0, 1, 2]
-        """
-        from rlrecord.dataset.tables.polars_frame import to_polars
-
-        return cast("pl.LazyFrame", to_polars(self._scan, self._checked(columns)))
+    summary = trajectory_methods.summary
+    episodes = trajectory_methods.episodes
+    episode = trajectory_methods.episode
+    joint = trajectory_methods.joint
+    windows = trajectory_methods.windows
 
     def to_ray(self, columns: ColumnNames = None) -> Any:
         """The steps for Ray Data, which reads a row group in each task. Imports Ray.
@@ -357,141 +359,6 @@ class Dataset:
         from rlrecord.ray_data.datasource import to_ray
 
         return to_ray(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
-
-    def summary(self, *, gamma: float | None = None, info_keys: ColumnNames = None) -> "pd.DataFrame":
-        """Each trajectory's length, its return, how it ended and its final info.
-
-        Args:
-            gamma: Add the column `discounted_return`, with this discount.
-            info_keys: Only these keys of the final info, such as `outcome.score`, however few trajectories have them.
-
-        Returns:
-            A `pandas.DataFrame` with a row for each trajectory. docs/querying.md lists its columns.
-
-        Example:
-            >>> rlrecord.open("runs/demo").summary()[["eps_id", "length", "return", "final_info.won"]]
-               eps_id  length  return  final_info.won
-            0       0       3     3.0            True
-            1       1       2     2.0           False
-        """
-        from rlrecord.dataset.trajectories import summary
-
-        return summary.summarize(self._scan, gamma, info_keys)
-
-    def episodes(self, columns: ColumnNames = None) -> "Iterator[Trajectory]":
-        """Stream the trajectories, one for each episode and agent. By default they have no context columns.
-
-        Returns:
-            An iterator of `Trajectory`, in the order of `summary`.
-
-        Example:
-            >>> [trajectory["obs"].shape for trajectory in rlrecord.open("runs/demo").episodes()]
-            [(3, 2), (2, 2)]
-        """
-        from rlrecord.dataset.trajectories import episodes
-
-        return episodes.episodes(self._scan, self._checked(columns))
-
-    def joint(self, eps_id: Id, columns: ColumnNames = None) -> "JointEpisode":
-        """Read one episode with all of its agents side by side. By default it has no context columns.
-
-        Returns:
-            A `JointEpisode`: arrays of `[steps, agents, ...]`, and a mask of who acted.
-
-        Example:
-            >>> rlrecord.open("runs/demo").joint(eps_id=1).mask.tolist()
-            [[True], [True]]
-        """
-        from rlrecord.dataset.trajectories import joint
-
-        return joint.joint(self._scan, eps_id, columns)
-
-    def windows(self, length: int, *, stride: int | None = None, columns: ColumnNames = None) -> dict[str, Any]:
-        """Cut the trajectories into windows of `length` steps. None crosses an episode, an agent or a gap in `t`.
-
-        Args:
-            stride: The steps from one window's start to the next; by default `length`.
-            columns: By default, all that was written for each step except infos.
-
-        Returns:
-            A nested dict of `[windows, length, ...]` arrays, and under `mask` a `[windows, length]` array that is
-            false for the padding at a window's end.
-
-        Example:
-            >>> windows = rlrecord.open("runs/demo").windows(2)
-            >>> windows["obs"].shape, windows["mask"].tolist()
-            ((3, 2, 2), [[True, True], [True, False], [True, True]])
-        """
-        from rlrecord.dataset.trajectories import windows
-
-        return windows.read_windows(self._scan, length, stride, self._checked(columns))
-
-    def discounted_returns(self, gamma: float) -> Array:
-        """For each row, the discounted rewards from its step to the last that follows it without a gap.
-
-        Returns:
-            A float64 array of `[steps]`. Nothing is bootstrapped.
-
-        Example:
-            >>> rlrecord.open("runs/demo").discounted_returns(0.5).tolist()
-            [1.75, 1.5, 1.0, 1.5, 1.0]
-        """
-        from rlrecord.dataset.trajectories import returns
-
-        return returns.row_returns(self._scan, gamma)
-
-    def action_probs(self, *, env_units: bool = False) -> Any:
-        """The policy's distribution in each row, from the column `action_dist_inputs`.
-
-        Args:
-            env_units: Scale a Gaussian as its actions were scaled for the env. A squashed one, which is
-                otherwise given before its tanh, then has the mean and deviation after it.
-
-        Returns:
-            For Discrete actions an array of `[steps, actions]`; MultiDiscrete ones have their components side by side.
-            For Gaussian ones a named tuple `(mean, std)`. For Dict and Tuple actions a dict or tuple of those.
-
-        Example:
-            >>> rlrecord.open("runs/demo").action_probs()[0].tolist()
-            [0.5, 0.5]
-        """
-        from rlrecord.dataset import actions
-
-        return actions.action_probs(self._scan, env_units=env_units)
-
-    def env_actions(self) -> Any:
-        """Each row's action as the env got it: in its units and nesting, and clipped if RLlib clipped it.
-
-        Returns:
-            An array of `[steps, ...]`, or for Dict and Tuple actions a dict or tuple of those.
-
-        Example:
-            >>> rlrecord.open("runs/demo").env_actions().tolist()
-            [0, 1, 0, 0, 1]
-        """
-        from rlrecord.dataset import actions
-
-        return actions.env_actions(self._scan)
-
-    def env_observations(self, *, new: bool = False) -> Any:
-        """Each row's observation as the env gave it: in its nesting, and before any filter or preprocessor.
-
-        Args:
-            new: Give the observation that followed each row's action.
-
-        Returns:
-            An array of `[steps, ...]`, or for Dict and Tuple observations a dict or tuple of those.
-
-        Raises:
-            QueryError: The observations were rewritten for good, and the env's own were not stored.
-
-        Example:
-            >>> rlrecord.open("runs/demo").env_observations().shape
-            (5, 2)
-        """
-        from rlrecord.dataset import observations
-
-        return observations.env_observations(self._scan, new=new)
 
     def sampler(
         self,
@@ -553,10 +420,12 @@ class Dataset:
         """The count, mean, standard deviation, minimum and maximum of each component, in one pass and little memory.
 
         Args:
-            columns: By default, all numbers that were written for each step.
+            columns: By default, all numbers that were written for each step. NaN and infinities are left out, with
+                a warning.
 
         Returns:
-            A dict of `Statistics` by the name of each leaf.
+            A dict with a `Statistics` under each name that was asked for. That of a nested column such as `obs` is
+            nested too, and can be indexed: `["obs"].mean["camera"]` is `["obs"]["camera"].mean`.
 
         Example:
             >>> rlrecord.open("runs/demo").stats("obs")["obs"].mean.tolist()
@@ -626,6 +495,13 @@ class Dataset:
                 "Choose one with filter(policy_id=...)."
             )
         return hand_out_plain(self._scan.narrow(policies=self.policies).batches(keys))
+
+    @cached_property
+    def _index(self) -> "Trajectories":
+        """Kept for `episode`, so that a loop over positions reads the key columns once."""
+        from rlrecord.dataset.trajectories.index import index_trajectories
+
+        return index_trajectories(self._scan)
 
     def _checked(self, columns: ColumnNames) -> ColumnNames:
         """The `columns` of a method that gives several files' rows together, after a warning if those disagree."""

@@ -76,14 +76,33 @@ def keep_rows(scan: Scan, keep: Callable[[int, Chunk], Array | None]) -> Scan:
     bits: dict[Chunk, Array] = {}
     for number, chunk in each_chunk(scan.chunks, "Filtering"):
         if (kept := keep(number, chunk)) is not None and kept.any():
-            if (mask := chunk.mask) is not None:
-                mask[mask.copy()] = kept
-            bits[chunk] = np.packbits(kept if mask is None else mask)
+            bits[chunk] = _packed(chunk, kept)
     return _KeptScan(scan, bits)
 
 
+def _packed(chunk: Chunk, kept: Array) -> Array:
+    """A bit for each row of a row group, given a bool for each of its selected rows."""
+    if (mask := chunk.mask) is not None:
+        mask[mask.copy()] = kept
+    return np.packbits(kept if mask is None else mask)
+
+
 def first_rows(scan: Scan, count: int) -> Scan:
-    return _keep_where(scan, np.repeat([True, False], [min(count, scan.rows), max(scan.rows - count, 0)]))
+    """Keep the first rows. No later chunk is read, not even to count its rows."""
+    bits: dict[Chunk, Array] = {}
+    for chunk in scan.chunks:
+        if count > 0 and chunk.rows:
+            bits[chunk] = _packed(chunk, np.arange(chunk.rows) < count)
+            count -= chunk.rows
+    return _KeptScan(scan, bits)
+
+
+def by_summary_rows(scan: Scan, rows: Any) -> Scan:
+    """Keep the trajectories that these rows of a summary describe."""
+    from rlrecord.dataset.trajectories.summary_rows import described_trajectories  # It imports pandas.
+
+    index = index_trajectories(scan)
+    return _keep_trajectories(scan, index, described_trajectories(scan, index, rows))
 
 
 def by_eps_id(scan: Scan, wanted: Any) -> Scan:

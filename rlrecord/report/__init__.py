@@ -1,4 +1,4 @@
-"""The facts and series that `info`, `schema` and `plot` show, as plain values that know nothing of the command line.
+"""The facts and series that `schema` and `plot` show, as plain values that know nothing of the command line.
 
-`overview` and `schema` are quick to import. `panels` needs pandas, and `drawing` matplotlib.
+`schema` is quick to import. `panels` needs pandas, and `drawing` matplotlib.
 """

@@ -58,7 +58,7 @@ def other(tmp_path_factory):
 
 
 def numbers(data):
-    return data.to_numpy("number")["number"].tolist()
+    return data.to_numpy("number")["number"].tolist() if len(data) else []
 
 
 def trajectories(data):

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import rlrecord
-from rlrecord.report.overview import overview_of, space_text, transforms_text
+from rlrecord.dataset.overview import overview_of
+from rlrecord.dataset.policy_text import space_text, transforms_text
 from rlrecord.report.schema import schema_of
 from tests.support.hunt import write_hunt
 
@@ -44,6 +45,6 @@ def test_only_transforms_that_change_steps_are_named():
 
 
 def test_the_facts_need_no_command_line_and_no_plotting():
-    script = "import sys, rlrecord.report.overview, rlrecord.report.schema; print(*sys.modules)"
+    script = "import sys, rlrecord.dataset.overview, rlrecord.report.schema; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {"typer", "rich", "pandas", "matplotlib"}.isdisjoint(imported.split())

@@ -15,9 +15,12 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
 from rlrecord.dataset.tables.typed import Packed, as_array_cell, as_cell, cast_typed, innermost, items_in
 from rlrecord.errors import QueryError, RLRecordWarning
+from rlrecord.format.batch import Id
+from rlrecord.format.columns import Column
 
 #: A key's large arrays are nested lists up to this many numbers, which take about 250 MB. Programs rely on the lists.
 _MOST_NUMBERS_IN_LISTS = 8_000_000
+_TIME = pa.timestamp("us", "UTC")
 
 
 class Frame:
@@ -71,6 +74,38 @@ def to_pandas(scan: Scan, columns: ColumnNames) -> Any:
     values |= {name: np.concatenate([np.empty(0, object), *(arrays[name] for arrays in cells)]) for name in frame.cells}
     values |= {name: frame_column(expanded, name, kind) for name, kind in types.items()}
     return data_frame({name: values[name] for name in frame.names(types)}, scan.rows)
+
+
+def arrays_to_pandas(
+    arrays: Mapping[str, Array], columns: Mapping[str, Column], ids: Mapping[str, Id | None], rows: int
+) -> Any:
+    """The frame that `to_pandas` gives, for rows that have been read as arrays.
+
+    Args:
+        columns: How those of them that were written are stored, as far as that is known.
+        ids: The rows' one `policy_id` and `agent_id`.
+    """
+    values: dict[str, Any] = {}
+    for name, array in arrays.items():
+        if infos.is_info(name):
+            keys = infos.expand_values({name: as_cells(array).tolist()})
+            values |= {key: frame_column([(rows, keys)], key, kind) for key, kind in infos.key_types([keys]).items()}
+        elif name in ids:
+            values[name] = pa.array([ids[name]] * rows, id_type([ids[name]]))
+        elif (kind := _flat_type(name, columns.get(name))) is None:
+            values[name] = array if array.ndim == 1 and not np.ma.is_masked(array) else as_cells(array)
+        else:
+            data = np.ma.getdata(array)
+            data = data.astype(kind.to_pandas_dtype()) if pa.types.is_floating(kind) else data  # Arrow has no bfloat16.
+            values[name] = pa.array(data, mask=np.ma.getmaskarray(array)).cast(kind)
+    return data_frame(values, rows)
+
+
+def _flat_type(name: str, column: Column | None) -> pa.DataType | None:
+    """The type of `_flat_field`, for a column that has been read. None leaves it to pandas."""
+    if column is not None:
+        return column.arrow_type if column.codec.is_scalar or column.codec.is_text else None
+    return _TIME if name == "written_at" else tables.CONTEXT_TYPES.get(name)
 
 
 def join_keys(expanded: Sequence[tuple[int, infos.Expanded]], types: Mapping[str, pa.DataType]) -> dict[str, Any]:
@@ -164,7 +199,7 @@ def _flat_field(scan: Scan, name: str) -> pa.Field | None:
     if name in ("policy_id", "agent_id"):
         return pa.field(name, id_type(scan.policies if name == "policy_id" else scan.agents))
     if name == "written_at":
-        return pa.field(name, pa.timestamp("us", "UTC"))
+        return pa.field(name, _TIME)
     try:
         common = tables.common_columns(scan, [name])
     except QueryError:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,6 +128,14 @@ def expand(
     by_key = {name: found for name, found in by_key.items() if wanted.has(name)}
     unnamed = {name: found.filled for name, found in by_key.items() if name not in wanted.names}
     (limit or KeyLimit()).add(chunk.rows if rows is None else len(rows), unnamed)
+    return {name: pack(found.values, found.places) for name, found in by_key.items()}
+
+
+def expand_values(stored: Mapping[str, list[Any]]) -> Expanded:
+    """As `expand`, for infos that are read already: under each stored column's name, a value or None for each row."""
+    by_key: dict[str, _Found] = {}
+    for name, values in stored.items():
+        _add_keys(_Found(None, values), name, _Wanted(INFO_COLUMNS), by_key)
     return {name: pack(found.values, found.places) for name, found in by_key.items()}
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlrecord.common.arguments import ColumnNames
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
@@ -17,7 +18,8 @@ from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import is_float, is_number, parse_dtype
 
 
-def to_polars(scan: Scan, columns: ColumnNames) -> Any:
+def to_polars(scan: Scan, columns: ColumnNames, rows: Array | None = None) -> Any:
+    """`rows` are the scan's numbers of its rows in another order."""
     try:
         import polars as pl
         from polars.io.plugins import register_io_source
@@ -30,7 +32,8 @@ def to_polars(scan: Scan, columns: ColumnNames) -> Any:
             "Upgrade it with: pip install 'rlrecord[polars]'"
         )
     source = _PolarsSource(scan, Frame(scan, columns))
-    return register_io_source(source.frames, schema=pl.DataFrame(source.empty).schema)
+    frame = register_io_source(source.frames, schema=pl.DataFrame(source.empty).schema)
+    return frame if rows is None else frame.select(pl.all().gather(pl.Series(rows)))
 
 
 class _PolarsSource:

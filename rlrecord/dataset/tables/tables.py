@@ -16,7 +16,7 @@ from rlrecord.format.dtypes import cast, parse_dtype
 from rlrecord.storage.footers import Source
 
 _masked_concatenate: Callable[[Sequence[Array]], Array] = np.ma.concatenate
-_CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
+CONTEXT_TYPES = {field.name: field.type for field in CONTEXT_FIELDS}
 #: Every stored column is nullable, so this field differs from that of a user's column of the same name.
 _RUN_FIELD = pa.field(RUN_COLUMN, pa.string(), nullable=False)
 
@@ -44,7 +44,7 @@ def common_columns(scan: Scan, names: Iterable[str]) -> dict[str, Column]:
 
 def table_schema(columns: dict[str, Column], names: Sequence[str]) -> pa.Schema:
     """The schema of these columns: written ones as `common_columns` gave them, context or side columns, and the run."""
-    types = _CONTEXT_TYPES | {name: columns[name].arrow_type for name in names if name in columns}
+    types = CONTEXT_TYPES | {name: columns[name].arrow_type for name in names if name in columns}
     fields = {} if RUN_COLUMN in columns else {RUN_COLUMN: _RUN_FIELD}
     return pa.schema([fields.get(name, (name, types.get(name, pa.string()))) for name in names])
 

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from rlrecord.dataset.described import Meaning, ReadColumns, describe_sources, j
 from rlrecord.dataset.observations import own_observations
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
+from rlrecord.dataset.tables.frames import arrays_to_pandas
 from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments, run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, needs_unselected_rows
 from rlrecord.dataset.trajectories.interleaving import Tally
@@ -30,6 +31,13 @@ from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
 from rlrecord.format.decode import nest
+from rlrecord.format.layout import dotted
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+#: By policy as text, the names of the columns that are read, and how the written ones among them are stored.
+_ColumnsByPolicy = Mapping[str, tuple[list[str], dict[str, Column]]]
 
 
 class _NoSuchColumn(QueryError, KeyError):
@@ -111,8 +119,9 @@ class Trajectory(NamedArrays):
     terminated: bool
     truncated: bool
     complete: bool
-    # This is no field, so that `dataclasses.astuple` has only the attributes above.
+    # These are no fields, so that `dataclasses.astuple` has only the attributes above.
     _files: ClassVar[Files] = ()
+    _stored: ClassVar[Mapping[str, Column]] = {}
 
     def __len__(self) -> int:
         return self.length
@@ -135,6 +144,23 @@ class Trajectory(NamedArrays):
             'unnamed'
         """
         return self._files[0][0].run_id if self._files else None
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """Its columns, named and typed as by `Dataset.to_pandas`, with one for each key that its infos have.
+
+        Returns:
+            A `pandas.DataFrame` with a row for each step.
+
+        Example:
+            >>> rlrecord.open("runs/demo").episode(1, ["t", "new_infos"]).to_pandas()
+               t  new_infos.won
+            0  0          False
+            1  1          False
+        """
+        names = {tuple(column.path): name for name, column in self._stored.items() if column.nesting}
+        arrays = {names.get(path, dotted(path)): array for path, array in tree_leaves(self.columns)}
+        ids = {"policy_id": self.policy_id, "agent_id": self.agent_id}
+        return arrays_to_pandas(arrays, self._stored, ids, self.length)
 
     def env_observations(self, *, new: bool = False) -> Any:
         """Each step's observation as the env gave it, as `Dataset.env_observations` has them.
@@ -211,6 +237,27 @@ def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
 
     This is not a generator itself, so that a wrong column raises at the call and not at the first trajectory.
     """
+    return _episodes(scan, columns_by_policy(scan, columns))
+
+
+def make_trajectory(
+    steps: dict[str, Any], attributes: tuple[Any, ...], files: Files, stored: Mapping[str, Column], text_id: bool
+) -> Trajectory:
+    """`attributes` are from `attributes_of`, and `text_id` from `has_text_ids`."""
+    eps_id, *others = attributes
+    trajectory = Trajectory(steps, str(eps_id) if text_id and eps_id is not None else eps_id, *others)
+    object.__setattr__(trajectory, "_files", files)
+    object.__setattr__(trajectory, "_stored", stored)
+    return trajectory
+
+
+def has_text_ids(scan: Scan) -> bool:
+    """Whether the files disagree on the type of `eps_id`, so that only text holds all."""
+    id_columns = (source.footer.columns.get("eps_id") for source in scan.unlike_sources)
+    return len({column.stored for column in id_columns if column}) > 1
+
+
+def columns_by_policy(scan: Scan, columns: ColumnNames) -> _ColumnsByPolicy:
     names = scan.written_names if columns is None else scan.resolve(columns)
     by_policy = {}
     for policy_id in scan.policies:
@@ -218,15 +265,14 @@ def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
         of_policy = Scan([(source, group) for source in sources for group in range(len(source.footer.row_groups))])
         present = [name for name in names if name in of_policy.names]
         by_policy[str(policy_id)] = present, tables.common_columns(of_policy, present)
-    return _episodes(scan, by_policy)
+    return by_policy
 
 
-def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> Iterator[Trajectory]:
+def _episodes(scan: Scan, by_policy: _ColumnsByPolicy) -> Iterator[Trajectory]:
     scan = scan.without_empty_chunks()
     if not scan.chunks:
         return
-    id_columns = (source.footer.columns.get("eps_id") for source in scan.unlike_sources)
-    ids_are_text = len({column.stored for column in id_columns if column}) > 1
+    ids_are_text = has_text_ids(scan)
     descriptions = describe_sources(scan, scan.chunks)
     meanings = [descriptions[id(chunk.source)] for chunk in scan.chunks]
     index, index_whole = _indexes(scan)
@@ -244,7 +290,7 @@ def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Col
                 in_chunk += _trajectory_rows(local, number, len(local))[0]
             in_chunk.sort(key=operator.attrgetter("last_start"))
             for _, rows, positions, trajectory, attributes in in_chunk:
-                eps_id, agent_id, policy_id, phase, iteration, length, *flags = attributes
+                *_, length, _terminated, _truncated, _complete = attributes
                 # Copies, so that a trajectory that is kept does not keep its whole chunk.
                 if isinstance(rows, slice):
                     steps = {name: array[rows].copy() for name, array in arrays.items()}
@@ -257,15 +303,12 @@ def _episodes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Col
                     steps, files = finished
                 elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
                     steps |= {name: tables.concatenate([steps[name]]) for name in masked}
-                eps_id = str(eps_id) if ids_are_text and eps_id is not None else eps_id
                 steps = nest(steps, columns) if is_nested else steps
-                result = Trajectory(steps, eps_id, agent_id, policy_id, phase, iteration, length, *flags)
-                object.__setattr__(result, "_files", files)
-                yield result
+                yield make_trajectory(steps, attributes, files, columns, ids_are_text)
             del arrays
 
 
-def _row_bytes(scan: Scan, by_policy: Mapping[str, tuple[list[str], dict[str, Column]]]) -> dict[str, int]:
+def _row_bytes(scan: Scan, by_policy: _ColumnsByPolicy) -> dict[str, int]:
     """By policy, about the most that a row of these columns takes."""
     sizes: dict[str, int] = {}
     for chunk in scan.chunks:
@@ -328,7 +371,7 @@ def _trajectory_rows(index: Trajectories, chunk: int, first_far: int) -> tuple[l
     bounds = itertools.pairwise(np.append(0, np.cumsum(counts))[span_bounds].tolist())
     last_starts = np.maximum.reduceat(starts[:near], span_bounds[:-1]).tolist()
     is_single = (np.diff(span_bounds) == 1).tolist()
-    described = zip(bounds, last_starts, is_single, numbers.tolist(), _attributes(index, numbers), strict=True)
+    described = zip(bounds, last_starts, is_single, numbers.tolist(), attributes_of(index, numbers), strict=True)
     found = []
     for (first, stop), last_start, is_one_span, number, attributes in described:
         rows = slice(last_start, last_start + stop - first) if is_one_span else all_rows[first:stop]
@@ -336,7 +379,7 @@ def _trajectory_rows(index: Trajectories, chunk: int, first_far: int) -> tuple[l
     return found, far
 
 
-def _attributes(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:
+def attributes_of(index: Trajectories, numbers: Array) -> Iterator[tuple[Any, ...]]:
     """For each of these trajectories, the fields of its `Trajectory` after `columns`."""
     actors = [index.actors[code] for code in index.actor[numbers].tolist()]
     return zip(

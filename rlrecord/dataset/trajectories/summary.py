@@ -28,6 +28,13 @@ def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = N
         checked_gamma(gamma)
     warn_of_n_step(scan)
     index = index_trajectories(scan)
+    keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
+    columns = own_columns(index, gamma, with_dataset=has_several_datasets(scan))
+    return data_frame(columns | final_info_columns(scan, index, keys), len(index))
+
+
+def own_columns(index: Trajectories, gamma: float | None = None, *, with_dataset: bool) -> dict[str, Any]:
+    """The columns of a summary, without those of the final infos."""
     columns = {
         "eps_id": index.eps_id,
         **_actor_columns(index, "agent_id", "agent_index", "policy_id"),
@@ -43,14 +50,17 @@ def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = N
         "writer_id": _id_column(index.writers, index.fragments.writer[index.last]),
         "run": _id_column([chunk.footer.run_id for chunk in index.chunks], index.fragments.chunk[index.last]),
     }
-    if has_several_datasets(scan):
+    if with_dataset:
         names = [dataset_name(chunk.source) for chunk in index.chunks]
         columns["dataset"] = _id_column(names, index.fragments.chunk[index.last])
+    return columns
+
+
+def final_info_columns(scan: Scan, index: Trajectories, keys: Collection[str] | None) -> dict[str, Any]:
+    """`final_infos`, under the names that a summary has for them."""
     root = final_info_column(scan)
-    keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
     name = FINAL_INFO if root == "new_infos" else LAST_INFO
-    columns |= {name + key.removeprefix(root): column for key, column in final_infos(scan, index, keys).items()}
-    return data_frame(columns, len(index))
+    return {name + key.removeprefix(root): column for key, column in final_infos(scan, index, keys).items()}
 
 
 def final_info_column(scan: Scan) -> str:
@@ -80,7 +90,7 @@ def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -
             f"{limit.describe(rare, *most)} These keys of the final infos are left out. Name those that you need, as "
             f"in summary(info_keys=[{rare[0].partition('.')[2]!r}]), or filter to fewer episodes."
         )
-        warnings.warn(message, RLRecordWarning, stacklevel=4)
+        warnings.warn(message, RLRecordWarning, stacklevel=5)
     places = np.where(is_end[index.last], (np.cumsum(is_end) - 1)[index.last], -1)
     left_out = set(rare)
     return {
