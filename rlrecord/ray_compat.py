@@ -66,9 +66,9 @@ HOOKS = {
         _LEARNER_GROUP: "._learner ._workers",
     },
     "new replay": {
-        _ALGORITHM: "_get_env_id_and_creator restore_from_path get_module evaluate cleanup",
+        _ALGORITHM: "_get_env_id_and_creator restore_from_path get_module step evaluate cleanup",
         _CONFIG: "build_env_to_module_connector",
-        _LEARNER: "update apply ._device ._learner_connector",
+        _LEARNER: "update apply compute_losses ._device ._learner_connector",
         _LEARNER_GROUP: "._learner",
         _SINGLE_AGENT_RUNNER: "._env_to_module",
         "ray.data.block:BlockMetadata": "",
@@ -78,13 +78,14 @@ HOOKS = {
         "ray.rllib.utils.minibatch_utils:MiniBatchRayDataIterator": ".iter_torch_batches|.iter_batches",
     },
     "old replay": {
-        _ALGORITHM: "_get_env_id_and_creator ._counters",
+        _ALGORITHM: "_get_env_id_and_creator step ._counters",
         _CONFIG: "._disable_preprocessor_api ._disable_action_flattening",
         "ray.rllib.algorithms.marwil:MARWIL": "_training_step_old_api_stack",
         "ray.rllib.algorithms.marwil.marwil_torch_policy:MARWILTorchPolicy": "loss",
         "ray.rllib.callbacks.callbacks:RLlibCallback": "on_algorithm_init on_checkpoint_loaded on_evaluate_start",
         "ray.rllib.models.modelv2:ModelV2": "forward",
         "ray.rllib.policy.sample_batch:MultiAgentBatch": "as_multi_agent",
+        "ray.rllib.policy.torch_policy:TorchPolicy": "._loss",
         "ray.rllib.utils.filter:RunningStat": ".num_pushes .mean_array .sum_sq_diff_array|.std_array",
     },
 }
@@ -330,6 +331,20 @@ def learner_batches_itself() -> bool:
     return "minibatch_size" in inspect.signature(MiniBatchRayDataIterator).parameters
 
 
+def sample_batches(by_module: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Each module's columns of tensors as the `SampleBatch` that its loss gets."""
+    from ray.rllib.policy.sample_batch import SampleBatch
+
+    return {key: SampleBatch(rows, _zero_padded="seq_lens" in rows) for key, rows in by_module.items()}
+
+
+def policy_loss(policy: Any, batch: Any) -> Any:
+    """The loss or losses of a torch policy of the old API stack. One that a template built, as CQL's, hides them."""
+    loss = getattr(policy, "_loss", None)
+    arguments = policy.model, policy.dist_class, batch
+    return policy.loss(*arguments) if loss is None else loss(policy, *arguments)
+
+
 class LearnerIterator:
     """Stands where a learner expects a Ray Data iterator, with the method that each version calls."""
 
@@ -339,9 +354,9 @@ class LearnerIterator:
 
     def batch(self) -> Any:
         """The same, as a `MultiAgentBatch`."""
-        from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+        from ray.rllib.policy.sample_batch import MultiAgentBatch
 
-        batches = {key: SampleBatch(rows, _zero_padded="seq_lens" in rows) for key, rows in self.columns().items()}
+        batches = sample_batches(self.columns())
         return MultiAgentBatch(batches, sum(map(len, batches.values())))
 
     def iter_torch_batches(self, **options: Any) -> Iterator[dict[Any, Any]]:

@@ -216,8 +216,10 @@ def _describe(form: ValueForm) -> str:
 
 
 def subject_of(scan: Scan) -> str:
-    """What a message calls a scan of one policy."""
-    return scan.name if scan.policies in ([], [DEFAULT_POLICY]) else f"the policy {scan.policies[0]!r} of {scan.name}"
+    """What a message calls the steps of one policy, or of several that are pooled."""
+    if scan.policies in ([], [DEFAULT_POLICY]):
+        return scan.name
+    return f"the {'policy' if len(scan.policies) == 1 else 'pool'} {listed(scan.policies)} of {scan.name}"
 
 
 def listed(names: Iterable[Any]) -> str:

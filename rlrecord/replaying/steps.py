@@ -1,7 +1,7 @@
 """Steps as batches of nested arrays: sampled in the form that a module's learner takes, counted, cut and regrouped."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -165,6 +165,11 @@ class ModuleSteps:
         sampler = self._sampler(self.scan, self.batch_units, epochs=None, **shard._asdict())
         return map(self._converted, sampler if self.needs.episodes else full_batches(sampler, self.batch_units))
 
+    def same_batches(self, shard: ReaderShard) -> Callable[[], Iterator[BatchColumns]]:
+        """A function that gives one epoch of a shard, in the same batches each time."""
+        sampler = self._sampler(self.scan, self.batch_units, **shard._asdict())
+        return lambda: map(self._converted, first_epoch(sampler))
+
     def units_of(self, chunk: Chunk, seed: int) -> BatchColumns:
         """All the units of one chunk, shuffled. A window ends where the chunk does; a return does not."""
         scan = Scan([(chunk.source, chunk.group)], chunk.selection, self.scan.name)
@@ -195,6 +200,11 @@ class ModuleSteps:
         if self.window and self._stride:
             batch[BURN_IN] = ~batch.pop(_BEGINS_STRETCH)[:, :1] & (np.arange(self.window) < self.burn_in)
         return batch | lengths
+
+
+def first_epoch(sampler: Sampler) -> Iterator[BatchColumns]:
+    sampler.set_epoch(0)
+    return iter(sampler)
 
 
 def row_count(value: Any) -> int:

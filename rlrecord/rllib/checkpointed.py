@@ -34,6 +34,7 @@ from rlrecord.rllib.replaying.old_stack.filters import filter_sharing_callbacks
 from rlrecord.rllib.replaying.old_stack.marwil_faults import several_policy_callbacks
 from rlrecord.rllib.replaying.old_stack.masking import masking_callbacks
 from rlrecord.rllib.replaying.old_stack.reader import open_input
+from rlrecord.rllib.replaying.old_stack.validation import validating_callbacks
 
 for _pinned in list(globals().values()):
     if getattr(_pinned, "__module__", "").startswith("rlrecord."):

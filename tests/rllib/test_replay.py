@@ -118,7 +118,7 @@ def test_under_tune(tmp_path, monkeypatch):
 
 def test_a_source_can_be_pickled(tmp_path):
     data = rlrecord.open(teach(teach(tmp_path, episodes=1), episodes=2, phase="eval")).filter(phase="eval")
-    assert pickle.loads(pickle.dumps(ReplaySource.of(data))).open().rows == 20
+    assert pickle.loads(pickle.dumps(ReplaySource.of(data))).portions()[0].scan.rows == 20
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Takes the policies from the dataset, on either API stack, for a config that names none."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -12,7 +13,8 @@ from rlrecord import ray_compat
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, first_known
-from rlrecord.replaying.seats import recorded_seatings
+from rlrecord.replaying.portions import Portion, all_steps
+from rlrecord.replaying.seats import mixed_seatings
 from rlrecord.rllib import checkpointed
 
 
@@ -33,15 +35,18 @@ def configured_spaces(config: Any) -> tuple[SpacePair, bool]:
         env.close()
 
 
-def adopt_policies(config: Any, scan: Scan, configured: SpacePair, is_by_agent: bool) -> None:
-    """Give the dataset's policies to a config that has several agents and names none.
+def adopt_policies(config: Any, portions: Sequence[Portion], configured: SpacePair, is_by_agent: bool) -> None:
+    """Give a config that names no policies the keys of `policies`, or if it has several agents the dataset's.
 
     They are seated in each episode as a recorded episode had them. The other arguments are `configured_spaces`.
     """
-    has_agents = is_by_agent or (len(scan.policies) > 1 and _may_be_by_agent(configured, scan))
-    if has_agents and not config.is_multi_agent and scan.policies and scan.policies != [DEFAULT_POLICY]:
-        mapping = functools.partial(checkpointed.recorded_seat, recorded_seatings(scan), scan.policies)
-        config.multi_agent(policies={policy: PolicySpec() for policy in scan.policies}, policy_mapping_fn=mapping)
+    scan, pools = all_steps(portions), portions[0].pools
+    has_several = any(len(portion.scan.policies) > 1 for portion in portions)
+    has_agents = is_by_agent or (has_several and _may_be_by_agent(configured, scan))
+    names = list(pools) if pools else scan.policies if has_agents else []
+    if not config.is_multi_agent and names not in ([], [DEFAULT_POLICY]):
+        mapping = functools.partial(checkpointed.recorded_seat, mixed_seatings(portions), names)
+        config.multi_agent(policies={policy: PolicySpec() for policy in names}, policy_mapping_fn=mapping)
 
 
 def _may_be_by_agent(configured: SpacePair, scan: Scan) -> bool:

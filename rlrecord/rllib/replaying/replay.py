@@ -8,23 +8,25 @@ from typing import Any, TypeVar
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.sampling.mix import Mix
 from rlrecord.dataset.sampling.sampler import Folder, Shuffle
 from rlrecord.errors import ConfigError, RLRecordWarning
-from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, PolicyNames, Replayable, ReplaySource
 from rlrecord.rllib.markers import APPLIED, evaluation_settings
 from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.recording import hooking
 from rlrecord.rllib.replaying.new_stack.configure import replay_new_stack
 from rlrecord.rllib.replaying.old_stack.configure import replay_old_stack
-from rlrecord.storage.listing import Paths
 
 Config = TypeVar("Config", bound=AlgorithmConfig)
 
 
 def replay(
     config: Config,
-    path: Paths | Dataset | None = None,
+    path: Replayable | None = None,
     *,
+    policies: PolicyNames | None = None,
+    validation: Replayable | None = None,
     storage_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     memory_budget: int | None = None,
@@ -36,8 +38,14 @@ def replay(
     Args:
         config: An `AlgorithmConfig` of either API stack, which is changed and returned. Without an env or spaces,
             it gets the dataset's spaces.
-        path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
-            Without it, the config's `input_` is taken over.
+        path: A folder, a file, a glob or an fsspec URL, a list of those, a `Dataset`, which may be filtered, or a
+            `Mix`, from whose datasets each batch draws by weight. Without it, the config's `input_` is taken over.
+        policies: For a policy of the config, the recorded policy or policies that it learns from, as in
+            `{"student": ["main", "main_v1"]}`. A config that names no policies gets these keys; its only policy is
+            `"default_policy"`. By default each policy takes the steps of its own name.
+        validation: Held-out steps, in any form that `path` may have. Each result then has the algorithm's loss on
+            them as `result["validation"]["loss"]`, which is `"validation/loss"` for Tune. Of more than 10,000 steps
+            for a policy, the same sample is used each time.
         storage_options: Options for the URL's file system.
         seed: Decides the order of the steps. By default it is the config's.
         memory_budget: Bytes of steps that a reading process may hold.
@@ -66,7 +74,7 @@ def replay(
         raise ConfigError(f"Expected an AlgorithmConfig, such as BCConfig(), found {type(config).__name__}.")
     check_ray("new replay" if config.enable_env_runner_and_connector_v2 else "old replay")
     options: dict[str, Any] = {"storage_options": storage_options, "seed": seed, "memory_budget": memory_budget}
-    options |= {"shuffle": shuffle, "scratch_dir": scratch_dir}
+    options |= {"shuffle": shuffle, "scratch_dir": scratch_dir, "policies": policies, "validation": validation}
     source = _taken_over(config, options) if path is None else ReplaySource.of(path, **options)
     if config.enable_env_runner_and_connector_v2:
         if path is None and any(getattr(config.input_, "choices", ())):
@@ -97,12 +105,13 @@ def apply_inputs(config: Any) -> None:
     """Replay the config's `input_from`, and speak up about one that the new API stack would pass over."""
     if _is_in_mix(config):
         raise ConfigError(
-            "input_ is a dict of inputs, which only RLlib's old API stack mixes. Give input_from a list of paths."
+            "input_ is a dict of inputs, which only RLlib's old API stack mixes. Give input_from a list of paths, "
+            "or a rlrecord.mix of them."
         )
     if config.enable_env_runner_and_connector_v2 and _is_in_evaluation(config):
         _warn(
             "The input_from in evaluation_config is not read: on RLlib's new API stack, evaluation plays in the env, "
-            "and offline evaluation reads only RLlib's own files. Leave it out, or use the old stack's estimators."
+            "and offline evaluation reads only RLlib's own files. Use input_from(path, validation=held_out)."
         )
     if _is_marker(config.input_):
         replay(config)
@@ -134,7 +143,7 @@ def _taken_over(config: Any, options: dict[str, Any]) -> ReplaySource:
     if isinstance(source, ReplaySource):
         chosen = {name: getattr(source, name) if value is None else value for name, value in options.items()}
         return ReplaySource.of(source.origin, **chosen)
-    if isinstance(input_, str | os.PathLike | list | tuple | Dataset) and input_ not in ("sampler", "dataset"):
+    if isinstance(input_, str | os.PathLike | list | tuple | Dataset | Mix) and input_ not in ("sampler", "dataset"):
         return ReplaySource.of(input_, **options)
     raise ConfigError(
         f"Expected a path to replay, or a path or an input_from(...) as the config's input_, found input_={input_!r}. "

@@ -1,6 +1,7 @@
 """Sets what a config of RLlib's new API stack needs in order to train from a dataset."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -8,9 +9,10 @@ from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.utils import force_list
 
 from rlrecord import ray_compat
-from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
-from rlrecord.replaying.policies import SpacePair, dataset_spaces, first_known, match_policies, require_spaces
+from rlrecord.replaying.policies import SpacePair, check_pools_are_used, dataset_spaces, first_known, require_spaces
+from rlrecord.replaying.portions import Portion, all_steps_of, joined
 from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.replaying.adopting import adopt_policies, configured_spaces, dict_spaces_of
@@ -26,13 +28,15 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     """Make the config train from `source`. `ReplayData` checks that the two fit, when the algorithm is built."""
     check_offline(config)
     forget_fitting(config)
-    scan = source.open()
+    portions = source.portions()
     configured, is_by_agent = configured_spaces(config)
-    adopt_policies(config, scan, configured, is_by_agent)
+    _check_names_fit_env(config, source, is_by_agent)
+    adopt_policies(config, portions, configured, is_by_agent)
+    check_pools_are_used(source.policies or {}, config.policies)
     if config.is_multi_agent:
-        by_module = _multi_agent_spaces(config, scan, configured)
+        by_module = _multi_agent_spaces(config, portions, configured)
     else:
-        by_module = {DEFAULT_POLICY: _single_agent_spaces(config, scan, configured, is_by_agent)}
+        by_module = {DEFAULT_POLICY: _single_agent_spaces(config, portions, configured, is_by_agent)}
     _set_module_spaces(config, by_module)
 
     iterations = config.dataset_num_iters_per_learner or 1
@@ -52,18 +56,35 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     ray_compat.mark_offline(config)
 
 
-def _single_agent_spaces(config: Any, scan: Scan, configured: SpacePair, is_by_agent: bool) -> SpacePair:
+def _check_names_fit_env(config: Any, source: ReplaySource, is_by_agent: bool) -> None:
+    """Raise if `policies` would make a config multi-agent that evaluates in an env of one agent."""
+    names = list(source.policies or [DEFAULT_POLICY])
+    evaluates = config.env is not None and (config.evaluation_interval or config.evaluation_num_env_runners)
+    asked_env = not SpacePair.of(config).is_complete  # Otherwise `is_by_agent` says nothing of the env.
+    if evaluates and asked_env and names != [DEFAULT_POLICY] and not (config.is_multi_agent or is_by_agent):
+        raise ConfigError(
+            f"Expected policies={{{DEFAULT_POLICY!r}: ...}}, the only policy that RLlib's new API stack evaluates in a "
+            f"single-agent env; found the names {names}. Use that key, or leave evaluation out."
+        )
+
+
+def _single_agent_spaces(
+    config: Any, portions: Sequence[Portion], configured: SpacePair, is_by_agent: bool
+) -> SpacePair:
     """Find the one module's spaces, and set them as the config's."""
     if is_by_agent:
-        configured = _of_agent(configured, next(iter(configured.observation_space.spaces)))
+        agents = list(configured.observation_space.spaces)
+        recorded = set(map(str, all_steps_of(portions, DEFAULT_POLICY).agents))
+        configured = _of_agent(configured, next((agent for agent in agents if str(agent) in recorded), agents[0]))
     pair = first_known(configured, spec_spaces(config, DEFAULT_POLICY))
     if not pair.is_complete:
-        pair = first_known(pair, require_spaces(match_policies(scan, [DEFAULT_POLICY])[DEFAULT_POLICY]))
+        scans = [portion.match([DEFAULT_POLICY])[DEFAULT_POLICY] for portion in portions]
+        pair = first_known(pair, require_spaces(joined(scans)))
     config.environment(**pair._asdict())
     return pair
 
 
-def _multi_agent_spaces(config: Any, scan: Scan, configured: SpacePair) -> dict[Id, SpacePair]:
+def _multi_agent_spaces(config: Any, portions: Sequence[Portion], configured: SpacePair) -> dict[Id, SpacePair]:
     """Find each module's spaces, and give the config Dict spaces by agent if it has none."""
     by_module: dict[Id, SpacePair] = {}
     by_agent: dict[Id, SpacePair] = {}
@@ -71,7 +92,7 @@ def _multi_agent_spaces(config: Any, scan: Scan, configured: SpacePair) -> dict[
     is_shared = not isinstance(configured.action_space, spaces.Dict)
     shared = configured if is_shared else SpacePair()
     for module_id in config.policies:
-        module_scan = scan.narrow(policies=[module_id])
+        module_scan = all_steps_of(portions, module_id)
         agents = [] if is_shared else agents_of(config, module_id, module_scan, configured.action_space.spaces)
         from_env = _of_agent(configured, agents[0]) if agents else SpacePair()
         pair = first_known(from_env, spec_spaces(config, module_id), shared, dataset_spaces(module_scan))

@@ -52,6 +52,17 @@ class ConnectedSteps:
     def write(self, folder: str, shard: ReaderShard) -> tuple[Scan, ReaderShard]:
         """Write a learner's copy. Returns it, and which shard of it is the learner's."""
         numbers, shard = self._scenes_of(shard)
+        return self._write(folder, numbers), shard
+
+    def write_sample(self, folder: str, steps: float) -> Scan:
+        """Write a copy of the same random scenes each time: for each module, as many as fit in `steps`, or one."""
+        rng, chosen = np.random.default_rng(0), []
+        for of_module in self._useful_scenes():
+            numbers = rng.permutation(np.unique(of_module))
+            chosen.append(numbers[: max(1, int((np.cumsum(self.scenes.rows[numbers]) <= steps).sum()))])
+        return self._write(folder, np.concatenate(chosen))
+
+    def _write(self, folder: str, numbers: Array) -> Scan:
         held: dict[Id, list[BatchColumns]] = {module_id: [] for module_id in self.skipped}
         with Writer(
             folder, strict=True, max_pending_bytes=8 * _BATCH_BYTES, max_file_bytes=16 * _BATCH_BYTES
@@ -64,14 +75,18 @@ class ConnectedSteps:
                     _write_held(writer, held)
                     size = 0
             _write_held(writer, held)
-        return Scan.open(folder), shard
+        return Scan.open(folder)
 
-    def _scenes_of(self, shard: ReaderShard) -> tuple[Array, ReaderShard]:
-        """The scenes that a learner copies: a random share with about as many steps as the others', or else all."""
-        useful = [
+    def _useful_scenes(self) -> list[Array]:
+        """For each module to train, the scene of each of its stretches that is not left out."""
+        return [
             self.scenes.scene[module_id][skipped < self.scenes.readers[module_id].rows]
             for module_id, skipped in self.skipped.items()
         ]
+
+    def _scenes_of(self, shard: ReaderShard) -> tuple[Array, ReaderShard]:
+        """The scenes that a learner copies: a random share with about as many steps as the others', or else all."""
+        useful = self._useful_scenes()
         rank, learners, rng = np.full(len(self.scenes), -1), shard.world_size, np.random.default_rng(0)
         for of_module in useful:
             numbers = rng.permutation(np.unique(of_module[rank[of_module] < 0]))
@@ -89,7 +104,7 @@ class ConnectedSteps:
 
     def _copied(self, scene: Scene) -> Iterator[tuple[Id, BatchColumns]]:
         """The copy's rows for each of a scene's stretches."""
-        parts = [scene] if self.memory or len(scene) > 1 else [[part] for part in _continuous_parts(scene[0])]
+        parts = [scene] if self.memory or len(scene) > 1 else [[part] for part in continuous_parts(scene[0])]
         for stretch, seen in (pair for part in parts for pair in zip(part, self.rerun(part), strict=True)):
             if stretch.module_id in self.skipped:
                 skipped = self.skipped[stretch.module_id][stretch.number]
@@ -131,7 +146,7 @@ def _observation_rows(stretch: Stretch) -> dict[str, slice]:
     return {key: at for key, at in rows.items() if key in stretch.columns}
 
 
-def _continuous_parts(stretch: Stretch) -> list[Stretch]:
+def continuous_parts(stretch: Stretch) -> list[Stretch]:
     """A stretch, cut wherever `new_obs` is not the next `obs`, as among transitions that were stored in no order."""
     if "new_obs" not in stretch.columns:
         return [stretch]

@@ -1,7 +1,7 @@
 """Plans how the env-to-module connectors are run over a dataset, and refuses one that lacks what they need."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
+from rlrecord.replaying.portions import Portion, all_steps
 from rlrecord.replaying.scenes import NO_SCENE, Scene, Scenes, StretchReader
 from rlrecord.rllib.replaying.new_stack import probing
 from rlrecord.rllib.replaying.new_stack.connected import ConnectedSteps, skipped_steps
@@ -21,19 +22,38 @@ _EXAMPLES = 2
 def plan_connecting(
     rerun: Rerun, scan: Scan, trained: Mapping[Id, StretchReader], others: Callable[[], Mapping[Id, StretchReader]]
 ) -> ConnectedSteps:
-    """Fit the connectors to a scan, and find out which of its steps they can make inputs of.
+    """`plan_portions` for one dataset."""
+    return plan_portions(rerun, [Portion(scan)], [trained], lambda _: others())[0]
+
+
+def plan_portions(
+    rerun: Rerun,
+    portions: Sequence[Portion],
+    trained: Sequence[Mapping[Id, StretchReader]],
+    others: Callable[[Portion], Mapping[Id, StretchReader]],
+) -> list[ConnectedSteps]:
+    """Fit the connectors to the portions that are not held out, and plan for each portion which steps they can serve.
 
     Args:
-        trained: The readers of the modules whose steps go through the connectors.
+        trained: For each portion, the readers of the modules whose steps go through the connectors.
         others: Gives those of the config's other modules that have steps, for statistics and for agents that look.
     """
-    examples = [stretch for reader in trained.values() for stretch in reader.examples(1, probing.TRIAL_STEPS)]
+    examples = [stretch for reader in trained[0].values() for stretch in reader.examples(1, probing.TRIAL_STEPS)]
     are_apart, needs_fitting = not probing.looks_at_others(rerun, examples), bool(probing.stateful_places(rerun))
-    readers = {**trained, **(others() if needs_fitting or not are_apart else {})}
-    scenes = Scenes.apart(readers) if are_apart else _together(rerun, scan, readers, trained)
+    scenes = []
+    for portion, of_portion in zip(portions, trained, strict=True):
+        needs_others = not are_apart or (needs_fitting and not portion.is_held_out)
+        readers = {**of_portion, **(others(portion) if needs_others else {})}
+        scenes.append(Scenes.apart(readers) if are_apart else _together(rerun, portion.scan, readers, of_portion))
     if needs_fitting:
-        rerun = probing.fitted(rerun, scenes, are_apart)
-        _warn_of_unfitted(rerun, scan, readers)
+        training = [portion for portion in portions if not portion.is_held_out]
+        seen = scenes[: len(training)]
+        rerun = probing.fitted(rerun, seen, [portion.weight for portion in training], are_apart)
+        _warn_of_unfitted(rerun, all_steps(training), {module_id for one in seen for module_id in one.readers})
+    return [_connected_steps(rerun, *of_portion) for of_portion in zip(scenes, trained, strict=True)]
+
+
+def _connected_steps(rerun: Rerun, scenes: Scenes, trained: Mapping[Id, StretchReader]) -> ConnectedSteps:
     memory = 0.0
     for module_id, reader in trained.items():
         for scene in example_scenes(scenes, module_id):
@@ -80,8 +100,8 @@ def _together(rerun: Rerun, scan: Scan, readers: Mapping[Id, StretchReader], tra
     return scenes
 
 
-def _warn_of_unfitted(rerun: Rerun, scan: Scan, readers: Mapping[Id, StretchReader]) -> None:
-    if unfitted := [module_id for module_id in rerun.modules if module_id not in readers]:
+def _warn_of_unfitted(rerun: Rerun, scan: Scan, fitted: Collection[Id]) -> None:
+    if unfitted := [module_id for module_id in rerun.modules if module_id not in fitted]:
         warnings.warn(
             f"The statistics of {rerun.subject} come from {scan.name} and stay fixed, but it has no steps of the "
             f"policy {checks.listed(unfitted)}, whose agents therefore have none. Replay steps of that policy too; "

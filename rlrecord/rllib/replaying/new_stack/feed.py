@@ -1,130 +1,140 @@
-"""Hands batches to a learner, in its own process, and completes them with what only its modules know."""
+"""Hands batches to a learner, in its own process."""
 
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-import tree
-from gymnasium.spaces import Box
-from ray.rllib.algorithms.bc import BCConfig
-from ray.rllib.algorithms.marwil import MARWILConfig
-from ray.rllib.core.rl_module.apis import ValueFunctionAPI
-from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around
 from rlrecord.dataset.scan import Scan
 from rlrecord.format.batch import Id
-from rlrecord.replaying import steps
+from rlrecord.replaying.mixing import Draws, mixed_trajectories, mixed_units, split_budget
 from rlrecord.replaying.policies import SpacePair
 from rlrecord.replaying.steps import BatchColumns, ModuleSteps, ReaderShard
-from rlrecord.rllib.replaying.new_stack.burn_in import overlapped, take_over_burn_in
-from rlrecord.rllib.replaying.new_stack.connected import EPISODE, MODULE, ConnectedSteps
-from rlrecord.rllib.replaying.new_stack.episodes import GivenInputsPipeline, episode_of, stretches_of
-from rlrecord.rllib.replaying.new_stack.needs import RLLIB_ALGORITHMS
+from rlrecord.rllib.replaying.new_stack.burn_in import take_over_burn_in
+from rlrecord.rllib.replaying.new_stack.completing import BatchCompleter
+from rlrecord.rllib.replaying.new_stack.connected import ConnectedSteps
 from rlrecord.rllib.replaying.new_stack.stream import stream_batches
-from rlrecord.spaces.forms import OBSERVATION_KEYS
 
 _FEEDS: "weakref.WeakValueDictionary[str, LearnerFeed]" = weakref.WeakValueDictionary()
+
+
+class PortionPlan(NamedTuple):
+    """How a learner reads one dataset.
+
+    Attributes:
+        direct: The modules that read the dataset itself.
+        copied: For each of the others, what makes its steps of the scratch copy that `connected` writes.
+    """
+
+    weight: float
+    direct: Mapping[Id, ModuleSteps]
+    copied: Mapping[Id, Callable[[Scan], ModuleSteps]]
+    connected: ConnectedSteps | None
+
+    def steps_in(self, copy: Scan) -> dict[Id, ModuleSteps]:
+        """The steps of the `copied` modules, once their copy is written."""
+        return {module_id: steps_of(copy.narrow(policies=[module_id])) for module_id, steps_of in self.copied.items()}
 
 
 class FeedPlan(NamedTuple):
     """What a learner is sent in order to start its feed.
 
     Attributes:
-        direct: The modules that read the dataset itself.
-        copied: For each of the others, what makes its steps of the scratch copy that `connected` writes.
+        batch_steps: How many steps of each module a batch has, from all the portions together.
+        copied: The modules that read scratch copies.
         episode_spaces: For each module that has learner connectors, the spaces of the episodes that those get.
         shared_seed: A seed that is the same for all learners.
     """
 
-    direct: Mapping[Id, ModuleSteps]
-    copied: Mapping[Id, Callable[[Scan], ModuleSteps]]
-    connected: ConnectedSteps | None
+    portions: Sequence[PortionPlan]
+    batch_steps: int
+    copied: Collection[Id]
     episode_spaces: Mapping[Id, SpacePair]
     shared_seed: int
+
+
+class ScratchFolders:
+    """The folders of a learner's scratch copies. They are removed by `clear`, or else along with this object."""
+
+    def __init__(self) -> None:
+        self._folders: list[tempfile.TemporaryDirectory[str]] = []
+
+    def new(self, parent: str | None) -> str:
+        if parent is not None:
+            os.makedirs(parent, exist_ok=True)
+        self._folders.append(tempfile.TemporaryDirectory(prefix="rlrecord-replay-", dir=parent))
+        return self._folders[-1].name
+
+    def clear(self) -> None:
+        while self._folders:
+            self._folders.pop().cleanup()
 
 
 class LearnerFeed:
     """Makes each batch only when its learner asks for it, so that value targets come from the latest weights."""
 
     def __init__(self, learner: Any) -> None:
-        self._learner, self._device = weakref.proxy(learner), ray_compat.learner_device(learner)
-        self._batches: dict[Id, Iterator[BatchColumns]] = {}
-        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._learner = weakref.proxy(learner)
+        self._draws: dict[Id, Iterator[Draws]] = {}
+        self._scratch = ScratchFolders()
         take_over_burn_in(learner)
         around(learner, "update", self._update)
 
     def start(self, plan: FeedPlan, shard: ReaderShard) -> None:
         """Begin the first epoch, or begin anew."""
         self.close()
-        self._plan, self._modules = plan, dict(plan.direct)
-        for module_id, module in plan.direct.items():
-            # Ray Data mixes only the row groups in its buffer, and whole trajectories span row groups.
-            streams = self._learner.config.num_learners and shard.shuffle == "stream" and not module.needs.episodes
-            batches = stream_batches(module, shard, plan.shared_seed) if streams else module.batches(shard)
-            self._batches[module_id] = batches
-        if plan.connected is not None:
-            if shard.scratch_dir is not None:
-                os.makedirs(shard.scratch_dir, exist_ok=True)
-            self._scratch = tempfile.TemporaryDirectory(prefix="rlrecord-replay-", dir=shard.scratch_dir)
-            copy, shard = plan.connected.write(self._scratch.name, shard)
-            for module_id, steps_of in plan.copied.items():
-                self._modules[module_id] = module = steps_of(copy.narrow(policies=[module_id]))
-                self._batches[module_id] = module.batches(shard)
-        self._valued_first = set(filter(self._may_need_valuing, self._modules))
+        modules: dict[Id, list[ModuleSteps]] = {}
+        shards: dict[Id, list[ReaderShard]] = {}
+        for portion in plan.portions:
+            found = [(portion.direct, shard)]
+            if portion.connected is not None:
+                copy, shard_of_copy = portion.connected.write(self._scratch.new(shard.scratch_dir), shard)
+                found.append((portion.steps_in(copy), shard_of_copy))
+            for by_module, their_shard in found:
+                for module_id, steps in by_module.items():
+                    modules.setdefault(module_id, []).append(steps)
+                    shards.setdefault(module_id, []).append(their_shard)
+        self._draws = {id_: self._drawn(plan, id_, modules[id_], shards[id_]) for id_ in modules}
+        self._complete = BatchCompleter(self._learner, modules, plan.copied, plan.episode_spaces)
+
+    def _drawn(
+        self, plan: FeedPlan, module_id: Id, datasets: Sequence[ModuleSteps], shards: Sequence[ReaderShard]
+    ) -> Iterator[Draws]:
+        """One module's batches, as draws from its shard of each dataset."""
+        are_episodes = datasets[0].needs.episodes
+        # Ray Data mixes only the row groups in its buffer, and whole trajectories span row groups.
+        may_stream = self._learner.config.num_learners and not are_episodes and module_id not in plan.copied
+        sources = [
+            stream_batches(steps, shard, plan.shared_seed + number)
+            if may_stream and shard.shuffle == "stream"
+            else steps.batches(shard)
+            for number, (steps, shard) in enumerate(
+                zip(datasets, split_budget(shards, [steps.scan.rows for steps in datasets]), strict=True)
+            )
+        ]
+        if len(sources) == 1:
+            return ([(0, batch)] for batch in sources[0])
+        weights = [portion.weight for portion in plan.portions]
+        if are_episodes:
+            return mixed_trajectories(sources, weights, plan.batch_steps)
+        # A dataset of short episodes has emptier windows, and so needs more of them for its share of the steps.
+        units = [
+            w * plan.batch_steps * steps.units / steps.scan.rows for w, steps in zip(weights, datasets, strict=True)
+        ]
+        return mixed_units(sources, units)
 
     def close(self) -> None:
-        """Stop reading, and remove the scratch copy."""
-        self._batches = {}
-        if self._scratch is not None:
-            self._scratch.cleanup()
-
-    @cached_property
-    def _given_inputs(self) -> GivenInputsPipeline:
-        return GivenInputsPipeline(self._learner)
+        """Stop reading, and remove the scratch copies."""
+        self._draws = {}
+        self._scratch.clear()
 
     def columns(self) -> dict[Id, BatchColumns]:
         """The next batch of each module, as tensors on the learner's device."""
-        by_module = {}
-        for module_id, batches in self._batches.items():
-            complete = self._connected if self._modules[module_id].needs.episodes else self._completed
-            batch = complete(module_id, next(batches))
-            if module_id in self._valued_first:
-                self._value_first(module_id, batch)
-            # RLlib counts a batch's steps by its first column.
-            if not any(map(torch.is_tensor, batch.values())):
-                batch["loss_mask"] = torch.ones(steps.row_count(batch), dtype=torch.bool, device=self._device)
-            tensors_first = sorted(batch, key=lambda key: not torch.is_tensor(batch[key]))
-            by_module[module_id] = {key: batch[key] for key in tensors_first}
-        return by_module
-
-    def _may_need_valuing(self, module_id: Id) -> bool:
-        """Whether a module may count on its `compute_values` getting each batch before its `forward_train` does.
-
-        MARWIL's learner connectors make that call, and RLlib's example of action masking unpacks observations in it.
-        BC's do not make it, so there only that example gets it, which could not train otherwise.
-        """
-        module, config = self._learner.module[module_id].unwrapped(), self._learner.config
-        if isinstance(config, BCConfig):
-            return any(cls.__name__ == "ActionMaskingTorchRLModule" for cls in type(module).__mro__)
-        needs, is_users = self._modules[module_id].needs, not type(module).__module__.startswith(RLLIB_ALGORITHMS)
-        is_marwil = isinstance(config, MARWILConfig) and not needs.values_actions
-        return is_marwil and is_users and isinstance(module, ValueFunctionAPI) and not needs.episodes
-
-    def _value_first(self, module_id: Id, batch: BatchColumns) -> None:
-        """Call `compute_values` for what it does to the batch. It costs a forward pass, so stop if that is nothing."""
-        before = dict(tree.flatten_with_path(batch))
-        with torch.no_grad():
-            self._learner.module[module_id].unwrapped().compute_values(batch)
-        if all(before.get(path) is leaf for path, leaf in tree.flatten_with_path(batch)):
-            self._valued_first.remove(module_id)
+        return {module_id: self._complete(module_id, next(draws)) for module_id, draws in self._draws.items()}
 
     def _update(self, update: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Take one gradient step on a whole batch.
@@ -136,80 +146,6 @@ class LearnerFeed:
         if is_one_batch and kwargs.get("minibatch_size") == self._learner.config.train_batch_size_per_learner:
             kwargs["minibatch_size"] = None
         return update(*args, **kwargs)
-
-    def _completed(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
-        """Steps or windows as tensors, with bootstrapped value targets and a recurrent module's state."""
-        module = self._learner.module[module_id].unwrapped()
-        if steps.END in batch:
-            discount, end = batch.pop(steps.DISCOUNT), batch.pop(steps.END)
-            is_open = discount > 0
-            if is_open.any():
-                ends, places = np.unique(end[is_open], return_inverse=True)
-                final = steps.rows_at(self._modules[module_id].final_observations, ends)
-                values = self._values(module, self._unpacked(module_id, {"obs": final}), len(ends))
-                batch[steps.RETURNS][is_open] += discount[is_open] * values[places]
-        if "mask" in batch:
-            batch["seq_lens"] = batch["mask"].sum(axis=1)
-            batch["loss_mask"] = batch.pop("mask") & ~batch.pop(steps.BURN_IN, np.False_)
-        tensors = self._tensors(module, self._unpacked(module_id, batch))
-        if "seq_lens" in batch:
-            tensors["state_in"] = self._initial_state(module, len(batch["seq_lens"]))
-        return tensors
-
-    def _unpacked(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
-        """The batch with the module's own columns, if it comes from the scratch copy."""
-        if module_id not in self._plan.copied:
-            return batch
-        following = {"new_obs": batch["new_obs"][MODULE]["obs"]} if "new_obs" in batch else {}
-        return {**batch, **batch["obs"][MODULE], **following}
-
-    def _tensors(self, module: Any, batch: BatchColumns) -> BatchColumns:
-        """The batch on the learner's device. Images travel there as bytes, also for a module that takes floats."""
-        tensors: BatchColumns = convert_to_torch_tensor(batch, device=self._device)
-        if _takes_floats(module):
-            tensors |= {key: tensors[key].float() for key in OBSERVATION_KEYS if torch.is_tensor(tensors.get(key))}
-        return tensors
-
-    def _values(self, module: Any, inputs: BatchColumns, count: int) -> Any:
-        batch = self._tensors(module, inputs)
-        if module.is_stateful():
-            batch = tree.map_structure(lambda rows: rows.unsqueeze(1), batch)
-            batch["state_in"] = self._initial_state(module, count)
-        with torch.no_grad():
-            return module.compute_values(batch).reshape(count).cpu().numpy()
-
-    def _initial_state(self, module: Any, count: int) -> Any:
-        """The module's initial state, `count` times. A recorded state is another network's, and so is not used."""
-        state = convert_to_torch_tensor(module.get_initial_state(), device=self._device)
-        return tree.map_structure(lambda leaf: leaf.expand(count, *leaf.shape).contiguous(), state)
-
-    def _connected(self, module_id: Id, batch: BatchColumns) -> BatchColumns:
-        """Whole trajectories as tensors, by way of the learner's connectors."""
-        learner, is_copied = self._learner, module_id in self._plan.copied
-        connect, module = ray_compat.learner_connector(learner), learner.module[module_id].unwrapped()
-        keys = [key for key in OBSERVATION_KEYS if key in batch]
-        # One of the connectors may ask the module for values, so bytes cannot wait until they are on its device.
-        for holder, key in [(batch[key][MODULE], "obs") if is_copied else (batch, key) for key in keys]:
-            if _takes_floats(module) and getattr(holder[key], "shape", ())[1:] == module.observation_space.shape:
-                holder[key] = holder[key].astype(np.float32, copy=False)
-        stretches = list(stretches_of(batch))
-        if is_copied:
-            connect = partial(self._given_inputs, [{key: rows[key][MODULE] for key in keys} for rows in stretches])
-            for rows in stretches:
-                rows |= {key: rows[key].get(EPISODE, rows[key][MODULE]["obs"]) for key in keys}
-        spaces = self._plan.episode_spaces.get(module_id, SpacePair())
-        episodes = [
-            episode_of(rows, module_id if learner.config.is_multi_agent else None, spaces) for rows in stretches
-        ]
-        by_module = connect(
-            rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=learner.metrics
-        )
-        tensors = self._tensors(module, dict(by_module[module_id]))
-        if burn_in := self._modules[module_id].burn_in:
-            # The lengths are taken last, since a connector may add a step to an episode.
-            tensors = overlapped(tensors, np.array(list(map(len, episodes))), burn_in)
-            tensors["state_in"] = self._initial_state(module, len(tensors["seq_lens"]))
-        return tensors
 
 
 @dataclass(frozen=True)
@@ -230,7 +166,3 @@ class FeedHandle(ray_compat.LearnerIterator):
 
     def columns(self) -> dict[Id, BatchColumns]:
         return _FEEDS[self.name].columns()
-
-
-def _takes_floats(module: Any) -> bool:
-    return isinstance(module.observation_space, Box) and module.observation_space.dtype == np.float32

@@ -4,8 +4,9 @@ A module's steps take one of two ways. Where the config has no env-to-module con
 `Converter` does the same to whole batches. Otherwise the connectors themselves are run over the env's observations.
 """
 
+import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,11 +19,12 @@ from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair, dataset_spaces
+from rlrecord.replaying.portions import Portion, all_steps_of
 from rlrecord.replaying.scenes import StretchReader
 from rlrecord.replaying.source import AS_STORED
 from rlrecord.rllib.replaying.new_stack import fitted_config, masking, probing, recorded_with, specs
 from rlrecord.rllib.replaying.new_stack.connected import ConnectedSteps
-from rlrecord.rllib.replaying.new_stack.connecting import plan_connecting
+from rlrecord.rllib.replaying.new_stack.connecting import plan_portions
 from rlrecord.rllib.replaying.new_stack.connector import encodable_space
 from rlrecord.rllib.replaying.new_stack.needs import TrainedModule
 from rlrecord.rllib.replaying.new_stack.pipeline import flattens
@@ -42,22 +44,28 @@ class ModuleInputs:
     Attributes:
         evaluates: Whether the config has an env to evaluate in.
         as_stored: The modules whose recorded observations went through the connectors already.
-        connected: How the connectors are run, if any module needs that.
+        copied: The modules whose steps must go through the connectors, and so are read from a scratch copy.
+        connected: If there are any, how the connectors are run over each portion.
 
     Args:
+        portions: The held-out ones come last, and decide nothing.
         is_as_stored: As for a `ReplaySource`. The config and its observations are then left as they are.
     """
 
-    def __init__(self, config: Any, scan: Scan, env_spaces: Mapping[Id, SpacePair], is_as_stored: bool) -> None:
+    def __init__(
+        self, config: Any, portions: Sequence[Portion], env_spaces: Mapping[Id, SpacePair], is_as_stored: bool
+    ) -> None:
         self._is_as_stored = is_as_stored
-        self._config, self._scan, self._env_spaces = config, scan, env_spaces
+        self._config, self._portions, self._env_spaces = config, portions, env_spaces
+        self._training = [portion for portion in portions if not portion.is_held_out]
         self.evaluates = not is_as_stored and fitted_config.evaluation_setting(config, "env") is not None
-        self._agents, by_agent, used = _agents_and_spaces(config, scan, env_spaces)
+        self._agents, by_agent, used = _agents_and_spaces(config, self._training, env_spaces)
         explore = bool(fitted_config.evaluation_setting(config, "explore"))
         self.rerun = Rerun(fitted_config.fitted_in(config), by_agent, used, explore)
         self._fitted = self.rerun.fitted
         self.as_stored: set[Id] = set()
-        self.connected: ConnectedSteps | None = None
+        self.copied: set[Id] = set()
+        self.connected: list[ConnectedSteps] = []
 
     def steps_for(self, module_id: Id, scan: Scan) -> Scan:
         """A module's steps. Unless the user's code may turn its actions into the env's, it learns those themselves."""
@@ -78,8 +86,13 @@ class ModuleInputs:
             evaluates = evaluates and bool(self._fitted.states or probing.stateful_places(self.rerun))
         return checks.stored_form(scan, *pair, evaluates=evaluates)
 
-    def prepare(self, modules: Mapping[Id, TrainedModule]) -> None:
-        """Fit the connectors to the dataset, and put them into the config with the spaces that they give."""
+    def prepare(self, by_module: Mapping[Id, Sequence[TrainedModule]]) -> None:
+        """Fit the connectors to the datasets, and put them into the config with the spaces that they give.
+
+        Args:
+            by_module: Each module to train, with its steps in each portion.
+        """
+        modules = {module_id: by_portion[0] for module_id, by_portion in by_module.items()}
         if self._is_as_stored:
             if not all(map(flattens, self.rerun.unconnected)):
                 warnings.warn(AS_STORED, RLRecordWarning, stacklevel=2)
@@ -89,24 +102,31 @@ class ModuleInputs:
         if not (self.as_stored >= modules.keys() or self.rerun.is_plain):
             connected = {id_: self._env_spaces[id_]._replace(observation_space=space) for id_, space in outputs.items()}
             self.rerun = replace(self.rerun, untrained=UntrainedModule.of(self._config, connected))
-        readers = {}
-        for module_id, module in modules.items():
+        readers: dict[Id, list[StretchReader]] = {}
+        for module_id, by_portion in by_module.items():
             if module_id not in self.as_stored and not self._only_flattens(module_id, outputs[module_id]):
-                reader = self._reader(module_id, module.scan, module.stored, module)
-                if recorded_with.may_hold_their_work(reader, self.rerun, self.evaluates):
+                of_module = [self._reader(module_id, module.scan, module.stored, module) for module in by_portion]
+                if recorded_with.may_all_hold_their_work(of_module, self.rerun, self.evaluates):
                     self.as_stored.add(module_id)
                 else:
-                    readers[module_id] = reader
+                    readers[module_id] = of_module
         adapted = {module_id: space for module_id, space in outputs.items() if self._needs_adapting(module_id, space)}
         if readers:
             # Images stay bytes until they are on the learner's device.
             reshaped = [space for space in adapted.values() if encodable_space(space).shape != space.shape]
             rerun = replace(self.rerun, fitted=replace(self._fitted, adapted=reshaped))
-            self.connected = plan_connecting(rerun, self._scan, readers, lambda: self._untrained_readers(modules))
-            self.rerun = self.connected.rerun
-            fitted_config.keep_history(self._config, self.connected.memory)
+            trained = [
+                dict(zip(readers, of_portion, strict=True)) for of_portion in zip(*readers.values(), strict=True)
+            ]
+            others = functools.partial(self._untrained_readers, modules)
+            self.copied, self.connected = set(readers), plan_portions(rerun, self._portions, trained, others)
+            self.rerun = self.connected[0].rerun
+            fitted_config.keep_history(self._config, max(one.memory for one in self.connected[: len(self._training)]))
         masked = [
-            agent for id_, module in modules.items() if self._is_masked(id_, module) for agent in self._agents[id_]
+            agent
+            for module_id, by_portion in by_module.items()
+            if all(self._is_masked(module_id, module) for module in by_portion[: len(self._training)])
+            for agent in self._agents[module_id]
         ]
         self._fitted = replace(self.rerun.fitted, adapted=list(adapted.values()), masked_agents=masked)
         fitted_config.install(self._config, self._fitted)
@@ -118,10 +138,10 @@ class ModuleInputs:
     def adopt_states(self, states: Mapping[int, Any]) -> bool:
         """Take the statistics that the same connectors had in a checkpoint. Returns whether that changed any."""
         mine = self._fitted.states
-        if self.connected is None or states.keys() != mine.keys() or probing.are_equal(dict(states), dict(mine)):
+        if not self.connected or states.keys() != mine.keys() or probing.are_equal(dict(states), dict(mine)):
             return False
         self._fitted, self.rerun = replace(self._fitted, states=states), probing.with_states(self.rerun, states)
-        self.connected = replace(self.connected, rerun=self.rerun)
+        self.connected = [replace(connected, rerun=self.rerun) for connected in self.connected]
         fitted_config.install(self._config, self._fitted)
         return True
 
@@ -134,8 +154,8 @@ class ModuleInputs:
                 f"{module.scan.name} has {stored.action_space}. Use the env that was recorded."
             )
         clip = clip_as_unsquashed if module.needs.values_actions and config.normalize_actions else None
-        if self.connected is not None and module_id in self.connected.skipped:
-            return self.connected.converter(module_id, clip)
+        if module_id in self.copied:
+            return self.connected[0].converter(module_id, clip)
         fits, is_flat = (check(spec.observation_space, stored.observation_space) for check in (takes, takes_flattened))
         if ray_compat.users_learner_connector(config) is not None:
             is_flat = is_flat and ray_compat.users_env_to_module_connector(self._config) is not None
@@ -156,8 +176,7 @@ class ModuleInputs:
     def warn_of_single_frames(self, module_id: Id, scan: Scan, recurrent: Callable[[], Mapping[Id, Any]]) -> None:
         """Warn if the recorded policy saw more frames than the module will. `recurrent` gives the stateful ones."""
         frames = max(int(source.footer.transforms.get("frame_stack") or 1) for source in scan.sources)
-        is_connected = self.connected is not None and module_id in self.connected.skipped
-        seen = 1 + (self.connected.memory if self.connected and is_connected else 0)
+        seen = 1 + (self.connected[0].memory if module_id in self.copied else 0)
         if seen < frames and module_id not in recurrent():
             warnings.warn(
                 f"The policy that was recorded in {checks.subject_of(scan)} saw {frames} frames at a time, but the "
@@ -230,10 +249,10 @@ class ModuleInputs:
             keys.append("new_obs")
         return StretchReader(module_id, scan, converter, keys, self._agents[module_id])
 
-    def _untrained_readers(self, trained: Mapping[Id, TrainedModule]) -> dict[Id, StretchReader]:
+    def _untrained_readers(self, trained: Collection[Id], portion: Portion) -> dict[Id, StretchReader]:
         readers = {}
         for module_id in self._config.policies:
-            if module_id not in trained and (scan := self._scan.narrow(policies=[module_id])).rows:
+            if module_id not in trained and (scan := portion.steps_of(module_id)).rows:
                 checks.check_columns(scan, dict.fromkeys(("obs", "actions"), "running the env-to-module connectors"))
                 stored = checks.stored_form(scan, *self._env_spaces[module_id], evaluates=self.evaluates)
                 readers[module_id] = self._reader(module_id, scan, stored)
@@ -250,7 +269,7 @@ def takes_flattened(wanted: Any, space: Any) -> bool:
 
 
 def _agents_and_spaces(
-    config: Any, scan: Scan, by_module: Mapping[Id, SpacePair]
+    config: Any, portions: Sequence[Portion], by_module: Mapping[Id, SpacePair]
 ) -> tuple[dict[Id, list[Id | None]], SpacePair, list[Id]]:
     """Each module's agents, the spaces that connectors get, and the modules that some agent is known to use."""
     if not config.is_multi_agent:
@@ -261,7 +280,7 @@ def _agents_and_spaces(
     known = SpacePair(*(dict(space.spaces) if is_by_agent else {} for space in SpacePair.of(config)))
     listed, agents, used = list(known.action_space), {}, []
     for module_id, pair in by_module.items():
-        module_scan = scan.narrow(policies=[module_id])
+        module_scan = all_steps_of(portions, module_id)
         found: list[Any] = specs.agents_of(config, module_id, module_scan, listed) or module_scan.agents
         used += [module_id] if found or module_scan.chunks else []
         # A module whose agents only an episode tells may have any agent with its spaces.

@@ -5,7 +5,7 @@ A connector may be any code of the user's, so each question is answered by chang
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,8 @@ import tree
 
 from rlrecord.common.arrays import Array
 from rlrecord.errors import ConfigError
-from rlrecord.replaying.scenes import NO_SCENE, Scene, Scenes, Stretch
+from rlrecord.replaying.fitting import fitting_scenes
+from rlrecord.replaying.scenes import Scene, Scenes, Stretch
 from rlrecord.replaying.steps import rows_at
 from rlrecord.rllib.replaying.new_stack.rerun import Rerun, stacked
 
@@ -22,9 +23,6 @@ from rlrecord.rllib.replaying.new_stack.rerun import Rerun, stacked
 TRIAL_STEPS = 96
 #: The steps of the past that an experiment invents.
 _PAST_STEPS = 3
-#: Statistics are taken from about this many steps, drawn from all over the dataset, and shared out among the agents.
-FITTING_STEPS = 100_000
-_LEAST_FITTING_STEPS = 5_000
 
 
 def stateful_places(rerun: Rerun) -> list[int]:
@@ -36,33 +34,14 @@ def with_states(rerun: Rerun, states: Mapping[int, Any]) -> Rerun:
     return replace(rerun, fitted=replace(rerun.fitted, states={**rerun.fitted.states, **states}))
 
 
-def fitted(rerun: Rerun, scenes: Scenes, are_apart: bool) -> Rerun:
-    """The same connectors, frozen after they saw the dataset. Each sees it after those before it were frozen."""
+def fitted(rerun: Rerun, datasets: Sequence[Scenes], weights: Sequence[float], are_apart: bool) -> Rerun:
+    """The same connectors, frozen after they saw the datasets. Each sees them after those before it were frozen."""
     for place in stateful_places(rerun):
         learning = replace(rerun)
-        for scene in _fitting_scenes(scenes, are_apart):
+        for scene in fitting_scenes(datasets, weights, are_apart):
             learning(scene)
         rerun = with_states(rerun, {place: copy.deepcopy(learning.connectors[place].get_state())})
     return rerun
-
-
-def _fitting_scenes(scenes: Scenes, are_apart: bool) -> Iterator[Scene]:
-    """Some scenes of each agent, the same ones each time. An agent that was not recorded borrows its module's."""
-    rng, chosen = np.random.default_rng(0), []
-    steps = max(FITTING_STEPS // sum(len(reader.agents) for reader in scenes.readers.values()), _LEAST_FITTING_STEPS)
-
-    def some(numbers: Array, rows: Array) -> Array:
-        order = rng.permutation(len(numbers))
-        return np.asarray(numbers[order[np.cumsum(rows[order]) - rows[order] < steps]])
-
-    for module_id, reader in scenes.readers.items():
-        numbers = scenes.scene[module_id]
-        for place, agent in enumerate(reader.agents):
-            is_its = (reader.agent == place) & (numbers != NO_SCENE)
-            chosen.append(some(numbers[is_its], reader.rows[is_its]))
-            if are_apart and not is_its.any():
-                yield from ([one._replace(agent=agent)] for (one,) in scenes.read(some(numbers, reader.rows), steps))
-    yield from scenes.read(np.concatenate(chosen), steps if are_apart else None)
 
 
 def looks_at_others(rerun: Rerun, stretches: Iterable[Stretch]) -> bool:

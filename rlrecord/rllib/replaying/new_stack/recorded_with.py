@@ -4,6 +4,7 @@ That can only be so in files that lack the env's own observations, such as the f
 """
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,17 @@ def names_connectors(scan: Scan, rerun: Rerun) -> bool:
             "that were recorded, or record again, keeping the columns 'env_obs' and 'new_env_obs'."
         )
     return True
+
+
+def may_all_hold_their_work(readers: Sequence[StretchReader], rerun: Rerun, evaluates: bool) -> bool:
+    """`may_hold_their_work` for one module's steps in several datasets. Raises if it is so for only some."""
+    doubted = [reader for reader in readers if may_hold_their_work(reader, rerun, evaluates)]
+    if 0 < len(doubted) < len(readers):
+        raise ConfigError(
+            f"Expected observations of one kind, but those of {checks.subject_of(doubted[0].scan)} may have gone "
+            f"through {rerun.subject} already, and those of another dataset have not. Replay them apart."
+        )
+    return bool(doubted)
 
 
 def may_hold_their_work(reader: StretchReader, rerun: Rerun, evaluates: bool) -> bool:

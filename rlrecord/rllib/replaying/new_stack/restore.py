@@ -39,11 +39,15 @@ class _NoRunners:
 
 
 def allow_restoring(*, algorithm: Any, **_: Any) -> None:
-    """An `on_algorithm_init` callback that makes `restore_from_path` and `get_module` work, and `stop` tidy up."""
+    """An `on_algorithm_init` callback that makes `restore_from_path` and `get_module` work, and `stop` tidy up.
+
+    It also adds the validation loss to each result.
+    """
     if algorithm.env_runner_group is None and hasattr(algorithm.offline_data, "adopt_states"):
         around(algorithm, "restore_from_path", functools.partial(_restore, algorithm))
         algorithm.get_module = functools.partial(_learners_module, algorithm)
         before(algorithm, "cleanup", algorithm.offline_data.close)
+        around(algorithm, "step", lambda step: step() | algorithm.offline_data.validate())
 
 
 def _restore(algorithm: Any, restore: Any, path: Any, *args: Any, **kwargs: Any) -> None:

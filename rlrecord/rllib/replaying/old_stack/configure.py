@@ -7,11 +7,11 @@ from typing import Any
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.offline import IOContext
 
-from rlrecord.dataset.dataset import Dataset
 from rlrecord.dataset.sampling.sampler import Folder, Shuffle
 from rlrecord.errors import DatasetNotFoundError
-from rlrecord.replaying.policies import SpacePair, first_known, match_policies, require_spaces
-from rlrecord.replaying.source import SOURCE_ATTRIBUTE, ReplaySource
+from rlrecord.replaying.policies import SpacePair, check_pools_are_used, first_known, require_spaces
+from rlrecord.replaying.portions import all_steps_of, joined
+from rlrecord.replaying.source import SOURCE_ATTRIBUTE, PolicyNames, Replayable, ReplaySource
 from rlrecord.replaying.steps import Unit
 from rlrecord.rllib import checkpointed
 from rlrecord.rllib.callbacks_class import extend_callbacks
@@ -22,14 +22,15 @@ from rlrecord.rllib.replaying.old_stack.filters import SHARES_FILTERS
 from rlrecord.rllib.replaying.old_stack.marwil_faults import would_fail
 from rlrecord.rllib.replaying.old_stack.masking import OBEYS_MASKS
 from rlrecord.rllib.replaying.old_stack.reader import ParquetReader, checked_choices
+from rlrecord.rllib.replaying.old_stack.validation import VALIDATES
 from rlrecord.rllib.replaying.policy_specs import policy_spec
-from rlrecord.storage.listing import Paths
 
 
 def replay_old_stack(config: Any, source: ReplaySource) -> None:
     """Make the config train from `source`. Each worker's reader checks that the two fit, when it is built."""
     config.offline_data(input_=_input_of(source, *getattr(config.input_, "choices", ())))
     _adopt_policies(config, source)
+    check_pools_are_used(source.policies or {}, config.policies)
     if config.env is None:
         _take_spaces(config, source)
     else:
@@ -42,11 +43,15 @@ def replay_old_stack(config: Any, source: ReplaySource) -> None:
         extend_callbacks(config, checkpointed.several_policy_callbacks)
     if _has_filter(config) and not hasattr(config.callbacks_class, SHARES_FILTERS):
         extend_callbacks(config, checkpointed.filter_sharing_callbacks, **{SHARES_FILTERS: True})
+    if source.validation is not None and not hasattr(config.callbacks_class, VALIDATES):
+        extend_callbacks(config, checkpointed.validating_callbacks, **{VALIDATES: True})
 
 
 def input_from(
-    path: Paths | Dataset,
+    path: Replayable,
     *,
+    policies: PolicyNames | None = None,
+    validation: Replayable | None = None,
     storage_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     memory_budget: int | None = None,
@@ -57,7 +62,7 @@ def input_from(
 ) -> Callable[[IOContext], ParquetReader]:
     """A dataset as a config's input. When the algorithm is built, it does what `replay` does, on either API stack.
 
-    The arguments are `ParquetReader`'s; `unit` and `columns` apply only to the old stack. Nothing is read yet.
+    The arguments are `replay`'s, and for the old stack `ParquetReader`'s `unit` and `columns`. Nothing is read yet.
 
     Returns:
         A function for `config.offline_data(input_=...)`. The old stack also takes it in a mix of inputs, in
@@ -83,6 +88,8 @@ def input_from(
         memory_budget=memory_budget,
         shuffle=shuffle,
         scratch_dir=scratch_dir,
+        policies=policies,
+        validation=validation,
     )
     return _input_of(source, *checked_choices(unit, columns))
 
@@ -97,9 +104,10 @@ def _input_of(
 
 def _adopt_policies(config: Any, source: ReplaySource) -> None:
     # With an env or spaces, the dataset need not exist before the algorithm is built. Its reader reports any fault.
-    with contextlib.suppress(DatasetNotFoundError):
-        if not config.is_multi_agent and len((scan := source.open()).policies) > 1:
-            adopt_policies(config, scan, *configured_spaces(config))
+    with contextlib.nullcontext() if source.policies else contextlib.suppress(DatasetNotFoundError):
+        portions = [] if config.is_multi_agent else source.portions()
+        if any(portion.pools or len(portion.scan.policies) > 1 for portion in portions):
+            adopt_policies(config, portions, *configured_spaces(config))
 
 
 def _take_spaces(config: Any, source: ReplaySource) -> None:
@@ -108,10 +116,13 @@ def _take_spaces(config: Any, source: ReplaySource) -> None:
     lacking = [name for name, spec in specs.items() if not SpacePair.of(spec).is_complete]
     if not lacking or SpacePair.of(config).is_complete:
         return
-    whole, trained = source.open(), config.policies_to_train
+    portions, trained = source.portions(), config.policies_to_train
     if trained is not None and not callable(trained):  # A policy that is not trained need not be in the dataset.
-        lacking = [name for name in lacking if name in trained or str(name) in map(str, whole.policies)]
-    for name, scan in match_policies(whole, lacking).items():
+        lacking = [name for name in lacking if name in trained or all_steps_of(portions, name).policies]
+    fed = [name for name in lacking if trained is None or callable(trained) or name in trained]
+    matched = [portion.match(fed) for portion in portions]
+    for name in lacking:
+        scan = joined([of_portion[name] for of_portion in matched]) if name in fed else all_steps_of(portions, name)
         holder = specs[name] if config.is_multi_agent else config
         configured = first_known(SpacePair.of(holder), SpacePair.of(config))
         for key, space in require_spaces(scan, configured)._asdict().items():

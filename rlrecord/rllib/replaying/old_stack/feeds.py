@@ -1,7 +1,7 @@
 """The endless streams of one policy's shuffled steps or trajectories behind a `ParquetReader`."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,9 +15,13 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
+from rlrecord.replaying.held_out import sample_shard, warn_of_overlap
+from rlrecord.replaying.mixing import draw_steps, end_to_end, mixed_trajectories, mixed_units, split_budget
 from rlrecord.replaying.policies import unmasked
-from rlrecord.replaying.steps import ReaderShard, Unit, row_bounds, row_count, rows_at, stretch_lengths
-from rlrecord.rllib.replaying.old_stack.evaluation import check_model_inputs
+from rlrecord.replaying.portions import Portion, check_alike
+from rlrecord.replaying.steps import ReaderShard, Unit, first_epoch, row_bounds, row_count, rows_at, stretch_lengths
+from rlrecord.rllib.replaying.old_stack.evaluation import check_filter_is_shared, check_model_inputs
+from rlrecord.rllib.replaying.old_stack.filters import DatasetFilter
 from rlrecord.rllib.replaying.old_stack.marwil_faults import bootstrap_truncation
 from rlrecord.rllib.replaying.old_stack.model_inputs import ModelInputs
 from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds, policy_needs
@@ -39,7 +43,11 @@ class ReadOptions(NamedTuple):
 
 
 class RecordedFeed:
-    """Shuffled steps or trajectories of one policy, with the values as they were recorded."""
+    """Shuffled steps or trajectories of one policy, with the values as they were recorded.
+
+    Attributes:
+        unit: What is shuffled.
+    """
 
     def __init__(self, scan: Scan, options: ReadOptions, needs: PolicyNeeds | None = None) -> None:
         needs = needs or PolicyNeeds({}, _step_keys(scan), prefers_order=True)
@@ -49,13 +57,13 @@ class RecordedFeed:
                 "Leave unit out."
             )
         checks.check_columns(scan, needs.required)
-        self._unit: Unit = options.unit or ("trajectory" if needs.order_needed_by or needs.prefers_order else "step")
+        self.unit: Unit = options.unit or ("trajectory" if needs.order_needed_by or needs.prefers_order else "step")
         written = _step_keys(scan)
-        wanted = [*needs.optional, "t"] if self._unit == "trajectory" else needs.optional
+        wanted = [*needs.optional, "t"] if self.unit == "trajectory" else needs.optional
         optional = [key for key in wanted if key in written and not checks.steps_without(scan, key)]
         asked = scan.resolve(options.columns)
         self._names = list(dict.fromkeys([*scan.resolve([*needs.required, *optional]), *asked]))
-        self._scan, self._options = scan, options
+        self.scan, self._options = scan, options
         self._last_id: int | None = None
         self._trajectories = 0
 
@@ -63,12 +71,20 @@ class RecordedFeed:
         """A `SampleBatch` of at least the options' number of steps."""
         batches, steps = [], 0
         while steps < self._options.steps:  # An epoch's last batch may be short.
-            columns = dict(next(self._drawn))
-            lengths = stretch_lengths(columns.pop("lengths"), columns.get("t")) if self._unit == "trajectory" else None
-            self._number_episodes(columns, lengths)
-            batches += self._batches_of(columns, lengths)
-            steps += row_count(columns) if lengths is None else int(lengths.sum())
-        return batches[0] if len(batches) == 1 else concat_samples(batches)
+            columns = next(self._drawn)
+            batches += self.sample_batches(columns)
+            steps += int(columns["lengths"].sum()) if self.unit == "trajectory" else row_count(columns)
+        return _joined(batches)
+
+    def sampler(self, steps: int, shard: ReaderShard, epochs: int | None = None) -> Sampler:
+        return Sampler(self.scan, steps, columns=self._names, unit=self.unit, epochs=epochs, **shard._asdict())
+
+    def sample_batches(self, drawn: dict[str, Any]) -> list[Any]:
+        """One of the sampler's batches, as one `SampleBatch` or several."""
+        columns = dict(drawn)
+        lengths = stretch_lengths(columns.pop("lengths"), columns.get("t")) if self.unit == "trajectory" else None
+        self._number_episodes(columns, lengths)
+        return self._batches_of(columns, lengths)
 
     def _batches_of(self, columns: dict[str, Any], lengths: Array | None) -> list[Any]:
         return [SampleBatch(columns)]
@@ -76,8 +92,7 @@ class RecordedFeed:
     @cached_property
     def _drawn(self) -> Iterator[dict[str, Any]]:
         """The sampler's batches, started by the first `next`: a reader is also built for workers that never sample."""
-        steps, shard = self._options.steps, self._options.shard._asdict()
-        return iter(Sampler(self._scan, steps, columns=self._names, unit=self._unit, epochs=None, **shard))
+        return iter(self.sampler(self._options.steps, self._options.shard))
 
     def _number_episodes(self, columns: dict[str, Any], lengths: Array | None) -> None:
         """Make `eps_id` an int that differs between neighbouring trajectories.
@@ -101,38 +116,34 @@ class RecordedFeed:
         columns["eps_id"] = np.repeat(np.array(ids, np.int64), lengths)
 
 
-class PolicyFeed(RecordedFeed):
-    """What a policy's own sampler would have given it, had it taken the recorded steps."""
+class PortionFeed(RecordedFeed):
+    """What a policy's own sampler would have given it, had it taken the steps of one dataset."""
 
     def __init__(self, scan: Scan, options: ReadOptions, worker: Any, policy_id: Id) -> None:
         self._policy = policy = worker.policy_map[policy_id]
-        self._needs = needs = policy_needs(policy, scan)
+        self.needs = needs = policy_needs(policy, scan)
         if needs.sums_rewards:
             checks.check_one_step(scan, needs.sums_rewards)
         if needs.order_needed_by:
             checks.check_in_order(scan, needs.sums_rewards or needs.order_needed_by)
         scan = unmasked(scan)
         super().__init__(scan, options, needs)
-        self._inputs = ModelInputs(scan, worker, policy_id, needs, options.shard.memory_budget)
-        bootstrap_truncation(policy)
-        if needs.is_offline:
-            train_on_every_step(policy)
-            ignore_padding(policy)
+        self.inputs = ModelInputs(scan, worker, policy_id, needs, options.shard.memory_budget)
         if needs.complete_only:
-            self._scan = scan_of(Dataset(scan).filter(complete=True))
-            if not self._scan.rows:
+            self.scan = scan_of(Dataset(scan).filter(complete=True))
+            if not self.scan.rows:
                 raise ConfigError(
                     f"Expected complete episodes for the off-policy estimators, but {scan.name} has only parts of "
                     "episodes. Record for longer, or set ope_split_batch_by_episode=False."
                 )
-        check_model_inputs(self._scan, worker.config, policy)
+        check_model_inputs(self.scan, worker.config, policy)
 
     def _batches_of(self, columns: dict[str, Any], lengths: Array | None) -> list[Any]:
-        columns = self._filled(self._inputs(columns), lengths)
+        columns = self._filled(self.inputs(columns), lengths)
         if lengths is None:
             return [SampleBatch(columns)]
-        columns = with_states(columns, lengths, self._policy, final=self._needs.postprocess)
-        if not self._needs.postprocess:
+        columns = with_states(columns, lengths, self._policy, final=self.needs.postprocess)
+        if not self.needs.postprocess:
             return [with_views(columns, lengths, self._policy)]
         trajectories = (
             with_views(rows_at(columns, slice(start, stop)), np.array([stop - start]), self._policy)
@@ -158,7 +169,85 @@ class PolicyFeed(RecordedFeed):
         if lengths is not None:
             defaults["unroll_id"] = lambda: np.repeat(np.arange(len(lengths)), lengths)
             defaults["t"] = lambda: ranges(np.zeros_like(lengths), lengths)
-        return columns | {key: defaults[key]() for key in self._needs.optional if key in defaults.keys() - columns}
+        return columns | {key: defaults[key]() for key in self.needs.optional if key in defaults.keys() - columns}
+
+
+class PolicyFeed:
+    """One policy's batches, from one dataset or from those of a mix, and its held-out ones.
+
+    Args:
+        scans: Its steps in each of the portions, of which the held-out ones come last.
+    """
+
+    def __init__(
+        self, portions: Sequence[Portion], scans: Sequence[Scan], options: ReadOptions, worker: Any, policy_id: Id
+    ) -> None:
+        policy, feeds = worker.policy_map[policy_id], [PortionFeed(scan, options, worker, policy_id) for scan in scans]
+        check_alike(scans, [feed.inputs.stored for feed in feeds], policy.config)
+        warn_of_overlap(portions, [feed.scan for feed in feeds])
+        self._weights = [portion.weight for portion in portions if not portion.is_held_out]
+        self._options, self._feeds = options, feeds[: len(self._weights)]
+        self._held_out = [
+            (
+                feed,
+                feed.sampler(policy.config["train_batch_size"], sample_shard(feed.scan, one.weight, options.shard), 1),
+            )
+            for one, feed in zip(portions, feeds, strict=True)
+            if one.is_held_out
+        ]
+        self.is_offline = feeds[0].needs.is_offline
+        if feeds[0].inputs.needs_filter:
+            check_filter_is_shared(worker)
+            dataset_filter = DatasetFilter(worker, policy_id, self._weighted_observations)
+            for feed in feeds:
+                feed.inputs.filter = dataset_filter
+        bootstrap_truncation(policy)
+        if self.is_offline:
+            train_on_every_step(policy)
+            ignore_padding(policy)
+
+    def next(self) -> Any:
+        """A `SampleBatch` of at least the options' number of steps."""
+        return self._feeds[0].next() if len(self._feeds) == 1 else next(self._mixed)
+
+    def held_out_batches(self) -> Iterator[tuple[int, Any]]:
+        """The same held-out steps each time, in batches that each come with their dataset's number."""
+        for number, (feed, sampler) in enumerate(self._held_out):
+            yield from ((number, _joined(feed.sample_batches(drawn))) for drawn in first_epoch(sampler))
+
+    @cached_property
+    def _mixed(self) -> Iterator[Any]:
+        feeds, weights, (steps, shard, *_) = self._feeds, self._weights, self._options
+        are_trajectories = feeds[0].unit == "trajectory"
+        shards = split_budget([shard] * len(feeds), [feed.scan.rows for feed in feeds])
+        sources = [
+            iter(feed.sampler(draw_steps(steps, weight, are_trajectories), of_feed))
+            for feed, weight, of_feed in zip(feeds, weights, shards, strict=True)
+        ]
+        if are_trajectories:
+            for draws in mixed_trajectories(sources, weights, steps):
+                yield _joined([batch for number, drawn in draws for batch in feeds[number].sample_batches(drawn)])
+        rng = np.random.default_rng(None if shard.seed is None else [shard.seed, shard.rank])
+        for draws in mixed_units(sources, [weight * steps for weight in weights]):
+            batch = end_to_end([dict(one) for number, drawn in draws for one in feeds[number].sample_batches(drawn)])
+            # RLlib takes its minibatches in order, and each of them must be mixed too.
+            yield SampleBatch(rows_at(batch, rng.permutation(steps)))
+
+    def _weighted_observations(self) -> Iterator[tuple[Any, float]]:
+        rows = [feed.scan.rows for feed in self._feeds]
+        for feed, weight, of_feed in zip(self._feeds, self._weights, rows, strict=True):
+            yield from ((batch, weight * sum(rows) / of_feed) for batch in feed.inputs.all_observations())
+
+
+def _joined(batches: list[Any]) -> Any:
+    """One `SampleBatch` of the columns that all of these have, which in a mix may not be all of theirs."""
+    if len(batches) == 1:
+        return batches[0]
+    shared = set.intersection(*map(set, batches))
+    for batch in batches:
+        for key in batch.keys() - shared:
+            del batch[key]
+    return concat_samples(batches)
 
 
 def _step_keys(scan: Scan) -> tuple[str, ...]:

@@ -38,10 +38,11 @@ class DatasetFilter:
     """Puts a dataset's observations through a policy's own filter.
 
     Args:
-        observations: Gives all of the dataset's observations in batches, as the filter takes them.
+        observations: Gives all the observations to train on in batches, as the filter takes them. Each batch comes
+            with how many times each of its rows counts, which in a mix is not 1.
     """
 
-    def __init__(self, worker: Any, policy_id: Id, observations: Callable[[], Iterable[Any]]) -> None:
+    def __init__(self, worker: Any, policy_id: Id, observations: Callable[[], Iterable[tuple[Any, float]]]) -> None:
         self._worker, self._policy_id, self._observations = worker, policy_id, observations
         if not worker.config.in_evaluation:
             vars(worker).setdefault(_FILTERS, {})[policy_id] = self
@@ -70,22 +71,22 @@ class DatasetFilter:
         return workers_filter
 
 
-def _moments(batches: Iterable[Any]) -> list[tuple[Array, Array]]:
+def _moments(batches: Iterable[tuple[Any, float]]) -> list[tuple[Array, Array]]:
     """The mean and the variance of each leaf. A component that never varies gets the variance 1.
 
     RLlib would divide it by almost 0, so that any other value in the env would swamp the model.
     """
-    count, origins, sums, squares = 0, [], [], []
-    for batch in batches:
+    count, origins, sums, squares = 0.0, [], [], []
+    for batch, weight in batches:
         leaves = tree.flatten(batch)
         if not count:  # Offsets from the first row keep the sums exact for a constant, and precise for a large mean.
             origins = [np.asarray(rows[0], np.float64) for rows in leaves]
             sums, squares = ([np.zeros_like(origin) for origin in origins] for _ in range(2))
-        count += len(leaves[0])
+        count += weight * len(leaves[0])
         for rows, origin, total, square in zip(leaves, origins, sums, squares, strict=True):
             offsets = rows - origin
-            total += offsets.sum(axis=0)
-            square += np.square(offsets).sum(axis=0)
+            total += weight * offsets.sum(axis=0)
+            square += weight * np.square(offsets).sum(axis=0)
     variances = [(square - total**2 / count) / max(count - 1, 1) for total, square in zip(sums, squares, strict=True)]
     return [
         (origin + total / count, np.where(variance > 0, variance, 1.0))

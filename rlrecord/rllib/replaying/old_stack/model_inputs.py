@@ -33,7 +33,13 @@ _STATISTICS_BATCH = 256
 
 
 class ModelInputs:
-    """Converts one policy's columns, in the order of RLlib's connectors: it preprocesses, and then it filters."""
+    """Converts one policy's columns, in the order of RLlib's connectors: it preprocesses, and then it filters.
+
+    Attributes:
+        stored: How the scan holds its values.
+        needs_filter: Whether the policy has a filter that these observations have yet to go through.
+        filter: That filter, once the caller has set it. All the datasets of a policy share one.
+    """
 
     def __init__(self, scan: Scan, worker: Any, policy_id: Id, needs: PolicyNeeds, memory_budget: int) -> None:
         policy = worker.policy_map[policy_id]
@@ -44,7 +50,7 @@ class ModelInputs:
         has_shape = all(leaf.shape is not None for _, leaf in leaves(original))
         preprocesses = bool(policy.agent_connectors and policy.agent_connectors["ObsPreprocessorConnector"])
         evaluates, is_as_stored = evaluation.plays_env(worker.config), evaluation.is_as_stored(worker.config)
-        stored = checks.stored_form(
+        self.stored = stored = checks.stored_form(
             scan,
             original if has_shape else seen,
             policy.action_space,
@@ -55,11 +61,11 @@ class ModelInputs:
         )
         # Observations that were rewritten for good are not rewritten again.
         is_raw = stored.observation_filter is None
-        self._preprocessor = self._filter = flat = None
+        self._preprocessor = flat = None
         if preprocesses and is_taken_for_atari(original) and is_raw and not _is_from_json_writer(scan):
             self._preprocessor = get_preprocessor(original)(original, config["model"])
         elif isinstance(seen, spaces.Box) and not _is_box_of(stored.observation_space, seen.shape):
-            flat = _flattening(stored, worker)
+            flat = flattening_of_env(stored, worker)
         clip = clip_normalized_to_bounds if config["normalize_actions"] else clip_to_bounds
         self._converter = Converter.for_config(
             config,
@@ -70,26 +76,27 @@ class ModelInputs:
         )
         if filter_of(policy) is not None and is_as_stored:
             warnings.warn(AS_STORED, RLRecordWarning, stacklevel=2)
-        elif filter_of(policy) is not None and "MeanStd" not in str(stored.observation_filter):
-            evaluation.check_filter_is_shared(worker)
-            self._filter = DatasetFilter(worker, policy_id, self._all_observations)
+        is_unfiltered = "MeanStd" not in str(stored.observation_filter)
+        self.needs_filter = filter_of(policy) is not None and is_unfiltered and not is_as_stored
+        self.filter: DatasetFilter | None = None
 
     def __call__(self, columns: dict[str, Any]) -> dict[str, Any]:
         others = {key: rows for key, rows in columns.items() if key != self._actions}
         columns = self._converter(others | {"actions": columns[self._actions]})
         for key in columns.keys() & OBSERVATION_KEYS:
             preprocessed = self._preprocessed(columns[key])
-            columns[key] = preprocessed if self._filter is None else self._filter(preprocessed)
+            columns[key] = preprocessed if self.filter is None else self.filter(preprocessed)
         return columns
 
     def _preprocessed(self, observations: Any) -> Any:
         if self._preprocessor is None:
             return observations
         space = self._converter.stored.observation_space
-        rows = (_in_order_of(space, rows_at(observations, row)) for row in range(row_count(observations)))
+        rows = (in_order_of(space, rows_at(observations, row)) for row in range(row_count(observations)))
         return np.stack([self._preprocessor.transform(row) for row in rows]).astype(np.float32, copy=False)
 
-    def _all_observations(self) -> Iterator[Any]:
+    def all_observations(self) -> Iterator[Any]:
+        """The scan's observations in batches, as the filter takes them."""
         # Statistics are the same in any order, so they are not worth a scratch file.
         for batch in Sampler(
             self._scan, _STATISTICS_BATCH, columns="obs", memory_budget=self._memory_budget, shuffle="stream"
@@ -107,14 +114,14 @@ def _is_from_json_writer(scan: Scan) -> bool:
     return all(footer.origin.units_may_be_unknown and "observation_space" not in footer.policy for footer in footers)
 
 
-def _in_order_of(space: Any, value: Any) -> Any:
+def in_order_of(space: Any, value: Any) -> Any:
     """The value with an `OrderedDict` for each Dict, since RLlib's preprocessor sorts the keys of any other."""
     if isinstance(space, spaces.Dict):
-        return OrderedDict((key, _in_order_of(inner, value[key])) for key, inner in space.spaces.items())
-    return tuple(map(_in_order_of, space.spaces, value)) if isinstance(space, spaces.Tuple) else value
+        return OrderedDict((key, in_order_of(inner, value[key])) for key, inner in space.spaces.items())
+    return tuple(map(in_order_of, space.spaces, value)) if isinstance(space, spaces.Tuple) else value
 
 
-def _flattening(stored: ValueForm, worker: Any) -> Flattening:
+def flattening_of_env(stored: ValueForm, worker: Any) -> Flattening:
     """How RLlib's preprocessor flattens this env's observations.
 
     It joins an `OrderedDict`'s values in their order, but a plain dict's by sorted keys. So where the space's keys are

@@ -1,6 +1,7 @@
 """`ParquetReader`: a dataset as the input of RLlib's old API stack."""
 
 import contextlib
+import itertools
 import math
 import warnings
 import weakref
@@ -17,17 +18,19 @@ from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET, Folder, Shuffle
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id
-from rlrecord.replaying.policies import match_policies
-from rlrecord.replaying.source import ReplaySource
+from rlrecord.replaying.policies import check_pools_are_used
+from rlrecord.replaying.portions import Portion
+from rlrecord.replaying.source import PolicyNames, Replayable, ReplaySource
 from rlrecord.replaying.steps import ReaderShard, Unit
 from rlrecord.rllib.batches import to_rllib
 from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.replaying.old_stack.feeds import PolicyFeed, ReadOptions, RecordedFeed
 from rlrecord.rllib.replaying.old_stack.marwil_faults import check_policy_count
+from rlrecord.rllib.replaying.old_stack.validation import start_validating
+from rlrecord.rllib.replaying.refusing import refuse_offline_evaluation
 from rlrecord.spaces.forms import UNITS_KEY
-from rlrecord.storage.listing import Paths
 
-_OPTIONS = ("path", "storage_options", "seed", "memory_budget", "shuffle", "scratch_dir", "unit", "columns")
+_OPTIONS = ("path", "storage_options", "seed", "memory_budget", "shuffle", "scratch_dir", "unit", "columns", "policies")
 #: The sources that a training worker of this process has checked.
 _CHECKED: "weakref.WeakSet[ReplaySource]" = weakref.WeakSet()
 
@@ -39,8 +42,8 @@ class ParquetReader(InputReader):
     shard, in the form that the policy expects. Without a worker, it gives the batches as they were written.
 
     Args:
-        path: A folder, a file, a glob or an fsspec URL, a list of those, or a `Dataset`, which may be filtered.
-            Without it, the path and these options come from the config's `input_config`.
+        path: A folder, a file, a glob or an fsspec URL, a list of those, a `Dataset`, which may be filtered, or on a
+            worker a `Mix`. Without it, the path and these options come from the config's `input_config`.
         ioctx: What RLlib passes to an input function.
         storage_options: Options for the URL's file system.
         seed: Decides the order. By default it is the config's.
@@ -49,6 +52,7 @@ class ParquetReader(InputReader):
         scratch_dir: The folder for scratch files on the reader's machine, by default its temporary one.
         unit: What to shuffle. By default steps, unless the algorithm or its model needs them in order.
         columns: Columns to deliver besides those that the algorithm needs, as for a custom loss.
+        policies: For a policy that is fed, the recorded policy or policies whose steps it gets, as for `replay`.
 
     Attributes:
         ioctx: The reader's `IOContext`, which is an empty one by default.
@@ -65,7 +69,7 @@ class ParquetReader(InputReader):
 
     def __init__(
         self,
-        path: Paths | Dataset | None = None,
+        path: Replayable | None = None,
         ioctx: IOContext | None = None,
         *,
         storage_options: Mapping[str, Any] | None = None,
@@ -75,18 +79,26 @@ class ParquetReader(InputReader):
         scratch_dir: Folder | None = None,
         unit: Unit | None = None,
         columns: Sequence[str] | None = None,
+        policies: PolicyNames | None = None,
     ) -> None:
         self.ioctx = ioctx or IOContext()
         config, worker = self.ioctx.config, self.ioctx.worker
-        given = (path, storage_options, seed, memory_budget, shuffle, scratch_dir, unit, columns)
+        given = (path, storage_options, seed, memory_budget, shuffle, scratch_dir, unit, columns, policies)
         arguments = dict(zip(_OPTIONS, given, strict=True))
         options = _from_input_config(self.ioctx.input_config) if path is None else {}
         options |= {name: value for name, value in arguments.items() if value is not None}
         unit, columns = checked_choices(options.pop("unit", None), options.pop("columns", None))
         self._source = options["path"] if isinstance(path, ReplaySource) else ReplaySource.of(**options)
-        self._scan = self._source.open()
-
-        scans = match_policies(self._scan, self._scan.policies if worker is None else _policies_to_feed(worker))
+        # Only the local worker has the weights that are trained.
+        validates = worker is not None and not self.ioctx.worker_index and not worker.config.in_evaluation
+        portions = self._source.portions(with_held_out=validates)
+        self._scans = [portion.scan for portion in portions if not portion.is_held_out]
+        fed = _policies_without_worker(portions) if worker is None else _policies_to_feed(worker)
+        if worker is not None:
+            refuse_offline_evaluation(worker.config)
+            check_pools_are_used(self._source.policies or {}, worker.config.policies)
+        matched = [portion.match(fed) for portion in portions]
+        scans = {policy_id: [of_portion[policy_id] for of_portion in matched] for policy_id in fed}
         workers = config.get("num_env_runners") or 0
         # The local worker samples only when it is asked to directly, so no rows are set aside for it.
         shards = max(workers, 1) if self.ioctx.worker_index else 1
@@ -96,12 +108,15 @@ class ParquetReader(InputReader):
         shard = ReaderShard(rank, shards, seed, budget, self._source.shuffle, self._source.scratch_dir)
         steps = max(math.ceil((config.get("train_batch_size") or 1) / max(workers, 1)), 1)
         self._options = ReadOptions(steps, shard, unit, columns)
-        self._written = _written_batches(self._scan, shard)
-        self._feeds: dict[Id, RecordedFeed] = {}
+        self._written = _written_batches(self._scans[0], shard)
+        self._feeds: Mapping[Id, RecordedFeed | PolicyFeed] = {}
         if worker is not None:
             check_policy_count(worker)
             with _warning_once(self._source, worker):
-                self._feeds = {name: PolicyFeed(scan, self._options, worker, name) for name, scan in scans.items()}
+                feeds = {name: PolicyFeed(portions, scans[name], self._options, worker, name) for name in fed}
+            self._feeds = feeds
+            if weights := [portion.weight for portion in portions if portion.is_held_out]:
+                start_validating(worker, feeds, weights)
             # BC and MARWIL fail on a MultiAgentBatch, and give a SampleBatch their one policy's name themselves.
             is_named_later = isinstance(config, MARWILConfig) or DEFAULT_POLICY in self._feeds
             self._is_single = len(worker.policy_map) == 1 and is_named_later
@@ -110,9 +125,9 @@ class ParquetReader(InputReader):
                 "postprocess_inputs needs a policy, but this reader's IOContext has no worker. Give the config "
                 "input_=rlrecord.input_from(path), or turn postprocess_inputs off."
             )
-        elif unit or any(entry.kind.endswith("Episode") for chunk in self._scan.chunks for entry in chunk.entries):
+        elif unit or self._source.policies or _has_episode_objects(self._scans[0]):
             # An InputReader may not return episode objects, so those are never given as they were written.
-            self._feeds = {name: RecordedFeed(scan, self._options) for name, scan in scans.items()}
+            self._feeds = {name: RecordedFeed(scan, self._options) for name, (scan,) in scans.items()}
             self._is_single = list(scans) == [DEFAULT_POLICY]
 
     def next(self) -> Any:
@@ -147,7 +162,7 @@ class ParquetReader(InputReader):
             >>> [batch["t"].tolist() for batch in rlrecord.ParquetReader("runs/demo").read_all_files()]
             [[0, 1, 2], [0, 1]]
         """
-        return Dataset(self._scan).batches()
+        return itertools.chain.from_iterable(Dataset(scan).batches() for scan in self._scans)
 
     def __repr__(self) -> str:
         return f"<rlrecord.ParquetReader of {self._source}>"
@@ -170,6 +185,19 @@ def _warning_once(source: ReplaySource, worker: Any) -> Iterator[None]:
         yield
         if not worker.config.in_evaluation:
             _CHECKED.add(source)
+
+
+def _policies_without_worker(portions: Sequence[Portion]) -> list[Id]:
+    if len(portions) > 1:
+        raise ConfigError(
+            "Expected a worker for a ParquetReader of a mix, since its policies say which form the datasets are "
+            "converted to; found none. Use the mix's own sampler(), or give it to rlrecord.replay."
+        )
+    return list(portions[0].pools or portions[0].scan.policies)
+
+
+def _has_episode_objects(scan: Scan) -> bool:
+    return any(entry.kind.endswith("Episode") for chunk in scan.chunks for entry in chunk.entries)
 
 
 def _policies_to_feed(worker: Any) -> list[Id]:
