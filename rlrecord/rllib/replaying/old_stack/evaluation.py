@@ -43,7 +43,7 @@ def check_filter_is_shared(worker: Any) -> None:
     if isinstance(worker.config.input_, dict):
         raise ConfigError(
             "Expected one input with observation_filter, found a mix, whose other inputs RLlib would not filter. Give "
-            "rlrecord.replay(config, paths) a list of datasets, or leave the filter out."
+            "rlrecord.replay(config, paths) a list or a rlrecord.mix of datasets, or leave the filter out."
         )
     if has_evaluation_workers(worker.config) and not hasattr(worker.callbacks, SHARES_FILTERS):
         raise ConfigError(
