@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlrecord.dataset.meanings import steps_without as steps_without
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY
@@ -38,17 +39,6 @@ def check_columns(scan: Scan, needed: Mapping[str, str]) -> None:
                 f"Expected the column {key!r}, which {needed_by} needs, but {subject_of(scan)} {fault}. "
                 "Record with that column, or replay only the steps that have it."
             )
-
-
-def steps_without(scan: Scan, key: str) -> int:
-    """How many steps were written without a top-level column, judged by footers."""
-    lacking = 0
-    for chunk in scan.chunks:
-        layout_has_key = [any(leaf.path[0] == key for leaf in layout.leaves) for layout in chunk.footer.layouts]
-        if not all(layout_has_key[entry.layout] for entry in chunk.entries):
-            part_lacks_key = np.array([not layout_has_key[entry.layout] for entry in chunk.all_entries])
-            lacking += int(part_lacks_key[chunk.part_of_rows()].sum())
-    return lacking
 
 
 def check_one_step(scan: Scan, needed_by: str) -> None:

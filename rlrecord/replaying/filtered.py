@@ -34,6 +34,11 @@ def common_filter(scan: Scan, subject: str) -> tuple[str | None, list[str]]:
             f"{_listed(runs)}, each with its own statistics. Choose one with rlrecord.open(path).filter(run=...), "
             f"or {_RECORD_AGAIN}."
         )
+    if _has_statistics(name) and len(scan.policies) > 1:
+        raise ConfigError(
+            f"Expected observations on one scale, but those of {subject} went through {name!r}, with other statistics "
+            f"for each policy. Train on one of the policies, or {_RECORD_AGAIN}."
+        )
     return name, sorted(runs)
 
 

@@ -76,12 +76,16 @@ def check_pools_exist(portions: Sequence[Portion]) -> None:
             )
 
 
-def check_alike(scans: Sequence[Scan], forms: Sequence[ValueForm], config: Any) -> None:
+def check_alike(scans: Sequence[Scan], forms: Sequence[ValueForm], config: Any, uses_rewards: bool) -> None:
     """Raise unless one policy's steps in several datasets mean the same once each is converted from its own form."""
     if len(scans) == 1:
         return
     together = joined(scans)
     filtered.common_filter(together, checks.subject_of(together))
+    kinds = [_kinds_of_rewards(scan) for scan in scans] if uses_rewards else []
+    if any(of_scan != kinds[0] for of_scan in kinds):
+        found = "; ".join(f"{scan.name} has {of_scan}" for scan, of_scan in zip(scans, kinds, strict=True))
+        raise ConfigError(f"Expected rewards of one kind, but {found}. Replay datasets that were recorded alike.")
     states_units = (config["input_config"] or {}).get(UNITS_KEY) is not None or config["actions_in_input_normalized"]
     guessed = [scan for scan, form in zip(scans, forms, strict=True) if form.units_caveat]
     if guessed and not states_units and any(form.normalized_actions is not None for form in forms):
@@ -90,3 +94,12 @@ def check_alike(scans: Sequence[Scan], forms: Sequence[ValueForm], config: Any) 
             f"{checks.subject_of(guessed[0])} does not say whether its actions are normalised. Say which with "
             f"config.offline_data(input_config={{{UNITS_KEY!r}: True or False}}); that holds only for such datasets."
         )
+
+
+def _kinds_of_rewards(scan: Scan) -> str:
+    """The settings of the recordings that changed a scan's rewards, in words."""
+    kinds = {
+        f"clip_rewards={transforms.get('clipped_rewards') or False} and n_step={transforms.get('n_step') or 1}"
+        for transforms in (source.footer.transforms for source in scan.unlike_sources)
+    }
+    return ", and ".join(sorted(kinds))

@@ -15,7 +15,7 @@ from rlrecord.dataset.sampling.loader import Loader
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.fragments import run_bounds
-from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
@@ -154,10 +154,10 @@ class Scenes:
         by_episode: dict[Any, list[_Span]] = {}
         for reader in readers.values():
             checks.check_columns(reader.scan, dict.fromkeys(("eps_id", "t", "env_t", "new_obs"), needed_by))
-            episodes = _episode_keys(reader.index)
+            episodes = reader.index.episode_keys()
             for span in _spans(reader, needed_by):
                 by_episode.setdefault(episodes[reader.index.stretches.trajectory[span.number]], []).append(span)
-        agents = Counter(_episode_keys(index_trajectories(Scan(scan.groups))))
+        agents = Counter(index_trajectories(Scan(scan.groups)).episode_keys())
         whole = [spans for episode, spans in by_episode.items() if _is_whole(spans, agents[episode])]
         scene = {module_id: np.full(len(reader), NO_SCENE) for module_id, reader in readers.items()}
         offset = {module_id: np.zeros(len(reader), np.int64) for module_id, reader in readers.items()}
@@ -210,13 +210,6 @@ def _spans(reader: StretchReader, needed_by: str) -> Iterator[_Span]:
     columns = (reader.agent, start, stop, reader.begins_episode, fragments.ended[stretches.last])
     for number, (agent, *rest) in enumerate(zip(*(column.tolist() for column in columns), strict=True)):
         yield _Span(reader.module_id, number, reader.agents[agent], *rest)
-
-
-def _episode_keys(index: Trajectories) -> list[Any]:
-    """For each trajectory, what the trajectories of its episode have in common."""
-    runs = [index.chunks[chunk].footer.run_id for chunk in index.fragments.chunk[index.first]]
-    phases = [index.actors[actor].phase for actor in index.actor]
-    return list(zip(runs, phases, map(str, index.eps_id.to_pylist()), strict=True))
 
 
 def _is_whole(spans: list[_Span], agents: int) -> bool:

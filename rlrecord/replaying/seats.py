@@ -24,16 +24,15 @@ def recorded_seatings(scan: Scan) -> Seatings:
     if len(dict(seats)) == len(seats):
         return [(dict(seats), 1)]
     index = index_trajectories(scan)
-    runs = [index.chunks[chunk].footer.run_id for chunk in index.fragments.chunk[index.first]]
     episodes: dict[tuple[object, ...], dict[Id, Id]] = {}
     uses_of_id: Counter[tuple[object, ...]] = Counter()
     in_order = index.fragments.written_at[index.first].argsort(kind="stable").tolist()
-    eps_ids = index.eps_id.to_pylist()
+    names = index.episode_keys()
     for trajectory in in_order:
         actor = index.actors[index.actor[trajectory]]
         if actor.agent_id is not None:
             # An agent is in an episode once, so where it meets an id again, a new episode has that id.
-            name = (runs[trajectory], actor.phase, eps_ids[trajectory])
+            name = names[trajectory]
             uses_of_id[name, actor.agent_id] += 1
             episodes.setdefault((name, uses_of_id[name, actor.agent_id]), {})[actor.agent_id] = actor.policy_id
     counts = Counter(tuple(sorted(seating.items(), key=repr)) for seating in episodes.values())

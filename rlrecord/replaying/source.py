@@ -32,7 +32,7 @@ Replayable = Paths | Dataset | Mix
 #: The argument `policies`, as a user gives it.
 PolicyNames = Mapping[Any, Id | Iterable[Id]]
 #: A `Replayable` that was checked: absolute paths and URLs, which are listed anew each time, a `Dataset` or a `Mix`.
-_Checked = tuple[str, ...] | Dataset | Mix
+_CheckedSteps = tuple[str, ...] | Dataset | Mix
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +51,7 @@ class ReplaySource:
         policies: Which recorded policies train which of the config's, if the user said so.
     """
 
-    origin: _Checked
+    origin: _CheckedSteps
     storage_options: Mapping[str, Any] | None = None
     seed: int | None = None
     memory_budget: int | None = None
@@ -59,7 +59,7 @@ class ReplaySource:
     shuffle: Shuffle = "exact"
     scratch_dir: str | None = None
     policies: Pools | None = None
-    validation: _Checked | None = None
+    validation: _CheckedSteps | None = None
 
     @classmethod
     def of(
@@ -100,7 +100,7 @@ class ReplaySource:
             check_pools_exist(portions)
         return portions
 
-    def _opened(self, steps: _Checked, is_held_out: bool) -> list[Portion]:
+    def _opened(self, steps: _CheckedSteps, is_held_out: bool) -> list[Portion]:
         weighted = zip(steps.datasets, steps.weights, strict=True) if isinstance(steps, Mix) else [(steps, 1.0)]
         scans = ((scan_of(dataset, self.storage_options), weight) for dataset, weight in weighted if weight)
         return [
@@ -128,7 +128,7 @@ class ReplaySource:
         return self
 
 
-def _checked(steps: Replayable, purpose: str) -> _Checked:
+def _checked(steps: Replayable, purpose: str) -> _CheckedSteps:
     if isinstance(steps, Dataset | Mix):
         return steps
     return tuple(_absolute(path, purpose) for path in (steps if isinstance(steps, list | tuple) else [steps]))
@@ -144,7 +144,7 @@ def _absolute(path: Any, purpose: str) -> str:
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
-def _to_plain(steps: _Checked | None) -> Any:
+def _to_plain(steps: _CheckedSteps | None) -> Any:
     if isinstance(steps, Mix):
         return {"mix": steps.__getstate__()}
     return steps.__getstate__() if isinstance(steps, Dataset) else steps

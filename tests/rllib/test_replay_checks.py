@@ -106,11 +106,11 @@ def test_what_cql_cannot_learn(tmp_path):
     assert "which CQL needs, found Discrete(2)" in refusal(CQLConfig(), teach(tmp_path / "discrete", Lesson, 2))
 
 
-def test_files_with_actions_in_different_units(tmp_path):
+def test_files_of_which_only_some_state_their_units(tmp_path):
     teach(tmp_path, SteeringLesson, 2)
-    teach(tmp_path, SteeringLesson, 2, transforms={"normalized_actions": True})
+    teach(tmp_path, SteeringLesson, 2, transforms={"normalized_actions": None})
     message = refusal(BCConfig(), tmp_path)
-    assert "actions in the env's units and unflattened observations with normalised actions" in message
+    assert "actions in the env's units and unflattened observations with actions in unstated units" in message
 
 
 def test_filtered_observations_get_a_warning(tmp_path):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
@@ -130,7 +129,7 @@ def steering(path, mark, normalized):
 @pytest.mark.parametrize("normalize", [True, False])
 def test_actions_in_different_known_units_are_converted(stack, is_mix, normalize, tmp_path):
     paths = [steering(tmp_path / "a", SMALL, True), steering(tmp_path / "b", LARGE, False)]
-    config = offline(stack, CQLConfig).environment(normalize_actions=normalize)
+    config = offline(stack).environment(normalize_actions=normalize)
     with built(rlrecord.replay(config, rlrecord.mix(paths) if is_mix else paths)) as algorithm:
         batch = train_batch(algorithm)
     assert set(batch["obs"][:, 0]) == {SMALL, LARGE}
@@ -156,6 +155,8 @@ def test_what_cannot_be_reconciled_is_refused(stack, mixed, tmp_path):
         return str(caught.value)
 
     assert "(3,)" in refusal(mixed.datasets[2])
+    clipped = teach(tmp_path / "clipped", Lesson, 1, transforms={"clipped_rewards": True})
+    assert "clipped has clip_rewards=True" in refusal(clipped, offline(stack, MARWILConfig))
     named = offline(stack).multi_agent(policies={"default_policy", "b"}, policy_mapping_fn=lambda *_, **__: "b")
     assert "Each dataset of a mix needs steps" in refusal(teach(tmp_path / "b", Lesson, 1, policy_id="b"), named)
     with pytest.warns(rlrecord.RLRecordWarning, match="went through 'Squash'"):

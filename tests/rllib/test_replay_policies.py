@@ -138,6 +138,10 @@ def test_pools_that_cannot_train(stack, league, tmp_path):
     teach(teach(tmp_path, Lesson, 1, policy_id="narrow"), WideLesson, 1, policy_id="wide")
     with pytest.raises(rlrecord.ConfigError, match=r"one observation space.*'narrow' has .*\(2,\).*'wide' has"):
         build(tmp_path, {"student": ["narrow", "wide"]})
+    for policy in "ab":
+        teach(tmp_path, Lesson, 1, policy_id=policy, transforms={"observation_filter": "MeanStdFilter"})
+    with pytest.raises(rlrecord.ConfigError, match=r"the pool 'a', 'b' of .* other statistics for each policy"):
+        build(tmp_path, {"student": ["a", "b"]})
 
 
 @both_stacks

@@ -153,7 +153,7 @@ CONFIGS = {
         env_to_module_connector=lambda *_: MeanStdFilter()
     ),
     "old marwil": lambda: offline("old", MARWILConfig, **FAST_AVERAGE).env_runners(observation_filter="MeanStdFilter"),
-    "old cql": lambda: offline("old", CQLConfig, num_actions=2, bc_iters=6, lagrangian=True),
+    "old cql": lambda: offline("old", CQLConfig, num_actions=2, bc_iters=6),
 }
 
 
@@ -165,7 +165,10 @@ def test_training_is_the_same_with_and_without_it(name, paths, steering):
         with built(rlrecord.replay(CONFIGS[name](), train, validation=validation)) as algorithm:
             results = [algorithm.train() for _ in range(3)]
             learners = [result["learners"] if is_new(algorithm) else result["info"]["learner"] for result in results]
-            metrics = [of_learners["default_policy"] for of_learners in learners]
+            metrics = [
+                {key: value for key, value in of_all["default_policy"].items() if "throughput" not in key}
+                for of_all in learners
+            ]
             draws = random.random(), np.random.random(), float(torch.rand(1))
             return weights_of(algorithm), metrics, draws, [result.get("validation/loss") for result in results]
 

@@ -15,6 +15,7 @@ from gymnasium import spaces
 from rlrecord import ray_compat
 from rlrecord.dataset.env_view import with_env_actions
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError, RLRecordWarning
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
@@ -68,10 +69,17 @@ class ModuleInputs:
         self.connected: list[ConnectedSteps] = []
 
     def steps_for(self, module_id: Id, scan: Scan) -> Scan:
-        """A module's steps. Unless the user's code may turn its actions into the env's, it learns those themselves."""
+        """A module's steps, with their actions in the same units.
+
+        Unless the user's code may turn its actions into the env's, it learns those themselves.
+        """
         has_connector = fitted_config.users_outbound_connectors(self._config) is not None
         is_default = specs.is_default_module(specs.module_spec(self._config, module_id))
-        return with_env_actions(scan) if is_default and not has_connector else scan
+        return self._in_same_units(module_id, with_env_actions(scan) if is_default and not has_connector else scan)
+
+    def _in_same_units(self, module_id: Id, scan: Scan) -> Scan:
+        normalized = bool(self._config.get_config_for_module(module_id).normalize_actions)
+        return in_same_units([scan], normalized=normalized)[0]
 
     def stored_form(self, module_id: Id, scan: Scan) -> ValueForm:
         """How a module's steps are stored, after checking them against the config."""
@@ -253,6 +261,7 @@ class ModuleInputs:
         readers = {}
         for module_id in self._config.policies:
             if module_id not in trained and (scan := portion.steps_of(module_id)).rows:
+                scan = self._in_same_units(module_id, scan)
                 checks.check_columns(scan, dict.fromkeys(("obs", "actions"), "running the env-to-module connectors"))
                 stored = checks.stored_form(scan, *self._env_spaces[module_id], evaluates=self.evaluates)
                 readers[module_id] = self._reader(module_id, scan, stored)

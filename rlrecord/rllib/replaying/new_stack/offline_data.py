@@ -219,7 +219,7 @@ def _checked_portions(
 ) -> list[TrainedModule]:
     """A module with its `scans`, one of each portion, after checking those against it and against each other."""
     modules = [_checked_module(config, module_id, scan, inputs) for scan in scans]
-    check_alike(scans, [module.stored for module in modules], modules[0].config)
+    check_alike(scans, [module.stored for module in modules], modules[0].config, "rewards" in modules[0].needs.required)
     warn_of_overlap(portions, scans)
     return modules
 

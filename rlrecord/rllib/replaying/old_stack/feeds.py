@@ -12,6 +12,7 @@ from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
@@ -126,7 +127,7 @@ class PortionFeed(RecordedFeed):
             checks.check_one_step(scan, needs.sums_rewards)
         if needs.order_needed_by:
             checks.check_in_order(scan, needs.sums_rewards or needs.order_needed_by)
-        scan = unmasked(scan)
+        (scan,) = in_same_units([unmasked(scan)], normalized=bool(policy.config["normalize_actions"]))
         super().__init__(scan, options, needs)
         self.inputs = ModelInputs(scan, worker, policy_id, needs, options.shard.memory_budget)
         if needs.complete_only:
@@ -183,7 +184,7 @@ class PolicyFeed:
         self, portions: Sequence[Portion], scans: Sequence[Scan], options: ReadOptions, worker: Any, policy_id: Id
     ) -> None:
         policy, feeds = worker.policy_map[policy_id], [PortionFeed(scan, options, worker, policy_id) for scan in scans]
-        check_alike(scans, [feed.inputs.stored for feed in feeds], policy.config)
+        check_alike(scans, [feed.inputs.stored for feed in feeds], policy.config, "rewards" in feeds[0].needs.required)
         warn_of_overlap(portions, [feed.scan for feed in feeds])
         self._weights = [portion.weight for portion in portions if not portion.is_held_out]
         self._options, self._feeds = options, feeds[: len(self._weights)]
