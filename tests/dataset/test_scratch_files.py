@@ -14,6 +14,7 @@ from rlrecord.dataset import scratch
 from rlrecord.dataset.sampling import buckets
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.sampling.units import SequenceUnits
+from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.trajectories import interleaving, shelf
 from tests.dataset.test_exact_shuffle import decoded, each_unit, frames_of, keys_of, write_groups  # noqa: F401
 
@@ -35,7 +36,7 @@ def test_a_shard_read_by_chunk_has_the_rows_of_its_units(tmp_path, monkeypatch, 
     ids = np.flatnonzero(np.random.default_rng(0).random(700) > 0.1)
     scan = write_groups(tmp_path, (keys_of(some, envs) for some in np.array_split(ids, 17)))
     for window, stride in [(None, None), (1, None), (4, None), (4, 1), (5, 3), (2, 5), (50, None)]:
-        whole = SequenceUnits.of(scan, window, stride)
+        whole = SequenceUnits.of(index_trajectories(scan), window, stride, max(chunk.rows for chunk in scan.chunks))
         for units in (whole, whole.shard(0, 3), whole.shard(30, 31)):
             rows, places = map(np.concatenate, zip(*units.by_chunk(), strict=True))
             expected = np.concatenate([units.group(number).rows for number in range(len(units.group_rows))])

@@ -12,6 +12,7 @@ Otherwise they are the units as they were written.
 
 import contextlib
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import cached_property
@@ -21,7 +22,7 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.dataset.sampling.buffer import PADDING_ROW, ShuffleBuffer, ShuffledStack
-from rlrecord.dataset.sampling.loader import LoadedRows, Loader
+from rlrecord.dataset.sampling.loader import ChunkLoader, LoadedRows
 from rlrecord.dataset.sampling.prefetch import ahead
 from rlrecord.dataset.sampling.preparing import Preparation, release_memory
 from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
@@ -87,7 +88,7 @@ class ShardBatcher:
 
     def __init__(
         self,
-        loader: Loader,
+        loader: ChunkLoader,
         units: StepUnits | SequenceUnits,
         plan: BatchPlan,
         epoch_batches: int | None,
@@ -97,9 +98,9 @@ class ShardBatcher:
         self._seed = seed
         self._rows = int(units.group_rows.sum())
         #: The most rows that a batch can have, padding included.
-        self._batch_rows = plan.batch_size * (plan.window or 1)
+        self.batch_rows = plan.batch_size * (plan.window or 1)
         if isinstance(units, SequenceUnits) and plan.window is None:
-            self._batch_rows += int(units.length.max(initial=0))
+            self.batch_rows += int(units.length.max(initial=0))
 
     @property
     def is_empty(self) -> bool:
@@ -112,13 +113,21 @@ class ShardBatcher:
         """How many decoded steps a buffer may hold: what the budget leaves after those being loaded and drawn."""
         if self.is_empty:
             return self._rows
-        plan, largest_group = self._plan, int(self._units.group_rows.max())
-        loading = _DECODING_FACTOR * self._loader.chunk_rows + 2 * largest_group
-        fitting = int(plan.memory_budget // (self._loader.probe.row_bytes + self._numbering_bytes))
-        drawing = self._drawing_rows
-        if self._rows + max(loading, drawing) <= fitting:  # Held whole, it is loaded before any batch is drawn.
+        if self.held_bytes <= self._plan.memory_budget:
             return self._rows
-        return min(self._rows, max(fitting - loading - drawing, fitting // 4, largest_group + self._batch_rows))
+        fitting = int(self._plan.memory_budget // (self._loader.probe.row_bytes + self._numbering_bytes))
+        least = int(self._units.group_rows.max()) + self.batch_rows
+        return min(self._rows, max(fitting - self._loading_rows - self._drawing_rows, fitting // 4, least))
+
+    @property
+    def held_bytes(self) -> int:
+        """The budget in which the shard is held decoded. It is then loaded before any batch is drawn."""
+        rows = self._rows + max(self._loading_rows, self._drawing_rows)
+        return math.ceil(rows * (self._loader.probe.row_bytes + self._numbering_bytes))
+
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_rows * self._loader.probe.row_bytes
 
     @property
     def in_memory(self) -> bool:
@@ -130,7 +139,7 @@ class ShardBatcher:
     def batches(self, rngs: Iterable[np.random.Generator]) -> Generator[dict[str, Array], None, None]:
         """An epoch for each of the generators, with a flat dict for each batch. The shard must not be empty."""
         shard, finish = self._shard
-        batch_bytes, prefetch = self._batch_rows * self._loader.probe.row_bytes, self._plan.prefetch
+        batch_bytes, prefetch = self.batch_bytes, self._plan.prefetch
         if isinstance(shard, _HeldShard):
             batches = self._from_memory(shard, finish, rngs)
         else:
@@ -139,12 +148,23 @@ class ShardBatcher:
                 release_memory()  # Each iteration has threads of its own.
                 affordable = int(_BATCH_SHARE * self._plan.memory_budget / max(batch_bytes, 1))
                 prefetch = min(prefetch, max(affordable - 2, 0))  # Two are in the caller's hands.
-        return ahead(batches, prefetch if batch_bytes >= _THREAD_BYTES else 0)
+        return prefetched(batches, batch_bytes, prefetch)
+
+    def take(self, rows: Array) -> dict[str, Array]:
+        """The steps in these buffer rows of a shard that is `in_memory`, which holds them in the order of `by_chunk`."""
+        shard, finish = self._shard
+        assert isinstance(shard, _HeldShard)
+        return finish(shard.buffer.take(rows))
+
+    @property
+    def _loading_rows(self) -> int:
+        """What decoding a chunk and loading a group take, in rows."""
+        return _DECODING_FACTOR * self._loader.chunk_rows + 2 * int(self._units.group_rows.max())
 
     @property
     def _drawing_rows(self) -> int:
         """The rows of the batches that exist at once. It is the same with prefetch turned off, and so is the order."""
-        return (max(self._plan.prefetch, 2) + 2) * self._batch_rows
+        return (max(self._plan.prefetch, 2) + 2) * self.batch_rows
 
     @property
     def _numbering_bytes(self) -> float:
@@ -284,6 +304,11 @@ class ShardBatcher:
             # Another shard has one unit more, and with it one batch more.
             full, last = full - 1, [size - size // 2, size // 2]
         return itertools.chain(itertools.repeat(size, full), last)
+
+
+def prefetched(batches: _FlatBatches, batch_bytes: int, depth: int) -> Generator[dict[str, Array], None, None]:
+    """The batches, made ahead on a thread if they are large enough for that to pay."""
+    return ahead(batches, depth if batch_bytes >= _THREAD_BYTES else 0)
 
 
 def _unchanged(batch: dict[str, Array]) -> dict[str, Array]:

@@ -114,7 +114,7 @@ class Buckets:
             start = end - count
             structs[start * width : end * width] = np.frombuffer(rows, np.uint8)
             for column, items in zip(objects.values(), pickle.loads(pickled), strict=True):
-                column[start:end] = np.fromiter(items, object, count)
+                column[start:end] = np.fromiter(items, object, len(items)).reshape(count, *column.shape[1:])
             end = start
         arrays = objects | {name: records[field] for name, field in self._fields.items()}
         if records["missing"].any():
@@ -154,7 +154,7 @@ class Buckets:
                     compressed = np.frombuffer(_LZ4.compress(stored), np.uint8)
                     shrinks = len(compressed) < _COMPRESSED_SHARE * len(stored)
                     stored = compressed if shrinks else stored
-                objects = pickle.dumps([column[rows].tolist() for column in table.objects.values()], protocol=5)
+                objects = pickle.dumps([column[rows].ravel().tolist() for column in table.objects.values()], protocol=5)
                 extent = b"".join([_HEAD.pack(len(rows), len(stored), *self._last[bucket]), stored.data, objects])
                 self._last[bucket] = self._file.append(extent), len(extent)
         for column in table.objects.values():
@@ -170,7 +170,7 @@ class Buckets:
             yield count, rows if stored == whole else _LZ4.decompress(rows, whole), extent[_HEAD.size + stored :]
 
     def _table(self, rows: int) -> _Table:
-        objects = {name: np.empty(rows, object) for name in self._examples if name not in self._fields}
+        objects = {n: np.empty((rows, *like.shape[1:]), object) for n, like in self._examples.items() if n not in self._fields}
         return _Table(np.empty(rows, self._record), objects)
 
 

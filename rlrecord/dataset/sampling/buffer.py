@@ -92,12 +92,8 @@ class ShuffleBuffer:
         arrays = {}
         count, outer, forms = rows.size, rows.shape, self._forms
         for name, column in self._columns.items():
-            size = count * self._widths[name]
-            if size < _LARGE_BYTES or column.dtype.hasobject:
-                arrays[name] = column.take(rows, 0, mode="clip")
-            else:
-                out = np.frombuffer(pa.allocate_buffer(size), column.dtype).reshape(outer + column.shape[1:])
-                arrays[name] = column.take(rows, 0, out, mode="clip")
+            is_small = count * self._widths[name] < _LARGE_BYTES  # Small batches have no time for another call.
+            arrays[name] = column.take(rows, 0, mode="clip") if is_small else take_rows(column, rows)
         if self._fields:
             records = self._packed.take(rows, 0, mode="clip").reshape(-1).view(self._record)
             for field, names in self._fields.items():
@@ -147,6 +143,20 @@ class ShuffledStack:
         """The top units, as a view that is good until the next `add`."""
         self._count -= count
         return self._units[self._count : self._count + count]
+
+
+def new_rows(outer: tuple[int, ...], like: Array) -> Array:
+    """An array of `[*outer, ...]` to be filled with rows like those of another."""
+    shape = (*outer, *like.shape[1:])
+    size = math.prod(shape) * like.dtype.itemsize
+    if size < _LARGE_BYTES or like.dtype.hasobject:
+        return np.empty(shape, like.dtype)
+    return np.frombuffer(pa.allocate_buffer(size), like.dtype).reshape(shape)
+
+
+def take_rows(column: Array, rows: Array) -> Array:
+    """`column[rows]` of a plain array. A row beyond its end gives its last."""
+    return np.asarray(column.take(rows, 0, new_rows(rows.shape, column), mode="clip"))
 
 
 def masked_rows(array: Array) -> Array | None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.dataset.sampling.buffer import masked_rows, with_masked_rows
-from rlrecord.dataset.sampling.loader import Loader, row_bytes
+from rlrecord.dataset.sampling.loader import ChunkLoader, row_bytes
 from rlrecord.format.dtypes import raw_bytes
 
 #: For narrower rows, a call and an object for each cost more than they save.
@@ -34,13 +34,13 @@ class Compressor:
         fixed_bytes: The bytes of a held row, besides its `bytes`.
     """
 
-    def __init__(self, loader: Loader, tried: Callable[[], Mapping[str, Array]]) -> None:
+    def __init__(self, loader: ChunkLoader, tried: Callable[[], Mapping[str, Array]]) -> None:
         examples = loader.probe.examples
         wide = [n for n, rows in examples.items() if not rows.dtype.hasobject and row_bytes(rows) >= _WIDE_BYTES]
         rows = tried() if wide else {}
         #: The compressed columns, as they are decoded.
         self._decoded = {name: examples[name] for name in wide if _shrinks(rows[name])}
-        self._follows = {name: column.follows for name, column in loader.columns.items() if column.follows}
+        self._follows, self._lead = loader.follows, loader.lead
         self._zeros = {name: _compressed(bytes(row_bytes(rows))) for name, rows in self._decoded.items()}
         self.examples = examples | dict.fromkeys(self._decoded, np.empty(0, object))
         self.fixed_bytes = loader.probe.row_bytes - sum(row_bytes(rows) - 8 for rows in self._decoded.values())
@@ -54,20 +54,20 @@ class Compressor:
 
         Equal rows of this chunk and the one before are one object, so a `new_obs` that is also an `obs` costs nothing.
         """
-        held, size, earlier = dict(arrays), 0, self._recent
+        held, size, earlier, lead = dict(arrays), 0, self._recent, self._lead
         self._recent = {}
         rows = {name: _byte_rows(np.asarray(arrays[name], example.dtype)) for name, example in self._decoded.items()}
         columns: dict[str, list[bytes]] = {}
         for name in sorted(rows, key=self._follows.__contains__):
-            # Comparing a `new_obs` with the next `obs` is far quicker than compressing it.
+            # Comparing a `new_obs` with the `obs` that it leads to is far quicker than compressing it.
             followed = self._follows.get(name, "")
             is_next = np.zeros(len(rows[name]), bool)
             if followed in columns and rows[followed].shape == rows[name].shape:
                 word = f"u{math.gcd(rows[name].shape[1], 8)}"
-                is_next[:-1] = (rows[name][:-1].view(word) == rows[followed][1:].view(word)).all(axis=1)
+                is_next[:-lead] = (rows[name][:-lead].view(word) == rows[followed][lead:].view(word)).all(axis=1)
             column = []
             for number, row in enumerate(rows[name]):
-                made = columns[followed][number + 1] if is_next[number] else _compressed(row)
+                made = columns[followed][number + lead] if is_next[number] else _compressed(row)
                 if (shared := self._recent.get(made) or earlier.get(made)) is None:
                     size += sys.getsizeof(shared := made) + _ALLOCATION_BYTES
                 column.append(self._recent.setdefault(shared, shared))

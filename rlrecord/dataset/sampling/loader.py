@@ -1,9 +1,12 @@
 """Reads any of a scan's rows for a sampler, and tells how much memory they take."""
 
+import abc
+import itertools
 import math
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from rlrecord.dataset.sampling.buffer import as_slice
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.errors import ConfigError
+from rlrecord.format.columns import Column
 from rlrecord.format.decode import missing_rows
 
 #: Given a chunk and its chosen columns, returns more columns, or ones to replace those. It must be
@@ -33,38 +37,35 @@ class RowProbe(NamedTuple):
     row_bytes: int
 
 
-class Loader:
-    """Decodes the chosen columns of any rows, which are numbered through the whole scan, in its order."""
+class ChunkLoader(abc.ABC):
+    """Gives any of some numbered rows, which it can only make a chunk at a time.
 
-    def __init__(self, scan: Scan, names: Sequence[str], derive: Derive | None) -> None:
-        self.columns = tables.common_columns(scan, names)
-        self._chunks = [chunk for chunk in scan.chunks if chunk.rows]
-        #: The first row of each chunk, and last the number of rows.
-        self.starts = np.cumsum([0, *(chunk.rows for chunk in self._chunks)])
-        self._names = names
-        self._derive = derive
+    Attributes:
+        starts: The first row of each chunk, and last the number of rows.
+        follows, lead: The columns that mostly repeat another, as `new_obs` does `obs`, and from how many rows on.
+    """
+
+    starts: Array
+    follows: Mapping[str, str] = MappingProxyType({})
+    lead = 1
+
+    @cached_property
+    @abc.abstractmethod
+    def probe(self) -> RowProbe:
+        """What its rows are like."""
+
+    @abc.abstractmethod
+    def rows_of(self, number: int, kept: Array | slice) -> dict[str, Array]:
+        """These rows of the chunk with this number, counted from its first. They may be read-only."""
 
     def read(self, rows: Array) -> Iterator[LoadedRows]:
         """These rows, one chunk at a time. Where windows overlap, a row is asked for more than once."""
-        order = np.argsort(rows, kind="stable")
-        ordered = rows[order]
-        bounds = np.searchsorted(ordered, self.starts)
-        for index in np.flatnonzero(np.diff(bounds)):
-            first, end = bounds[index : index + 2]
-            arrays = self._decode(self._chunks[index])
-            kept = as_slice(ordered[first:end] - self.starts[index])
-            if not isinstance(kept, slice) or end - first < self._chunks[index].rows:
-                # A view would keep the whole chunk in memory.
-                arrays = {n: a[kept].copy() if isinstance(kept, slice) else a[kept] for n, a in arrays.items()}
-            yield order[first:end], arrays
-            del arrays
+        return self._read(self._by_chunk(rows, np.arange(len(rows))))
 
-    def read_all(self, by_chunk: Iterable[tuple[Array, Array]]) -> Generator[LoadedRows, None, None]:
-        """The rows that a shard's `by_chunk` gives, with their places in the shard."""
-        for rows, places in by_chunk:
-            for found, arrays in self.read(rows):
-                yield places[found], arrays
-                del arrays
+    def read_all(self, by_chunk: Iterable[tuple[Array, Array]], skip: int = 0) -> Generator[LoadedRows, None, None]:
+        """The rows that a shard's `by_chunk` gives, with their places in the shard, but for the first `skip` chunks."""
+        wanted = itertools.chain.from_iterable(itertools.starmap(self._by_chunk, by_chunk))
+        yield from self._read(itertools.islice(wanted, skip, None))
 
     @property
     def chunk_rows(self) -> int:
@@ -75,6 +76,46 @@ class Loader:
     def chunk_bytes(self) -> int:
         """The memory of the largest chunk, once it is decoded."""
         return self.chunk_rows * self.probe.row_bytes
+
+    def _by_chunk(self, rows: Array, places: Array) -> Iterator[tuple[int, Array | slice, Array]]:
+        """For each chunk with any of these rows: its number, which of its rows they are, and their places."""
+        order = np.argsort(rows, kind="stable")
+        ordered = rows[order]
+        bounds = np.searchsorted(ordered, self.starts)
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            first, end = bounds[number : number + 2]
+            yield number, as_slice(ordered[first:end] - self.starts[number]), places[order[first:end]]
+
+    def _read(self, wanted: Iterable[tuple[int, Array | slice, Array]]) -> Iterator[LoadedRows]:
+        for number, kept, places in wanted:
+            yield places, self.rows_of(number, kept)
+
+
+class Loader(ChunkLoader):
+    """Decodes the chosen columns of any rows, which are numbered through the whole scan, in its order.
+
+    Args:
+        columns: The dtypes and shapes to give them, by default those that fit all the scan's files.
+    """
+
+    def __init__(
+        self, scan: Scan, names: Sequence[str], derive: Derive | None, columns: Mapping[str, Column] | None = None
+    ) -> None:
+        columns = tables.common_columns(scan, names) if columns is None else columns
+        self.columns = {name: column for name, column in columns.items() if name in names}
+        self.follows = {name: column.follows for name, column in self.columns.items() if column.follows}
+        self._chunks = scan.filled_chunks
+        self.starts = np.cumsum([0, *(chunk.rows for chunk in self._chunks)])
+        self._names = names
+        self._derive = derive
+
+    def rows_of(self, number: int, kept: Array | slice) -> dict[str, Array]:
+        arrays = self._decode(self._chunks[number])
+        if not isinstance(kept, slice):
+            return {name: array[kept] for name, array in arrays.items()}
+        if kept.stop - kept.start == self._chunks[number].rows:
+            return arrays
+        return {name: array[kept].copy() for name, array in arrays.items()}  # A view would keep the whole chunk.
 
     @cached_property
     def probe(self) -> RowProbe:

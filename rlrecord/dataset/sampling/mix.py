@@ -4,9 +4,12 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
+from typing import Any, Literal
 
+from rlrecord.common.arguments import ColumnNames
 from rlrecord.dataset.dataset import Dataset, open
+from rlrecord.dataset.sampling.mix_sampler import MixSampler
+from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET, Sampler
 from rlrecord.errors import ConfigError
 from rlrecord.storage.listing import Paths
 
@@ -71,6 +74,51 @@ class Mix:
             for dataset, weight in zip(self.datasets, self.weights, strict=True)
         )
         return f"<rlrecord.Mix: {', '.join(shares)}>"
+
+    def sampler(
+        self,
+        batch_size: int,
+        seed: int | None = 0,
+        *,
+        columns: ColumnNames = None,
+        unit: Literal["step", "trajectory"] = "step",
+        window: int | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        frame_stack: int | None = None,
+        epochs: int | None = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        drop_last: bool = False,
+        memory_budget: float = MEMORY_BUDGET,
+        prefetch: int = 2,
+        shuffle: Literal["exact", "stream"] = "exact",
+        scratch_dir: str | os.PathLike[str] | None = None,
+    ) -> Sampler:
+        """Shuffled batches that have each dataset's share. The arguments are those of `Dataset.sampler`.
+
+        A weight is a share of the steps, or with `window` of the windows. An epoch is as long as the datasets
+        together. In it, a dataset repeats no unit until it has given them all. `memory_budget` is for all datasets.
+
+        By default a batch has the columns that all of them have. If some have normalised actions and others the
+        env's own, all come in the env's units.
+
+        Returns:
+            A `Sampler`, which yields a nested dict of `[batch_size, ...]` arrays for each batch of steps.
+
+        Raises:
+            QueryError: The datasets do not mean the same by a column, or only some have one that was named.
+
+        Example:
+            >>> data = rlrecord.open("runs/demo")
+            >>> mixed = rlrecord.mix([data.filter(eps_id=0), data.filter(eps_id=1)], weights=[1, 3])
+            >>> sorted(next(iter(mixed.sampler(4)))["eps_id"].tolist())
+            [0, 1, 1, 1]
+        """
+        arguments = dict(locals())  # First, while the arguments are the only locals. `Sampler` takes them all.
+        del arguments["self"]
+        scans = {number: dataset._scan for number, dataset in enumerate(self.datasets) if self.weights[number]}
+        return MixSampler(scans, [self.weights[number] for number in scans], **arguments)
 
 
 def _in_order(name: str, values: Any, expected: str) -> list[Any]:

@@ -15,7 +15,7 @@ from rlrecord.common.arrays import Array
 from rlrecord.dataset.sampling.buckets import Buckets, SizedRows
 from rlrecord.dataset.sampling.buffer import PADDING_ROW, ShuffleBuffer
 from rlrecord.dataset.sampling.compression import Compressor
-from rlrecord.dataset.sampling.loader import LoadedRows, Loader
+from rlrecord.dataset.sampling.loader import ChunkLoader, LoadedRows
 from rlrecord.dataset.sampling.prefetch import ahead
 from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
 from rlrecord.dataset.scratch import ScratchFile
@@ -40,7 +40,7 @@ _TERMINAL_SECONDS, _LOG_SECONDS = 1.0, 30.0
 class Preparation:
     """Reads a shard for one of the two ways of holding it."""
 
-    def __init__(self, loader: Loader, units: StepUnits | SequenceUnits, budget: int, prefetch: int) -> None:
+    def __init__(self, loader: ChunkLoader, units: StepUnits | SequenceUnits, budget: int, prefetch: int) -> None:
         self._loader, self._units, self._budget = loader, units, budget
         self._rows = int(units.group_rows.sum())
         self._has_threads = bool(prefetch)
@@ -108,12 +108,11 @@ class Preparation:
         return self._tried[0][1]
 
     def _chunks(self) -> Generator[LoadedRows, None, None]:
-        by_chunk = self._units.by_chunk()
         tried, self._tried = self._tried, []
+        skip = len(tried)
         if tried:
-            next(by_chunk)
             yield tried.pop()
-        yield from self._loader.read_all(by_chunk)
+        yield from self._loader.read_all(self._units.by_chunk(), skip)
 
 
 def release_memory() -> None:

@@ -5,18 +5,19 @@ import copy
 import itertools
 import math
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import cached_property
-from typing import Any, Literal, cast, get_args
+from typing import Any, ClassVar, Literal, cast, get_args
 
 import numpy as np
 
 from rlrecord.common.arguments import ColumnNames, whole_number
-from rlrecord.dataset.sampling.batcher import LENGTHS, BatchPlan, ShardBatcher
-from rlrecord.dataset.sampling.loader import Derive, Loader
-from rlrecord.dataset.sampling.units import SequenceUnits, StepUnits
+from rlrecord.common.arrays import Array
+from rlrecord.dataset.sampling.batcher import BatchPlan
+from rlrecord.dataset.sampling.loader import Derive
+from rlrecord.dataset.sampling.source import Batcher, UnitKind, UnitPlan, Units, UnitSource
+from rlrecord.dataset.sampling.transitions import checked_plan
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.windows import MASK
 from rlrecord.errors import ConfigError
 from rlrecord.format.decode import nest
 from rlrecord.storage.files.location import redact
@@ -25,9 +26,8 @@ Shuffle = Literal["exact", "stream"]
 Folder = str | os.PathLike[str]
 
 MEMORY_BUDGET = 2**30
-_NO_EPOCH = 2**32 - 1
-#: By unit, what a batch has besides the dataset's columns.
-_ADDED_COLUMNS = {"steps": [], "windows": [MASK], "trajectories": [LENGTHS]}
+#: Buckets serve every epoch, so the key of their seed begins with a number that no epoch has.
+NO_EPOCH = 2**32 - 1
 
 
 class Sampler:
@@ -48,6 +48,9 @@ class Sampler:
         >>> len(sampler), [batch["obs"].shape for batch in sampler]
         (3, [(2, 2), (2, 2), (1, 2)])
     """
+
+    #: What a copy works out anew, as it may be of another shard.
+    _CACHES: ClassVar[tuple[str, ...]] = ("_shard", "_batcher")
 
     def __init__(
         self,
@@ -93,11 +96,9 @@ class Sampler:
             whole_number("prefetch", prefetch, 0),
             *checked_shuffle(shuffle, scratch_dir),
         )
-        self._name = scan.name
-        self._unit = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
-        self._loader = Loader(scan, _chosen_names(scan, columns, self._unit), derive)
-        is_steps, window = self._unit == "steps", self._plan.window
-        self._units = StepUnits.of(self._loader.starts) if is_steps else SequenceUnits.of(scan, window, stride)
+        self._unit: UnitKind = "trajectories" if unit == "trajectory" else "steps" if window is None else "windows"
+        transitions = checked_plan(n_step, gamma, frame_stack, self._unit)
+        self._source = self._open(scan, columns, UnitPlan(self._unit, self._plan.window, stride, transitions, derive))
 
     @property
     def in_memory(self) -> bool:
@@ -150,9 +151,7 @@ class Sampler:
 
     def __len__(self) -> int:
         """The batches in one iteration."""
-        if self._epochs is None or self._unit == "trajectories":
-            raise TypeError("A sampler of trajectories, or one with epochs=None, has no fixed number of batches.")
-        return self._epochs * min(self._epoch_batches, len(self._shard))
+        return self._fixed_epochs() * min(self._epoch_batches, len(self._shard))
 
     def __bool__(self) -> bool:
         return True
@@ -160,10 +159,16 @@ class Sampler:
     def __repr__(self) -> str:
         rank, ranks = self._splits[0]
         shard = f", rank {rank} of {ranks}" if ranks > 1 else ""
-        return f"<rlrecord sampler of {self._name!r}: {len(self._shard):,} {self._unit}{shard}>"
+        return f"<rlrecord sampler of {self._source.name!r}: {len(self._shard):,} {self._unit}{shard}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("_shard", "_batcher")}
+        return {key: value for key, value in vars(self).items() if key not in self._CACHES}
+
+    def _fixed_epochs(self) -> int:
+        """The epochs of an iteration that has a length."""
+        if self._epochs is None or self._unit == "trajectories":
+            raise TypeError("A sampler of trajectories, or one with epochs=None, has no fixed number of batches.")
+        return self._epochs
 
     def _for_worker(self, worker: int, workers: int) -> "Sampler":
         """The sampler of one of a `DataLoader`'s workers, with its share of the units and of the budget."""
@@ -172,24 +177,30 @@ class Sampler:
         sampler._plan = self._plan._replace(memory_budget=self._plan.memory_budget // workers)
         return sampler
 
+    def _open(self, scan: Scan, columns: ColumnNames, plan: UnitPlan) -> UnitSource:
+        return UnitSource(scan, chosen_names(scan, columns), plan, columns is None, scan)
+
     @cached_property
-    def _shard(self) -> StepUnits | SequenceUnits:
-        units = self._units
+    def _shard(self) -> Units:
+        units = self._source.units
         for rank, shards in self._splits:
             units = units.shard(rank, shards) if shards > 1 else units
         return units
 
     @property
+    def _shards(self) -> int:
+        return math.prod(shards for _, shards in self._splits)
+
+    @property
     def _epoch_batches(self) -> int:
         """The batches of steps or windows in an epoch: the same for all shards, which differ by at most one unit."""
-        in_all_shards = self._plan.batch_size * math.prod(shards for _, shards in self._splits)
-        return len(self._units) // in_all_shards if self._plan.drop_last else -(-len(self._units) // in_all_shards)
+        units, in_all_shards = len(self._source.units), self._plan.batch_size * self._shards
+        return units // in_all_shards if self._plan.drop_last else -(-units // in_all_shards)
 
     @cached_property
-    def _batcher(self) -> ShardBatcher:
+    def _batcher(self) -> Batcher:
         epoch_batches = None if self._unit == "trajectories" else self._epoch_batches
-        # The buckets serve every epoch, so their key begins with a number that no epoch has.
-        return ShardBatcher(self._loader, self._shard, self._plan, epoch_batches, self._seed_of(_NO_EPOCH))
+        return self._source.batcher(self._shard, self._plan, epoch_batches, self._seed_of(NO_EPOCH))
 
     def _seed_of(self, epoch: int) -> np.random.SeedSequence:
         shard = [rank for rank, shards in self._splits if shards > 1]
@@ -197,25 +208,30 @@ class Sampler:
 
     def _batches(self, first: int, convert: Callable[[Any], Any] | None = None) -> Generator[Any, None, None]:
         """One iteration, from the epoch `first` on. `convert` is applied to each nested batch."""
-        if self._batcher.is_empty:
+        if self._is_empty:
             if self._epochs is None:
                 raise ConfigError(self._why_empty())
             return
         epochs = itertools.count(first) if self._epochs is None else range(first, first + self._epochs)
-        rngs = map(np.random.default_rng, map(self._seed_of, epochs))
-        names = [*self._loader.probe.examples, *_ADDED_COLUMNS[self._unit]]
-        build = _builder(nest({name: name for name in names}, self._loader.columns))
-        with contextlib.closing(self._batcher.batches(rngs)) as flat_batches:
+        build = _builder(nest({name: name for name in self._source.batch_names}, self._source.columns))
+        with contextlib.closing(self._flat_batches(epochs)) as flat_batches:
             batches = map(build, flat_batches)
             yield from batches if convert is None else map(convert, batches)
 
+    @property
+    def _is_empty(self) -> bool:
+        return self._batcher.is_empty
+
+    def _flat_batches(self, epochs: Iterable[int]) -> Generator[dict[str, Array], None, None]:
+        return self._batcher.batches(map(np.random.default_rng, map(self._seed_of, epochs)))
+
     def _why_empty(self) -> str:
-        if not len(self._units):
-            return f"There are no steps in {self._name} to sample. Check the path and the filters."
+        if not len(self._source.units):
+            return f"There are no steps in {self._source.name} to sample. Check the path and the filters."
         shards = " x ".join(str(shards) for _, shards in self._splits)
         other_remedies = ", a smaller batch_size or drop_last=False" if self._plan.drop_last else ""
         return (
-            f"Split into {shards} shards, the {len(self._units)} {self._unit} of {self._name} leave this one "
+            f"Split into {shards} shards, the {len(self._source.units)} {self._unit} of {self._source.name} leave this one "
             f"{len(self._shard)}, which make no batch of {self._plan.batch_size}. "
             f"Use fewer ranks or workers{other_remedies}."
         )
@@ -234,17 +250,11 @@ def checked_shuffle(shuffle: Any, scratch_dir: Any) -> tuple[Shuffle, str | None
     return cast(Shuffle, shuffle), os.path.abspath(os.path.expanduser(folder))
 
 
-def _chosen_names(scan: Scan, columns: ColumnNames, unit: str) -> list[str]:
+def chosen_names(scan: Scan, columns: ColumnNames) -> list[str]:
     if columns is None:
-        names = scan.step_names
-    elif not (names := scan.resolve(columns)):
+        return scan.step_names
+    if not (names := scan.resolve(columns)):
         raise ConfigError("columns is empty; expected at least one name, or None for the default.")
-    for added in _ADDED_COLUMNS[unit]:
-        if any(column.path[0] == added and column.name in names for column in scan.written_columns):
-            raise ConfigError(
-                f"Batches of {unit} have their own {added!r}, and the dataset has a column of that name. "
-                "Give columns=[...] without it."
-            )
     return names
 
 

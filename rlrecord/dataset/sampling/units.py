@@ -17,9 +17,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
-from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.fragments import run_bounds
-from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.windows import cut_windows
 
 #: With fewer groups than this for each shard, every shard takes some units of every group. That mixes
@@ -110,9 +109,8 @@ class SequenceUnits:
     by_steps: bool
 
     @classmethod
-    def of(cls, scan: Scan, window: int | None, stride: int | None = None) -> "SequenceUnits":
-        """All of a scan's windows of this length, or with None its trajectories."""
-        index = index_trajectories(scan)
+    def of(cls, index: Trajectories, window: int | None, stride: int | None, group_rows: int) -> "SequenceUnits":
+        """All of a scan's windows of this length, or with None its trajectories, in groups of about `group_rows`."""
         whole = np.arange(len(index)), np.zeros_like(index.length), index.length
         trajectory, position, length = whole if window is None else cut_windows(index, window, stride)
         chunk, row = index.locate(trajectory, position)
@@ -121,7 +119,7 @@ class SequenceUnits:
         # Many long trajectories may begin in one chunk, and a group has to stay small.
         before = np.cumsum(length) - length
         in_chunk = before - before[np.searchsorted(chunk, chunk)]
-        bounds = run_bounds(chunk, in_chunk // np.diff(index.chunk_starts).max(initial=1))
+        bounds = run_bounds(chunk, in_chunk // group_rows)
         return cls(index, trajectory[order], position[order], length, bounds, by_steps=window is None)
 
     def __len__(self) -> int:
