@@ -1,6 +1,6 @@
 """The sampler on data beyond its budget: its time against streaming, its peak memory, and how well it shuffles.
 
-python -m benchmarks.sampler [--only sizes|layouts|pong|million] [--budget-mib 192] [--keep FOLDER]
+python -m benchmarks.sampler [--only sizes|layouts|transitions|pong|million] [--budget-mib 192] [--keep FOLDER]
 """
 
 import argparse
@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +41,10 @@ KINDS = {
     "frames": Kind((84, 84, 4), np.uint8, 4, 100, 128),
     "frames of noise": Kind((84, 84, 4), np.uint8, 84, 100, 128),
 }
+#: What is stacked, as an env gives it.
+UNSTACKED_KINDS = {"vectors": KINDS["vectors"], "single frames": Kind((84, 84), np.uint8, 4, 200, 128)}
+TRANSITIONS = {"n_step=3": {"n_step": 3, "gamma": 0.99}, "frame_stack=4": {"frame_stack": 4}}
+TRANSITIONS["both"] = TRANSITIONS["n_step=3"] | TRANSITIONS["frame_stack=4"]
 
 
 class Run(NamedTuple):
@@ -55,9 +59,9 @@ class Run(NamedTuple):
     perfect_worth: float
 
 
-def write(folder: Path, kind: str, size: int, envs: int = 1) -> None:
+def write(folder: Path, kind: str, size: int, envs: int = 1, with_rewards: bool = False) -> None:
     """At least `size` bytes of decoded steps, time-major if there are several envs. Each has its number in `id`."""
-    shape, dtype, noisy, rows, _ = KINDS[kind]
+    shape, dtype, noisy, rows, _ = (KINDS | UNSTACKED_KINDS)[kind]
     rows = max(rows // envs, 4) * envs
     obs, rng = np.zeros((rows + envs, *shape), dtype), np.random.default_rng(0)
     with rlrecord.Writer(folder) as writer:
@@ -67,7 +71,10 @@ def write(folder: Path, kind: str, size: int, envs: int = 1) -> None:
             ids = np.arange(start, start + rows)
             episode, t = np.divmod(ids // envs, EPISODE_STEPS)
             eps_id = episode * envs + ids % envs
-            writer.write({"id": ids, "eps_id": eps_id, "t": t, "obs": obs[:-envs], "new_obs": obs[envs:]})
+            steps = {"id": ids, "eps_id": eps_id, "t": t, "obs": obs[:-envs], "new_obs": obs[envs:]}
+            if with_rewards:
+                steps |= {"rewards": rng.random(rows, np.float32), "terminateds": t == EPISODE_STEPS - 1}
+            writer.write(steps)
 
 
 def write_pong(folder: Path, steps: int) -> None:
@@ -191,6 +198,45 @@ def layouts(written: Written, budget: int) -> None:
     )
 
 
+def rates(folder: Path, batch_size: int, options: dict[str, Any]) -> tuple[np.ndarray, int]:
+    """Bytes for each second on the clock and of CPU, in the first epoch with all that precedes it and in the second.
+
+    Also the added memory.
+    """
+    data, times, sizes = rlrecord.open(folder), [], []
+    next(iter(data.filter(eps_id=0).sampler(1, **options | {"shuffle": "stream"})))  # This imports the libraries.
+
+    def run() -> None:
+        times.append(clocks())
+        sampler = data.sampler(batch_size, **options)
+        for _ in range(2):
+            sizes.append([sum(column.nbytes for batch in sampler for column in batch.values())])
+            times.append(clocks())
+
+    _, memory = added_memory(run)
+    return np.array(sizes) / np.diff(times, axis=0), memory
+
+
+def transitions(written: Written, budget: int) -> None:
+    def rows(kind: str, envs: int, times: float, shuffle: str) -> Iterator[list[str]]:
+        folder, size = written(write, kind, int(times * budget), envs, True), UNSTACKED_KINDS[kind].batch_size
+        options = {"memory_budget": budget, "shuffle": shuffle}
+        plain, _ = in_new_process(rates, folder, size, options)
+        data = [kind if envs == 1 else f"{kind}, time-major from {envs} envs", f"{times}x", shuffle]
+        for name, made in TRANSITIONS.items():
+            found, memory = in_new_process(rates, folder, size, options | made)
+            plain_rates = "{:,.0f}, {:,.0f}".format(*plain[:, 0] / 1e6)
+            yield [*data, plain_rates, name, *map(ratio, found, plain), f"{memory / budget:.2f}"]
+
+    ways = [(0.3, "exact"), (3, "exact"), (3, "stream")]
+    cases = [(kind, envs, *way) for kind in UNSTACKED_KINDS for envs in (1, 64) for way in ways]
+    print_table(
+        f"A budget of {budget // 2**20} MiB. Bytes a second over the plain sampler's, by CPU time in brackets",
+        ["Data", "Size", "Shuffle", "Plain MB/s", "With", "First epoch", "Second epoch", "Share of the budget"],
+        itertools.chain.from_iterable(itertools.starmap(rows, cases)),
+    )
+
+
 def torchrl(folder: Path, is_compressed: bool) -> Run:
     """As `sample`, through one of TorchRL's storages, which is filled from the same dataset."""
     import torch
@@ -246,7 +292,7 @@ def million(written: Written, budget: int) -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (sizes, layouts, pong, million)}
+    tables = {table.__name__: table for table in (sizes, layouts, transitions, pong, million)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables)
     parser.add_argument("--budget-mib", type=int, default=192)

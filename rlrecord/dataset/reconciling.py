@@ -83,7 +83,7 @@ def _check_forms(scans: Mapping[int, Scan], name: str) -> None:
     numbers: dict[str, dict[str, None]] = {}
     for number, scan in scans.items():
         for source in scan.unlike_sources:
-            numbers.setdefault(_form_in_words(source.footer.columns[name]), {})[str(number)] = None
+            numbers.setdefault(_form_in_words(source.footer.columns.get(name)), {})[str(number)] = None
     if len(numbers) > 1:
         forms = "; ".join(f"{form} (dataset {', '.join(having)})" for form, having in numbers.items())
         raise QueryError(
@@ -92,8 +92,10 @@ def _check_forms(scans: Mapping[int, Scan], name: str) -> None:
         )
 
 
-def _form_in_words(column: Column) -> str:
+def _form_in_words(column: Column | None) -> str:
     """What must be the same in all the files that have a column. One API stack's ids are text, the other's ints."""
+    if column is None:
+        return "nested"
     if column.name == "eps_id":
         return "ids"
     if column.holds_objects:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 import rlrecord
 from rlrecord.spaces.documents import space_to_json
 
-TORQUE, UNIT = (space_to_json(spaces.Box(-bound, bound, (1,))) for bound in (2, 1))
+WIDER, TORQUE, UNIT = (space_to_json(spaces.Box(-bound, bound, (1,))) for bound in (3, 2, 1))
 READERS = {
     "sampler": lambda data, columns: data.sampler(2, columns=columns),
     "windows": lambda data, columns: data.windows(2, columns=columns),
@@ -49,7 +49,8 @@ def test_raw_and_filtered_observations_warn_in_every_reader_of_them(tmp_path, re
     ("first", "second", "message"),
     [
         (policy(observation_filter="MeanStdFilter"), policy(observation_filter="MeanStdFilter"), "statistics of 'b'"),
-        (policy(), policy(normalized_actions=False), "normalised from -2.0 to 2.0 .* in the env's units"),
+        (policy(), policy(normalized_actions=False), None),  # The sampler converts these.
+        (policy(), policy(WIDER, normalized_actions=False), "normalised from -2.0 to 2.0 .* in the env's units"),
         (policy(), {}, "in unstated units"),
         (policy(), policy(clipped_rewards=True), "rewards: as the env gave them .* as their sign"),
         (policy(), policy(n_step=3), "n_step=1 .* n_step=3"),

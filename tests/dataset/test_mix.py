@@ -145,7 +145,9 @@ def test_a_mix_opens_paths_shows_itself_and_pickles_as_plain_data(three, tmp_pat
 
 
 def test_its_sampler_has_the_arguments_of_a_datasets():
-    of_mix, of_dataset = (inspect.signature(cls.sampler).parameters.values() for cls in (rlrecord.Mix, rlrecord.Dataset))
+    of_mix, of_dataset = (
+        inspect.signature(cls.sampler).parameters.values() for cls in (rlrecord.Mix, rlrecord.Dataset)
+    )
     assert [(p.name, p.kind, p.default) for p in of_mix] == [(p.name, p.kind, p.default) for p in of_dataset]
 
 
@@ -193,7 +195,9 @@ def test_a_clipped_action_is_what_the_env_got_and_its_density_is_not_passed_off(
     steps = {"actions": np.float32([[3, -5]]), "action_logp": np.float32([-9])}
     paths = [write(tmp_path / "a", steps, True), write(tmp_path / "b", steps, False, clipped_actions=True)]
     (batch,) = joined(paths).sampler(2, columns="actions")
-    assert sorted(batch["actions"].tolist()) == sorted(rlrecord.open(paths).env_actions().tolist()) == [[3, -4], [10, -4]]
+    assert (
+        sorted(batch["actions"].tolist()) == sorted(rlrecord.open(paths).env_actions().tolist()) == [[3, -4], [10, -4]]
+    )
     with pytest.warns(rlrecord.RLRecordWarning, match="density of the action that was drawn beyond"):
         list(joined(paths).sampler(2))
 
@@ -227,7 +231,7 @@ def described(path, policy_id="default_policy", transforms=None, **changes):
         ({"observation_space": spaces.MultiDiscrete([2, 2, 2])}, "observation spaces"),
         ({"observation_space": None, "obs": np.zeros((1, 4))}, r"'obs' has different forms.*\[3\].*\[4\]"),
         ({"observation_space": None, "obs": np.zeros((1, 3), np.uint8)}, "floats .* whole numbers"),
-        ({"observation_space": None, "obs": {"x": np.zeros((1, 3))}}, "'obs' of the mix is missing"),
+        ({"observation_space": None, "obs": {"x": np.zeros((1, 3))}}, "floats .*; nested"),
         ({"transforms": {"observation_filter": "MeanStdFilter"}}, "through MeanStdFilter"),
         ({"transforms": {"clipped_rewards": True}}, "as their sign"),
         ({"transforms": {"n_step": 3}}, "n_step=3"),

@@ -14,8 +14,8 @@ from rlrecord.dataset import scratch
 from rlrecord.dataset.sampling import buckets
 from rlrecord.dataset.sampling.sampler import Sampler
 from rlrecord.dataset.sampling.units import SequenceUnits
-from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.trajectories import interleaving, shelf
+from rlrecord.dataset.trajectories.index import index_trajectories
 from tests.dataset.test_exact_shuffle import decoded, each_unit, frames_of, keys_of, write_groups  # noqa: F401
 
 

@@ -151,7 +151,7 @@ class ShardBatcher:
         return prefetched(batches, batch_bytes, prefetch)
 
     def take(self, rows: Array) -> dict[str, Array]:
-        """The steps in these buffer rows of a shard that is `in_memory`, which holds them in the order of `by_chunk`."""
+        """The steps in these buffer rows of a shard that is `in_memory`. It holds each at its place, from 1 on."""
         shard, finish = self._shard
         assert isinstance(shard, _HeldShard)
         return finish(shard.buffer.take(rows))

@@ -170,7 +170,9 @@ class Buckets:
             yield count, rows if stored == whole else _LZ4.decompress(rows, whole), extent[_HEAD.size + stored :]
 
     def _table(self, rows: int) -> _Table:
-        objects = {n: np.empty((rows, *like.shape[1:]), object) for n, like in self._examples.items() if n not in self._fields}
+        objects = {
+            n: np.empty((rows, *like.shape[1:]), object) for n, like in self._examples.items() if n not in self._fields
+        }
         return _Table(np.empty(rows, self._record), objects)
 
 

@@ -86,7 +86,9 @@ class NeededFrames(StepUnits):
         return cls(starts[:-1][kept], starts[1:][kept], np.zeros_like(counts[kept]), counts[kept], is_needed)
 
     def group(self, number: int) -> UnitGroup:
-        return UnitGroup(self.start[number] + np.flatnonzero(self.is_needed[self.start[number] : self.end[number]]), None)
+        return UnitGroup(
+            self.start[number] + np.flatnonzero(self.is_needed[self.start[number] : self.end[number]]), None
+        )
 
 
 class StackingBatcher:
@@ -110,7 +112,9 @@ class StackingBatcher:
         self._frames.take(np.array([PADDING_ROW]))  # They are loaded on the caller's thread, as any held shard is.
         return prefetched(self._stacked(self._steps.batches(rngs)), self._frames.batch_bytes, self._prefetch)
 
-    def _stacked(self, batches: Generator[dict[str, Array], None, None]) -> Generator[dict[str, Array] | None, None, None]:
+    def _stacked(
+        self, batches: Generator[dict[str, Array], None, None]
+    ) -> Generator[dict[str, Array] | None, None, None]:
         with contextlib.closing(batches):
             for batch in batches:
                 for key, names in self._names.items():

@@ -101,7 +101,9 @@ class Neighbours:
         pieces = []
         for lender in np.flatnonzero(np.diff(bounds)).tolist():
             lent = own if lender == number else self._lent_from(lender)
-            found = np.searchsorted(lent.rows, borrowed[order[bounds[lender] : bounds[lender + 1]]] - self._starts[lender])
+            found = np.searchsorted(
+                lent.rows, borrowed[order[bounds[lender] : bounds[lender + 1]]] - self._starts[lender]
+            )
             pieces.append({name: array[found] for name, array in lent.arrays.items()})
         self._keep(number, own)
         back = np.argsort(order)

@@ -231,8 +231,8 @@ class Sampler:
         shards = " x ".join(str(shards) for _, shards in self._splits)
         other_remedies = ", a smaller batch_size or drop_last=False" if self._plan.drop_last else ""
         return (
-            f"Split into {shards} shards, the {len(self._source.units)} {self._unit} of {self._source.name} leave this one "
-            f"{len(self._shard)}, which make no batch of {self._plan.batch_size}. "
+            f"Split into {shards} shards, the {len(self._source.units)} {self._unit} of {self._source.name} leave "
+            f"this one {len(self._shard)}, which make no batch of {self._plan.batch_size}. "
             f"Use fewer ranks or workers{other_remedies}."
         )
 

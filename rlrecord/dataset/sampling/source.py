@@ -93,7 +93,9 @@ class UnitSource:
         loader = self._transition_loader(self._loader, plan.memory_budget)
         return ShardBatcher(loader, shard, plan, None, seed).held_bytes + loader.cache_bytes
 
-    def batcher(self, shard: Units, plan: BatchPlan, epoch_batches: int | None, seed: np.random.SeedSequence) -> Batcher:
+    def batcher(
+        self, shard: Units, plan: BatchPlan, epoch_batches: int | None, seed: np.random.SeedSequence
+    ) -> Batcher:
         """See `ShardBatcher`. With frame stacks this may load the frames, to find out whether they fit."""
         if self._made is None or not len(shard):
             return ShardBatcher(self._loader, shard, plan, epoch_batches, seed)
