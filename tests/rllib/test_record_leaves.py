@@ -56,7 +56,7 @@ def stated(data, name="observation_space"):
     return space_from_json(data.metadata["policies"]["default_policy"][name])
 
 
-@pytest.mark.parametrize("form", ["flat", "nested", "filtered"])
+@pytest.mark.parametrize("form", ["flat", pytest.param("nested", marks=pytest.mark.slow), "filtered"])
 @pytest.mark.parametrize("stack", ["old", "new"])
 def test_a_leaf_is_the_envs_own_whatever_the_policy_got(stack, form, tmp_path):
     data = recorded(walk(f"{stack} {form}", tmp_path / "log"), tmp_path / "run", ["obs.a", "new_obs", "actions"])
@@ -69,6 +69,7 @@ def test_a_leaf_is_the_envs_own_whatever_the_policy_got(stack, form, tmp_path):
     validate_footers(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_replay_trains_on_the_leaves_and_refuses_the_whole_env(tmp_path):
     data = recorded(walk("old flat", nested="tuple"), tmp_path, ["obs.1", "actions"])
     assert [name for name in data.columns if "obs" in name] == ["obs.1"]
@@ -105,6 +106,7 @@ def test_a_leaf_that_does_not_exist(kind, name, message, tmp_path):
 
 
 @pytest.mark.parametrize("stack", ["old", "new"])
+@pytest.mark.slow
 def test_keys_of_infos(stack, tmp_path):
     with pytest.warns(rlrecord.RLRecordWarning, match="names new_infos.typo, which no info"):
         data = recorded(tiny(stack, Walk), tmp_path, ["new_infos.outcome.score", "new_infos.typo"])
