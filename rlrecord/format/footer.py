@@ -21,6 +21,10 @@ SLICED_VERSION = NEWEST_VERSION = 2
 FOOTER_KEY = b"rlrecord"
 #: The id of the run that holds all files which name neither a run nor a trial.
 UNNAMED_RUN = "unnamed"
+#: The key of `run` that lists each save which the rows have been through, oldest first.
+DERIVED_FROM = "derived_from"
+#: The key of `policy.transforms` that is true once a save has changed the actions, in units that it cannot know.
+CHANGED_ACTIONS = "changed_actions"
 
 
 class Origin(NamedTuple):
@@ -101,7 +105,14 @@ class Footer:
     @property
     def origin(self) -> Origin:
         """What follows from where the rows came from."""
-        return ORIGINS.get(str(self.run.get("source")), Origin())
+        origin = ORIGINS.get(str(self.run.get("source")), Origin())
+        return origin._replace(units_may_be_unknown=True) if self.transforms.get(CHANGED_ACTIONS) else origin
+
+    @property
+    def saves(self) -> list[dict[str, Any]]:
+        """What each save that the rows have been through said of itself, oldest first."""
+        saves = self.run.get(DERIVED_FROM)
+        return [save for save in saves if isinstance(save, dict)] if isinstance(saves, list) else []
 
     @property
     def run_id(self) -> str:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,6 +125,24 @@ layout_of = functools.lru_cache(maxsize=1024)(Layout)
 def parse_layout(text: bytes) -> Layout:
     document = orjson.loads(text)
     return layout_of(document["policy_id"], *_outline_from_json(document), _outline_from_json(document["reserved"]))
+
+
+def layout_of_leaves(policy_id: Id, leaves: Iterable[Leaf]) -> Layout:
+    """The layout with these leaves, going by their paths, nesting and forms. It reserves no columns."""
+    forms: list[Form] = []
+
+    def tree_of(below: list[Leaf], depth: int) -> Tree:
+        if depth and len(below[0].path) == depth:
+            forms.append(below[0].form)
+            return len(forms) - 1
+        by_key: dict[Id, list[Leaf]] = {}
+        for leaf in below:
+            by_key.setdefault(leaf.path[depth], []).append(leaf)
+        container = below[0].nesting[depth - 1] if depth else "dict"
+        return container, tuple((key, tree_of(of_key, depth + 1)) for key, of_key in by_key.items())
+
+    tree = tree_of(list(leaves), 0)
+    return layout_of(policy_id, tree, tuple(forms), NOTHING)
 
 
 def dotted(path: KeyPath) -> str:

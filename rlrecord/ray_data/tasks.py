@@ -1,13 +1,14 @@
 """Running a job's tasks on a Ray cluster."""
 
 import itertools
+import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from rlrecord.building.tasks import R, T, TaskRunner
-from rlrecord.errors import RLRecordError
+from rlrecord.errors import ConfigError, RLRecordError
 
 #: Each `ray.wait` looks at every task that it is given, so no more than these are submitted at a time.
 _MAX_SUBMITTED = 1000
@@ -37,11 +38,17 @@ class RayRunner(TaskRunner):
         try:
             for _ in tasks:
                 for number, task in itertools.islice(waiting, _MAX_SUBMITTED - len(submitted)):
-                    submitted[remote.remote(work, task)] = number
+                    try:
+                        submitted[remote.remote(work, task)] = number
+                    except (TypeError, pickle.PicklingError) as error:
+                        raise ConfigError(
+                            f"The job cannot be sent to Ray's workers, as it does not pickle ({error.__cause__ or error}). "
+                            "Let its function open what it needs itself, or run without Ray."
+                        ) from error
                 (finished,), _ = ray.wait(list(submitted))
                 number, result = submitted.pop(finished), ray.get(finished)
-                if isinstance(result, RLRecordError):
-                    raise result
+                if isinstance(result, _Failure):
+                    raise result.error from result.cause
                 on_result(number, result)
         except ray.exceptions.RayError as error:
             raise self._failure(f"A Ray task failed, and nothing was written: {error}") from error
@@ -53,8 +60,18 @@ class RayRunner(TaskRunner):
                 ray.wait(list(submitted), num_returns=len(submitted), timeout=60)
 
 
-def _result_or_error(work: Callable[[T], R], task: T) -> R | RLRecordError:
+class _Failure(NamedTuple):
+    """A task's error, and its cause, which pickling the error would lose."""
+
+    error: RLRecordError
+    cause: BaseException | None
+
+
+def _result_or_error(work: Callable[[T], R], task: T) -> R | _Failure:
     try:
         return work(task)
-    except RLRecordError as error:
-        return error  # Raised, it would reach the user inside a remote traceback.
+    except RLRecordError as error:  # Raised, it would reach the user inside a remote traceback.
+        try:
+            return _Failure(error, pickle.loads(ray.cloudpickle.dumps(error.__cause__)))
+        except Exception:  # Not every exception survives pickling, and the error's message names its cause too.
+            return _Failure(error, None)

@@ -21,7 +21,7 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.stitching import episode_codes
-from rlrecord.format.footer import Footer, PartEntry
+from rlrecord.format.footer import DERIVED_FROM, Footer, PartEntry
 from rlrecord.format.layout import Layout
 from rlrecord.jobs.compaction.file_kinds import FileKind, file_kinds_of
 from rlrecord.storage.file_plan import ROW_GROUP_BYTES
@@ -73,16 +73,19 @@ class FilePlan:
 def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
     """A plan for each new file, which holds about `file_bytes` before compression."""
     # The files are named, and their batches numbered, as one writer would do it.
-    writer_id, clock, batch_id = os.urandom(6).hex(), time.time_ns() // 1000, -1
+    writer_ids, clock = [os.urandom(6).hex() for _ in range(2)], time.time_ns() // 1000
+    batch_ids = dict.fromkeys(writer_ids, -1)
     plans: list[FilePlan] = []
     for kind, pieces, begins_group, begins_part in _divide(index, file_bytes):
+        # Readers give an undescribed file the description in its writer's others, which here may be of other rows.
+        writer_id = writer_ids[DERIVED_FROM in kind.run and not kind.policy]
         layouts: dict[Layout, int] = {}
         groups: list[list[PartEntry]] = []
         for start, stop in _spans(begins_part):
             if begins_group[start]:
                 groups.append([])
-            batch_id += not pieces["follows"][start]
-            groups[-1].append(_entry(index, pieces[start:stop], batch_id, layouts))
+            batch_ids[writer_id] += not pieces["follows"][start]
+            groups[-1].append(_entry(index, pieces[start:stop], batch_ids[writer_id], layouts))
         segment = segment_name(clock, writer_id, len(plans))
         run = kind.run | {"compacted": True}
         footer = Footer(writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
