@@ -34,6 +34,17 @@ def _filter_option(name: str, metavar: str, text: str) -> Any:
     return Option(name, metavar=metavar, help=text, rich_help_panel="Filters (each can be repeated)")
 
 
+PolicyFilter = Annotated[list[str] | None, _filter_option("--policy", "ID", "Only this policy.")]
+AgentFilter = Annotated[list[str] | None, _filter_option("--agent", "ID", "Only this agent.")]
+PhaseFilter = Annotated[list[str] | None, _filter_option("--phase", "train|eval", "Only this phase.")]
+IterationFilter = Annotated[
+    list[str] | None, _filter_option("--iteration", "N", "Only this iteration: 3, 3..7, or -1 for the newest.")
+]
+RunFilter = Annotated[
+    list[str] | None, _filter_option("--run", "ID", "Only this run: an id that info lists, or -1 for the newest.")
+]
+
+
 def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
     """`true`, `false`, `null`, numbers and objects are read as JSON, but a credential of digits stays text."""
     parsed = {}
@@ -53,15 +64,11 @@ def parse_storage_options(options: list[str] | None) -> dict[str, Any] | None:
 
 def open_dataset(
     paths: PathsArgument,
-    policy: Annotated[list[str] | None, _filter_option("--policy", "ID", "Only this policy.")] = None,
-    agent: Annotated[list[str] | None, _filter_option("--agent", "ID", "Only this agent.")] = None,
-    phase: Annotated[list[str] | None, _filter_option("--phase", "train|eval", "Only this phase.")] = None,
-    iteration: Annotated[
-        list[str] | None, _filter_option("--iteration", "N", "Only this iteration: 3, 3..7, or -1 for the newest.")
-    ] = None,
-    run: Annotated[
-        list[str] | None, _filter_option("--run", "ID", "Only this run: an id that info lists, or -1 for the newest.")
-    ] = None,
+    policy: PolicyFilter = None,
+    agent: AgentFilter = None,
+    phase: PhaseFilter = None,
+    iteration: IterationFilter = None,
+    run: RunFilter = None,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
 ) -> DatasetArgument:

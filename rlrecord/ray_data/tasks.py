@@ -42,7 +42,7 @@ class RayRunner(TaskRunner):
                         submitted[remote.remote(work, task)] = number
                     except (TypeError, pickle.PicklingError) as error:
                         raise ConfigError(
-                            f"The job cannot be sent to Ray's workers, as it does not pickle ({error.__cause__ or error}). "
+                            f"The job cannot be sent to Ray, as it does not pickle ({error.__cause__ or error}). "
                             "Let its function open what it needs itself, or run without Ray."
                         ) from error
                 (finished,), _ = ray.wait(list(submitted))

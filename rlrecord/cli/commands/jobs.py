@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from rlrecord.cli import console
+from rlrecord.cli import console, options
 from rlrecord.cli.options import Json, PathsArgument, SkipDamaged, StorageOptions, parse_storage_options
 from rlrecord.common.text import count
 
@@ -83,19 +83,24 @@ def run_compact(
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
     as_json: Json = False,
+    policy: options.PolicyFilter = None,
+    agent: options.AgentFilter = None,
+    phase: options.PhaseFilter = None,
+    iteration: options.IterationFilter = None,
+    run: options.RunFilter = None,
 ) -> None:
     """Merge recordings into large files with whole episodes together. The sources are not changed."""
     from rlrecord.jobs.compaction.compact import compact
 
+    data = options.open_dataset(sources, policy, agent, phase, iteration, run, storage_option, skip_damaged)
     with console.progress("Compacting") as progress:
         done = compact(
-            sources,
+            data,
             dest,
             storage_options=parse_storage_options(storage_option),
             file_bytes=file_mib * 2**20,
             typed_infos=typed_infos,
             plain_encodings=plain_encodings,
-            skip_damaged=skip_damaged,
             ray=ray,
             progress=progress,
         )

@@ -6,6 +6,7 @@ from typer import Option
 
 from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
+from rlrecord.cli.saves import saves_of
 from rlrecord.common.arguments import columns_under
 from rlrecord.errors import QueryError
 
@@ -52,6 +53,9 @@ def run_info(data: DatasetArgument, as_json: Json = False) -> None:
     )
     if len(runs) > 1:
         _print_runs(runs)
+    for fields in saves_of(facts["run"]):
+        console.say("")
+        console.print_fields(fields, title="saved from" if len(runs) == 1 else "the newest run was saved from")
     for policy in facts["policies"]:
         console.say("")
         console.print_fields(

@@ -92,7 +92,9 @@ def compact(
     if not isinstance(source, Dataset):
         source = open(source, storage_options=storage_options, skip_damaged=skip_damaged)
     elif skip_damaged:
-        raise ConfigError("skip_damaged does not apply to a Dataset. Open it with rlrecord.open(..., skip_damaged=True).")
+        raise ConfigError(
+            "skip_damaged does not apply to a Dataset. Open it with rlrecord.open(..., skip_damaged=True)."
+        )
     scan = scan_of(source)
     check_apart(scan, target)
     with build_dataset(destination, storage_options, choose_runner(ray, WriteError), progress) as builder:

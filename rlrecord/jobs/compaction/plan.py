@@ -86,7 +86,7 @@ def plan_compaction(index: Trajectories, file_bytes: int) -> list[FilePlan]:
                 groups.append([])
             batch_ids[writer_id] += not pieces["follows"][start]
             groups[-1].append(_entry(index, pieces[start:stop], batch_ids[writer_id], layouts))
-        segment = segment_name(clock, writer_id, len(plans))
+        segment = segment_name(clock + len(plans), writer_id, len(plans))
         run = kind.run | {"compacted": True}
         footer = Footer(writer_id, segment, kind.policy_id, run, kind.policy, kind.columns, list(layouts), groups)
         moves = _moves(index, pieces)

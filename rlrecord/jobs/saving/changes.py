@@ -60,8 +60,8 @@ class Changes:
 
     @property
     def keys(self) -> set[Any]:
-        """The keys with a leaf that is new or removed."""
-        return {column.path[0] for column in (self.columns | self.removed).values()}
+        """The keys that are still there, with a leaf that is new or removed."""
+        return {column.path[0] for column in (self.columns | self.removed).values()} - self.unwanted
 
     def add(self, other: "Changes") -> None:
         """Take in those of more trajectories. Raises unless they all end up with the same columns."""
@@ -97,7 +97,8 @@ class Changes:
 def one_column(new: Column, new_for: str, other: Column, other_for: str) -> Column:
     """A column for both a transform's values and others. Raises if their rows are of different shapes or kinds."""
     merged = merge_column(new, other, lambda name: True)
-    if merged is None or (merged.is_ragged and not (new.is_ragged or other.is_ragged)):
+    is_ragged = new.is_ragged or other.is_ragged
+    if merged is None or (new.shape[1:] != other.shape[1:] if is_ragged else new.shape != other.shape):
         raise ConfigError(
             f"After the transform, a row of {new.name!r} is {_row_text(new)} for {new_for}, but {_row_text(other)} for "
             f"{other_for}. Give it one dtype and shape in every trajectory of a policy."
@@ -172,7 +173,7 @@ def notices_of(changes: Changes, footer: Footer, after: Mapping[str, Any]) -> It
 def _fits(document: dict[str, Any], changes: Changes, keys: Collection[str]) -> bool:
     """Whether a space still holds for the columns under these keys. Float actions may be in any units."""
     new = [column for column in changes.columns.values() if column.path[0] in keys]
-    if any(column.path[0] in keys and column.nesting for column in changes.removed.values()):
+    if any(column.path[0] in changes.keys.intersection(keys) and column.nesting for column in changes.removed.values()):
         return False
     if not new:
         return True

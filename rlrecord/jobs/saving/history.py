@@ -20,13 +20,13 @@ _MOST_SOURCES = 32
 
 
 def describe_selection(scan: Scan, index: Trajectories) -> dict[str, Any]:
-    """The sources and the selection of a save. A filter on values is kept as its result, so only its effect is known."""
+    """The sources and the selection of a save. Of a filter on values, a scan keeps only the result."""
     selection, sources = scan.selection, datasets_of(scan.sources) or [scan.name]
     by_context = {name: getattr(selection, name) for name in ("runs", "policies", "agents", "phases")}
     told: dict[str, Any] = {name: sorted(wanted) for name, wanted in by_context.items() if wanted is not None}
     if selection.iterations is not None:
         told["iterations"] = _spans(selection.iterations)
-    if selection.row_filters:
+    if selection.row_filters or selection.unwanted_parts:
         told["by_values"] = True
     more = [f"and {len(sources) - _MOST_SOURCES:,} more"] if len(sources) > _MOST_SOURCES else []
     return {

@@ -64,17 +64,16 @@ def episode_of_each(index: Trajectories) -> Array:
     """For each trajectory, a number that only the other agents' trajectories in its episode share."""
     first, fragments = index.first, index.fragments
     writers = np.where(fragments.stays_with_writer[first], fragments.writer[first], -1).tolist()
-    eps_ids, actors = index.eps_id.to_pylist(), index.actor.tolist()
+    keys, has_id, actors = index.episode_keys(), index.eps_id.is_valid().to_pylist(), index.actor.tolist()
     uses: Counter[Any] = Counter()
     numbers: dict[Any, int] = {}
     episodes = np.empty(len(index), np.int64)
     for number in np.lexsort((index.first_row, fragments.written_at[first])).tolist():
-        actor = index.actors[actors[number]]
-        name = (actor.run_id, actor.dataset_id, actor.phase, writers[number], eps_ids[number])
+        actor, name = index.actors[actors[number]], (keys[number], writers[number])
         # An agent is in an episode once, so where it meets an id again, a new episode has that id.
         seat = name, actor.policy_id if actor.agent_id is None else actor.agent_id, actor.agent_index
         uses[seat] += 1
-        episodes[number] = numbers.setdefault(number if eps_ids[number] is None else (name, uses[seat]), len(numbers))
+        episodes[number] = numbers.setdefault((name, uses[seat]) if has_id[number] else number, len(numbers))
     return episodes
 
 
@@ -87,12 +86,11 @@ def _missing_t(index: Trajectories) -> Iterator[tuple[Any, NewColumn]]:
         starts = index.fragments.t[spans.fragment] + spans.skipped
         if not all("t" in footer.layouts[entry.layout].index for entry in chunk.entries):
             yield chunk.key, NewColumn(_key_column("t", "int64"), partial(_counted, starts, spans.rows))
-        elif "int" not in footer.columns["t"].stored:
-            if chunk.numpy(["t"])["t"].tolist() != ranges(starts, spans.rows).tolist():
-                raise ConfigError(
-                    f"The column 't' of {chunk.source.location} does not count steps, so a copy could not show where "
-                    "the selection leaves some out. Select whole trajectories."
-                )
+        elif not np.array_equal(chunk.numpy(["t"])["t"].reshape(-1), ranges(starts, spans.rows)):
+            raise ConfigError(
+                f"The column 't' of {chunk.source.location} does not count steps, so a copy could not show where the "
+                "selection leaves some out. Select whole trajectories."
+            )
 
 
 def _distinct_ids(index: Trajectories, whole: Trajectories) -> Iterator[tuple[Any, NewColumn]]:

@@ -84,7 +84,8 @@ def _edits(scan: Scan, of_runs: Mapping[RunKey, Transformed], transform: str, no
     """An edit for each chunk, with its run as it was. What to warn of is added to `notices`."""
     keys = {}
     for run, of_run in by_run(scan).items():
-        changed = {key for changes in of_runs.get(run, Transformed()).changes.values() for key in changes.keys}
+        of_policies = of_runs[run].changes.values() if run in of_runs else ()
+        changed = {name for changes in of_policies for name in changes.columns | changes.removed}
         keys[run], of_keys = missing_keys(of_run, ends_change=not changed.isdisjoint(END_FLAGS))
         notices += of_keys
     meanings, edits = describe_sources(scan, scan.chunks), []
@@ -107,7 +108,7 @@ def _check_dropped(index: Trajectories, is_kept: Array) -> Iterator[str]:
     """Raise if a transform kept no trajectory, and tell of episodes that keep only some of their agents."""
     if not is_kept.any():
         raise ConfigError(
-            f"The transform returned None for each of the {len(index):,} trajectories, which drops them all, so nothing "
+            f"The transform returned None for each of the {len(index):,} trajectories, which drops them all. Nothing "
             "was written. If it edits a trajectory in place, let it return the columns that it changed, as in "
             "{'rewards': rewards}. {} keeps a trajectory as it is."
         )

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from rlrecord.common.arrays import Array
-from rlrecord.dataset.chunk import Chunk, Selection
+from rlrecord.dataset.chunk import Chunk, KeptRows, Selection
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.format.codecs.base import valid_rows
 from rlrecord.format.columns import Column
@@ -66,15 +66,6 @@ def viewed(index: Trajectories, edits: Sequence[Edit]) -> tuple[Trajectories, li
     return index, [_LOST_STATES] if any(view.loses_states.any() for view in views) else []
 
 
-class _KeptBits(NamedTuple):
-    """A `RowFilter` for one row group."""
-
-    bits: Array
-
-    def __call__(self, chunk: Chunk) -> Array:
-        return np.unpackbits(self.bits, count=chunk.rows).view(bool)
-
-
 @dataclass(eq=False)
 class _EditedGroup:
     """A `Source` whose one row group is the selected rows of another's.
@@ -125,7 +116,7 @@ class _EditedGroup:
         footer = replace(
             footer, run=edit.run, policy=edit.policy, columns=columns, layouts=list(layouts), row_groups=[entries]
         )
-        selection = Selection() if mask is None else Selection(row_filters=(_KeptBits(np.packbits(mask)),))
+        selection = Selection() if mask is None else Selection(row_filters=(KeptRows({chunk.key: np.packbits(mask)}),))
         losses = np.array(loses_extras), np.array(loses_states)
         stored = Chunk(source, chunk.group, selection)
         return cls(stored, footer, edit.new, *losses, source.location, source.size, source.is_journal)

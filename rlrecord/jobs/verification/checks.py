@@ -21,7 +21,7 @@ from rlrecord.storage.journal.overlap import doubled_and_torn
 from rlrecord.storage.parquet.reading import ParquetFile
 
 #: The kinds of finding that are no fault.
-NOTE_KINDS = ("journal", "id", "start", "policies")
+NOTE_KINDS = ("journal", "id", "start", "selection", "policies")
 #: How many trajectories with gaps, and how many with repeats, get a finding each. The rest are counted.
 _MOST_NAMED = 20
 
@@ -33,8 +33,9 @@ class Finding(NamedTuple):
         kind: For a problem, `"file"` (damaged or unreadable), `"schema"` (a policy's files differ in their columns),
             `"gap"` (steps or batches are missing), `"repeat"` (they are there twice) or `"join"` (observations
             contradict guessed trajectories). For a note, `"journal"` (one is unsealed or set aside), `"id"` (an
-            `eps_id` is used again), `"start"` (trajectories start after `t=0`) or `"policies"` (they differ in their
-            columns, so other programs misread the folder).
+            `eps_id` is used again), `"start"` (trajectories start after `t=0`), `"selection"` (they lack steps that
+            a saved selection left out) or `"policies"` (they differ in their columns, so other programs misread the
+            folder).
         message: What was found and where, for people to read.
 
     Example:
@@ -44,7 +45,7 @@ class Finding(NamedTuple):
         [Finding(kind='start', message='Trajectories that start after t=0: 1.')]
     """
 
-    kind: Literal["file", "schema", "gap", "repeat", "join", "journal", "id", "start", "policies"]
+    kind: Literal["file", "schema", "gap", "repeat", "join", "journal", "id", "start", "selection", "policies"]
     message: str
 
 
@@ -148,7 +149,9 @@ def check_trajectories(index: Trajectories) -> Iterator[Finding]:
     if not len(index):
         return
     is_copy = find_copies(index)
-    missing, first_t = index.missing, index.first_t
+    is_selected = np.array([any(save.get("left_gaps") for save in chunk.footer.saves) for chunk in index.chunks])
+    may_lack_steps = is_selected[index.fragments.chunk[index.first]]
+    missing, first_t = np.where(may_lack_steps, 0, index.missing), index.first_t
     for number in np.flatnonzero(missing)[:_MOST_NAMED]:
         fragments = index.fragments.take(index.fragments_of(number))
         ends = (fragments.t + fragments.rows)[:-1]
@@ -166,6 +169,8 @@ def check_trajectories(index: Trajectories) -> Iterator[Finding]:
         yield Finding("id", f"Trajectories that are new episodes under the eps_id of an earlier one: {count}.")
     if count := np.count_nonzero((first_t > 0) & ~is_copy):
         yield Finding("start", f"Trajectories that start after t=0: {count}.")
+    if count := np.count_nonzero(index.missing[may_lack_steps]):
+        yield Finding("selection", f"Trajectories with gaps, in a dataset saved from some of their steps: {count}.")
 
 
 def _name(index: Trajectories, number: int) -> str:
