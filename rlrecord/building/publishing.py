@@ -27,7 +27,7 @@ class LostFilesError(WriteError):
 
 
 def publish_kept(draft: Location, destination: Location, folders: Sequence[str] = ()) -> None:
-    """Publish a draft that `convert` or `compact` finished and had to leave.
+    """Publish a draft that `convert`, `compact` or `save` finished and had to leave.
 
     Args:
         folders: Those of the draft that make up the dataset, if the job could not even write its manifest.

@@ -67,14 +67,6 @@ def print_fields(fields: Mapping[str, Any], *, title: str | None = None) -> None
     print_table(["", ""], [(name, show(value)) for name, value in fields.items() if value is not None], title=title)
 
 
-def show_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
 @contextlib.contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[OnProgress]:
     """A bar that disappears when the work is done. It is drawn only if standard error is a terminal."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlrecord
-from rlrecord.report.overview import meaning_of, transforms_text
+from rlrecord.dataset.policy_text import meaning_of, transforms_text
 from rlrecord.storage.parquet.reading import ParquetFile
 from tests.support.cli import run_cli
 from tests.support.runs import write_run

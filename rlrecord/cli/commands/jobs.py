@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 from rlrecord.cli import console, options
 from rlrecord.cli.options import Json, PathsArgument, SkipDamaged, StorageOptions, parse_storage_options
-from rlrecord.common.text import count
+from rlrecord.common.text import count, show_bytes
 
 DestArgument = Annotated[str, Argument(metavar="DEST", help="A new or empty folder, or a URL.")]
 
@@ -108,7 +108,7 @@ def run_compact(
         console.print_json(done._asdict())
     else:
         files = f"{done.files:,}, from {done.files_before:,}"
-        size = f"{console.show_bytes(done.bytes)}, from {console.show_bytes(done.bytes_before)}"
+        size = f"{show_bytes(done.bytes)}, from {show_bytes(done.bytes_before)}"
         console.print_fields({"rows": f"{done.rows:,}", "files": files, "size": size})
 
 

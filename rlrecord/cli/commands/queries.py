@@ -8,6 +8,7 @@ from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
 from rlrecord.cli.saves import saves_of
 from rlrecord.common.arguments import columns_under
+from rlrecord.common.text import show_bytes
 from rlrecord.errors import QueryError
 
 _MOST_IDS = 8
@@ -20,7 +21,8 @@ _DETAILS = ("truncated", "first_t", "writer_id")
 @reads_dataset
 def run_info(data: DatasetArgument, as_json: Json = False) -> None:
     """Describe a recording from its footers: steps, runs, policies, spaces, iterations and size."""
-    from rlrecord.report.overview import meaning_of, overview_of
+    from rlrecord.dataset.overview import overview_of
+    from rlrecord.dataset.policy_text import meaning_of
 
     facts = overview_of(data)
     if as_json:
@@ -46,7 +48,7 @@ def run_info(data: DatasetArgument, as_json: Json = False) -> None:
             "written": facts["written"] and " to ".join(f"{time:%Y-%m-%d %H:%M:%S} UTC" for time in facts["written"]),
             "writers": facts["writers"],
             "files": f"{facts['files']:,}{journals}",
-            "size": console.show_bytes(facts["bytes"]),
+            "size": show_bytes(facts["bytes"]),
             "metadata": run.get("user") or None,
         },
         title=facts["path"],

@@ -1,7 +1,7 @@
 """Merging datasets into large files with whole episodes together."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlrecord.building.builder import build_dataset
@@ -14,7 +14,6 @@ from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.jobs.saving.save import prepare_copy
 from rlrecord.jobs.sources import check_apart
 from rlrecord.storage.files.location import Location, PathLike
-from rlrecord.storage.listing import Paths
 
 
 class Compaction(NamedTuple):
@@ -41,7 +40,7 @@ class Compaction(NamedTuple):
 
 
 def compact(
-    source: Paths | Dataset,
+    source: PathLike | Dataset | Sequence[PathLike | Dataset],
     destination: PathLike,
     *,
     storage_options: Mapping[str, Any] | None = None,
@@ -66,7 +65,7 @@ def compact(
         plain_encodings: Use only the encodings and pages of Parquet 1.0, for readers such as Spark before 4.3.
             The files are larger.
         file_bytes: About how much goes in a file, counted before compression.
-        skip_damaged: Leave out what fails its checksum, with a warning. For a `Dataset`, give it to `open`.
+        skip_damaged: Leave out what fails its checksum, with a warning.
         ray: Write the files on the Ray cluster, a task for each.
         progress: Called after each file with the files that are written, and the total.
 
@@ -89,13 +88,7 @@ def compact(
     )
     file_bytes = min(whole_number("file_bytes", file_bytes, 1), 2**62)
     target = Location.parse(destination, storage_options)
-    if not isinstance(source, Dataset):
-        source = open(source, storage_options=storage_options, skip_damaged=skip_damaged)
-    elif skip_damaged:
-        raise ConfigError(
-            "skip_damaged does not apply to a Dataset. Open it with rlrecord.open(..., skip_damaged=True)."
-        )
-    scan = scan_of(source)
+    scan = scan_of(open(source, storage_options=storage_options, skip_damaged=skip_damaged))
     check_apart(scan, target)
     with build_dataset(destination, storage_options, choose_runner(ray, WriteError), progress) as builder:
         if not scan.rows:

@@ -33,7 +33,7 @@ COLUMNS_IN_SPACE = {
 
 
 @dataclass
-class Changes:
+class ColumnChanges:
     """What a transform did to some trajectories of one policy in one run. Columns go by name, and keys are top-level.
 
     Attributes:
@@ -63,7 +63,7 @@ class Changes:
         """The keys that are still there, with a leaf that is new or removed."""
         return {column.path[0] for column in (self.columns | self.removed).values()} - self.unwanted
 
-    def add(self, other: "Changes") -> None:
+    def add(self, other: "ColumnChanges") -> None:
         """Take in those of more trajectories. Raises unless they all end up with the same columns."""
         for one, rest in ((self, other), (other, self)):
             if lacking := one.columns.keys() - rest.whole:
@@ -106,7 +106,9 @@ def one_column(new: Column, new_for: str, other: Column, other_for: str) -> Colu
     return merged
 
 
-def described_after(changes: Changes, footer: Footer, policy: Mapping[str, Any], transform: str) -> dict[str, Any]:
+def described_after(
+    changes: ColumnChanges, footer: Footer, policy: Mapping[str, Any], transform: str
+) -> dict[str, Any]:
     """A file's description of its policy, as far as it is true after the changes of the transform with this name."""
     keys, facts, transforms = changes.keys, dict(policy), dict(policy.get("transforms") or {})
 
@@ -142,7 +144,7 @@ def described_after(changes: Changes, footer: Footer, policy: Mapping[str, Any],
     return facts | {"transforms": transforms} if transforms or "transforms" in facts else facts
 
 
-def notices_of(changes: Changes, footer: Footer, after: Mapping[str, Any]) -> Iterator[str]:
+def notices_of(changes: ColumnChanges, footer: Footer, after: Mapping[str, Any]) -> Iterator[str]:
     """What to warn of, given a file that was changed and its policy's description afterwards."""
     stale_by_cause: dict[str, list[str]] = {}
     for key, cause in sorted(changes.stale.items()):
@@ -170,7 +172,7 @@ def notices_of(changes: Changes, footer: Footer, after: Mapping[str, Any]) -> It
         )
 
 
-def _fits(document: dict[str, Any], changes: Changes, keys: Collection[str]) -> bool:
+def _fits(document: dict[str, Any], changes: ColumnChanges, keys: Collection[str]) -> bool:
     """Whether a space still holds for the columns under these keys. Float actions may be in any units."""
     new = [column for column in changes.columns.values() if column.path[0] in keys]
     if any(column.path[0] in changes.keys.intersection(keys) and column.nesting for column in changes.removed.values()):

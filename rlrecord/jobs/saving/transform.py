@@ -16,13 +16,13 @@ from rlrecord.format.dtypes import is_number, raw_bytes
 from rlrecord.format.encode import encode_leaves
 from rlrecord.format.footer import UNNAMED_RUN
 from rlrecord.format.layout import CONTEXT_COLUMNS, Layout, Leaf, dotted, layout_of_leaves
-from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, MADE_FROM, Changes
+from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, MADE_FROM, ColumnChanges
 from rlrecord.jobs.saving.lending import LentTrajectory, by_name
 from rlrecord.jobs.saving.results import GivenLeaf, checked_rows, given_leaves, is_unchanged, is_under
 
 Transform = Callable[[Trajectory], Mapping[str, Any] | None]
 #: What was done to a trajectory, and its leaves that have new values.
-Changed = tuple[Changes, list[tuple[Column, LeafBuffers]]]
+Changed = tuple[ColumnChanges, list[tuple[Column, LeafBuffers]]]
 
 #: The top-level columns that say whose step a row is, and which.
 _FIXED = frozenset({"eps_id", "t", "agent_index", "seq_lens", *CONTEXT_COLUMNS})
@@ -71,15 +71,14 @@ class CheckedTransform:
         try:
             result: Any = self._transform(lent.trajectory)
         except Exception as error:
-            raise ConfigError(
-                f"The transform raised {type(error).__name__} for {label}: {str(error).rstrip('.')}. Nothing was written."
-            ) from error
+            problem = f"The transform raised {type(error).__name__} for {label}: {error}"
+            raise ConfigError(f"{problem.rstrip('.: ')}. Nothing was written.") from error
         if result is None:
             return None
         result = result.columns if isinstance(result, Trajectory) else result
         if not isinstance(result, Mapping):
             raise ConfigError(
-                f"The transform's result for {label} is of type {type(result).__name__}; expected a dict of the columns "
+                f"The transform's result for {label} is of type {type(result).__name__}; expected a dict of columns "
                 "to add or replace, such as {'rewards': rewards}, {} to keep the trajectory, or None to drop it."
             )
         try:
@@ -90,13 +89,15 @@ class CheckedTransform:
                     "work on a copy of it."
                 )
             # An array that is only handed on, as by `{**trajectory.columns}`, has not been seen to.
-            seen_to = {name: leaf for name, leaf in given.items() if name in edited or not lent.is_lent(name, leaf.value)}
-            return self._changed(trajectory, lent.old, Changes(label), seen_to)
+            seen_to = {
+                name: leaf for name, leaf in given.items() if name in edited or not lent.is_lent(name, leaf.value)
+            }
+            return self._changed(trajectory, lent.old, ColumnChanges(label), seen_to)
         except BatchError as error:
             raise ConfigError(f"The transform's result for {label} cannot be saved. {error}") from error.__cause__
 
     def _changed(
-        self, trajectory: Trajectory, old: Mapping[str, Any], changes: Changes, seen_to: Mapping[str, GivenLeaf]
+        self, trajectory: Trajectory, old: Mapping[str, Any], changes: ColumnChanges, seen_to: Mapping[str, GivenLeaf]
     ) -> Changed:
         values, leaves = {}, []
         for name, given in seen_to.items():
@@ -123,7 +124,7 @@ class CheckedTransform:
         self._follow_up(changes, seen_to)
         return changes, leaves
 
-    def _follow_up(self, changes: Changes, seen_to: Collection[str]) -> None:
+    def _follow_up(self, changes: ColumnChanges, seen_to: Collection[str]) -> None:
         """Refuse changes that would contradict other columns, and note which of those are stale."""
         for name, column in (changes.columns | changes.removed).items():
             key = column.path[0]

@@ -18,7 +18,7 @@ from rlrecord.dataset.trajectories.episodes import episodes
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.value_filters import keep_rows
 from rlrecord.format.footer import Footer
-from rlrecord.jobs.saving.changes import Changes, one_column
+from rlrecord.jobs.saving.changes import ColumnChanges, one_column
 from rlrecord.jobs.saving.new_values import NewRows, NewValues, read_new_values
 from rlrecord.jobs.saving.transform import CheckedTransform, Transform
 from rlrecord.jobs.saving.views import NewColumn
@@ -53,11 +53,11 @@ class Transformed:
         new_rows: Where the new values are, by each chunk's `key` and each column's name.
     """
 
-    changes: dict[str, Changes] = field(default_factory=dict)
+    changes: dict[str, ColumnChanges] = field(default_factory=dict)
     new_rows: dict[tuple[Any, str], list[NewRows]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
 
-    def add_changes(self, policy: str, more: Changes) -> None:
+    def add_changes(self, policy: str, more: ColumnChanges) -> None:
         if self.changes.setdefault(policy, more) is not more:
             self.changes[policy].add(more)
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk, KeptRows, Selection
+from rlrecord.dataset.env_view import SourceView
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.format.codecs.base import valid_rows
 from rlrecord.format.columns import Column
-from rlrecord.format.footer import Footer, PartEntry
+from rlrecord.format.footer import PartEntry
 from rlrecord.format.layout import EXTRAS_COLUMN, NOTES_PREFIX, Form, Layout, Leaf, layout_of_leaves
-from rlrecord.storage.files.location import Location
 from rlrecord.storage.footers import Source
 
 _LOST_STATES = (
@@ -66,23 +66,19 @@ def viewed(index: Trajectories, edits: Sequence[Edit]) -> tuple[Trajectories, li
     return index, [_LOST_STATES] if any(view.loses_states.any() for view in views) else []
 
 
-@dataclass(eq=False)
-class _EditedGroup:
+@dataclass
+class _EditedGroup(SourceView):
     """A `Source` whose one row group is the selected rows of another's.
 
     Attributes:
-        stored: Those rows. It knows nothing of other row groups, so a task on another machine gets little.
+        selected: Those rows. It knows nothing of other row groups, so a task on another machine gets little.
         loses_extras, loses_states: For each of the footer's entries, whether its part is copied without those.
     """
 
-    stored: Chunk
-    footer: Footer
+    selected: Chunk
     new: Mapping[str, NewColumn]
     loses_extras: Array
     loses_states: Array
-    location: Location
-    size: int
-    is_journal: bool
 
     @classmethod
     def of(cls, chunk: Chunk, edit: Edit, rows: Array, whole_slices: Mapping[Any, int]) -> "_EditedGroup":
@@ -117,15 +113,14 @@ class _EditedGroup:
             footer, run=edit.run, policy=edit.policy, columns=columns, layouts=list(layouts), row_groups=[entries]
         )
         selection = Selection() if mask is None else Selection(row_filters=(KeptRows({chunk.key: np.packbits(mask)}),))
-        losses = np.array(loses_extras), np.array(loses_states)
-        stored = Chunk(source, chunk.group, selection)
-        return cls(stored, footer, edit.new, *losses, source.location, source.size, source.is_journal)
+        selected = Chunk(source, chunk.group, selection)
+        return cls(source, footer, selected, edit.new, np.array(loses_extras), np.array(loses_states))
 
     def read(self, group: int, names: Collection[str]) -> dict[str, pa.Array]:
         column_of = {name: name.removeprefix(NOTES_PREFIX) for name in names}
-        arrays = self.stored.arrow(name for name in names if column_of[name] not in self.new)
+        arrays = self.selected.arrow(name for name in names if column_of[name] not in self.new)
         for name in self.new.keys() & column_of.values():
-            arrays.update(zip((name, NOTES_PREFIX + name), self.new[name].read(self.stored), strict=False))
+            arrays.update(zip((name, NOTES_PREFIX + name), self.new[name].read(self.selected), strict=False))
         for name in names:
             if name == EXTRAS_COLUMN:
                 arrays[name] = self._without(arrays[name], self.loses_extras)
@@ -134,12 +129,11 @@ class _EditedGroup:
         return {name: arrays[name] for name in names}
 
     def group_bytes(self, group: int) -> int:
-        stored = self.stored
-        share = self.footer.group_rows[0] / stored.footer.group_rows[stored.group]
-        return int(stored.source.group_bytes(stored.group) * share)
+        share = self.footer.group_rows[0] / self.stored.footer.group_rows[self.selected.group]
+        return int(self.stored.group_bytes(self.selected.group) * share)
 
     def check(self, group: int) -> None:
-        self.stored.source.check(self.stored.group)
+        self.stored.check(self.selected.group)
 
     def _without(self, array: pa.Array, parts: Array) -> pa.Array:
         """The array with nulls in the rows of these parts."""
