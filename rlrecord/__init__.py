@@ -55,8 +55,9 @@ _NAMES = {
     "rllib.recording.writer": ["ParquetWriter"],
     "rllib.replaying.old_stack.configure": ["input_from"],
     "rllib.replaying.old_stack.reader": ["ParquetReader"],
-    "rllib.replaying.prefill": ["prefill"],
+    "rllib.replaying.prefill": ["Prefill", "prefill"],
     "rllib.replaying.replay": ["replay"],
+    "rllib.warm_start": ["warm_start"],
     "storage.journal.recovery": ["Recovery"],
     "storage.writer": ["Writer"],
 }
@@ -83,8 +84,9 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter
     from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from
     from rlrecord.rllib.replaying.old_stack.reader import ParquetReader as ParquetReader
-    from rlrecord.rllib.replaying.prefill import prefill as prefill
+    from rlrecord.rllib.replaying.prefill import Prefill as Prefill, prefill as prefill
     from rlrecord.rllib.replaying.replay import replay as replay
+    from rlrecord.rllib.warm_start import warm_start as warm_start
     from rlrecord.storage.journal.recovery import Recovery as Recovery
     from rlrecord.storage.writer import Writer as Writer
 else:

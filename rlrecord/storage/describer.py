@@ -30,7 +30,7 @@ _ABOUT_COLUMN = {
     | {ACTIONS_FOR_ENV},
 }
 #: Facts of a run that are about its files and not its rows.
-_ABOUT_FILES = ("compacted", "converted_from", "converted_share")
+_ABOUT_FILES = ("compacted", "converted_from", "converted_share", "derived_from")
 _IN_ENV_UNITS = {"observation_space": "env_observations()", "action_space": "env_actions()"}
 _MAX_SHAPES = 1024
 
