@@ -382,6 +382,8 @@ class Dataset:
     ) -> "Sampler":
         """Shuffled batches of steps, windows or trajectories, in which each step comes once in each epoch.
 
+        Where files hold the actions of one space both normalised and in the env's units, all come in the env's units.
+
         Args:
             batch_size: The steps or windows in a batch. For trajectories, the least number of steps.
             seed: With the epoch and the other arguments it decides the order. None draws one.
@@ -390,7 +392,8 @@ class Dataset:
             window: Cut trajectories into windows of this many steps. Columns are then `[windows, steps, ...]`,
                 padded at the end, and `mask` is true for the real steps.
             n_step, gamma: Make each step a transition over up to this many steps, with its discounted `rewards`, the
-                `new_obs` and end flags of the last of them, and the `discount` for the value of that `new_obs`.
+                `new_obs` and end flags of the last of them, and the `discount` for the value of that `new_obs`, which
+                is 0 after termination.
             frame_stack: Give `obs` and `new_obs` as stacks of this many observations, oldest first.
             epochs: How many epochs one loop over the sampler lasts, or None for no end.
             rank, world_size: Which of how many disjoint shards to sample. All have the same number of
@@ -411,10 +414,11 @@ class Dataset:
             [(2, 2, 2), (1, 2, 2)]
         """
         arguments = dict(locals())  # First, while the arguments are the only locals. `Sampler` takes them all.
+        from rlrecord.dataset.reconciling import reconciled
         from rlrecord.dataset.sampling.sampler import Sampler
 
-        arguments["columns"] = self._checked(columns)
-        return Sampler(arguments.pop("self")._scan, **arguments)
+        arguments["columns"] = columns = list(columns) if isinstance(columns, Iterator) else columns
+        return Sampler(reconciled(arguments.pop("self")._scan, columns), **arguments)
 
     def stats(self, columns: ColumnNames = None) -> "dict[str, Statistics]":
         """The count, mean, standard deviation, minimum and maximum of each component, in one pass and little memory.

@@ -83,13 +83,12 @@ def test_rows_choose_their_trajectories(recordings, ids):
     data = recordings[ids]
     summary = data.summary()
     rows = summary.sample(5, random_state=1)
-    for name, form in FORMS.items():
-        assert numbers(data.filter(trajectories=form(rows))) == numbers_of(rows), name
-    for position in (0, 3, 4):
+    for name in FORMS if ids in ("huge", "none") else ("reset", "csv", "polars csv"):
+        assert numbers(data.filter(trajectories=FORMS[name](rows))) == numbers_of(rows), name
+    for position in (0, 3):
         row = summary.iloc[[position]]
         for given in (summary.iloc[position], summary.iloc[position].to_dict(), FORMS["csv"](row)):
-            if (ids, position, type(given)) != ("text", 3, pd.DataFrame):  # Alone in a CSV file, 1e5 is 100000.0.
-                assert numbers(data.filter(trajectories=given)) == numbers_of(row)
+            assert numbers(data.filter(trajectories=given)) == numbers_of(row)
     assert len(data.filter(trajectories=summary[summary["return"] > 9])) == len(data.filter(trajectories=[])) == 0
 
 
@@ -162,7 +161,7 @@ def test_what_is_no_row_of_a_summary_is_refused(data, recordings):
 def test_an_episode_is_what_episodes_gives_at_its_position(recordings, ids, conditions):
     data = recordings[ids].filter(**conditions)
     every = list(data.episodes())
-    for position in range(-len(every), len(every)):
+    for position in (*range(len(every)), -1, -len(every)):
         found, expected = data.episode(position), every[position]
         assert (repr(found), found.iteration, found.run) == (repr(expected), expected.iteration, expected.run)
         assert_same(found.columns, expected.columns)

@@ -4,7 +4,7 @@ A row's position says nothing, since frames are sorted and reloaded. So rows are
 a round trip through CSV leaves alone.
 """
 
-import numbers
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from rlrecord.common.arrays import Array
+from rlrecord.dataset.chunk import Selection
 from rlrecord.dataset.filters import as_ids
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables.frames import data_frame
-from rlrecord.dataset.trajectories import unfiltered
 from rlrecord.dataset.trajectories.index import Trajectories, stitch_scan
 from rlrecord.dataset.trajectories.summary import final_info_columns, own_columns
 from rlrecord.errors import QueryError
@@ -24,6 +24,7 @@ from rlrecord.errors import QueryError
 #: The columns that say whose a trajectory is, and those that change with a filter, a transform or the user's whim.
 _NAMING = ("eps_id", "agent_id", "agent_index", "policy_id", "phase", "run", "dataset")
 _DESCRIBING = ("writer_id", "first_t", "length", "iteration", "complete", "terminated", "truncated", "return")
+_FLOATS, _BOOLS = (float, np.floating), (bool, np.bool_)
 
 #: A row's values in some columns, as they are compared.
 _Values = tuple[Any, ...]
@@ -120,8 +121,7 @@ class _Matcher:
     @cached_property
     def _whole(self) -> tuple[Trajectories, pd.DataFrame]:
         """The index and the summary of the dataset without its filters."""
-        is_filtered = unfiltered.may_cut(self._scan) or len(self._scan.chunks) < len(self._scan.groups)
-        if not is_filtered and self._scan.selection.agents is None:
+        if self._scan.selection == Selection():
             return self._index, self._summary
         index = stitch_scan(Scan(self._scan.groups))
         return index, _summary_of(index)
@@ -184,29 +184,28 @@ def _cells(frame: pd.DataFrame, name: str) -> list[Any]:
 
 def _comparable(name: str, wanted: list[Any], found: list[Any]) -> tuple[list[Any], list[Any]]:
     """A column's values in the user's rows and in a summary, as texts that are equal where the values are."""
-    if name in _NAMING:
+    kinds = set(map(type, wanted))
+    if name in _NAMING and any(issubclass(kind, _FLOATS) for kind in kinds):
         wanted = as_ids(name, wanted) or []  # Raises for a float that has lost an id's digits.
-    if not any(isinstance(value, str) for value in wanted):
-        # A reader of CSV takes a column of texts such as 007 for numbers.
-        found = [_number_or_text(value) if isinstance(value, str) else value for value in found]
-    return list(map(_text, wanted)), list(map(_text, found))
+    # A reader of CSV takes a column of texts such as 007 for numbers.
+    parses = not any(issubclass(kind, str) for kind in kinds)
+    texts = {value: _text(_parsed(value) if parses and isinstance(value, str) else value) for value in set(found)}
+    return list(map(_text, wanted)), [texts[value] for value in found]
 
 
-def _number_or_text(text: str) -> Any:
+def _parsed(text: str) -> Any:
+    """The number that a text spells, or else the text."""
     for parse in (int, float):
-        try:
+        with contextlib.suppress(ValueError):
             return parse(text)
-        except ValueError:
-            continue
     return text
 
 
 def _text(value: Any) -> str | None:
     """Floats lose their last digits, which readers of CSV do not keep either."""
-    if value is None or not isinstance(value, numbers.Real | np.bool_):
-        return None if value is None else str(value)
-    is_whole = isinstance(value, numbers.Integral | np.bool_) or float(value).is_integer()
-    return str(int(value)) if is_whole else f"{float(value):.10g}"  # type: ignore[arg-type]
+    if isinstance(value, _FLOATS):
+        return str(int(value)) if float(value).is_integer() else f"{value:.10g}"
+    return None if value is None else str(int(value) if isinstance(value, _BOOLS) else value)
 
 
 def _places(items: Sequence[_Values]) -> dict[_Values, list[int]]:
