@@ -130,6 +130,18 @@ def test_new_keys_are_told_of(tmp_path):
     assert saved.to_arrow(["eps_id", "t"]).to_pydict() == {"eps_id": [7, 0], "t": [0, 1]}
 
 
+@pytest.mark.parametrize("source", ["learner", "converted"])
+def test_rows_without_a_t_do_not_close_up_over_a_gap(tmp_path, source):
+    """A learner's rows have no `t`, and a conversion leaves it null in an episode whose start it lacks."""
+    columns = {"eps_id": [3] * 4, "rewards": [1.0, 2, 4, 8], "terminateds": [False] * 3 + [True]}
+    with rlrecord.Writer(tmp_path / "run") as writer:
+        writer.describe(run={"source": source})
+        writer.write_batch(Batch([Part(columns, reserved={"t": np.zeros(0, int)} if source == "converted" else {})]))
+    with pytest.warns(rlrecord.RLRecordWarning, match="could not be told apart"):
+        saved = rlrecord.open(tmp_path / "run").filter(where={"rewards": [1, 4, 8]}).save(tmp_path / "copy")
+    assert saved.discounted_returns(1).tolist() == [1, 12, 8] and not saved.summary()["complete"].any()
+
+
 def test_whole_sequences_keep_their_states_and_lose_their_padding(tmp_path):
     columns = {"eps_id": [0, 0, 9, 1, 1, 1], "t": [0, 1, 9, 0, 1, 2], "seq_lens": [2, 3], "state_in_0": [0.5, 1.5]}
     data = write(tmp_path / "run", Batch([Part(columns, padding=Padding(3))]))

@@ -11,7 +11,7 @@ from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
 
 import rlrecord
-from rlrecord.spaces.documents import space_to_json
+from rlrecord.spaces.documents import space_from_json, space_to_json
 from tests.jobs.recordings import record
 from tests.jobs.test_save import trajectories, write
 from tests.support.algorithms import built
@@ -153,7 +153,8 @@ def test_changed_observations_are_not_the_envs(make, tmp_path, scale, fits):
     saved = data.save(tmp_path / "copy", scaled)
     expected = data.to_numpy("obs")["obs"]
     assert_same(saved.to_numpy("obs")["obs"], expected | {"position": scale * expected["position"]})
-    assert ("observation_space" in facts(saved)) == fits
+    unbounded = spaces.Dict({**SENSORS, "position": spaces.Box(-np.inf, np.inf, (2,))})
+    assert space_from_json(facts(saved)["observation_space"]) == (SENSORS if fits else unbounded)
     assert facts(saved)["env_observation_space"] == space_to_json(SENSORS)
     with pytest.raises(rlrecord.QueryError, match=r"rewritten by save\(scaled\)"):
         saved.env_observations()
@@ -165,7 +166,7 @@ def test_observations_take_another_form_and_the_envs_copy_goes(make, tmp_path):
         saved = data.save(tmp_path / "flat", lambda one: {key: one[key]["position"] for key in ("obs", "new_obs")})
     assert saved.to_numpy("obs")["obs"].shape == (9, 2) and not any("obs." in name for name in saved.columns)
     assert facts(saved)["transforms"]["observation_filter"] == "Mine, save(<lambda>)"
-    assert "observation_space" not in facts(saved)
+    assert space_from_json(facts(saved)["observation_space"]) == spaces.Box(-np.inf, np.inf, (2,))
 
 
 def test_leaving_a_column_out_changes_no_other(make, tmp_path):
@@ -317,6 +318,11 @@ def test_a_real_recording_is_relabelled_and_replayed(tmp_path, ray_cluster, stac
     saved = data.save(tmp_path / "copy", lambda one: {"rewards": -one["rewards"], **stale})
     assert sorted(saved.summary()["return"]) == sorted(-data.summary()["length"])
     assert rlrecord.verify(tmp_path / "copy").ok and len(saved) == sum(batch.count for batch in saved.batches())
-    for config in (BCConfig(), MARWILConfig()):
-        with built(rlrecord.replay(small(config, batch=32), saved)) as algorithm:
-            assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+    with built(rlrecord.replay(small(MARWILConfig(), batch=32), saved)) as algorithm:
+        assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
+    halves = saved.save(tmp_path / "halves", lambda one: {key: one[key][:, :2] for key in ("obs", "new_obs")})
+    with (
+        pytest.warns(rlrecord.RLRecordWarning, match=r"went through 'save\(<lambda>\)'"),
+        built(rlrecord.replay(small(BCConfig(), batch=32), halves)) as algorithm,
+    ):
+        assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])

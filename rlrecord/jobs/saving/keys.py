@@ -33,8 +33,7 @@ def missing_keys(scan: Scan, *, ends_change: bool) -> tuple[NewColumns, list[str
     Args:
         ends_change: Whether the copy has other flags for the ends of episodes, which then cannot tell them apart.
     """
-    is_drawn = any(source.footer.origin.batches_are_draws for source in scan.unlike_sources)
-    if is_drawn or unfiltered.ids_are_unique(scan) or not (ends_change or unfiltered.may_cut(scan)):
+    if unfiltered.ids_are_unique(scan) or not (ends_change or unfiltered.may_cut(scan)):
         return {}, []
     whole = stitch_scan(Scan(scan.groups))
     index, alone = narrow_index(whole, scan), stitch_scan(scan)

@@ -19,7 +19,8 @@ from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.jobs.compaction.files import write_compacted
 from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.jobs.saving import history
-from rlrecord.jobs.saving.changes import END_FLAGS, described_after, notices_of
+from rlrecord.jobs.saving.changes import END_FLAGS
+from rlrecord.jobs.saving.describing import described_after, notices_of
 from rlrecord.jobs.saving.keys import episode_of_each, missing_keys
 from rlrecord.jobs.saving.transform import Transform, name_of
 from rlrecord.jobs.saving.transforming import RunKey, Transformed, by_run, run_key, transform_all, with_trajectories
