@@ -62,7 +62,7 @@ def prepare_copy(
     """An index whose chunks hold just what a copy of the scan is to hold and say; and what to warn of."""
     scan = as_new_dataset(scan, destination.name).without_empty_chunks()
     index = index_trajectories(scan)
-    this_save = history.describe_selection(scan, index) | {"transform": None, "dropped": 0}
+    this_save: dict[str, Any] = history.describe_selection(scan, index) | {"transform": None, "dropped": 0}
     notices: list[str] = []
     of_runs: dict[RunKey, Transformed] = {}
     if transform is not None:

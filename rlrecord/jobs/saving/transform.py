@@ -99,7 +99,8 @@ class CheckedTransform:
     def _changed(
         self, trajectory: Trajectory, old: Mapping[str, Any], changes: ColumnChanges, seen_to: Mapping[str, GivenLeaf]
     ) -> Changed:
-        values, leaves = {}, []
+        values: dict[str, Any] = {}
+        leaves: list[tuple[Column, LeafBuffers]] = []
         for name, given in seen_to.items():
             changes.removed |= self._displaced_by(name, given.value is None)
             if given.value is None:
