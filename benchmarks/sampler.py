@@ -204,7 +204,8 @@ def rates(folder: Path, batch_size: int, options: dict[str, Any]) -> tuple[np.nd
     Also the added memory.
     """
     data, times, sizes = rlrecord.open(folder), [], []
-    next(iter(data.filter(eps_id=0).sampler(1, **options | {"shuffle": "stream"})))  # This imports the libraries.
+    # This imports libraries, which takes time and memory that are not the sampler's.
+    list(data.filter(eps_id=0).sampler(batch_size, columns="id", n_step=2, gamma=1))
 
     def run() -> None:
         times.append(clocks())
@@ -218,21 +219,29 @@ def rates(folder: Path, batch_size: int, options: dict[str, Any]) -> tuple[np.nd
 
 
 def transitions(written: Written, budget: int) -> None:
-    def rows(kind: str, envs: int, times: float, shuffle: str) -> Iterator[list[str]]:
-        folder, size = written(write, kind, int(times * budget), envs, True), UNSTACKED_KINDS[kind].batch_size
-        options = {"memory_budget": budget, "shuffle": shuffle}
-        plain, _ = in_new_process(rates, folder, size, options)
-        data = [kind if envs == 1 else f"{kind}, time-major from {envs} envs", f"{times}x", shuffle]
+    def rows(kind: str, envs: int, times: int, shuffle: str) -> Iterator[list[str]]:
+        folder, size = written(write, kind, times * budget, envs, True), UNSTACKED_KINDS[kind].batch_size
+        # The smaller dataset is held decoded, which for frames takes a larger budget.
+        limit = budget if times > 1 else 2**30
+        options = {"memory_budget": limit, "shuffle": shuffle}
+        plain, plain_memory = in_new_process(rates, folder, size, options)
+        data = [kind if envs == 1 else f"{kind}, time-major from {envs} envs", shuffle if times > 1 else "in memory"]
         for name, made in TRANSITIONS.items():
             found, memory = in_new_process(rates, folder, size, options | made)
             plain_rates = "{:,.0f}, {:,.0f}".format(*plain[:, 0] / 1e6)
-            yield [*data, plain_rates, name, *map(ratio, found, plain), f"{memory / budget:.2f}"]
+            yield [
+                *data,
+                plain_rates,
+                name,
+                *map(ratio, found, plain),
+                f"{memory / limit:.2f} ({plain_memory / limit:.2f})",
+            ]
 
-    ways = [(0.3, "exact"), (3, "exact"), (3, "stream")]
+    ways = [(1, "exact"), (3, "exact"), (3, "stream")]
     cases = [(kind, envs, *way) for kind in UNSTACKED_KINDS for envs in (1, 64) for way in ways]
     print_table(
-        f"A budget of {budget // 2**20} MiB. Bytes a second over the plain sampler's, by CPU time in brackets",
-        ["Data", "Size", "Shuffle", "Plain MB/s", "With", "First epoch", "Second epoch", "Share of the budget"],
+        f"Bytes a second over the plain sampler's (by CPU time), in memory and at three times {budget // 2**20} MiB",
+        ["Data", "Held", "Plain MB/s", "With", "First epoch", "Second epoch", "Share of the budget (plain)"],
         itertools.chain.from_iterable(itertools.starmap(rows, cases)),
     )
 

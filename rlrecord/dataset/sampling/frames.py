@@ -40,10 +40,9 @@ class FrameLoader(ChunkLoader):
 
     def rows_of(self, number: int, kept: Array | slice) -> dict[str, Array]:
         chunk, key = divmod(number, len(self._keys))
-        rows = int(self.starts[number + 1] - self.starts[number])
         arrays = self._decoded.pop(chunk, None)
         self._decoded = {}
-        arrays = arrays or self._steps.rows_of(chunk, slice(0, rows))
+        arrays = arrays or self._steps.whole(chunk)
         if key + 1 < len(self._keys):
             self._decoded = {chunk: arrays}
         return {obs_leaf(name): array[kept] for name, array in arrays.items() if key_of(name) == self._keys[key]}

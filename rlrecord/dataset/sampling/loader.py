@@ -110,7 +110,7 @@ class Loader(ChunkLoader):
         self._derive = derive
 
     def rows_of(self, number: int, kept: Array | slice) -> dict[str, Array]:
-        arrays = self._decode(self._chunks[number])
+        arrays = self.whole(number)
         if not isinstance(kept, slice):
             return {name: array[kept] for name, array in arrays.items()}
         if kept.stop - kept.start == self._chunks[number].rows:
@@ -127,12 +127,14 @@ class Loader(ChunkLoader):
             return RowProbe(examples, sum(map(row_bytes, examples.values())))
         # Infos tend to grow during a run, and may begin late.
         size = 0
-        for chunk in dict.fromkeys([self._chunks[0], self._chunks[-1]]):
-            arrays = self._decode(chunk)
+        for number in {0, len(self._chunks) - 1}:
+            arrays = self.whole(number)
             size = max(size, sum(map(row_bytes, arrays.values())))
         return RowProbe({name: np.empty((0, *array.shape[1:]), array.dtype) for name, array in arrays.items()}, size)
 
-    def _decode(self, chunk: Chunk) -> dict[str, Array]:
+    def whole(self, number: int) -> dict[str, Array]:
+        """All the rows of the chunk with this number."""
+        chunk = self._chunks[number]
         arrays = tables.chunk_arrays(chunk, self.columns, self._names)
         if self._derive is not None:
             for name, array in self._derive(chunk, dict(arrays)).items():

@@ -1,7 +1,7 @@
 """A loader whose rows are n-step transitions, or have stacks of frames, or both."""
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,7 +9,15 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.sampling.loader import ChunkLoader, LoadedRows, Loader, RowProbe, row_bytes
-from rlrecord.dataset.sampling.neighbours import Line, LinedChunk, Neighbours, gathered, most_lent_rows
+from rlrecord.dataset.sampling.neighbours import (
+    CacheRoom,
+    DecodedChunk,
+    Line,
+    Neighbours,
+    Strands,
+    gathered,
+    most_lent_rows,
+)
 from rlrecord.dataset.sampling.transitions import (
     DISCOUNT,
     LAST_STEP_KEYS,
@@ -21,27 +29,21 @@ from rlrecord.dataset.sampling.transitions import (
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.format.dtypes import promote
 
-#: The share of the budget for chunks that wait for their turn, and the same for the rows that chunks lend each other.
-_CACHE_SHARE = 1 / 10
-#: What a line and the sums along it take for each row.
+#: The shares of the budget for chunks that wait for their turn, and for the rows that chunks lend each other.
+_WAITING_SHARE, _LENT_SHARE = 1 / 10, 1 / 6
+#: More chunks than this seldom lie between a step and the next.
+_MOST_WAITING = 8
+#: What strands, a line and the sums along it take for each row.
 _LINE_BYTES = 64
 
+#: Gives a column at places in a line.
+_Reader = Callable[[str, Array], Array]
 
-class _LinkedChunk(NamedTuple):
-    """All that it takes to make any of a chunk's rows.
 
-    Attributes:
-        first, last: For each row, the places in the line of the earliest step that it can reach, and of its last step.
-        made: The columns that n-step transitions have anew, for every row.
-    """
-
+class _LinedChunk(NamedTuple):
     number: int
-    arrays: dict[str, Array]
-    borrowed: dict[str, Array]
+    decoded: DecodedChunk
     line: Line
-    first: Array
-    last: Array
-    made: dict[str, Array]
 
 
 class TransitionLoader(ChunkLoader):
@@ -73,15 +75,22 @@ class TransitionLoader(ChunkLoader):
         self.follows, self.lead = steps.follows, plan.ahead + 1
         #: The index also counts the chunks without rows.
         self._in_index = np.flatnonzero(np.diff(index.chunk_starts)).tolist()
-        self._linked: _LinkedChunk | None = None
+        self._in_hand: _LinedChunk | None = None
 
-        step_bytes, room = steps.probe.row_bytes + _LINE_BYTES, int(_CACHE_SHARE * budget)
-        lent_rows = min(most_lent_rows(index, plan.behind + plan.ahead), room // step_bytes)
-        whole = max(room // (steps.chunk_rows * step_bytes), 1)
-        borrowed = dict.fromkeys([*self._summed, *self._of_last, *self._stacked, *map(obs_leaf, self._stacked)])
-        self._neighbours = Neighbours(self._lined, steps.starts, borrowed, whole, lent_rows)
-        whole = min(self._neighbours.most_whole, len(self._in_index) - 1) if lent_rows else 0
-        self.cache_bytes = ((whole + 1) * steps.chunk_rows + lent_rows) * step_bytes
+        borrowed = dict.fromkeys([*self._summed, *map(obs_leaf, self._stacked), *(self._of_last if plan.ahead else ())])
+        step_bytes = steps.probe.row_bytes + _LINE_BYTES
+        lent_bytes = (
+            steps.probe.row_bytes
+            + 8
+            - sum(row_bytes(rows) for n, rows in steps.probe.examples.items() if n not in borrowed)
+        )
+        room = CacheRoom(
+            min(max(int(_WAITING_SHARE * budget) // (steps.chunk_rows * step_bytes), 1), _MOST_WAITING),
+            min(most_lent_rows(index, plan.behind + plan.ahead), int(_LENT_SHARE * budget) // lent_bytes),
+        )
+        self._neighbours = Neighbours(self._decode, steps.starts, borrowed, (plan.behind, plan.ahead), room)
+        chunks = 1 + (min(room.chunks, len(self._in_index) - 1) if room.lent_rows else 0)
+        self.cache_bytes = chunks * steps.chunk_rows * step_bytes + room.lent_rows * lent_bytes
 
     @cached_property
     def probe(self) -> RowProbe:
@@ -101,77 +110,88 @@ class TransitionLoader(ChunkLoader):
         try:
             yield from super().read_all(by_chunk, skip)
         finally:
-            self._linked = None
+            self._in_hand = None
             self._neighbours.forget()
 
     def rows_of(self, number: int, kept: Array | slice) -> dict[str, Array]:
-        chunk = self._link(int(np.searchsorted(self._steps.starts, self.starts[number], "right")) - 1)
+        chunk = self._lined(int(np.searchsorted(self._steps.starts, self.starts[number], "right")) - 1)
         skipped = int(self.starts[number] - self._steps.starts[chunk.number])
         rows = slice(kept.start + skipped, kept.stop + skipped) if isinstance(kept, slice) else kept + skipped
-        line, last = chunk.line, chunk.last[rows]
-        is_whole = isinstance(rows, slice) and len(last) == len(line.places)
-
-        def at(name: str, places: Array) -> Array:
-            return gathered(chunk.arrays[name], chunk.borrowed, name, line.rows[places])
-
-        def stack_places(newest: Array) -> Array:
-            return np.maximum(newest[:, None] - np.arange(self._plan.behind, -1, -1), chunk.first[rows, None])
-
-        arrays = {}
+        own, line, plan = chunk.decoded.arrays, chunk.line, self._plan
+        places = line.places[rows]
+        strand = np.repeat(np.arange(len(line.bounds) - 1), np.diff(line.bounds))[places]
+        # The places of the earliest and the latest step that each row may need.
+        first, latest = (
+            np.maximum(places - plan.behind, line.bounds[strand]),
+            np.minimum(places + plan.ahead, line.bounds[strand + 1] - 1),
+        )
+        at = self._reader(chunk, first, latest)
+        last, arrays = self._n_step(at, len(line.rows), places, latest) if plan.n_step else (places, {})
+        back = np.arange(plan.behind, -1, -1)
         for name in self.probe.examples:
             if name in self._stacked and key_of(name) == "obs":
-                arrays[name] = at(name, stack_places(line.places[rows]))
+                arrays[name] = at(name, np.maximum(places[:, None] - back, first[:, None]))
             elif name in self._stacked:
                 # The step after the last may be unknown, so the newest frame is the last step's own `new_obs`.
-                arrays[name] = at(obs_leaf(name), np.minimum(stack_places(last + 1), last[:, None]))
-                arrays[name][:, -1] = at(name, last) if self._plan.ahead else chunk.arrays[name][rows]
-            elif name in self._of_last and self._plan.ahead:
+                arrays[name] = at(obs_leaf(name), np.clip(last[:, None] + 1 - back, first[:, None], last[:, None]))
+                arrays[name][:, -1] = at(name, last) if plan.ahead else own[name][rows]
+            elif name in self._of_last and plan.ahead:
                 arrays[name] = at(name, last)
-            else:
-                column = chunk.made[name] if name in chunk.made else chunk.arrays[name]
-                # A view would keep the whole chunk in memory.
-                arrays[name] = column[rows].copy() if isinstance(rows, slice) and not is_whole else column[rows]
+            elif name not in arrays:
+                is_view_of_part = isinstance(rows, slice) and len(places) < len(line.places)  # It would keep the rest.
+                arrays[name] = own[name][rows].copy() if is_view_of_part else own[name][rows]
         return arrays
 
-    def _lined(self, number: int) -> LinedChunk:
-        arrays = self._steps.rows_of(number, slice(0, int(np.diff(self._steps.starts[number : number + 2])[0])))
-        return LinedChunk(arrays, Line(self._index, self._in_index[number], self._plan.behind, self._plan.ahead))
+    def _decode(self, number: int) -> DecodedChunk:
+        return DecodedChunk(self._steps.whole(number), Strands(self._index, self._in_index[number]))
 
-    def _link(self, number: int) -> _LinkedChunk:
-        """One of the scan's chunks. It is kept for its next piece."""
-        if (linked := self._linked) is not None and linked.number == number:
-            return linked
-        self._linked = linked = None
-        (arrays, line), borrowed = self._neighbours.chunk(number)
-        first = np.repeat(line.bounds[:-1], np.diff(line.bounds))[line.places] if self._stacked else line.places
-        last, made = line.places, {}
-        if self._plan.n_step:
-            names = [*self._summed, *(name for name in ("terminateds", "truncateds") if name in arrays)]
-            last, made = self._n_step(line, {name: gathered(arrays[name], borrowed, name, line.rows) for name in names})
-        self._linked = linked = _LinkedChunk(number, arrays, borrowed, line, first, last, made)
-        return linked
+    def _lined(self, number: int) -> _LinedChunk:
+        """One of the scan's chunks. It stays in hand for its next piece."""
+        if (chunk := self._in_hand) is None or chunk.number != number:
+            self._in_hand = chunk = None
+            decoded = self._neighbours.chunk(number)
+            line = Line(self._index, decoded.strands, self._plan.behind, self._plan.ahead)
+            self._in_hand = chunk = _LinedChunk(number, decoded, line)
+        return chunk
 
-    def _n_step(self, line: Line, lined: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        """The place of each row's last step, and its sums and discount, given the rewards and flags along the line."""
-        examples, gamma, places = self.probe.examples, self._plan.gamma, np.arange(len(line.rows))
-        flags = {n: np.ma.filled(lined[n], 0).reshape(-1).astype(bool) for n in lined if key_of(n) != "rewards"}
-        is_end = flags["terminateds"] | flags.get("truncateds", False)
-        is_end[line.bounds[1:] - 1] = True
+    def _reader(self, chunk: _LinedChunk, first: Array, last: Array) -> _Reader:
+        """What reads a column at places within these ranges. Only the chunks that have those are decoded for it."""
+        own, line, count = chunk.decoded.arrays, chunk.line, len(chunk.line.places)
+        is_needed = np.ones(len(line.borrowed), bool)
+        if len(first) < count:
+            opened, closed = (np.bincount(ends, minlength=len(line.rows) + 1) for ends in (first, last + 1))
+            is_needed = np.cumsum(opened - closed)[:-1][line.rows >= count] > 0
+        rows = line.rows.copy()
+        is_borrowed = rows >= count
+        needed = line.borrowed[rows[is_borrowed][is_needed] - count]
+        rows[is_borrowed] = np.where(is_needed, count - 1 + np.cumsum(is_needed), 0)
+        borrowed = self._neighbours.borrow(needed, chunk.number, chunk.decoded) if len(needed) else {}
+        return lambda name, places: gathered(own[name], borrowed.get(name, own[name][:0]), rows[places])
+
+    def _n_step(self, at: _Reader, length: int, places: Array, latest: Array) -> tuple[Array, dict[str, Array]]:
+        """The place of the last step of the transition from each of these places, and its sums and its discount."""
+        examples, gamma, line = self.probe.examples, self._plan.gamma, np.arange(length)
+
+        def flags(name: str) -> Array:
+            return np.asarray(np.ma.filled(at(name, line), 0), bool).reshape(-1)
+
+        terminated = flags("terminateds")
+        is_end = terminated | flags("truncateds") if "truncateds" in self._of_last else terminated.copy()
+        is_end[-1] = True
         ends = np.flatnonzero(is_end)
-        #: How many steps after its first each transition has.
-        further = np.minimum(np.repeat(ends, np.diff(ends, prepend=-1)) - places, self._plan.ahead)
-        own_further, most = further[line.places], int(further.max())
-        last, made = line.places + own_further, {}
+        last = np.minimum(np.repeat(ends, np.diff(ends, prepend=-1))[places], latest)
+        further, made = last - places, {}
+        most = int(further.max())
         for name in self._summed:
-            rewards = np.asarray(lined[name], np.float64)
-            sums, reach = rewards.copy(), further.reshape(-1, *(1,) * (rewards.ndim - 1))
+            rewards = np.asarray(at(name, line), np.float64)
+            sums, reach = rewards[places], further.reshape(-1, *(1,) * (rewards.ndim - 1))
             with np.errstate(invalid="ignore", over="ignore"):
                 for step in range(1, most + 1 if gamma else 0):
                     # Left out, and not multiplied by 0, so that a NaN does not spread to the episode before.
-                    np.add(sums[:-step], gamma**step * rewards[step:], sums[:-step], where=reach[:-step] >= step)
-                made[name] = sums[line.places].astype(examples[name].dtype)
-        discount = (gamma ** np.arange(1, most + 2)).astype(examples[DISCOUNT].dtype)[own_further]
-        discount[flags["terminateds"][last]] = 0
+                    sums += np.where(reach >= step, gamma**step * rewards.take(places + step, 0, mode="clip"), 0)
+                made[name] = sums.astype(examples[name].dtype)
+        discount = (gamma ** np.arange(1, most + 2)).astype(examples[DISCOUNT].dtype)[further]
+        discount[terminated[last]] = 0
         return last, made | {DISCOUNT: discount.reshape(-1, *examples[DISCOUNT].shape[1:])}
 
 
