@@ -153,6 +153,6 @@ def _to_plain(steps: _CheckedSteps | None) -> Any:
 def _from_plain(plain: Any) -> Any:
     if not isinstance(plain, dict):
         return plain
-    steps = object.__new__(Mix if "mix" in plain else Dataset)
+    steps: Any = object.__new__(Mix if "mix" in plain else Dataset)
     steps.__setstate__(plain.get("mix", plain))
     return steps

@@ -11,7 +11,7 @@ from rlrecord.dataset.sampling.sampler import Sampler
 from tests.release.test_checkpoints import CHECKPOINTED, names_in
 from tests.rllib.test_replay_validation import values_of
 from tests.support.algorithms import built
-from tests.support.stacks import both_stacks, offline, train_batch
+from tests.support.stacks import Roomy, both_stacks, offline, train_batch
 from tests.support.students import recurrent_bc
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write
 
@@ -36,7 +36,7 @@ def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mix")
     large = marked(LARGE, 60)
     large["terminateds"], large["truncateds"] = large["truncateds"], large["terminateds"]
-    paths = write(folder / "small", marked(SMALL, 7), Lesson), write(folder / "large", large, Lesson)
+    paths = write(folder / "small", marked(SMALL, 7), Roomy), write(folder / "large", large, Roomy)
     return rlrecord.mix([*paths, teach(folder / "unread", WideLesson, 1)], weights=[7, 3, 0])
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
@@ -10,7 +11,7 @@ import rlrecord
 from tests.release.test_checkpoints import CHECKPOINTED, names_in
 from tests.rllib.test_replay_seats import MAIN_FIRST, Duel, write_games
 from tests.support.algorithms import built
-from tests.support.stacks import both_stacks, offline, train_batch
+from tests.support.stacks import Roomy, both_stacks, offline, train_batch
 from tests.support.teacher import Lesson, WideLesson, play, teach, write
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -30,7 +31,7 @@ def league(tmp_path_factory):
         steps = play(Lesson, 2)
         steps["obs"][:, 0] = steps["new_obs"][:, 0] = 10 * number + steps["eps_id"]
         steps["rewards"] = np.where(steps["eps_id"] == 0, 1 + number, 0).astype(np.float32)
-        write(path, steps, Lesson, policy_id=policy, agent_id="x")
+        write(path, steps, Roomy, policy_id=policy, agent_id="x")
     return path
 
 
@@ -42,10 +43,12 @@ def episodes_in(batch):
     return dict(zip(*(values.tolist() for values in np.unique(batch["obs"][:, 0], return_counts=True)), strict=True))
 
 
-@both_stacks
-@pytest.mark.parametrize("names_it", [True, False])
-def test_default_policy_data_trains_a_named_policy(stack, names_it, tmp_path):
-    config = offline(stack, batch=20)
+@pytest.mark.parametrize(
+    ("stack", "names_it", "env"),
+    [("new", True, None), ("new", False, Lesson), ("old", True, None), ("old", False, None)],
+)
+def test_default_policy_data_trains_a_named_policy(stack, names_it, env, tmp_path):
+    config = offline(stack, batch=20).environment(env)
     if names_it:
         config.multi_agent(policies={"main"}, policy_mapping_fn=lambda *_, **__: "main")
     steps = play(Lesson, 2)
@@ -153,10 +156,20 @@ def test_errors_about_mismatched_policies_name_the_remedy(stack, league, tmp_pat
         rlrecord.replay(config, teach(tmp_path, Lesson, 1)).build_algo()
 
 
-def test_a_named_policy_cannot_be_evaluated_in_a_single_agent_env(league):
-    config = offline("new").environment(Lesson).evaluation(evaluation_interval=1)
-    with pytest.raises(rlrecord.ConfigError, match=r"Expected policies=\{'default_policy'"):
-        rlrecord.replay(config, league, policies={"student": VERSIONS})
+@pytest.mark.parametrize(
+    ("env", "key", "wanted"), [(Lesson, "main", "default_policy"), (Duel, "default_policy", "student")]
+)
+def test_a_key_that_the_new_stack_cannot_evaluate_in_the_env(league, env, key, wanted):
+    config = offline("new").environment(env).evaluation(evaluation_interval=1)
+    with pytest.raises(rlrecord.ConfigError, match=rf"Expected a key such as policies=\{{'{wanted}'"):
+        rlrecord.replay(config, league, policies={key: VERSIONS})
+
+
+@pytest.mark.skipif(ray.__version__.startswith("2.44."), reason="This version of Ray refuses that.")
+def test_the_old_stack_evaluates_any_name_in_a_single_agent_env(league):
+    config = offline("old").environment(Lesson).evaluation(evaluation_interval=1, evaluation_duration=1)
+    with built(rlrecord.replay(config, league, policies={"student": VERSIONS})) as algorithm:
+        assert algorithm.train()["evaluation"]["env_runners"]["episode_len_mean"] == 10
 
 
 def test_a_reader_without_a_worker_pools_too(league):

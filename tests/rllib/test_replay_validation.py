@@ -204,7 +204,7 @@ def test_held_out_steps_are_filtered_with_trainings_statistics(stack, paths, tmp
         config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter())
     else:
         config.env_runners(observation_filter="MeanStdFilter")
-    shifted = HELD | {key: HELD[key] + np.float32([2, 0]) for key in ("obs", "new_obs")}
+    shifted = HELD | {key: HELD[key] / 2 + np.float32([0.5, 0]) for key in ("obs", "new_obs")}
     held, scratch = write(tmp_path / "held", shifted, Lesson), tmp_path / "scratch"
     with validated(config, [paths[0], held], scratch_dir=scratch) as algorithm:
         found = algorithm.train()["validation/loss"]

@@ -4,12 +4,20 @@ import numpy as np
 import pytest
 import torch
 import tree
+from gymnasium import spaces
 from ray.rllib.algorithms.bc import BCConfig
 
 from tests.support.old_stack import old_stack
 from tests.support.students import next_batch, small
+from tests.support.teacher import Lesson
 
 both_stacks = pytest.mark.parametrize("stack", ["new", "old"])
+
+
+class Roomy(Lesson):
+    """Its observations have room for numbers that tell a test where a step is from."""
+
+    observation_space = spaces.Box(-1000, 1000, (2,), np.float32)
 
 
 def offline(stack, make=BCConfig, batch=40, model=None, **training):

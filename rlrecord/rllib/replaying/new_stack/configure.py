@@ -30,7 +30,7 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     forget_fitting(config)
     portions = source.portions()
     configured, is_by_agent = configured_spaces(config)
-    _check_names_fit_env(config, source, is_by_agent)
+    _check_names_fit_env(config, list(source.policies or ()), is_by_agent)
     adopt_policies(config, portions, configured, is_by_agent)
     check_pools_are_used(source.policies or {}, config.policies)
     if config.is_multi_agent:
@@ -56,15 +56,17 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     ray_compat.mark_offline(config)
 
 
-def _check_names_fit_env(config: Any, source: ReplaySource, is_by_agent: bool) -> None:
-    """Raise if `policies` would make a config multi-agent that evaluates in an env of one agent."""
-    names = list(source.policies or [DEFAULT_POLICY])
+def _check_names_fit_env(config: Any, names: list[Id], is_by_agent: bool) -> None:
+    """Raise if the keys of `policies` give a config an evaluation runner that cannot step its env."""
     evaluates = config.env is not None and (config.evaluation_interval or config.evaluation_num_env_runners)
-    asked_env = not SpacePair.of(config).is_complete  # Otherwise `is_by_agent` says nothing of the env.
-    if evaluates and asked_env and names != [DEFAULT_POLICY] and not (config.is_multi_agent or is_by_agent):
+    # The env of a config that states its spaces has not been asked whether it has agents.
+    if not (names and evaluates) or SpacePair.of(config).is_complete:
+        return
+    if is_by_agent != (config.is_multi_agent or names != [DEFAULT_POLICY]):
+        wanted, env = ("student", "multi-agent") if is_by_agent else (DEFAULT_POLICY, "single-agent")
         raise ConfigError(
-            f"Expected policies={{{DEFAULT_POLICY!r}: ...}}, the only policy that RLlib's new API stack evaluates in a "
-            f"single-agent env; found the names {names}. Use that key, or leave evaluation out."
+            f"Expected a key such as policies={{{wanted!r}: ...}} to evaluate in a {env} env, found {names}. RLlib's "
+            f"new API stack takes a config for a single agent's just when its only policy is {DEFAULT_POLICY!r}."
         )
 
 
@@ -99,7 +101,9 @@ def _multi_agent_spaces(config: Any, portions: Sequence[Portion], configured: Sp
         by_module[module_id] = pair
         if pair.is_complete:
             by_agent |= dict.fromkeys(agents or module_scan.agents or [module_id], pair)
-    config.environment(**first_known(configured, dict_spaces_of(by_agent))._asdict())
+    # RLlib builds a multi-agent learner's connectors only from spaces by agent, so shared ones are spelt out.
+    kept = SpacePair() if is_shared and by_agent else configured
+    config.environment(**first_known(kept, dict_spaces_of(by_agent))._asdict())
     return by_module
 
 

@@ -43,11 +43,13 @@ def allow_restoring(*, algorithm: Any, **_: Any) -> None:
 
     It also adds the validation loss to each result.
     """
-    if algorithm.env_runner_group is None and hasattr(algorithm.offline_data, "adopt_states"):
+    if not hasattr(algorithm.offline_data, "adopt_states"):
+        return  # The config was given another input since.
+    around(algorithm, "step", lambda step: step() | algorithm.offline_data.validate())
+    if algorithm.env_runner_group is None:
         around(algorithm, "restore_from_path", functools.partial(_restore, algorithm))
         algorithm.get_module = functools.partial(_learners_module, algorithm)
         before(algorithm, "cleanup", algorithm.offline_data.close)
-        around(algorithm, "step", lambda step: step() | algorithm.offline_data.validate())
 
 
 def _restore(algorithm: Any, restore: Any, path: Any, *args: Any, **kwargs: Any) -> None:
