@@ -1,0 +1,149 @@
+"""Which trajectories make each episode, which of them can be judged, and what that choice does to an estimate."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+
+import numpy as np
+
+from rlrecord.common.arrays import Array
+from rlrecord.common.text import count
+from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories import unfiltered
+from rlrecord.dataset.trajectories.fragments import Actor
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
+from rlrecord.dataset.trajectories.returns import trajectory_returns
+from rlrecord.errors import ConfigError
+from rlrecord.format.batch import Id
+
+#: There is a warning if more than this share of the steps is left out.
+_MOST_LEFT_OUT = 0.1
+#: A random choice of episodes has a mean return this many standard errors off about once in 2,000 times.
+_MOST_STANDARD_ERRORS = 3.5
+
+
+class ChosenEpisodes:
+    """A scan's episodes. Its arrays have an element for each trajectory of `index`.
+
+    Args:
+        weighs: Whether returns are estimated, which needs every step of every selected agent. The likelihood needs
+            only the steps before the one that it is asked of.
+
+    Attributes:
+        episode: The number of its episode.
+        is_used: Whether it is judged.
+        sizes: For each episode, how many of its trajectories are.
+    """
+
+    def __init__(self, scan: Scan, weighs: bool) -> None:
+        self._scan, self._weighs = scan, weighs
+        self.index = index = index_trajectories(scan)
+        self._actors = {index.actors[code] for code in np.unique(index.actor).tolist()}
+        seats = Counter(run for run, _ in {(actor.run_id, _seat(actor)) for actor in self._actors})
+        self._shared_runs = {run for run, number in seats.items() if number > 1}
+        self.episode, is_short_of_agents = np.arange(len(index)), np.zeros(len(index), bool)
+        if self._shared_runs:
+            self.episode, is_short_of_agents = self._join_agents()
+        if weighs:
+            self.is_used = ~np.isin(self.episode, self.episode[~index.complete | is_short_of_agents])
+        else:
+            self.is_used = (index.first_t == 0) & ~index.fragments.began_earlier[index.first] & (index.missing == 0)
+        self.sizes = np.bincount(self.episode, self.is_used).astype(np.int64)
+        if not self.is_used.any():
+            ends = " to one with 'terminateds' or 'truncateds', for each of the selected agents" if weighs else " on"
+            raise ConfigError(
+                f"Expected an episode with every step from the first{ends}, but {scan.name} has only "
+                f"{count(len(self.sizes), 'incomplete one')}. Choose whole episodes, not steps or a short iteration."
+            )
+
+    @property
+    def truncated(self) -> int:
+        """How many of the used episodes were cut short for some agent."""
+        return len(np.unique(self.episode[self.is_used & self.index.truncated & ~self.index.terminated]))
+
+    @property
+    def agents(self) -> list[Id]:
+        """The agents that share a used episode with others."""
+        codes = np.unique(self.index.actor[self.is_used & (self.sizes[self.episode] > 1)]).tolist()
+        return sorted({_seat(self.index.actors[code])[1] for code in codes}, key=str)
+
+    def caveats(self) -> Iterator[str]:
+        """Why the used episodes may not be a fair draw from those that the logging policy plays."""
+        if not self._weighs:
+            return
+        if (share := self.index.length[~self.is_used].sum() / self.index.length.sum()) > _MOST_LEFT_OUT:
+            yield (
+                f"{share:.0%} of the steps are in incomplete episodes, which are left out. A long episode is more "
+                "likely to be cut, so the estimates may favour short ones. Choose more iterations, or whole episodes."
+            )
+        if self._scan.selection.row_filters and (means := self._unlikely_means()):
+            yield (
+                f"The chosen episodes have a mean return of {means[0]:.4g}, and all those that they were chosen from "
+                f"{means[1]:.4g}. If they were chosen by how they went, as by min_return or final_info, the estimates "
+                "are biased. Hold episodes out at random, with split()."
+            )
+
+    @cached_property
+    def _everything(self) -> tuple[Trajectories, Array]:
+        """The index of the steps before any filter on iterations or values, and which are the selected actors'."""
+        index = index_trajectories(unfiltered.everything(self._scan))
+        return index, np.array([actor in self._actors for actor in index.actors])[index.actor]
+
+    def _join_agents(self) -> tuple[Array, Array]:
+        """Each trajectory's episode, and whether a filter took the whole of a selected agent's trajectory from that."""
+        keys, numbers = self._episode_keys(self.index), dict[Hashable, int]()
+        named = (trajectory if key is None else key for trajectory, key in enumerate(keys))
+        episode = np.array([numbers.setdefault(name, len(numbers)) for name in named])
+        sizes = np.bincount(episode)[episode]
+        if self._weighs:
+            self._check_joined(keys, sizes)
+        if not (self._weighs and unfiltered.may_cut(self._scan)):
+            return episode, np.zeros(len(keys), bool)
+        everything, is_selected = self._everything
+        recorded = Counter(key for key, kept in zip(self._episode_keys(everything), is_selected, strict=True) if kept)
+        return episode, sizes < [1 if key is None else recorded[key] for key in keys]
+
+    def _episode_keys(self, index: Trajectories) -> list[Hashable]:
+        """What each trajectory shares with the others of its episode. None without an id, or in a run of one agent."""
+        writers = np.where(index.fragments.stays_with_writer, index.fragments.writer, -1)[index.first].tolist()
+        actors = (index.actors[code] for code in index.actor.tolist())
+        return [
+            (actor.run_id, actor.phase, str(eps_id), None if writer < 0 else index.writers[writer])
+            if eps_id is not None and actor.run_id in self._shared_runs
+            else None
+            for actor, eps_id, writer in zip(actors, index.eps_id.to_pylist(), writers, strict=True)
+        ]
+
+    def _check_joined(self, keys: list[Hashable], sizes: Array) -> None:
+        """Raise unless ids tell which trajectories were played together."""
+        seen = set()
+        for code, key, size in zip(self.index.actor.tolist(), keys, sizes.tolist(), strict=True):
+            actor = self.index.actors[code]
+            kind, name = _seat(actor)
+            is_unclear = key is None or (key, name) in seen or (size > 1 and kind == "policy_id")
+            if is_unclear and actor.run_id in self._shared_runs:
+                choice = "policy_id" if kind == "policy_id" else "agent_id"
+                raise ConfigError(
+                    f"Expected ids that tell which trajectories of {self._scan.name} were played together, since each "
+                    "agent's return depends on the others' actions: an eps_id that no other episode has, and an "
+                    f"agent_id. Write those, or judge one at a time with filter({choice}=...)."
+                )
+            seen.add((key, name))
+
+    def _unlikely_means(self) -> tuple[float, float] | None:
+        """The mean return of the used trajectories, and of all like them, if chance does not explain the gap."""
+        everything, is_selected = self._everything
+        is_alike = is_selected & everything.complete & np.isin(everything.iteration, self.index.iteration[self.is_used])
+        chosen, alike = trajectory_returns(self.index)[self.is_used], trajectory_returns(everything)[is_alike]
+        if len(chosen) >= len(alike):
+            return None
+        error = alike.std(ddof=1) * math.sqrt(1 / len(chosen) - 1 / len(alike))
+        means = float(chosen.mean()), float(alike.mean())
+        return means if abs(means[0] - means[1]) > _MOST_STANDARD_ERRORS * error and not math.isclose(*means) else None
+
+
+def _seat(actor: Actor) -> tuple[str, Id]:
+    """What tells an actor from the others in its episode: the name of a field, and its value."""
+    fields = ("agent_id", "agent_index", "policy_id")
+    return next((name, value) for name in fields if (value := getattr(actor, name)) is not None)

@@ -1,0 +1,1 @@
+"""RLlib's algorithms and modules as policies that `evaluate` can judge."""
