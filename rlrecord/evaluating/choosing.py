@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
+from rlrecord.dataset.dataset_ids import dataset_id
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
 from rlrecord.dataset.trajectories.fragments import Actor
@@ -21,6 +23,29 @@ from rlrecord.format.batch import Id
 _MOST_LEFT_OUT = 0.1
 #: A random choice of episodes has a mean return this many standard errors off about once in 2,000 times.
 _MOST_STANDARD_ERRORS = 3.5
+
+
+class LoggingPolicy(NamedTuple):
+    """A recorded policy in one run, which is named by its dataset's id and its own. No trajectory has two."""
+
+    run: tuple[str, str]
+    policy_id: str
+
+    @classmethod
+    def of(cls, actor: Actor) -> "LoggingPolicy":
+        return cls(_run(actor), str(actor.policy_id))
+
+
+def scans_by_logger(scan: Scan) -> dict[LoggingPolicy, Scan]:
+    """The steps of each logging policy that has any. Each may have stored its values in a form of its own."""
+    footers = (chunk.footer for chunk in scan.filled_chunks)
+    loggers = (LoggingPolicy((dataset_id(footer), footer.run_id), str(footer.policy_id)) for footer in footers)
+    scans = {}
+    for logger in dict.fromkeys(loggers):
+        (dataset, run), policy_id = logger
+        groups = [(source, group) for source, group in scan.groups if dataset_id(source.footer) == dataset]
+        scans[logger] = Scan(groups, scan.selection, scan.name).narrow(runs=[run], policies=[policy_id])
+    return scans
 
 
 class ChosenEpisodes:
@@ -40,7 +65,7 @@ class ChosenEpisodes:
         self._scan, self._weighs = scan, weighs
         self.index = index = index_trajectories(scan)
         self._actors = {index.actors[code] for code in np.unique(index.actor).tolist()}
-        seats = Counter(run for run, _ in {(actor.run_id, _seat(actor)) for actor in self._actors})
+        seats = Counter(run for run, _ in {(_run(actor), _seat(actor)) for actor in self._actors})
         self._shared_runs = {run for run, number in seats.items() if number > 1}
         self.episode, is_short_of_agents = np.arange(len(index)), np.zeros(len(index), bool)
         if self._shared_runs:
@@ -107,12 +132,12 @@ class ChosenEpisodes:
     def _episode_keys(self, index: Trajectories) -> list[Hashable]:
         """What each trajectory shares with the others of its episode. None without an id, or in a run of one agent."""
         writers = np.where(index.fragments.stays_with_writer, index.fragments.writer, -1)[index.first].tolist()
-        actors = (index.actors[code] for code in index.actor.tolist())
+        is_shared = np.array([_run(actor) in self._shared_runs for actor in index.actors])[index.actor]
+        has_key = is_shared & index.eps_id.is_valid().to_numpy(zero_copy_only=False)
+        # The old API stack's env runners draw the same ids again after a restore.
         return [
-            (actor.run_id, actor.phase, str(eps_id), None if writer < 0 else index.writers[writer])
-            if eps_id is not None and actor.run_id in self._shared_runs
-            else None
-            for actor, eps_id, writer in zip(actors, index.eps_id.to_pylist(), writers, strict=True)
+            (*key, None if writer < 0 else index.writers[writer]) if is_keyed else None
+            for key, writer, is_keyed in zip(index.episode_keys(), writers, has_key.tolist(), strict=True)
         ]
 
     def _check_joined(self, keys: list[Hashable], sizes: Array) -> None:
@@ -122,7 +147,7 @@ class ChosenEpisodes:
             actor = self.index.actors[code]
             kind, name = _seat(actor)
             is_unclear = key is None or (key, name) in seen or (size > 1 and kind == "policy_id")
-            if is_unclear and actor.run_id in self._shared_runs:
+            if is_unclear and _run(actor) in self._shared_runs:
                 choice = "policy_id" if kind == "policy_id" else "agent_id"
                 raise ConfigError(
                     f"Expected ids that tell which trajectories of {self._scan.name} were played together, since each "
@@ -141,6 +166,10 @@ class ChosenEpisodes:
         error = alike.std(ddof=1) * math.sqrt(1 / len(chosen) - 1 / len(alike))
         means = float(chosen.mean()), float(alike.mean())
         return means if abs(means[0] - means[1]) > _MOST_STANDARD_ERRORS * error and not math.isclose(*means) else None
+
+
+def _run(actor: Actor) -> tuple[str, str]:
+    return actor.dataset_id, actor.run_id
 
 
 def _seat(actor: Actor) -> tuple[str, Id]:

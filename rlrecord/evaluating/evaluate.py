@@ -19,7 +19,7 @@ from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.returns import checked_gamma
 from rlrecord.errors import ConfigError, RLRecordWarning
-from rlrecord.evaluating.choosing import ChosenEpisodes
+from rlrecord.evaluating.choosing import ChosenEpisodes, LoggingPolicy, scans_by_logger
 from rlrecord.evaluating.estimators import ESTIMATORS, EpisodeSums, JudgedSteps, bootstrap, sum_episode
 from rlrecord.evaluating.judging import Judge
 from rlrecord.evaluating.policies import FunctionPolicy, JudgedPolicy
@@ -99,8 +99,7 @@ def evaluate(
         data_is_normalized=_is_normalized("data_units", data_units),
     )
     scan = _checked_scan(data)
-    actors = dict.fromkeys((chunk.footer.run_id, str(chunk.policy_id)) for chunk in scan.filled_chunks)
-    judges = {(run, recorded): judge_of(scan.narrow(runs=[run], policies=[recorded])) for run, recorded in actors}
+    judges = {logger: judge_of(its_scan) for logger, its_scan in scans_by_logger(scan).items()}
     chosen = ChosenEpisodes(scan, bool(names))
     table = _judge_episodes(chosen, judges)
     caveats = [*(caveat for judge in judges.values() for caveat in judge.conclude()), *chosen.caveats()]
@@ -128,23 +127,22 @@ def evaluate(
     )
 
 
-def _judge_episodes(chosen: ChosenEpisodes, judges: dict[tuple[str, str], Judge]) -> Array:
-    """A row of `EpisodeSums` for each used episode, given the judge of each run and recorded policy."""
+def _judge_episodes(chosen: ChosenEpisodes, judges: dict[LoggingPolicy, Judge]) -> Array:
+    """A row of `EpisodeSums` for each used episode."""
     index = chosen.index
     written_at = index.fragments.written_at[index.last]
 
-    def judged(run: str, policy: str) -> Iterator[tuple[int, int, JudgedSteps]]:
-        judge = judges[run, policy]
-        is_its = np.array([(actor.run_id, str(actor.policy_id)) == (run, policy) for actor in index.actors])
+    def judged(logger: LoggingPolicy) -> Iterator[tuple[int, int, JudgedSteps]]:
+        judge, is_its = judges[logger], np.array([LoggingPolicy.of(actor) == logger for actor in index.actors])
         for number, trajectory in zip(np.flatnonzero(is_its[index.actor]), judge.trajectories(), strict=True):
             if chosen.is_used[number]:
                 yield written_at[number], chosen.episode[number], judge(trajectory)
 
     table = np.zeros((len(chosen.sizes), len(EpisodeSums._fields)))
     waiting: dict[int, list[JudgedSteps]] = {}
-    for run in dict.fromkeys(run for run, _ in judges):
+    for run in dict.fromkeys(logger.run for logger in judges):
         # Each policy has its own files. They are read abreast, so that few trajectories wait for their fellows.
-        streams = [judged(*key) for key in judges if key[0] == run]
+        streams = [judged(logger) for logger in judges if logger.run == run]
         for _, episode, steps in heapq.merge(*streams, key=operator.itemgetter(0)):
             waiting.setdefault(episode, []).append(steps)
             if len(waiting[episode]) == chosen.sizes[episode]:
@@ -160,7 +158,7 @@ def _weight_caveats(found: dict[str, Estimate], episodes: int) -> list[str]:
             "the estimates and their intervals cannot be trusted. Use more episodes or shorter ones, logged by a "
             "policy that is more like this one."
         ]
-    standard_error = mean * math.sqrt(max(1 / effective - 1 / episodes, 0))
+    standard_error = max(mean, 1) * math.sqrt(max(1 / effective - 1 / episodes, 0))
     if abs(mean - 1) > max(_WEIGHT_TOLERANCE, _WEIGHT_ERRORS * standard_error) or math.isinf(mean):
         return [
             f"The episodes' weights average {mean:.3g} where 1 is expected, so the estimates may be biased. The policy "
