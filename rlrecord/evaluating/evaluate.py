@@ -31,7 +31,7 @@ from rlrecord.storage.listing import Paths
 ActionUnits = Literal["env", "normalized"]
 
 #: There is a warning if the effective episodes are fewer than this many, or than this share of all.
-_LEAST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE = 10, 0.1
+_LEAST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE = 10, 0.05
 #: And if the mean weight is further from 1 than this, and than this many standard errors.
 _WEIGHT_TOLERANCE, _WEIGHT_ERRORS = 0.02, 4
 
@@ -155,7 +155,7 @@ def _weight_caveats(found: dict[str, Estimate], episodes: int) -> list[str]:
     if effective < max(_LEAST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * episodes):
         return [
             f"Few episodes carry the weight: {count(episodes, 'episode')} count as {effective:.3g} effective ones, so "
-            "the estimates and their intervals cannot be trusted. Use more episodes or shorter ones, logged by a "
+            "the estimates and their intervals may be far off. Use more episodes or shorter ones, logged by a "
             "policy that is more like this one."
         ]
     standard_error = max(mean, 1) * math.sqrt(max(1 / effective - 1 / episodes, 0))

@@ -46,12 +46,16 @@ class Judge:
     ) -> None:
         self._subject, self._gamma = checks.subject_of(scan), gamma
         checks.check_columns(scan, dict.fromkeys(("obs", "actions"), "evaluate"))
-        if gamma is not None:
+        if gamma is None:
+            scan = with_env_actions(scan)
+        else:
             check_weighable(scan)
-        self._scan = scan = _as_env_had_it(scan, self._subject)
+        self._scan = scan = with_env_observations(scan)
+        _check_is_as_env_had_it(scan, self._subject)
         self._policy = policy = policy_for(scan)
         self._stored = stored = checks.stored_form(scan, *policy.spaces)
         self._caveats: list[str] = []
+        self._has_units = any(units.changes_when_normalized(leaf) for _, leaf in leaves(stored.action_space))
         self._data_is_normalized = self._data_units(data_is_normalized)
         self._policy_is_normalized = self._policy_units()
         nested = replace(stored, flat_observations=None, flat_actions=None, normalized_actions=None)
@@ -82,7 +86,7 @@ class Judge:
         actions = self._nester.actions(trajectory["actions"])
         is_discrete = all(rows.dtype.kind != "f" for _, rows in tree_leaves(actions))
         self._count_on_bounds(actions, len(trajectory))
-        if self._data_is_normalized != self._policy_is_normalized:
+        if self._has_units and self._data_is_normalized != self._policy_is_normalized:
             convert = units.to_normalized if self._policy_is_normalized else _to_env_units_unclipped
             actions = map_leaves(convert, actions, self._stored.action_space)
         steps = {key: trajectory[key] for key in self._optional}
@@ -116,10 +120,6 @@ class Judge:
                 "density is not the probability of those, so the estimates are wrong unless both policies give that "
                 "probability. Store actions as they were drawn, before any clipping."
             )
-
-    @property
-    def _has_units(self) -> bool:
-        return any(units.changes_when_normalized(leaf) for _, leaf in leaves(self._stored.action_space))
 
     def _data_units(self, told: bool | None) -> bool:
         """Whether the stored actions are normalised."""
@@ -175,15 +175,14 @@ class Judge:
             self._steps_on_bounds += np.count_nonzero(((rows == low) | (rows == high)).reshape(steps, -1).any(axis=1))
 
 
-def _as_env_had_it(scan: Scan, subject: str) -> Scan:
-    """The scan with the observations that the env gave and the actions that it got. Raises if they were not kept."""
-    scan = with_env_actions(with_env_observations(scan))
+def _check_is_as_env_had_it(scan: Scan, subject: str) -> None:
+    """Raise unless a scan has the observations that the env gave, and the actions that it got."""
     if name := filtered.common_filter(scan, subject)[0]:
         lost = f"observations, but {subject} has only what {name!r} made of them", "env_obs"
     elif any(source.footer.transforms.get(ACTIONS_FOR_ENV) for source in scan.unlike_sources):
         lost = f"actions, but {subject} has only those that a module or a connector made them from", ACTIONS_FOR_ENV
     else:
-        return scan
+        return
     raise ConfigError(f"Expected the env's own {lost[0]}. Record again, and keep the column {lost[1]!r}.")
 
 

@@ -40,6 +40,7 @@ def check_weighable(scan: Scan) -> None:
         )
     if checks.steps_without(scan, "rewards"):
         raise ConfigError(f"Expected 'rewards' in every step of {subject}. Record with those, {_ONLY_LIKELIHOOD}.")
+    has_env_actions = checks.steps_without(scan, ACTIONS_FOR_ENV) < scan.rows
     for chunk in scan.filled_chunks:
         footer = chunk.footer
         if (n_step := footer.transforms.get("n_step") or 1) > 1:
@@ -47,7 +48,7 @@ def check_weighable(scan: Scan) -> None:
                 f"Expected each step's own reward, but {subject} was recorded with n_step={n_step}, so each row's is a "
                 f"sum over several. Record with n_step=1, {_ONLY_LIKELIHOOD}."
             )
-        if footer.transforms.get(ACTIONS_FOR_ENV):
+        if footer.transforms.get(ACTIONS_FOR_ENV) or has_env_actions:
             raise ConfigError(
                 f"Expected the probabilities of the actions that the env got, but in {subject} a module or a connector "
                 f"gave it {ACTIONS_FOR_ENV!r} in place of those that were drawn. Record without it, {_ONLY_LIKELIHOOD}."

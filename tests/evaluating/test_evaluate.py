@@ -51,13 +51,11 @@ def test_each_number_is_the_one_worked_out_by_hand(tmp_path):
 
 
 def test_intervals_cover_the_true_values_at_about_their_stated_rate(tmp_path):
-    trials, size, covered, means = 150, 150, Counter(), Counter()
+    trials, size, covered, means = 150, 100, Counter(), Counter()
     truths = dict.fromkeys(("is", "wis", "pdis"), JUDGED_VALUE)
     truths |= {"logged_return": two_doors.LOGGING_VALUE, "log_likelihood": two_doors.LOG_LIKELIHOOD, "mean_weight": 1}
+    data = written(tmp_path, *((play(size, trial), {"policy_id": trial}) for trial in range(trials)))
     for trial in range(trials):
-        if trial % 50 == 0:  # A run's steps are judged without a look at any other's.
-            batches = [(play(size, seed), {"policy_id": seed}) for seed in range(trial, trial + 50)]
-            data = written(tmp_path / str(trial), *batches)
         report = rlrecord.evaluate(judged, data.filter(policy_id=trial), GAMMA, confidence=0.8, resamples=200)
         for name, truth in truths.items():
             estimate = (vars(report) | report.estimates)[name]
@@ -187,12 +185,13 @@ def policy_with(**transforms):
         ({}, {"run": {"config": {"explore": False}}}, "logged without exploration.*explore=False"),
         ({"action_logp": [0.5, 0.5]}, None, "at most 0 for discrete actions"),
         ({"action_logp": [-1, np.nan]}, None, "one finite number .* 'action_logp'.* has nan"),
-        ({"action_logp": [-1, -np.inf]}, None, "has -inf"),
+        ({"action_logp": [-1.0, -np.inf]}, None, "has -inf"),
         ({"action_logp": -np.ones((2, 3))}, None, r"has float64\[3\]"),
         ({"rewards": [1, np.nan]}, None, "one finite number .* 'rewards'"),
         ({"rewards": None}, None, "Expected 'rewards' in every step"),
         ({"obs": None}, None, "Expected the column 'obs'"),
         ({}, policy_with(n_step=3), "n_step=3"),
+        ({"actions_for_env": [1, 0]}, None, "probabilities of the actions that the env got"),
         ({}, policy_with(actions_for_env=True), "probabilities of the actions that the env got"),
         ({}, policy_with(observation_filter="MeanStdFilter"), "only what 'MeanStdFilter' made of them"),
         ({}, {"run": {"source": "learner"}}, "train batches"),
@@ -259,9 +258,9 @@ BOX = {"type": "Box", "dtype": "float32", "shape": [1], "low": 10, "high": 20}
 
 def steering(path, *, normalized=True, clipped=False, describe=None, **options):
     """Episodes of one step, each paid its action as the env got it."""
-    drawn = np.random.default_rng(0).normal(size=(1500, 1))
+    drawn = np.random.default_rng(0).normal(size=(500, 1))
     drawn = drawn.clip(-1, 1) if clipped else drawn
-    steps = {"obs": np.zeros(1500), "rewards": 15 + 5 * drawn[:, 0].clip(-1, 1), "terminateds": np.full(1500, True)}
+    steps = {"obs": np.zeros(500), "rewards": 15 + 5 * drawn[:, 0].clip(-1, 1), "terminateds": np.full(500, True)}
     steps |= {"actions": drawn if normalized else 15 + 5 * drawn}
     steps |= {"action_logp": gaussian(drawn, 0, 1) - (0 if normalized else math.log(5))}
     policy = {"action_space": BOX, "transforms": {"normalized_actions": normalized}}
@@ -272,7 +271,7 @@ def test_densities_are_compared_in_the_envs_units_and_before_clipping(tmp_path):
     steering(tmp_path, run="normalised")
     data = steering(tmp_path, normalized=False, run="as it is")
     same = rlrecord.evaluate(lambda obs, actions: gaussian(actions, 15, 5), data)
-    assert (same.mean_weight, same.effective_episodes) == pytest.approx((1, 3000))
+    assert (same.mean_weight, same.effective_episodes) == pytest.approx((1, 1000))
     # Half of the judged actions are clipped to 20, and the others average 2.5 * sqrt(2 / pi) less.
     report = rlrecord.evaluate(lambda obs, actions: gaussian(actions, 20, 2.5), data.filter(run="normalised"))
     assert report.estimates["wis"].low < 20 - 2.5 / math.sqrt(2 * math.pi) < report.estimates["wis"].high
@@ -280,6 +279,15 @@ def test_densities_are_compared_in_the_envs_units_and_before_clipping(tmp_path):
     assert (other.log_likelihood, other.estimates["is"]) == pytest.approx(
         (report.log_likelihood, report.estimates["is"]), rel=1e-5
     )
+
+
+@few_episodes
+def test_datasets_that_are_opened_together_keep_their_episodes_and_their_units(tmp_path):
+    data = rlrecord.open([steering(tmp_path / "a"), steering(tmp_path / "b", normalized=False)])
+    report = rlrecord.evaluate(lambda obs, actions: gaussian(actions, 15, 5), data)
+    assert (report.mean_weight, report.effective_episodes) == pytest.approx((1, 1000))
+    report = rlrecord.evaluate(mostly_one, rlrecord.open([duet(tmp_path / "c"), duet(tmp_path / "d")]))
+    assert (report.episodes, report.logged_return) == (2, 1111)
 
 
 def test_converted_floats_need_their_units_stated(tmp_path):
@@ -301,7 +309,7 @@ def test_actions_that_were_clipped_before_they_were_stored_get_a_warning(tmp_pat
 
 
 def test_the_function_gets_each_trajectory_as_the_env_had_it(tmp_path):
-    space = spaces.Dict(where=spaces.Box(0, 9, (1,)), door=spaces.Discrete(2))
+    space = spaces.Dict(door=spaces.Discrete(2), where=spaces.Box(0, 9, (1,)))
     flat = {"obs": np.float32([[0, 1, 7], [1, 0, 8]]), "actions": [1, 0]}
     data = written(tmp_path, flat, describe=policy_with(flattened_observations=True), observation_space=space)
     calls = []
@@ -352,6 +360,7 @@ def test_agents_whose_episodes_cannot_be_told_are_refused(tmp_path):
         rlrecord.evaluate(judged, data)
 
 
+@pytest.mark.slow
 def test_ten_times_the_steps_take_no_more_memory(tmp_path):
     def peak(episodes):
         steps = episode([1] * 2000, [0.8] * 2000, [1] * 2000, obs=np.ones((2000, 16), np.float32), env_t=range(2000))

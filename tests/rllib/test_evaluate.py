@@ -130,6 +130,10 @@ def assert_logged_by(policy, data, **options):
     return report
 
 
+def with_earlier_steps():
+    return [PrevActionsPrevRewards(n_prev_actions=2, n_prev_rewards=1), FlattenObservations()]
+
+
 def with_module(config, module_class, **model):
     return config.rl_module(rl_module_spec=RLModuleSpec(module_class, model_config=model))
 
@@ -143,13 +147,13 @@ CONFIGS = {
     "bounds": lambda: new(actions=BOX),
     "recurrent": lambda: new(model=LSTM),
     "old, bounds": lambda: old(actions=BOX),
-    "old, recurrent": lambda: old(model=LSTM | PREVIOUS),
+    "old, recurrent": lambda: old(model=LSTM | PREVIOUS, actions=BOX),
 }
 MORE_CONFIGS = {
     "env units": lambda: new(actions=BOX).environment(normalize_actions=False, clip_actions=True),
     "nested": lambda: new(inbound=FlattenObservations, obs=MIXED, actions=NESTED),
     "several choices": lambda: new(actions=spaces.MultiDiscrete([2, 3])),
-    "earlier steps": lambda: new(inbound=lambda: PrevActionsPrevRewards(n_prev_actions=2, n_prev_rewards=1)),
+    "earlier steps": lambda: new(inbound=with_earlier_steps),
     "own recurrent module": lambda: with_module(new(), LSTMContainingRLModule, lstm_cell_size=4, max_seq_len=2),
     "masks": lambda: with_module(new(obs=MASKED), ActionMaskingTorchRLModule, fcnet_hiddens=[8]),
     "SAC": lambda: new(SACConfig(), actions=BOX, obs=spaces.Box(-1, 1, (3,))),
@@ -193,13 +197,15 @@ def test_a_filter_is_applied_as_it_stands_and_left_so(stack, tmp_path):
         "agents": lambda: new(env=Pair, inbound=lambda: MeanStdFilter(multi_agent=True)),
     }[stack]()
     with built(rlrecord.record(config, tmp_path)) as algorithm:
-        sample(algorithm)
-        drifting = rlrecord.open(tmp_path).summary()["eps_id"].tolist()
+        played(algorithm, tmp_path)
         if stack == "old":
             algorithm.get_policy().agent_connectors.in_eval()
         else:
             ray_compat.stop_updating(ray_compat.env_to_module_connectors(algorithm.env_runner)[0])
-        data = played(algorithm, tmp_path).filter(where={"eps_id": lambda ids: ~ids.isin(drifting)})
+        sample(algorithm)  # The old API stack had begun an episode before the statistics were frozen.
+        drifting = rlrecord.open(tmp_path).summary()["eps_id"].tolist()
+        sample(algorithm)
+        data = rlrecord.open(tmp_path).filter(where={"eps_id": lambda ids: ~ids.isin(drifting)})
         if stack == "old":
             algorithm.get_policy().agent_connectors.in_training()
         else:
@@ -216,7 +222,7 @@ def test_a_filter_is_applied_as_it_stands_and_left_so(stack, tmp_path):
         if stack == "agents":
             assert report.agents == ["ann", "bob"]
             assert assert_logged_by(algorithm, data.filter(agent_id="bob"), policy_id="b").agents == []
-            with pytest.raises(ConfigError, match="named 'c' .* found only"):
+            with pytest.raises(ConfigError, match=r"named 'c' .* found only"):
                 rlrecord.evaluate(algorithm, data, policy_id="c")
 
 
@@ -287,6 +293,17 @@ def test_squashed_and_clipped_gaussians_differ_beyond_the_bounds(tmp_path):
         assert any("squashed its actions" in str(warning.message) for warning in caught)
 
 
+@slow
+def test_evaluation_without_exploration_is_refused_by_its_footer(tmp_path):
+    config = new().evaluation(evaluation_interval=1, evaluation_duration=1, evaluation_config={"explore": False})
+    with built(rlrecord.record(config, tmp_path)) as algorithm:
+        algorithm.evaluate()
+        data = played(algorithm, tmp_path)
+        with pytest.raises(ConfigError, match=r"the phase 'eval' .* explore=False"):
+            rlrecord.evaluate(algorithm, data)
+        assert_logged_by(algorithm, data.filter(phase="train"))
+
+
 class AlwaysZero(ConnectorV2):
     def __call__(self, *, batch, **kwargs):
         self.foreach_batch_item_change_in_place(batch, "actions", lambda action, *_: 0 * action)
@@ -322,7 +339,7 @@ def test_a_student_is_judged_as_its_evaluation_plays_with_its_filter_or_masks(st
 
 @slow
 def test_an_algorithm_with_only_remote_runners_and_learners_is_judged_by_its_newest_weights(tmp_path):
-    config = new(inbound=lambda: PrevActionsPrevRewards(n_prev_actions=1)).env_runners(num_env_runners=1)
+    config = new(inbound=with_earlier_steps).env_runners(num_env_runners=1)
     config.training(train_batch_size_per_learner=20, minibatch_size=20, num_epochs=1, lr=0.05).learners(num_learners=1)
     config.evaluation(evaluation_interval=1, evaluation_duration=EPISODES)
     with built(rlrecord.record(config, tmp_path)) as algorithm:

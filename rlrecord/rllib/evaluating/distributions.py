@@ -12,6 +12,7 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rlrecord.common.arrays import Array
 from rlrecord.errors import ConfigError
+from rlrecord.rllib.recording.connectors import is_a
 from rlrecord.rllib.replaying.new_stack.masking import FORBIDDEN
 from rlrecord.spaces.structure import is_continuous, leaves, map_leaves
 
@@ -34,6 +35,10 @@ def acting(network: Any) -> Iterator[None]:
             layer.training = is_training
 
 
+def blocks(steps: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, steps, size)]
+
+
 def check_greedy(action_space: Any) -> None:
     if any(is_continuous(leaf) for _, leaf in leaves(action_space)):
         raise ConfigError(
@@ -42,17 +47,11 @@ def check_greedy(action_space: Any) -> None:
         )
 
 
-def is_gaussian(distribution_class: Any) -> bool:
-    """Whether this is RLlib's unsquashed Gaussian. The old API stack may wrap it in a `partial`."""
-    bases = getattr(getattr(distribution_class, "func", distribution_class), "__mro__", ())
-    return any(base.__name__ == "TorchDiagGaussian" for base in bases)
-
-
-def masked(logits: Any, masks: Array | None) -> Any:
-    """The logits of the actions that the masks allow. A mask that allows nothing leaves the choice to the policy."""
+def masked(logits: Any, masks: Array | None, block: slice) -> Any:
+    """A block's logits without the actions that its masks forbid. One that allows nothing forbids nothing."""
     if masks is None:
         return logits
-    is_forbidden = (masks <= 0) & (masks > 0).any(axis=1, keepdims=True)
+    is_forbidden = (masks[block] <= 0) & (masks[block] > 0).any(axis=1, keepdims=True)
     return logits.masked_fill(torch.as_tensor(is_forbidden, device=logits.device), FORBIDDEN)
 
 
@@ -62,7 +61,7 @@ def drawn_logp(distribution: Any, actions: Any, action_space: Any, device: Any) 
         lambda rows, leaf: rows.reshape(len(rows), -1) if is_continuous(leaf) else rows, actions, action_space
     )
     logp: Array = convert_to_numpy(distribution.logp(convert_to_torch_tensor(actions, device)))
-    if any("Squashed" in base.__name__ for base in type(distribution).__mro__):
+    if is_a(distribution, "TorchSquashedGaussian"):
         # RLlib answers for the nearest action within the bounds, but a squashed Gaussian draws none beyond them.
         is_beyond = (actions < distribution.low - _ROUNDING) | (actions > distribution.high + _ROUNDING)
         return np.where(is_beyond.any(axis=1), -np.inf, logp)

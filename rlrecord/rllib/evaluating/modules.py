@@ -19,7 +19,7 @@ from rlrecord.replaying.checks import listed, subject_of
 from rlrecord.replaying.policies import SpacePair, dataset_spaces, first_known
 from rlrecord.replaying.steps import BatchColumns, row_count, rows_at
 from rlrecord.rllib.evaluating import distributions
-from rlrecord.rllib.recording.connectors import is_users_module
+from rlrecord.rllib.recording.connectors import is_a, is_users_module
 from rlrecord.rllib.replaying.new_stack.inputs import takes, takes_flattened
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS, flatten
 from rlrecord.spaces.forms import ValueForm
@@ -36,8 +36,6 @@ class ModulePolicy(JudgedPolicy):
         self._greedy = greedy or isinstance(module, DefaultDQNRLModule)
         if self._greedy:
             distributions.check_greedy(spaces.action_space)
-        else:
-            self.is_unbounded = distributions.is_gaussian(module.action_dist_cls)
 
     def _logp(self, inputs: BatchColumns, actions: Any, masks: Array | None = None) -> Array:
         """The actions' log-probabilities, given the module's input columns for each step from an episode's first on."""
@@ -45,20 +43,19 @@ class ModulePolicy(JudgedPolicy):
         # An env runner gives a module one step at a time, and only RLlib's own are known to do the same with several.
         size = 1 if is_recurrent and is_users_module(module) else distributions.BLOCK_STEPS
         state = self._with_batch_axis(module.get_initial_state()) if is_recurrent else None
-        blocks = []
+        logp = []
         with distributions.acting(module):
-            for start in range(0, row_count(actions), size):
-                block = slice(start, start + size)
+            for block in distributions.blocks(row_count(actions), size):
                 if is_recurrent:
                     outputs = self._forward(self._with_batch_axis(rows_at(inputs, block)) | {"state_in": state})
                     state = outputs.pop("state_out")
                     outputs = tree.map_structure(lambda rows: rows[0], _action_outputs(outputs))
                 else:
                     outputs = _action_outputs(self._forward(self._tensors(rows_at(inputs, block))))
-                if masks is not None and INPUTS in outputs:
-                    outputs[INPUTS] = distributions.masked(outputs[INPUTS], masks[block])
-                blocks.append(self._of_outputs(outputs, rows_at(actions, block)))
-        return np.concatenate(blocks)
+                if INPUTS in outputs:
+                    outputs[INPUTS] = distributions.masked(outputs[INPUTS], masks, block)
+                logp.append(self._of_outputs(outputs, rows_at(actions, block)))
+        return np.concatenate(logp)
 
     def _forward(self, batch: BatchColumns) -> Any:
         return self._module.forward_inference(batch) if self._greedy else self._module.forward_exploration(batch, t=0)
@@ -81,6 +78,7 @@ class ModulePolicy(JudgedPolicy):
             likeliest = module.get_inference_action_dist_cls().from_logits(outputs[INPUTS]).to_deterministic()
             return distributions.greedy_logp(likeliest.sample(), actions)
         distribution = module.get_exploration_action_dist_cls().from_logits(outputs[INPUTS])
+        self.is_unbounded = is_a(distribution, "TorchDiagGaussian")
         # A module that draws its own actions must show that it draws them from this distribution.
         if "actions" in outputs and not (
             "action_logp" in outputs

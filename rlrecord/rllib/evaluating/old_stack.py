@@ -22,11 +22,11 @@ from rlrecord.replaying import checks
 from rlrecord.replaying.policies import SpacePair
 from rlrecord.replaying.steps import BatchColumns, row_count, rows_at
 from rlrecord.rllib.evaluating import distributions
-from rlrecord.rllib.recording.connectors import users_of_policy
+from rlrecord.rllib.recording.connectors import is_a, users_of_policy
 from rlrecord.rllib.replaying.new_stack.masking import MASK_KEY
 from rlrecord.rllib.replaying.old_stack.filters import filter_of
 from rlrecord.rllib.replaying.old_stack.masking import OBEYS_MASKS
-from rlrecord.rllib.replaying.old_stack.model_inputs import _flattening, _in_order_of
+from rlrecord.rllib.replaying.old_stack.model_inputs import flattening_of_env, in_order_of
 from rlrecord.rllib.replaying.old_stack.views import history_views, with_states, with_views
 from rlrecord.spaces.flattening import OLD_STACK_ACTIONS, Flattening, flatten
 from rlrecord.spaces.forms import ValueForm
@@ -62,7 +62,6 @@ class OldStackPolicy(JudgedPolicy):
                 f"Expected a policy that samples from its distribution, but it explores by {type(exploration).__name__}"
                 ", whose probabilities are not known. Pass greedy=True, or a function logp(obs, actions)."
             )
-        self.is_unbounded = distributions.is_gaussian(policy.dist_class)
         if any(view.data_col == "rewards" for view in history_views(policy).values()):
             checks.check_columns(scan, {"rewards": "the model"})
             checks.check_one_step(scan, "a model that sees earlier rewards")
@@ -88,29 +87,22 @@ class OldStackPolicy(JudgedPolicy):
             columns = with_states(columns, np.array([rows]), self._stepwise, final=False)
             viewed = with_views(columns, np.array([rows]), self._stepwise)
             inputs = {key: viewed[key] for key in ("obs", *history_views(policy))}
-            blocks = (
-                slice(start, start + distributions.BLOCK_STEPS) for start in range(0, rows, distributions.BLOCK_STEPS)
-            )
-            return np.concatenate(
-                [
-                    self._logp(rows_at(inputs, block), rows_at(actions, block), None if masks is None else masks[block])
-                    for block in blocks
-                ]
-            )
+            blocks = distributions.blocks(rows, distributions.BLOCK_STEPS)
+            return np.concatenate([self._logp(inputs, actions, masks, block) for block in blocks])
 
     def _model_observations(self, obs: Any, stored: ValueForm) -> Any:
         space, seen = stored.observation_space, self._policy.observation_space
         if self._preprocessor is not None:
-            rows = (_in_order_of(space, rows_at(obs, row)) for row in range(row_count(obs)))
+            rows = (in_order_of(space, rows_at(obs, row)) for row in range(row_count(obs)))
             obs = np.stack([self._preprocessor.transform(row) for row in rows]).astype(np.float32, copy=False)
         elif isinstance(seen, spaces.Box) and not (isinstance(space, spaces.Box) and space.shape == seen.shape):
-            self._flattening = self._flattening or _flattening(stored, self._worker)
+            self._flattening = self._flattening or flattening_of_env(stored, self._worker)
             obs = flatten(obs, space, self._flattening)
         observation_filter = filter_of(self._policy)
         return obs if observation_filter is None else observation_filter(obs, update=False)
 
-    def _logp(self, inputs: BatchColumns, actions: Any, masks: Array | None) -> Array:
-        policy = self._policy
+    def _logp(self, inputs: BatchColumns, actions: Any, masks: Array | None, block: slice) -> Array:
+        policy, inputs, actions = self._policy, rows_at(inputs, block), rows_at(actions, block)
         # Acting counts steps, and the schedules of learning rates and of exploration go by those counts.
         counts = policy.global_timestep, getattr(policy.exploration, "last_timestep", None)
         try:
@@ -124,9 +116,9 @@ class OldStackPolicy(JudgedPolicy):
                 f"Expected a policy whose actions are drawn by its {INPUTS!r}, but {type(policy).__name__} gives none. "
                 "Pass a function logp(obs, actions)."
             )
-        logits = distributions.masked(torch.as_tensor(outputs[INPUTS], device=policy.device), masks)
+        logits = distributions.masked(torch.as_tensor(outputs[INPUTS], device=policy.device), masks, block)
         if self._greedy:
             return distributions.greedy_logp(logits.argmax(dim=1), actions)
-        return distributions.drawn_logp(
-            policy.dist_class(logits, policy.model), actions, policy.action_space, policy.device
-        )
+        distribution = policy.dist_class(logits, policy.model)
+        self.is_unbounded = is_a(distribution, "TorchDiagGaussian")
+        return distributions.drawn_logp(distribution, actions, policy.action_space, policy.device)
