@@ -515,5 +515,5 @@ class Dataset:
 
 
 def scan_of(source: "Paths | Dataset", storage_options: Mapping[str, Any] | None = None) -> Scan:
-    """The scan behind a dataset, or a new one of paths."""
-    return source._scan if isinstance(source, Dataset) else Scan.open(source, storage_options)
+    """The scan behind a dataset, or behind what `open` makes of anything else."""
+    return (source if isinstance(source, Dataset) else open(source, storage_options=storage_options))._scan

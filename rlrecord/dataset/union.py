@@ -89,7 +89,7 @@ def _widest(scans: Sequence[Scan]) -> Selection:
     """The conditions on context that the rows of all the scans meet."""
 
     def any_of(conditions: Iterable[frozenset[Any] | None]) -> frozenset[Any] | None:
-        sets = [None if condition is None else set(condition) for condition in conditions]
+        sets = list(conditions)
         return None if None in sets else frozenset().union(*filter(None, sets))
 
     selections = [scan.selection for scan in scans]
@@ -122,6 +122,7 @@ def _selected_parts(scans: Sequence[Scan]) -> _SelectedParts:
             for entry, stop in itertools.compress(zip(chunk.all_entries, stops, strict=True), wanted):
                 part = chunk.part_id(entry)
                 rows = None if mask is None else mask[stop - entry.rows : stop]
+                # A filter on rows keeps no part that is without rows.
                 if rows is None or (rows.all() and (entry.rows or not scan.selection.row_filters)):
                     selected[part] = None
                 elif rows.any() and (earlier := selected.get(part, 0)) is not None:

@@ -9,7 +9,6 @@ import pytest
 
 import rlrecord
 from rlrecord.dataset.dataset import scan_of
-from rlrecord.dataset.dataset_ids import as_new_dataset
 
 FILTERS = {
     "none": {},
@@ -121,11 +120,17 @@ def test_files_of_one_folder_are_one_dataset(tmp_path, other):
     assert rlrecord.open([rlrecord.open([start, other]), end]).summary()["length"].max() == 6
 
 
-def test_a_new_dataset_keeps_the_members_of_a_union_apart(tmp_path):
-    start, end = write_steps(tmp_path / "start", np.arange(3)), write_steps(tmp_path / "end", np.arange(3, 6))
-    summary = rlrecord.Dataset(as_new_dataset(scan_of(rlrecord.open([start, rlrecord.open(end)])), "new")).summary()
-    assert summary["length"].tolist() == [3, 3]
-    assert summary["dataset"].str.startswith("new-").all() and summary["dataset"].is_unique
+@pytest.mark.parametrize("transform", [None, lambda steps: {"rewards": 2 * steps["rewards"]}])
+def test_saved_copies_stay_apart_from_their_original_and_from_each_other(one, other, tmp_path, transform):
+    start, end = one.filter(where={"t": [0, 1]}), other.filter(where={"t": lambda t: t > 1})
+    saved = rlrecord.open([start, end]).save(tmp_path / "union", transform)
+    assert trajectories(saved) == sorted(trajectories(start) + trajectories(end))
+    expected = sorted(trajectories(saved) + trajectories(other))
+    for inputs in ([saved, other], [tmp_path / "union", scan_of(other).name]):
+        assert trajectories(rlrecord.open(inputs)) == expected
+    copy = other.save(tmp_path / "copy", transform)
+    rows = other.summary().query("eps_id == 3")
+    assert trajectories(copy.filter(trajectories=rows)) == trajectories(other.filter(eps_id=3))
 
 
 def test_a_union_is_filtered_and_sampled_as_any_dataset(one, other):
