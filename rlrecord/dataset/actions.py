@@ -112,7 +112,7 @@ def rescaled_inputs(inputs: Array, policy: dict[str, Any], subject: str, *, to_n
             centre = leaf.low.ravel() / 2 + leaf.high.ravel() / 2
             mean[:] = (mean - centre) / scale if to_normalized else centre + mean * scale
             log_std += -np.log(scale) if to_normalized else np.log(scale)
-    return rescaled.reshape(inputs.shape)
+    return np.asarray(rescaled.reshape(inputs.shape))
 
 
 def _input_blocks(inputs: Array, space: Any, subject: str) -> dict[tuple[Any, ...], list[Array]]:

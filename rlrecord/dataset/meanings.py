@@ -34,17 +34,23 @@ class _Aspect(NamedTuple):
     remedy_in_a_mix: str = "Mix only datasets that agree"
 
 
-def warn_if_mixed(scan: Scan, columns: ColumnNames) -> None:
-    """Warn if one policy's files hold different things under a column that a user asks for. Only footers are read."""
-    by_policy: dict[str, list[Footer]] = {}
-    for source in scan.unlike_sources:
-        by_policy.setdefault(str(source.footer.policy_id), []).append(source.footer)
+def warn_if_mixed(scan: Scan, columns: ColumnNames, *, with_spaces: bool = False) -> None:
+    """Warn if one policy's files hold different things under a column that a user asks for. Only footers are read.
+
+    Args:
+        with_spaces: Also if they agree in all else, but state different spaces, as matters to a learner.
+    """
+    by_policy: dict[str, list[tuple[str, Footer]]] = {}
+    for footer in (source.footer for source in scan.unlike_sources):
+        by_policy.setdefault(str(footer.policy_id), []).append((repr(footer.run_id), footer))
     for policy_id, footers in by_policy.items():
-        for aspect in _ASPECTS if len(footers) > 1 else ():
-            runs = [(repr(footer.run_id), footer) for footer in footers]
-            if kinds := _kinds(aspect, runs, keys_of(scan, columns), "run"):
+        for aspects in [_ASPECTS, _SPACES if with_spaces else ()] if len(footers) > 1 else []:
+            found = [(a, kinds) for a in aspects if (kinds := _kinds(a, footers, keys_of(scan, columns), "run"))]
+            for aspect, kinds in found:
                 message = f"The policy {policy_id!r} of {scan.name} mixes {aspect.noun}: {kinds}. {aspect.remedy}"
                 warnings.warn(message, RLRecordWarning, stacklevel=4)
+            if found:
+                break
 
 
 def disagreement(scans: Mapping[int, Scan], keys: Collection[str]) -> str | None:
@@ -71,7 +77,9 @@ def steps_without(scan: Scan, name: str) -> int:
     lacking = 0
     for chunk in scan.chunks:
         layouts = chunk.footer.layouts
-        layout_has = [name in layout.index or any(leaf.path[0] == name for leaf in layout.leaves) for layout in layouts]
+        layout_has = [
+            name in layout.index or any(str(leaf.path[0]) == name for leaf in layout.leaves) for layout in layouts
+        ]
         if not all(layout_has[entry.layout] for entry in chunk.entries):
             part_lacks = np.array([not layout_has[entry.layout] for entry in chunk.all_entries])
             lacking += int(part_lacks[chunk.part_of_rows()].sum())
@@ -200,11 +208,14 @@ _ASPECTS = (
     _Aspect("rewards", ("rewards", "prev_rewards"), _reward_clipping, f"{_APART}."),
     _Aspect("transitions", ("rewards", "new_obs", "terminateds"), _steps_spanned, f"{_APART}."),
 )
+_SPACES = (
+    _Aspect("observation spaces", _OBSERVATIONS, _observation_space, f"{_APART}."),
+    _Aspect("action spaces", KEYS_IN_ACTION_UNITS, _action_space, f"{_APART}."),
+)
 #: A mix is made to feed one learner, whatever the policies of its datasets, so it must agree in more.
 _ASPECTS_OF_A_MIX = (
-    _Aspect("observation spaces", _OBSERVATIONS, _observation_space),
+    *_SPACES,
     _Aspect("observations", _OBSERVATIONS, _flattened_order),
-    _Aspect("action spaces", KEYS_IN_ACTION_UNITS, _action_space),
     _Aspect("actions", _ACTIONS, _action_origin, "", "Write the former anew with their env_actions() as 'actions'"),
     *_ASPECTS,
     _Aspect("action_dist_inputs", ("action_dist_inputs",), _distribution),

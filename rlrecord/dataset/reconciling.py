@@ -20,7 +20,7 @@ _KEYS_OF_SPACES = ("obs", "new_obs", "actions", "prev_actions")
 def reconciled(scan: Scan, columns: ColumnNames) -> Scan:
     """One dataset's scan with its actions in the same units. What still disagrees gets a warning, as in a table."""
     (scan,) = in_same_units([scan])
-    warn_if_mixed(scan, columns)
+    warn_if_mixed(scan, columns, with_spaces=True)
     if INPUTS in keys_of(scan, columns) and (fault := unconverted_inputs(scan)):
         warnings.warn(fault, RLRecordWarning, stacklevel=3)
     return scan
@@ -36,13 +36,14 @@ def reconciled_mix(scans: Mapping[int, Scan], columns: ColumnNames) -> tuple[dic
     together = all_together(scans)
     fault_of_inputs = next(filter(None, map(unconverted_inputs, scans.values())), None)
     if columns is None:
-        keys = {key for key in keys_of(together, together.step_names) if not _lacking(scans, key)}
+        key_by_name = {column.name: str(column.path[0]) for column in together.written_columns}
+        shared = {key for key in {key_by_name[name] for name in together.step_names} if not _lacking(scans, key)}
         if fault_of_inputs or disagreement(scans, [INPUTS]):
-            keys.discard(INPUTS)
-        names = [name for name in together.step_names if name.partition(".")[0] in keys]
+            shared.discard(INPUTS)
+        names = [name for name in together.step_names if key_by_name[name] in shared]
     else:
         names = together.resolve(columns)
-        keys = keys_of(together, names)
+    keys = keys_of(together, names)
     if fault := disagreement(scans, keys) or (INPUTS in keys and fault_of_inputs):
         raise QueryError(fault)
     if columns is None and not names:

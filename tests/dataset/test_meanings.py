@@ -51,6 +51,7 @@ def test_raw_and_filtered_observations_warn_in_every_reader_of_them(tmp_path, re
         (policy(observation_filter="MeanStdFilter"), policy(observation_filter="MeanStdFilter"), "statistics of 'b'"),
         (policy(), policy(normalized_actions=False), None),  # The sampler converts these.
         (policy(), policy(WIDER, normalized_actions=False), "normalised from -2.0 to 2.0 .* in the env's units"),
+        (policy(normalized_actions=False), policy(WIDER, normalized_actions=False), "action spaces: .* from -3 to 3"),
         (policy(), {}, "in unstated units"),
         (policy(), policy(clipped_rewards=True), "rewards: as the env gave them .* as their sign"),
         (policy(), policy(n_step=3), "n_step=1 .* n_step=3"),

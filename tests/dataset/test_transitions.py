@@ -1,6 +1,7 @@
 """N-step transitions and frame stacks, against what a loop over each env's own log gives."""
 
 import itertools
+import json
 import pickle
 import tracemalloc
 import warnings
@@ -112,7 +113,7 @@ def check(batches, expected):
 
 
 @pytest.mark.filterwarnings("ignore:.*just after a gap")
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", [*range(1, 5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 30))])
 def test_any_layout_filter_and_shard_gives_what_a_loop_over_the_log_does(tmp_path, monkeypatch, seed):
     rng = np.random.default_rng(seed)
     fragment = [1, 4, 30][seed % 3]
@@ -277,6 +278,20 @@ def test_converted_single_steps_are_taken(tmp_path):
         writer.describe(**CONVERTED)
         writer.write(episode(20))
     assert in_order(rlrecord.open(tmp_path).sampler(20, **N_STEP))["new_obs"][:2] == [2, 3]
+
+
+def test_converting_old_json_does_not_make_its_dones_terminations(tmp_path):
+    steps = {
+        "type": "SampleBatch",
+        "eps_id": [1, 1],
+        "obs": [[0.0], [1.0]],
+        "new_obs": [[1.0], [2.0]],
+        "actions": [0, 1],
+    }
+    (tmp_path / "output.json").write_text(json.dumps(steps | {"rewards": [1.0, 1.0], "dones": [False, True]}) + "\n")
+    rlrecord.convert(tmp_path / "output.json", tmp_path / "data")
+    with pytest.raises(rlrecord.QueryError, match="may be their 'dones'"):
+        rlrecord.open(tmp_path / "data").sampler(2, **N_STEP)
 
 
 def frames_of(numbers):

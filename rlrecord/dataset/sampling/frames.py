@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,7 @@ class FrameNumbers:
     """
 
     keys: Sequence[str]
-    first_rows: Mapping[object, int]
+    first_rows: Mapping[Any, int]
     dtype: type
     held_rows: Array | None
     other: Derive | None

@@ -126,7 +126,10 @@ def fitted_columns(columns: Mapping[str, Column], plan: TransitionPlan) -> dict[
     for name, column in columns.items():
         is_numeric = not (column.holds_objects or column.is_ragged) and is_number(parse_dtype(column.dtype))
         if plan.n_step and key_of(name) == "rewards" and not is_numeric:
-            raise QueryError(f"n_step sums {name!r}, which is not numbers of one shape. Choose one policy, or fix it.")
+            raise QueryError(
+                f"n_step sums {name!r}, which is not numbers of one shape. Choose a policy whose rewards are, "
+                "with filter(policy_id=...), or give columns=[...] without it."
+            )
         if plan.n_step and name in ("terminateds", "truncateds") and not (is_numeric and set(column.shape) <= {1}):
             raise QueryError(f"n_step needs one flag for each step in {name!r}, but its shape is {list(column.shape)}.")
         if plan.frame_stack and key_of(name) == "new_obs":
@@ -198,18 +201,17 @@ def _check_single_steps(scan: Scan, chunks: Sequence[Chunk], argument: str) -> N
 
 
 def _apparent_n_step(chunk: Chunk) -> int:
-    """For a file that cannot state it: how many rows on a `new_obs` is most often an `obs`, if it mostly is."""
-    columns = chunk.footer.columns
-    names = [name for name, column in columns.items() if key_of(name) == "new_obs" and obs_leaf(name) in columns]
-    arrays = chunk.numpy([*names, *map(obs_leaf, names), "eps_id"])
-    pairs = [(arrays[name][:_SEARCHED_ROWS], arrays[obs_leaf(name)][:_SEARCHED_ROWS]) for name in names]
+    """For a file that cannot state it: how many steps on a `new_obs` is the `obs`, if for most rows there is such."""
+    columns, rows = chunk.footer.columns, min(chunk.rows, _SEARCHED_ROWS)
+    names = [name for name in columns if key_of(name) == "new_obs" and obs_leaf(name) in columns]
+    arrays = {name: array[:rows] for name, array in chunk.numpy([*names, *map(obs_leaf, names), "t"]).items()}
+    pairs = [(arrays[name], arrays[obs_leaf(name)]) for name in names]
     pairs = [(new, obs) for new, obs in pairs if new.shape == obs.shape and new.dtype != object]
-    rows = min(chunk.rows, _SEARCHED_ROWS)
-    episode = arrays["eps_id"][:rows].reshape(rows, -1)[:, 0] if "eps_id" in arrays else np.zeros(rows)
+    if not pairs or (t := arrays.get("t")) is None or t.ndim != 1 or t.dtype == object:
+        return 1
     matches = []
-    for lead in range(1, min(_SEARCHED_STEPS + 1, rows) if pairs else 0):
+    for lead in range(1, min(_SEARCHED_STEPS + 1, rows)):
         are_equal = [(new[:-lead] == obs[lead:]).reshape(rows - lead, -1).all(axis=1) for new, obs in pairs]
-        # In time-major data the next step is several rows on, but the rows between are of other episodes.
-        in_episode = (episode[:-lead] == episode[lead:]) & (episode[:-lead] == episode[1 : rows - lead + 1])
-        matches.append(int((np.all(are_equal, axis=0) & in_episode).sum()))
+        # In time-major data too a `new_obs` is the `obs` of several rows on, but that row is only one step later.
+        matches.append(np.count_nonzero(np.all(are_equal, axis=0) & np.ma.filled(t[lead:] - t[:-lead] == lead, True)))
     return 1 + int(np.argmax(matches)) if 2 * max(matches, default=0) > rows else 1
