@@ -11,6 +11,7 @@ from rlrecord.dataset.sampling.sampler import Sampler
 from tests.release.test_checkpoints import CHECKPOINTED, names_in
 from tests.rllib.test_replay_validation import values_of
 from tests.support.algorithms import built
+from tests.support.scripted import quick_connectors  # noqa: F401
 from tests.support.stacks import Roomy, both_stacks, offline, train_batch
 from tests.support.students import recurrent_bc
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write

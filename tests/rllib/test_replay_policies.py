@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
@@ -11,6 +10,7 @@ import rlrecord
 from tests.release.test_checkpoints import CHECKPOINTED, names_in
 from tests.rllib.test_replay_seats import MAIN_FIRST, Duel, write_games
 from tests.support.algorithms import built
+from tests.support.scripted import quick_connectors  # noqa: F401
 from tests.support.stacks import Roomy, both_stacks, offline, train_batch
 from tests.support.teacher import Lesson, WideLesson, play, teach, write
 
@@ -157,19 +157,17 @@ def test_errors_about_mismatched_policies_name_the_remedy(stack, league, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("env", "key", "wanted"), [(Lesson, "main", "default_policy"), (Duel, "default_policy", "student")]
+    ("stack", "env", "key", "wanted"),
+    [
+        ("new", Lesson, "main", "default_policy"),
+        ("old", Lesson, "main", "default_policy"),
+        ("new", Duel, "default_policy", "student"),
+    ],
 )
-def test_a_key_that_the_new_stack_cannot_evaluate_in_the_env(league, env, key, wanted):
-    config = offline("new").environment(env).evaluation(evaluation_interval=1)
+def test_a_key_that_rllib_cannot_run_in_the_env(league, stack, env, key, wanted):
+    config = offline(stack).environment(env).evaluation(evaluation_interval=1)
     with pytest.raises(rlrecord.ConfigError, match=rf"Expected a key such as policies=\{{'{wanted}'"):
         rlrecord.replay(config, league, policies={key: VERSIONS})
-
-
-@pytest.mark.skipif(ray.__version__.startswith("2.44."), reason="This version of Ray refuses that.")
-def test_the_old_stack_evaluates_any_name_in_a_single_agent_env(league):
-    config = offline("old").environment(Lesson).evaluation(evaluation_interval=1, evaluation_duration=1)
-    with built(rlrecord.replay(config, league, policies={"student": VERSIONS})) as algorithm:
-        assert algorithm.train()["evaluation"]["env_runners"]["episode_len_mean"] == 10
 
 
 def test_a_reader_without_a_worker_pools_too(league):

@@ -22,6 +22,7 @@ import rlrecord
 from rlrecord.replaying import held_out
 from tests.release.test_checkpoints import CHECKPOINTED, names_in
 from tests.support.algorithms import built
+from tests.support.scripted import quick_connectors  # noqa: F401
 from tests.support.stacks import both_stacks, is_new, offline, surprise, weights_of
 from tests.support.students import outputs, recurrent_bc
 from tests.support.teacher import Lesson, MemoryLesson, SteeringLesson, WideLesson, play, teach, write

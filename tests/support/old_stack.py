@@ -20,7 +20,7 @@ def old_stack(config_class, *, batch=64, model=None, **training):
         .reporting(
             min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0, min_train_timesteps_per_iteration=0
         )
-        .debugging(seed=0)
+        .debugging(seed=0, log_sys_usage=False)
     )
 
 

@@ -11,7 +11,8 @@ from tests.support.teacher import SteeringLesson, play
 
 
 def small(config, *, iterations=None, batch=128, **model):
-    config.training(train_batch_size_per_learner=batch).debugging(seed=0)
+    # With log_sys_usage, each `stop` waits for a thread that sleeps 0.7 s.
+    config.training(train_batch_size_per_learner=batch).debugging(seed=0, log_sys_usage=False)
     config.reporting(min_time_s_per_iteration=0, min_train_timesteps_per_iteration=0)
     if "cql" in type(config).__module__ or "iql" in type(config).__module__:
         config.training(actor_lr=0.01, critic_lr=0.01)

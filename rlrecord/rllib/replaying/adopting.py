@@ -11,6 +11,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 from rlrecord import ray_compat
 from rlrecord.dataset.scan import Scan
+from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, first_known
 from rlrecord.replaying.portions import Portion, all_steps
@@ -44,9 +45,27 @@ def adopt_policies(config: Any, portions: Sequence[Portion], configured: SpacePa
     has_several = any(len(portion.scan.policies) > 1 for portion in portions)
     has_agents = is_by_agent or (has_several and _may_be_by_agent(configured, scan))
     names = list(pools) if pools else scan.policies if has_agents else []
+    if pools:
+        _check_names_fit_env(config, names, is_by_agent)
     if not config.is_multi_agent and names not in ([], [DEFAULT_POLICY]):
         mapping = functools.partial(checkpointed.recorded_seat, mixed_seatings(portions), names)
         config.multi_agent(policies={policy: PolicySpec() for policy in names}, policy_mapping_fn=mapping)
+
+
+def _check_names_fit_env(config: Any, names: list[Id], is_by_agent: bool) -> None:
+    """Raise if RLlib would refuse the config's env, since any policy but the default one makes it multi-agent."""
+    is_named = config.is_multi_agent or names != [DEFAULT_POLICY]
+    if config.enable_env_runner_and_connector_v2:  # Only evaluation makes an env, which must be of the config's kind.
+        is_refused = (config.evaluation_interval or config.evaluation_num_env_runners) and is_named != is_by_agent
+    else:
+        is_refused = is_named and not is_by_agent
+    # The env of a config that states its spaces has not been asked whether it has agents.
+    if is_refused and config.env is not None and not SpacePair.of(config).is_complete:
+        wanted, kind = ("student", "multi-agent") if is_by_agent else (DEFAULT_POLICY, "single-agent")
+        raise ConfigError(
+            f"Expected a key such as policies={{{wanted!r}: ...}}, which RLlib needs in order to run a {kind} env; "
+            f"found {names}. Use that key, or leave the env out of the config."
+        )
 
 
 def _may_be_by_agent(configured: SpacePair, scan: Scan) -> bool:

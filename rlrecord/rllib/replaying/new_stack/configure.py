@@ -9,7 +9,6 @@ from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.utils import force_list
 
 from rlrecord import ray_compat
-from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.replaying.policies import SpacePair, check_pools_are_used, dataset_spaces, first_known, require_spaces
 from rlrecord.replaying.portions import Portion, all_steps_of, joined
@@ -30,7 +29,6 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     forget_fitting(config)
     portions = source.portions()
     configured, is_by_agent = configured_spaces(config)
-    _check_names_fit_env(config, list(source.policies or ()), is_by_agent)
     adopt_policies(config, portions, configured, is_by_agent)
     check_pools_are_used(source.policies or {}, config.policies)
     if config.is_multi_agent:
@@ -54,20 +52,6 @@ def replay_new_stack(config: Any, source: ReplaySource) -> None:
     if isinstance(config, CQLConfig) and config.lr == CQLConfig().lr:
         config.lr = None  # CQL's default is for the old stack, and fails its own validation on this one.
     ray_compat.mark_offline(config)
-
-
-def _check_names_fit_env(config: Any, names: list[Id], is_by_agent: bool) -> None:
-    """Raise if the keys of `policies` give a config an evaluation runner that cannot step its env."""
-    evaluates = config.env is not None and (config.evaluation_interval or config.evaluation_num_env_runners)
-    # The env of a config that states its spaces has not been asked whether it has agents.
-    if not (names and evaluates) or SpacePair.of(config).is_complete:
-        return
-    if is_by_agent != (config.is_multi_agent or names != [DEFAULT_POLICY]):
-        wanted, env = ("student", "multi-agent") if is_by_agent else (DEFAULT_POLICY, "single-agent")
-        raise ConfigError(
-            f"Expected a key such as policies={{{wanted!r}: ...}} to evaluate in a {env} env, found {names}. RLlib's "
-            f"new API stack takes a config for a single agent's just when its only policy is {DEFAULT_POLICY!r}."
-        )
 
 
 def _single_agent_spaces(
