@@ -78,7 +78,7 @@ def newest_episodes(
     kept: list[Scene] = []
     overflows = False
     for episode in _newest_first(scenes, prepare):
-        fitting = []
+        fitting: Scene = []
         for share, stretches in _shares(episode, is_per_policy):
             times = env_times(stretches)
             overflows = overflows or len(times) > room[share]

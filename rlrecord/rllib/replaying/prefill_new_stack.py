@@ -201,7 +201,7 @@ class EpisodeBufferFill:
         for stretch in stretches:
             ids = {"agent_id": stretch.agent, "module_id": stretch.module_id, "multi_agent_episode_id": episode.id_}
             episode.agent_episodes[stretch.agent] = self._episode(stretch, **ids)
-            acted_at = np.searchsorted(times, stretch.columns["env_t"]).tolist()
+            acted_at = np.flatnonzero(np.isin(times, stretch.columns["env_t"])).tolist()
             agent_t = {env_t: t for t, env_t in enumerate([*acted_at, acted_at[-1] + 1])}
             clock = [agent_t.get(env_t, episode.SKIP_ENV_TS_TAG) for env_t in range(len(times) + 1)]
             episode.env_t_to_agent_t[stretch.agent] = InfiniteLookbackBuffer(clock)
