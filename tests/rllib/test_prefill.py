@@ -1,15 +1,21 @@
 """`prefill`, against what the same algorithm's own sampling put into its buffer."""
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter, PrevActionsPrevRewards
+from ray.rllib.connectors.env_to_module.frame_stacking import FrameStackingEnvToModule
+from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
 from ray.rllib.utils.replay_buffers import MultiAgentPrioritizedReplayBuffer
+from ray.tune import register_env
 
 import rlrecord
+from rlrecord.spaces.documents import space_to_json
 from tests.support.algorithms import built
 from tests.support.logging_envs import ComeAndGo, Turns, Walk, key_of, read_log
 from tests.support.recordings import tiny
@@ -190,6 +196,40 @@ def test_another_algorithms_actions_become_those_that_the_env_got(recorded, stac
             np.testing.assert_allclose(step["actions"], actions / 5 - 1 if normalize else actions, atol=1e-5)
             for key in ("new_obs", "rewards", "terminateds", "truncateds"):
                 np.testing.assert_array_equal(step[key], truth[key])
+
+
+@both_stacks
+@slow
+def test_files_with_actions_in_different_units(stack, tmp_path):
+    steps = walks(tmp_path / "steps", 1).to_numpy(["obs", "new_obs", "rewards", "terminateds"])
+    space = space_to_json(Walk({"continuous": True}).action_space)
+    for is_normalized, action in [(True, [0.5, -1]), (False, [7.5, 0])]:
+        with rlrecord.Writer(tmp_path / "run") as writer:
+            policy = {"action_space": space, "transforms": {"normalized_actions": is_normalized}}
+            writer.describe(policies={"default_policy": policy})
+            writer.write(steps | {"actions": np.float32([action])})
+    with built(off_policy(stack, continuous=True)) as algorithm:
+        rlrecord.prefill(algorithm, tmp_path / "run")
+        assert [step["actions"].tolist() for step in transitions(algorithm)] == [[0.5, -1]] * 2
+
+
+@slow
+def test_frames_stay_single_for_the_learner_to_stack(tmp_path):
+    def images(config):
+        space = spaces.Box(-np.inf, np.inf, (3, 1, 1))
+        return gymnasium.wrappers.TransformObservation(Walk(), lambda obs: obs.reshape(3, 1, 1), space)
+
+    def stacking(**options):
+        register_env("images", images)
+        options["model"] = {"conv_filters": [[2, [1, 1], 1]]}
+        config = connectors(lambda: FrameStackingEnvToModule(num_frames=2))(off_policy("new", **options))
+        return config.environment("images").training(learner_connector=lambda *_: FrameStackingLearner(num_frames=2))
+
+    expected = sampled(stacking(), tmp_path)
+    with built(stacking(starts=20, steps=1)) as algorithm:
+        rlrecord.prefill(algorithm, tmp_path)
+        assert_same_steps(transitions(algorithm), expected)
+        assert algorithm.local_replay_buffer.episodes[0].observation_space.shape == (3, 1, 1)
 
 
 @both_stacks

@@ -75,7 +75,7 @@ def prefill(
 
     Example:
         >>> from ray.rllib.algorithms.dqn import DQNConfig
-        >>> config = DQNConfig().environment("CartPole-v1").reporting(min_sample_timesteps_per_iteration=10)
+        >>> config = DQNConfig().environment("CartPole-v1")
         >>> first = rlrecord.record(config.copy(), "runs/dqn").build_algo()
         >>> _ = first.env_runner.sample(num_timesteps=100)
         >>> first.stop()

@@ -15,6 +15,7 @@ from ray.rllib.utils import replay_buffers
 from rlrecord import ray_compat
 from rlrecord.dataset.env_view import with_env_actions
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying import checks
@@ -58,6 +59,8 @@ class EpisodeBufferFill:
         readers = {module_id: self._reader(module_id, of_module) for module_id, of_module in scans.items()}
         #: The statistics that the dataset gives connectors which had none.
         self._new_states: dict[int, Any] = {}
+        #: By agent, the space that the connectors gave its episode. With frame stacking it is not the module's.
+        self._left_spaces: dict[Id | None, Any] = {}
         self._connected = None if all(map(self._is_converted, readers.values())) else self._connect(scan, readers)
         # Connectors that look at several agents have a scene for each episode, in which those go through together.
         self._are_joint = self._connected is not None and len(self._connected.scenes) < sum(map(len, readers.values()))
@@ -109,6 +112,7 @@ class EpisodeBufferFill:
         is_default = specs.is_default_module(specs.module_spec(config, module_id))
         if is_default and ray_compat.users_module_to_env_connector(config) is None:
             scan = with_env_actions(scan)
+        (scan,) = in_same_units([scan], normalized=bool(config.normalize_actions))
         pair = rerun.spaces_of(agents[0])
         stored = checks.stored_form(scan, *pair)
         given = rerun.output_space(agents[0]) if self._only_flattens(agents[0]) else pair.observation_space
@@ -153,6 +157,7 @@ class EpisodeBufferFill:
             # A step whose input the connectors make of steps that the dataset lacks is left out.
             unknown = connected.skipped[part.module_id][part.number] if part.t == first_t else connected.memory
             if unknown < part.rows:
+                self._left_spaces[part.agent] = of_part.episode.observation_space
                 left = part._replace(columns=part.columns | in_form("left", part, of_part, connected.rerun))
                 prepared.append(left.part(int(unknown), part.rows))
         return prepared
@@ -177,7 +182,7 @@ class EpisodeBufferFill:
 
     def _episode(self, stretch: Stretch, **ids: Any) -> Any:
         """One agent's steps under a new id, so that the buffer takes them for no other episode's continuation."""
-        columns, rows = stretch.columns, range(stretch.rows)
+        columns, rows, agent = stretch.columns, range(stretch.rows), stretch.agent
         return SingleAgentEpisode(
             observations=[*(rows_at(columns["obs"], row) for row in rows), rows_at(columns["new_obs"], -1)],
             actions=[rows_at(columns["actions"], row) for row in rows],
@@ -185,8 +190,8 @@ class EpisodeBufferFill:
             infos=prefill_episodes.infos_around(stretch),
             terminated=bool(columns["terminateds"][-1]),
             truncated=bool(columns["truncateds"][-1]),
-            observation_space=self._rerun.output_space(stretch.agent),
-            action_space=self._rerun.spaces_of(stretch.agent).action_space,
+            observation_space=self._left_spaces[agent] if self._connected else self._rerun.output_space(agent),
+            action_space=self._rerun.spaces_of(agent).action_space,
             len_lookback_buffer=0,
             **ids,
         )

@@ -14,6 +14,7 @@ from ray.rllib.utils import replay_buffers
 from rlrecord.common.arrays import object_array
 from rlrecord.dataset.env_view import with_env_actions
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying.scenes import Scene, Stretch, StretchReader
@@ -76,7 +77,8 @@ class RowBufferFill:
 
     def _reader(self, policy_id: Id, scan: Scan) -> StretchReader:
         """Reads steps as the policy's connectors leave them, but for its filter."""
-        policy, scan = self._policies[policy_id], with_env_actions(scan)
+        policy = self._policies[policy_id]
+        (scan,) = in_same_units([with_env_actions(scan)], normalized=bool(policy.config["normalize_actions"]))
         if policy.is_recurrent():
             raise recurrent_error()
         check_rewards(scan, reward_clipping(policy))
