@@ -21,7 +21,6 @@ from rlrecord import ray_compat
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Id
 from rlrecord.replaying.checks import listed
-from rlrecord.replaying.policies import SpacePair
 from rlrecord.rllib import runner_states
 from rlrecord.rllib.ray_check import check_ray
 from rlrecord.rllib.replaying.adopting import configured_spaces
@@ -158,7 +157,8 @@ def _module_in(holder: Any, module_id: Id) -> Any:
 
 def _check_same_policy(module: RLModule, source: RLModule, module_id: Id) -> None:
     """Weights of the same shapes may still go through other activations, or lack a layer."""
-    for name, mine, theirs in zip(SpacePair._fields, SpacePair.of(module), SpacePair.of(source), strict=True):
+    for name in ("observation_space", "action_space"):
+        mine, theirs = getattr(module, name), getattr(source, name)
         if not same_space(mine, theirs, bounds=name == "action_space"):
             raise ConfigError(
                 f"Expected the {name} of the source's module, {theirs}, but the module {module_id!r} has {mine}. Give "
