@@ -165,6 +165,12 @@ def test_what_cannot_be_reconciled_is_refused(stack, mixed, tmp_path):
         assert "observations of one kind" in refusal(squashed)
 
 
+def test_the_old_stack_tells_apart_neighbours_from_two_datasets_with_one_id(mixed):
+    twins = rlrecord.mix([dataset.filter(eps_id=0) for dataset in mixed.datasets[:2]])
+    with built(offline("old").offline_data(input_=rlrecord.input_from(twins, unit="trajectory"))) as bc:
+        assert list(map(len, bc.env_runner.input_reader.next().split_by_episode("eps_id"))) == [10] * 4
+
+
 def test_a_reader_of_a_mix_needs_a_worker(mixed):
     with pytest.raises(rlrecord.ConfigError, match=r"mix's own sampler\(\)"):
         rlrecord.ParquetReader(mixed)

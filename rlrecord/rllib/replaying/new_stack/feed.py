@@ -108,13 +108,11 @@ class LearnerFeed:
         are_episodes = datasets[0].needs.episodes
         # Ray Data mixes only the row groups in its buffer, and whole trajectories span row groups.
         may_stream = self._learner.config.num_learners and not are_episodes and module_id not in plan.copied
+        streams = may_stream and shards[0].shuffle == "stream"
+        shards = split_budget(shards, [steps.scan.rows for steps in datasets])
         sources = [
-            stream_batches(steps, shard, plan.shared_seed + number)
-            if may_stream and shard.shuffle == "stream"
-            else steps.batches(shard)
-            for number, (steps, shard) in enumerate(
-                zip(datasets, split_budget(shards, [steps.scan.rows for steps in datasets]), strict=True)
-            )
+            stream_batches(steps, shard, plan.shared_seed + number) if streams else steps.batches(shard)
+            for number, (steps, shard) in enumerate(zip(datasets, shards, strict=True))
         ]
         if len(sources) == 1:
             return ([(0, batch)] for batch in sources[0])

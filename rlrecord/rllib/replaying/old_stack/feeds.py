@@ -43,11 +43,40 @@ class ReadOptions(NamedTuple):
     columns: tuple[str, ...]
 
 
+class _EpisodeNumbering:
+    """Makes `eps_id` an int that differs between neighbouring trajectories.
+
+    RLlib wants ints, and takes neighbours with one `eps_id` for one trajectory, even those of two agents or datasets.
+    """
+
+    def __init__(self) -> None:
+        self._last_id: int | None = None
+        self._trajectories = 0
+
+    def __call__(self, columns: dict[str, Any], lengths: Array | None) -> None:
+        recorded = columns.get("eps_id")
+        if lengths is None:
+            if recorded is not None and recorded.dtype.kind not in "iu":
+                columns["eps_id"] = np.array(list(map(_as_int, recorded.tolist())), np.int64)
+            return
+        if recorded is None:
+            first_ids = np.arange(self._trajectories, self._trajectories + len(lengths))
+        else:
+            first_ids = recorded[np.cumsum(lengths) - lengths]
+        self._trajectories += len(lengths)
+        ids = []
+        for number in map(_as_int, first_ids.tolist()):
+            self._last_id = number ^ 2**62 if number == self._last_id else number
+            ids.append(self._last_id)
+        columns["eps_id"] = np.repeat(np.array(ids, np.int64), lengths)
+
+
 class RecordedFeed:
     """Shuffled steps or trajectories of one policy, with the values as they were recorded.
 
     Attributes:
         unit: What is shuffled.
+        number_episodes: Feeds whose trajectories go into one batch must share it.
     """
 
     def __init__(self, scan: Scan, options: ReadOptions, needs: PolicyNeeds | None = None) -> None:
@@ -65,8 +94,7 @@ class RecordedFeed:
         asked = scan.resolve(options.columns)
         self._names = list(dict.fromkeys([*scan.resolve([*needs.required, *optional]), *asked]))
         self.scan, self._options = scan, options
-        self._last_id: int | None = None
-        self._trajectories = 0
+        self.number_episodes = _EpisodeNumbering()
 
     def next(self) -> Any:
         """A `SampleBatch` of at least the options' number of steps."""
@@ -75,7 +103,7 @@ class RecordedFeed:
             columns = next(self._drawn)
             batches += self.sample_batches(columns)
             steps += int(columns["lengths"].sum()) if self.unit == "trajectory" else row_count(columns)
-        return _joined(batches)
+        return _one_batch(batches)
 
     def sampler(self, steps: int, shard: ReaderShard, epochs: int | None = None) -> Sampler:
         return Sampler(self.scan, steps, columns=self._names, unit=self.unit, epochs=epochs, **shard._asdict())
@@ -84,7 +112,7 @@ class RecordedFeed:
         """One of the sampler's batches, as one `SampleBatch` or several."""
         columns = dict(drawn)
         lengths = stretch_lengths(columns.pop("lengths"), columns.get("t")) if self.unit == "trajectory" else None
-        self._number_episodes(columns, lengths)
+        self.number_episodes(columns, lengths)
         return self._batches_of(columns, lengths)
 
     def _batches_of(self, columns: dict[str, Any], lengths: Array | None) -> list[Any]:
@@ -94,27 +122,6 @@ class RecordedFeed:
     def _drawn(self) -> Iterator[dict[str, Any]]:
         """The sampler's batches, started by the first `next`: a reader is also built for workers that never sample."""
         return iter(self.sampler(self._options.steps, self._options.shard))
-
-    def _number_episodes(self, columns: dict[str, Any], lengths: Array | None) -> None:
-        """Make `eps_id` an int that differs between neighbouring trajectories.
-
-        RLlib wants ints, and takes neighbours with one `eps_id` for one trajectory, even those of two agents.
-        """
-        recorded = columns.get("eps_id")
-        if lengths is None:
-            if recorded is not None and recorded.dtype.kind not in "iu":
-                columns["eps_id"] = np.array(list(map(_as_int, recorded.tolist())), np.int64)
-            return
-        if recorded is None:
-            first_ids = np.arange(self._trajectories, self._trajectories + len(lengths))
-        else:
-            first_ids = recorded[np.cumsum(lengths) - lengths]
-        self._trajectories += len(lengths)
-        ids = []
-        for number in map(_as_int, first_ids.tolist()):
-            self._last_id = number ^ 2**62 if number == self._last_id else number
-            ids.append(self._last_id)
-        columns["eps_id"] = np.repeat(np.array(ids, np.int64), lengths)
 
 
 class PortionFeed(RecordedFeed):
@@ -178,6 +185,9 @@ class PolicyFeed:
 
     Args:
         scans: Its steps in each of the portions, of which the held-out ones come last.
+
+    Attributes:
+        is_offline: As in `PolicyNeeds`.
     """
 
     def __init__(
@@ -188,14 +198,13 @@ class PolicyFeed:
         warn_of_overlap(portions, [feed.scan for feed in feeds])
         self._weights = [portion.weight for portion in portions if not portion.is_held_out]
         self._options, self._feeds = options, feeds[: len(self._weights)]
-        self._held_out = [
-            (
-                feed,
-                feed.sampler(policy.config["train_batch_size"], sample_shard(feed.scan, one.weight, options.shard), 1),
-            )
-            for one, feed in zip(portions, feeds, strict=True)
-            if one.is_held_out
-        ]
+        for feed in self._feeds:
+            feed.number_episodes = feeds[0].number_episodes
+        self._held_out: list[tuple[PortionFeed, Sampler]] = []
+        for portion, feed in zip(portions, feeds, strict=True):
+            if portion.is_held_out:
+                shard = sample_shard(feed.scan, portion.weight, options.shard)
+                self._held_out.append((feed, feed.sampler(policy.config["train_batch_size"], shard, epochs=1)))
         self.is_offline = feeds[0].needs.is_offline
         if feeds[0].inputs.needs_filter:
             check_filter_is_shared(worker)
@@ -214,7 +223,7 @@ class PolicyFeed:
     def held_out_batches(self) -> Iterator[tuple[int, Any]]:
         """The same held-out steps each time, in batches that each come with their dataset's number."""
         for number, (feed, sampler) in enumerate(self._held_out):
-            yield from ((number, _joined(feed.sample_batches(drawn))) for drawn in first_epoch(sampler))
+            yield from ((number, _one_batch(feed.sample_batches(drawn))) for drawn in first_epoch(sampler))
 
     @cached_property
     def _mixed(self) -> Iterator[Any]:
@@ -227,7 +236,7 @@ class PolicyFeed:
         ]
         if are_trajectories:
             for draws in mixed_trajectories(sources, weights, steps):
-                yield _joined([batch for number, drawn in draws for batch in feeds[number].sample_batches(drawn)])
+                yield _one_batch([batch for number, drawn in draws for batch in feeds[number].sample_batches(drawn)])
         rng = np.random.default_rng(None if shard.seed is None else [shard.seed, shard.rank])
         for draws in mixed_units(sources, [weight * steps for weight in weights]):
             batch = end_to_end([dict(one) for number, drawn in draws for one in feeds[number].sample_batches(drawn)])
@@ -240,7 +249,7 @@ class PolicyFeed:
             yield from ((batch, weight * sum(rows) / of_feed) for batch in feed.inputs.all_observations())
 
 
-def _joined(batches: list[Any]) -> Any:
+def _one_batch(batches: list[Any]) -> Any:
     """One `SampleBatch` of the columns that all of these have, which in a mix may not be all of theirs."""
     if len(batches) == 1:
         return batches[0]
