@@ -12,6 +12,7 @@ from rlrecord.dataset.described import lacks_rows
 from rlrecord.dataset.env_view import with_env_actions, with_env_observations
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.episodes import Trajectory, episodes
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.evaluating.estimators import JudgedSteps
 from rlrecord.evaluating.logged import ROUNDING, LoggedProbabilities, check_weighable, one_number_a_step
@@ -50,7 +51,8 @@ class Judge:
             scan = with_env_actions(scan)
         else:
             check_weighable(scan)
-        self._scan = scan = with_env_observations(scan)
+        # Files that differ in their units are normalised, since unlike the reverse that clips no action.
+        self._scan = scan = in_same_units([with_env_observations(scan)], normalized=True)[0]
         _check_is_as_env_had_it(scan, self._subject)
         self._policy = policy = policy_for(scan)
         self._stored = stored = checks.stored_form(scan, *policy.spaces)
@@ -189,7 +191,7 @@ def _check_is_as_env_had_it(scan: Scan, subject: str) -> None:
 def _to_env_units_unclipped(rows: Array, leaf: Any) -> Any:
     """A density is that of the action as it was drawn, so unlike the env's action this is not clipped."""
     if units.is_scaled(leaf) and is_continuous(leaf):
-        return leaf.low + (rows + 1) * (leaf.high / 2 - leaf.low / 2)
+        return leaf.low + (rows + 1) * units.half_range(leaf)
     return units.to_env_units(rows, leaf)
 
 

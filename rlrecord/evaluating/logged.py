@@ -91,7 +91,7 @@ class LoggedProbabilities:
                 "Store the natural logarithm of the probability."
             )
         is_zero = logged == 0
-        zeros = np.count_nonzero(is_zero)
+        zeros = int(is_zero.sum())
         self._explored[trajectory.phase] = self._explored.get(trajectory.phase) or zeros < len(logged)
         # A forced move does have the probability 1, but then for the judged policy too. One density may be 1 by chance.
         is_unexplored = zeros == len(logged) and judged.sum() < -_NEGLIGIBLE if is_discrete else zeros > 1

@@ -286,6 +286,8 @@ def test_datasets_that_are_opened_together_keep_their_episodes_and_their_units(t
     data = rlrecord.open([steering(tmp_path / "a"), steering(tmp_path / "b", normalized=False)])
     report = rlrecord.evaluate(lambda obs, actions: gaussian(actions, 15, 5), data)
     assert (report.mean_weight, report.effective_episodes) == pytest.approx((1, 1000))
+    as_one_run = rlrecord.evaluate(lambda obs, actions: gaussian(actions, 15, 5), [tmp_path / "a", tmp_path / "b"])
+    assert as_one_run.estimates == pytest.approx(report.estimates, rel=1e-5)
     report = rlrecord.evaluate(mostly_one, rlrecord.open([duet(tmp_path / "c"), duet(tmp_path / "d")]))
     assert (report.episodes, report.logged_return) == (2, 1111)
 
