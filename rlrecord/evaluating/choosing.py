@@ -108,6 +108,13 @@ class ChosenEpisodes:
                 f"{means[1]:.4g}. If they were chosen by how they went, as by min_return or final_info, the estimates "
                 "are biased. Hold episodes out at random, with split()."
             )
+        saves = (save for source in self._scan.sources for save in source.footer.saves)
+        if any(save.get("dropped") or save.get("selection", {}).get("by_values") for save in saves):
+            yield (
+                f"{self._scan.name} was saved from some of a dataset's episodes, and does not say how they were "
+                "chosen. If that was by how they went, and not at random as by split(), the estimates are biased. Save "
+                "them all and split the copy, or judge on the original."
+            )
 
     @cached_property
     def _everything(self) -> tuple[Trajectories, Array]:

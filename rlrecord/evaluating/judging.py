@@ -178,8 +178,12 @@ class Judge:
 
 
 def _check_is_as_env_had_it(scan: Scan, subject: str) -> None:
-    """Raise unless a scan has the observations that the env gave, and the actions that it got."""
-    if name := filtered.common_filter(scan, subject)[0]:
+    """Raise unless a scan has the observations that the env gave, and the actions that it got.
+
+    Observations that a user's own transform made may be just what the policy was trained on. They get a warning later.
+    """
+    name = filtered.common_filter(scan, subject)[0]
+    if name and not name.startswith("save("):
         lost = f"observations, but {subject} has only what {name!r} made of them", "env_obs"
     elif any(source.footer.transforms.get(ACTIONS_FOR_ENV) for source in scan.unlike_sources):
         lost = f"actions, but {subject} has only those that a module or a connector made them from", ACTIONS_FOR_ENV

@@ -162,6 +162,17 @@ def test_a_choice_by_return_gets_a_warning_and_a_random_one_none(doors):
         assert rlrecord.evaluate(judged, doors.split(0.3, seed)[1]).episodes == 180
 
 
+def test_a_saved_copy_is_judged_alike_and_says_what_it_cannot_tell(tmp_path):
+    data = written(tmp_path / "all", play(60))
+    expected = rlrecord.evaluate(judged, data).estimates
+    shifted = data.save(tmp_path / "shifted", lambda steps: {"obs": steps["obs"] + 5})
+    with pytest.warns(RLRecordWarning, match="went through 'save"):
+        assert rlrecord.evaluate(lambda obs, actions: judged(obs - 5, actions), shifted).estimates == expected
+    with pytest.warns(RLRecordWarning) as caught:
+        rlrecord.evaluate(judged, data.filter(min_return=1).save(tmp_path / "best"))
+    assert "does not say how they were chosen" in str(caught[0].message)
+
+
 def test_demonstrations_give_the_likelihood_alone(tmp_path):
     steps = play(50)
     data = written(tmp_path, {key: steps[key] for key in ("eps_id", "t", "obs", "actions")})

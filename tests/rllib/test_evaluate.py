@@ -157,6 +157,7 @@ MORE_CONFIGS = {
     "own recurrent module": lambda: with_module(new(), LSTMContainingRLModule, lstm_cell_size=4, max_seq_len=2),
     "masks": lambda: with_module(new(obs=MASKED), ActionMaskingTorchRLModule, fcnet_hiddens=[8]),
     "SAC": lambda: new(SACConfig(), actions=BOX, obs=spaces.Box(-1, 1, (3,))),
+    "agents": lambda: new(env=Pair),
     "old, discrete": old,
     "old, nested": lambda: old(obs=MIXED, actions=NESTED),
     "old, attention": lambda: old(model=ATTENTION, obs=spaces.Box(-1, 1, (3,))),
@@ -189,7 +190,7 @@ def state_of(algorithm):
     return pickle.dumps((state, modes, torch.get_rng_state().numpy(), np.random.get_state()))
 
 
-@pytest.mark.parametrize("stack", ["new", "old", "agents"])
+@pytest.mark.parametrize("stack", ["new", "old", pytest.param("agents", marks=slow)])
 def test_a_filter_is_applied_as_it_stands_and_left_so(stack, tmp_path):
     config = {
         "new": lambda: new(inbound=MeanStdFilter),
