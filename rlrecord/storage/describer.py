@@ -18,7 +18,7 @@ from rlrecord.storage.intake import Intake
 from rlrecord.storage.stated_spaces import SPACE_COLUMNS, PolicyFacts, StatedSpaces, is_rescaled
 
 #: Facts of a run that say whose rows these are and how to read them. To state one for the first time changes that.
-_RUN_IDENTITY = ("id", "trial", "source")
+_RUN_IDENTITY = ("id", "trial", "source", "dataset")
 #: Facts of a run and of a policy that may be stated late, but of which a second value is untrue of the earlier rows.
 _RUN_SETTINGS = ("env", "algorithm", "api_stack", "seed", "config")
 _POLICY_SETTINGS = (*SPACE_COLUMNS, "env_observation_space", "action_distribution")
