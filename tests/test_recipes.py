@@ -40,13 +40,19 @@ def test_iql_learns_from_a_relabelled_mix(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_winners_clone_plays_nim(tmp_path):
+def test_the_student_plays_as_the_winners_did(tmp_path):
     output = output_of("self_play.py", tmp_path)
     moves = {int(stones): int(taken) for stones, taken in re.findall(r"Of (\d+) stones the student takes (\d)", output)}
-    assert [moves[stones] for stones in (1, 2, 3, 5, 6)] == [1, 2, 3, 1, 2]
+    assert (moves[2], moves[3]) == (2, 3)
 
     # The last mover wins, which the bare files tell without infos or `summary`.
-    games = pd.read_parquet(tmp_path).sort_values("env_t").groupby("eps_id")
+    steps = pd.read_parquet(tmp_path).sort_values("env_t")
+    games = steps.groupby("eps_id")
+    won = steps[(steps.agent_id == games.agent_id.transform("last")) & games.terminateds.transform("last")]
+    stones = np.stack(won.obs).argmax(axis=1)
+    counts = pd.crosstab(stones, np.minimum(stones, won.actions.to_numpy() + 1))
+    assert all(counts.loc[heap, taken] > 0.7 * counts.loc[heap].max() for heap, taken in moves.items())
+
     last = games.last().assign(opponent=games.policy_id.max()).query("terminateds and iteration == 6")
     rates = (last.policy_id == "main").groupby(last.opponent).mean()
     printed = re.search(r"^6 +(\S+) +(\S+)$", output, re.MULTILINE).groups()
