@@ -23,6 +23,8 @@ from rlrecord.dataset.tables import tables
 _Columns = dict[str, Array]
 #: Rows of this size are copied once, each to its place. Narrower ones are quicker to join and then gather.
 _WIDE_BYTES = 512
+#: A dataset's batcher gives about this much at once if its share of a batch is less, since each call takes time.
+_DRAWN_BYTES = 2**18
 
 
 class MixSampler(Sampler):
@@ -99,15 +101,17 @@ class MixSampler(Sampler):
 
     @cached_property
     def _batchers(self) -> list[Batcher]:
-        """One for each dataset, whose batches are about its share of a mixed one, or one trajectory."""
+        """One for each dataset, whose batches are at least its share of a mixed one, or one trajectory."""
         plan, is_whole = self._plan._replace(drop_last=False), self._unit == "trajectories"
-        plans = [plan._replace(batch_size=1 if is_whole else math.ceil(w * plan.batch_size)) for w in self._weights]
+        unit_bytes = (plan.window or 1) * max(1, *(source.row_bytes for source in self._sources))
+        least = min(_DRAWN_BYTES, plan.memory_budget // (64 * len(self._sources))) // unit_bytes
+        sizes = [1 if is_whole else max(math.ceil(weight * plan.batch_size), least) for weight in self._weights]
+        plans = [plan._replace(batch_size=size) for size in sizes]
         seeds = self._seed_of(NO_EPOCH).spawn(len(plans))
         parts = list(zip(self._sources, self._shards_of_sources, plans, seeds, strict=True))
         needs = [source.held_bytes(shard, plan, seed) for source, shard, plan, seed in parts]
         # Beside what the datasets' batchers count, there is a mixed batch in the making, and one with the caller.
-        mixed_bytes = 2 * plan.batch_size * (plan.window or 1) * max(source.row_bytes for source in self._sources)
-        budgets = _divided(max(plan.memory_budget - mixed_bytes, plan.memory_budget // 2), needs)
+        budgets = _divided(max(plan.memory_budget - 2 * plan.batch_size * unit_bytes, plan.memory_budget // 2), needs)
         batchers = []
         for (source, shard, plan, seed), budget in zip(parts, budgets, strict=True):
             batches = None if is_whole else -(-len(shard) // plan.batch_size)

@@ -37,7 +37,7 @@ _MOST_WAITING = 8
 _LINE_BYTES = 64
 
 #: Gives a column at places in a line.
-_Reader = Callable[[str, Array], Array]
+_ColumnAt = Callable[[str, Array], Array]
 
 
 class _LinedChunk(NamedTuple):
@@ -79,11 +79,8 @@ class TransitionLoader(ChunkLoader):
 
         borrowed = dict.fromkeys([*self._summed, *map(obs_leaf, self._stacked), *(self._of_last if plan.ahead else ())])
         step_bytes = steps.probe.row_bytes + _LINE_BYTES
-        lent_bytes = (
-            steps.probe.row_bytes
-            + 8
-            - sum(row_bytes(rows) for n, rows in steps.probe.examples.items() if n not in borrowed)
-        )
+        unlent_bytes = sum(row_bytes(rows) for name, rows in steps.probe.examples.items() if name not in borrowed)
+        lent_bytes = steps.probe.row_bytes - unlent_bytes + 8  # With its row's number.
         room = CacheRoom(
             min(max(int(_WAITING_SHARE * budget) // (steps.chunk_rows * step_bytes), 1), _MOST_WAITING),
             min(most_lent_rows(index, plan.behind + plan.ahead), int(_LENT_SHARE * budget) // lent_bytes),
@@ -104,6 +101,8 @@ class TransitionLoader(ChunkLoader):
             dtype = examples["rewards"].dtype if "rewards" in examples else np.float32
             examples[DISCOUNT] = np.empty(steps.examples["terminateds"].shape, dtype)
         in_objects = steps.row_bytes - sum(map(row_bytes, steps.examples.values()))
+        if any(examples[name].dtype.hasobject for name in self._stacked):
+            in_objects *= self._plan.behind + 1  # Stacks that come back from a scratch file share no objects.
         return RowProbe(examples, sum(map(row_bytes, examples.values())) + in_objects)
 
     def read_all(self, by_chunk: Iterable[tuple[Array, Array]], skip: int = 0) -> Generator[LoadedRows, None, None]:
@@ -121,10 +120,8 @@ class TransitionLoader(ChunkLoader):
         places = line.places[rows]
         strand = np.repeat(np.arange(len(line.bounds) - 1), np.diff(line.bounds))[places]
         # The places of the earliest and the latest step that each row may need.
-        first, latest = (
-            np.maximum(places - plan.behind, line.bounds[strand]),
-            np.minimum(places + plan.ahead, line.bounds[strand + 1] - 1),
-        )
+        first = np.maximum(places - plan.behind, line.bounds[strand])
+        latest = np.minimum(places + plan.ahead, line.bounds[strand + 1] - 1)
         at = self._reader(chunk, first, latest)
         last, arrays = self._n_step(at, len(line.rows), places, latest) if plan.n_step else (places, {})
         back = np.arange(plan.behind, -1, -1)
@@ -154,7 +151,7 @@ class TransitionLoader(ChunkLoader):
             self._in_hand = chunk = _LinedChunk(number, decoded, line)
         return chunk
 
-    def _reader(self, chunk: _LinedChunk, first: Array, last: Array) -> _Reader:
+    def _reader(self, chunk: _LinedChunk, first: Array, last: Array) -> _ColumnAt:
         """What reads a column at places within these ranges. Only the chunks that have those are decoded for it."""
         own, line, count = chunk.decoded.arrays, chunk.line, len(chunk.line.places)
         is_needed = np.ones(len(line.borrowed), bool)
@@ -164,11 +161,12 @@ class TransitionLoader(ChunkLoader):
         rows = line.rows.copy()
         is_borrowed = rows >= count
         needed = line.borrowed[rows[is_borrowed][is_needed] - count]
+        # A place that no row needs reads the chunk's first row, and what it reads is not used.
         rows[is_borrowed] = np.where(is_needed, count - 1 + np.cumsum(is_needed), 0)
         borrowed = self._neighbours.borrow(needed, chunk.number, chunk.decoded) if len(needed) else {}
         return lambda name, places: gathered(own[name], borrowed.get(name, own[name][:0]), rows[places])
 
-    def _n_step(self, at: _Reader, length: int, places: Array, latest: Array) -> tuple[Array, dict[str, Array]]:
+    def _n_step(self, at: _ColumnAt, length: int, places: Array, latest: Array) -> tuple[Array, dict[str, Array]]:
         """The place of the last step of the transition from each of these places, and its sums and its discount."""
         examples, gamma, line = self.probe.examples, self._plan.gamma, np.arange(length)
 
