@@ -351,6 +351,25 @@ class TestScratchFile:
         assert ids_of(clone) == expected
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 2}], ids=["steps", "windows"])
+def test_a_workers_batches_come_from_every_row_group_of_its_rank(time_major, options):
+    def groups_of(sampler):
+        return {step // (ROWS // 50) for step in ids_of(sampler)}
+
+    assert groups_of(Sampler(time_major, 64, **options)._for_worker(1, 2)) == set(range(50))
+    rank = Sampler(time_major, 64, rank=1, world_size=2, **options)
+    workers = [ids_of(rank._for_worker(worker, 2)) for worker in range(2)]
+    assert sorted(workers[0] + workers[1]) == sorted(ids_of(rank))
+
+
+def test_a_large_info_in_few_rows_counts_towards_the_budget(tmp_path):
+    infos = [{"frame": np.full(50_000, step % 251, np.uint8)} if step % 200 == 150 else {} for step in range(20_000)]
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write({"new_infos": infos})
+    held = rlrecord.open(tmp_path).sampler(64, columns="new_infos")._batcher.batch_bytes / 64
+    assert held > 50_000 / 200
+
+
 @pytest.mark.slow
 def test_each_worker_of_a_data_loader_prepares_its_share(time_major):
     from torch.utils.data import DataLoader

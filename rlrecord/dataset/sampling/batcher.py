@@ -208,8 +208,8 @@ class ShardBatcher:
         except NoRoomError as error:
             message = (
                 f"The data is too large to shuffle within memory_budget, and {error}. It is streamed instead, so a "
-                "batch mixes only a few row groups, which may harm training. Give a scratch_dir on a disk with more "
-                "room or a larger memory_budget, or shuffle='stream' to accept that."
+                "batch mixes only a few row groups, which may harm training. Give a scratch_dir that can take "
+                "it or a larger memory_budget, or shuffle='stream' to accept that."
             )
             warnings.warn(message, RLRecordWarning, stacklevel=2)
             return None

@@ -26,9 +26,6 @@ Derive = Callable[[Chunk, dict[str, Array]], Mapping[str, Array]]
 #: Some of the rows that were asked for: their places among those, and their columns.
 LoadedRows = tuple[Array, dict[str, Array]]
 
-#: How many rows of a column of objects are measured.
-_PROBED_ROWS = 64
-
 
 class RowProbe(NamedTuple):
     """For each column an array without rows, and the bytes of a decoded row, which for objects are an estimate."""
@@ -148,8 +145,8 @@ def row_bytes(array: Array) -> int:
     """The memory of one of a column's rows. For objects it is an estimate."""
     size: int = array.dtype.itemsize * math.prod(array.shape[1:])
     if array.dtype == object and len(array):
-        rows = array[np.linspace(0, len(array) - 1, _PROBED_ROWS).astype(int)]
-        size += sum(map(_object_bytes, rows.flat)) // _PROBED_ROWS
+        # Every row counts, since most of the bytes may be in the few that end an episode.
+        size += sum(map(_object_bytes, array.flat)) // len(array)
     return size
 
 

@@ -64,11 +64,7 @@ class MixSampler(Sampler):
     @cached_property
     def _shards_of_sources(self) -> list[Units]:
         """Every shard needs units of every dataset, so those of one that has too few are shared."""
-        shards = [source.units for source in self._sources]
-        for rank, count in self._splits:
-            sharing = [min(count, len(units)) for units in shards]
-            shards = [u.shard(rank % n, n) if n > 1 else u for u, n in zip(shards, sharing, strict=True)]
-        return shards
+        return [self._shard_of(source.units, may_share=True) for source in self._sources]
 
     @property
     def _unit_weights(self) -> Sequence[float]:

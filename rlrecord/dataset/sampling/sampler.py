@@ -182,9 +182,14 @@ class Sampler:
 
     @cached_property
     def _shard(self) -> Units:
-        units = self._source.units
-        for rank, shards in self._splits:
-            units = units.shard(rank, shards) if shards > 1 else units
+        return self._shard_of(self._source.units)
+
+    def _shard_of(self, units: Units, *, may_share: bool = False) -> Units:
+        """This sampler's units. With `may_share`, units that are fewer than the shards go to several."""
+        for split, (rank, shards) in enumerate(self._splits):
+            if (count := min(shards, len(units)) if may_share else shards) > 1:
+                # An update has a batch of every rank, and so of every row group. But it has that of only one worker.
+                units = units.shard(rank % count, count, of_every_group=split > 0 and self._plan.shuffle == "exact")
         return units
 
     @property

@@ -21,7 +21,7 @@ from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.windows import cut_windows
 
-#: With fewer groups than this for each shard, every shard takes some units of every group. That mixes
+#: With fewer groups than this for each shard, every shard takes some units `of_every_group`. That mixes
 #: better, but each shard then has to decode all the row groups.
 _LEAST_GROUPS = 16
 
@@ -61,7 +61,7 @@ class StepUnits:
     def group_rows(self) -> Array:
         return np.asarray(self.high - self.low)
 
-    def shard(self, rank: int, shards: int) -> "StepUnits":
+    def shard(self, rank: int, shards: int, *, of_every_group: bool = False) -> "StepUnits":
         """One rank's steps. The first `len(self) % shards` shards have one step more than the others."""
         order = _interleaved(np.arange(len(self.start)), shards)
         sizes = self.group_rows[order]
@@ -69,7 +69,7 @@ class StepUnits:
         low, high = (np.empty_like(self.low) for _ in range(2))
         # In each group, this shard's steps begin after those of the earlier ranks and end where the next rank's begin.
         for bound, ranks in ((low, rank), (high, rank + 1)):
-            if len(order) < _LEAST_GROUPS * shards:
+            if of_every_group or len(order) < _LEAST_GROUPS * shards:
                 before = _in_first_shards(end, ranks, shards) - _in_first_shards(end - sizes, ranks, shards)
             else:
                 before = np.clip(_in_first_shards(end[-1], ranks, shards) - (end - sizes), 0, sizes)
@@ -129,12 +129,12 @@ class SequenceUnits:
     def group_rows(self) -> Array:
         return np.diff(np.append(0, np.cumsum(self.length))[self.bounds])
 
-    def shard(self, rank: int, shards: int) -> "SequenceUnits":
+    def shard(self, rank: int, shards: int, *, of_every_group: bool = False) -> "SequenceUnits":
         """One rank's units. Shards differ by at most one unit, or with `by_steps` by about the steps of one or two."""
         count, groups = len(self), len(self.bounds) - 1
         group = np.repeat(np.arange(groups), np.diff(self.bounds))
-        are_few = groups < _LEAST_GROUPS * shards
-        order = np.random.default_rng(0).permutation(count) if are_few else _interleaved(group, shards)
+        is_mixed = of_every_group or groups < _LEAST_GROUPS * shards
+        order = np.random.default_rng(0).permutation(count) if is_mixed else _interleaved(group, shards)
         ranks = np.arange(shards + 1)
         cuts = _in_first_shards(count, ranks, shards)
         if self.by_steps and count > shards:
