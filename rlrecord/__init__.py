@@ -55,7 +55,7 @@ _NAMES = {
     "rllib.recording.writer": ["ParquetWriter"],
     "rllib.replaying.old_stack.configure": ["input_from"],
     "rllib.replaying.old_stack.reader": ["ParquetReader"],
-    "rllib.replaying.prefill": ["Prefill", "prefill"],
+    "rllib.prefilling.prefill": ["Prefill", "prefill"],
     "rllib.replaying.replay": ["replay"],
     "rllib.warm_start": ["warm_start"],
     "storage.journal.recovery": ["Recovery"],
@@ -84,7 +84,7 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter
     from rlrecord.rllib.replaying.old_stack.configure import input_from as input_from
     from rlrecord.rllib.replaying.old_stack.reader import ParquetReader as ParquetReader
-    from rlrecord.rllib.replaying.prefill import Prefill as Prefill, prefill as prefill
+    from rlrecord.rllib.prefilling.prefill import Prefill as Prefill, prefill as prefill
     from rlrecord.rllib.replaying.replay import replay as replay
     from rlrecord.rllib.warm_start import warm_start as warm_start
     from rlrecord.storage.journal.recovery import Recovery as Recovery

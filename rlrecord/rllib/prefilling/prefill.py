@@ -19,11 +19,11 @@ from rlrecord.replaying.checks import listed
 from rlrecord.replaying.policies import check_pools_are_used
 from rlrecord.replaying.portions import Portion
 from rlrecord.replaying.source import PolicyNames, ReplaySource
+from rlrecord.rllib.prefilling.checks import check_transitions
+from rlrecord.rllib.prefilling.episodes import env_times
+from rlrecord.rllib.prefilling.new_stack import EpisodeBufferFill
+from rlrecord.rllib.prefilling.old_stack import RowBufferFill
 from rlrecord.rllib.ray_check import check_ray
-from rlrecord.rllib.replaying.prefill_checks import check_transitions
-from rlrecord.rllib.replaying.prefill_episodes import env_times
-from rlrecord.rllib.replaying.prefill_new_stack import EpisodeBufferFill
-from rlrecord.rllib.replaying.prefill_old_stack import RowBufferFill
 from rlrecord.storage.listing import Paths
 
 _LEARNING_STARTS = "num_steps_sampled_before_learning_starts"

@@ -20,12 +20,12 @@ from rlrecord.format.batch import Id
 from rlrecord.replaying.scenes import Scene, Stretch, StretchReader
 from rlrecord.replaying.steps import rows_at
 from rlrecord.rllib import runner_states
-from rlrecord.rllib.replaying import prefill_episodes
+from rlrecord.rllib.prefilling import episodes
+from rlrecord.rllib.prefilling.checks import action_clip, check_rewards, recurrent_error
 from rlrecord.rllib.replaying.old_stack.filters import filter_of
 from rlrecord.rllib.replaying.old_stack.model_inputs import ModelInputs
 from rlrecord.rllib.replaying.old_stack.needs import PolicyNeeds
 from rlrecord.rllib.replaying.old_stack.views import reward_clipping, with_views
-from rlrecord.rllib.replaying.prefill_checks import action_clip, check_rewards, recurrent_error
 from rlrecord.spaces.forms import OBSERVATION_KEYS
 
 
@@ -42,8 +42,8 @@ class RowBufferFill:
         readers = {policy_id: self._reader(policy_id, of_policy) for policy_id, of_policy in scans.items()}
         by_policy = getattr(self._buffer, "replay_buffers", None)
         self.capacity: int = (self._buffer if by_policy is None else by_policy.default_factory()).capacity
-        scenes = prefill_episodes.recorded_episodes(readers)
-        self.newest = prefill_episodes.newest_episodes(scenes, _prepared, self.capacity, is_per_policy=True)
+        scenes = episodes.recorded_episodes(readers)
+        self.newest = episodes.newest_episodes(scenes, _prepared, self.capacity, is_per_policy=True)
         stretches = [stretch for episode in self.newest.episodes for stretch in episode]
         self._filters = {policy_id: self._filter(policy_id, stretches) for policy_id in scans}
         self._batches = [(stretch.module_id, self._batch(stretch, number)) for number, stretch in enumerate(stretches)]
@@ -84,7 +84,7 @@ class RowBufferFill:
         check_rewards(scan, reward_clipping(policy))
         needs = PolicyNeeds({}, (), clips_actions=action_clip(self._algorithm.config, scan) is not None)
         inputs: Any = ModelInputs(scan, self._algorithm.env_runner, policy_id, needs, memory_budget=0)
-        return StretchReader(policy_id, scan, inputs, prefill_episodes.BUFFERED_KEYS, scan.agents or [policy_id])
+        return StretchReader(policy_id, scan, inputs, episodes.BUFFERED_KEYS, scan.agents or [policy_id])
 
     def _filter(self, policy_id: Id, stretches: list[Stretch]) -> Any:
         """A copy of the policy's `observation_filter`, if it has one. One that has seen nothing sees these steps."""
@@ -108,7 +108,7 @@ class RowBufferFill:
         if limit := reward_clipping(policy):
             rewards = np.sign(rewards) if limit is True else np.clip(rewards, -limit, limit)
         columns |= {key: stretch.columns[key].astype(bool).reshape(-1) for key in ("terminateds", "truncateds")}
-        columns |= {"rewards": rewards, "infos": object_array(prefill_episodes.infos_around(stretch)[:-1])}
+        columns |= {"rewards": rewards, "infos": object_array(episodes.infos_around(stretch)[:-1])}
         columns |= {"eps_id": np.full(rows, secrets.randbits(62)), "unroll_id": np.full(rows, number)}
         columns |= {"agent_index": np.zeros(rows, np.int64), "t": stretch.columns["env_t"]}
         batch = policy.postprocess_trajectory(with_views(columns, np.array([rows]), policy))
@@ -135,7 +135,7 @@ class RowBufferFill:
 
 
 def _prepared(scene: Scene) -> list[Stretch]:
-    return [part for stretch in scene for part in prefill_episodes.with_next_observations(stretch)]
+    return [part for stretch in scene for part in episodes.with_next_observations(stretch)]
 
 
 def _set_filters(filters: Mapping[Id, Any], worker: Any) -> None:

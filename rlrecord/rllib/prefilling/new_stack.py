@@ -23,7 +23,8 @@ from rlrecord.replaying.policies import SpacePair
 from rlrecord.replaying.scenes import Scene, Stretch, StretchReader
 from rlrecord.replaying.steps import rows_at
 from rlrecord.rllib import runner_states
-from rlrecord.rllib.replaying import prefill_episodes
+from rlrecord.rllib.prefilling import episodes
+from rlrecord.rllib.prefilling.checks import action_clip, check_rewards, recurrent_error
 from rlrecord.rllib.replaying.adopting import configured_spaces
 from rlrecord.rllib.replaying.new_stack import probing, specs
 from rlrecord.rllib.replaying.new_stack.connected import ConnectedSteps, in_form
@@ -32,7 +33,6 @@ from rlrecord.rllib.replaying.new_stack.inputs import takes_flattened
 from rlrecord.rllib.replaying.new_stack.pipeline import FittedConnectors, flattens
 from rlrecord.rllib.replaying.new_stack.rerun import Rerun
 from rlrecord.rllib.replaying.new_stack.untrained import UntrainedModule
-from rlrecord.rllib.replaying.prefill_checks import action_clip, check_rewards, recurrent_error
 from rlrecord.spaces.flattening import NEW_STACK_OBSERVATIONS
 from rlrecord.spaces.forms import Converter
 
@@ -64,14 +64,10 @@ class EpisodeBufferFill:
         self._connected = None if all(map(self._is_converted, readers.values())) else self._connect(scan, readers)
         # Connectors that look at several agents have a scene for each episode, in which those go through together.
         self._are_joint = self._connected is not None and len(self._connected.scenes) < sum(map(len, readers.values()))
-        scenes = (
-            self._connected.scenes
-            if self._connected and self._are_joint
-            else prefill_episodes.recorded_episodes(readers)
-        )
+        scenes = self._connected.scenes if self._connected and self._are_joint else episodes.recorded_episodes(readers)
         self.capacity: int = self._buffer.capacity
-        self.newest = prefill_episodes.newest_episodes(scenes, self._prepared, self.capacity, is_per_policy=False)
-        added = sum(len(prefill_episodes.env_times(episode)) for episode in self.newest.episodes)
+        self.newest = episodes.newest_episodes(scenes, self._prepared, self.capacity, is_per_policy=False)
+        added = sum(len(episodes.env_times(episode)) for episode in self.newest.episodes)
         self.pushes_out = self._buffer.get_num_timesteps() + added > self.capacity
         self._check_priorities()
 
@@ -118,7 +114,7 @@ class EpisodeBufferFill:
         given = rerun.output_space(agents[0]) if self._only_flattens(agents[0]) else pair.observation_space
         flat = NEW_STACK_OBSERVATIONS if takes_flattened(given, stored.observation_space) else None
         converter = Converter.for_config(config, stored, action_clip(config, scan), flat_observations=flat)
-        return StretchReader(module_id, scan, converter, prefill_episodes.BUFFERED_KEYS, agents)
+        return StretchReader(module_id, scan, converter, episodes.BUFFERED_KEYS, agents)
 
     def _only_flattens(self, agent: Id | None) -> bool:
         """Whether the connectors just flatten the observations of a single-agent env, and leave out no key."""
@@ -148,9 +144,9 @@ class EpisodeBufferFill:
 
     def _prepared(self, scene: Scene) -> list[Stretch]:
         if self._connected is None:
-            return [part for stretch in scene for part in prefill_episodes.with_next_observations(stretch)]
+            return [part for stretch in scene for part in episodes.with_next_observations(stretch)]
         connected, prepared = self._connected, []
-        parts = [(stretch.t, part) for stretch in scene for part in prefill_episodes.with_next_observations(stretch)]
+        parts = [(stretch.t, part) for stretch in scene for part in episodes.with_next_observations(stretch)]
         stretches = [part._replace(offset=part.offset + part.t - first_t) for first_t, part in parts]
         seen = connected.rerun(stretches) if self._are_joint else [connected.rerun([one])[0] for one in stretches]
         for (first_t, part), of_part in zip(parts, seen, strict=True):
@@ -187,7 +183,7 @@ class EpisodeBufferFill:
             observations=[*(rows_at(columns["obs"], row) for row in rows), rows_at(columns["new_obs"], -1)],
             actions=[rows_at(columns["actions"], row) for row in rows],
             rewards=list(columns["rewards"].astype(np.float64).reshape(-1)),
-            infos=prefill_episodes.infos_around(stretch),
+            infos=episodes.infos_around(stretch),
             terminated=bool(columns["terminateds"][-1]),
             truncated=bool(columns["truncateds"][-1]),
             observation_space=self._left_spaces[agent] if self._connected else self._rerun.output_space(agent),
@@ -201,7 +197,7 @@ class EpisodeBufferFill:
         episode = MultiAgentEpisode(
             agent_module_ids=module_of, agent_to_module_mapping_fn=self._config.policy_mapping_fn
         )
-        times = prefill_episodes.env_times(stretches)
+        times = episodes.env_times(stretches)
         episode.env_t = len(times)
         for stretch in stretches:
             ids = {"agent_id": stretch.agent, "module_id": stretch.module_id, "multi_agent_episode_id": episode.id_}
