@@ -468,6 +468,8 @@ class Dataset:
         """
         from rlrecord.jobs.saving.save import save
 
+        if transform is not None:  # It gets every file's columns, as `episodes` gives them.
+            self._checked(None)
         save(self._scan, path, transform, storage_options=storage_options, ray=ray, progress=progress)
         return open(path, storage_options=storage_options)
 

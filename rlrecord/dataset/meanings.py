@@ -196,7 +196,7 @@ _ASPECTS = (
         _OBSERVATIONS,
         _observations,
         f"{_APART}, or use env_observations().",
-        "Write the filtered ones anew with their env_observations() as 'obs' and 'new_obs'",
+        "Write the filtered ones anew with their env_observations() as 'obs' and 'new_obs', transform all in one save",
     ),
     _Aspect(
         "actions",

@@ -27,12 +27,11 @@ def reconciled(scan: Scan, columns: ColumnNames) -> Scan:
 
 
 def reconciled_mix(scans: Mapping[int, Scan], columns: ColumnNames) -> tuple[dict[int, Scan], list[str]]:
-    """The scans of a mix's datasets, by their numbers, with their actions in the same units, and the columns to read.
+    """The scans of a mix's datasets, by their numbers, and the columns to read. They come from `in_same_units`.
 
     By default those are the ones that every step has. It raises if the datasets do not mean the same by one.
     """
-    converted = in_same_units(map(_of_filled_files, scans.values()))
-    scans = dict(zip(scans, map(_of_filled_files, converted), strict=True))
+    scans = {number: of_filled_files(scan) for number, scan in scans.items()}
     together = all_together(scans)
     fault_of_inputs = next(filter(None, map(unconverted_inputs, scans.values())), None)
     if columns is None:
@@ -60,7 +59,7 @@ def all_together(scans: Mapping[int, Scan]) -> Scan:
     return Scan(list(groups.values()), name="the mix")
 
 
-def _of_filled_files(scan: Scan) -> Scan:
+def of_filled_files(scan: Scan) -> Scan:
     """The same rows, from a scan in which a file whose rows were all filtered out has no say."""
     filled = Scan(scan.groups, scan.selection, scan.name)
     filled.chunks = scan.filled_chunks

@@ -79,7 +79,8 @@ class ChosenEpisodes:
             ends = " to one with 'terminateds' or 'truncateds', for each of the selected agents" if weighs else " on"
             raise ConfigError(
                 f"Expected an episode with every step from the first{ends}, but {scan.name} has only "
-                f"{count(len(self.sizes), 'incomplete one')}. Choose whole episodes, not steps or a short iteration."
+                f"{count(len(self.sizes), 'incomplete one')}. Choose whole episodes, not steps or a short iteration"
+                f"{', and every agent of each or one agent throughout' if is_short_of_agents.any() else ''}."
             )
 
     @property
@@ -115,6 +116,8 @@ class ChosenEpisodes:
                 "chosen. If that was by how they went, and not at random as by split(), the estimates are biased. Save "
                 "them all and split the copy, or judge on the original."
             )
+            if self._shared_runs:
+                yield "If that left out only some agents of an episode, the others count here as all of its agents."
 
     @cached_property
     def _everything(self) -> tuple[Trajectories, Array]:

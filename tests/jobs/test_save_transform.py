@@ -165,7 +165,7 @@ def test_observations_take_another_form_and_the_envs_copy_goes(make, tmp_path):
     with pytest.warns(rlrecord.RLRecordWarning, match="leaves out 'env_obs', 'new_env_obs'"):
         saved = data.save(tmp_path / "flat", lambda one: {key: one[key]["position"] for key in ("obs", "new_obs")})
     assert saved.to_numpy("obs")["obs"].shape == (9, 2) and not any("obs." in name for name in saved.columns)
-    assert facts(saved)["transforms"]["observation_filter"] == "Mine, save(<lambda>)"
+    assert facts(saved)["transforms"]["observation_filter"].startswith("Mine, save(<lambda> #")
     assert space_from_json(facts(saved)["observation_space"]) == spaces.Box(-np.inf, np.inf, (2,))
 
 

@@ -8,8 +8,10 @@ from typing import Any, Literal
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.dataset.dataset import Dataset, open
+from rlrecord.dataset.reconciling import of_filled_files
 from rlrecord.dataset.sampling.mix_sampler import MixSampler
 from rlrecord.dataset.sampling.sampler import MEMORY_BUDGET, Sampler
+from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.storage.listing import Paths
 
@@ -49,6 +51,8 @@ class Mix:
         sources = _in_order("datasets", datasets, "a list of Datasets or paths, as in mix([a, b])")
         if not sources:
             raise ConfigError("datasets is empty; expected at least one Dataset or path.")
+        if any(isinstance(source, Mix) for source in sources):
+            raise ConfigError("datasets has a Mix. List its datasets instead, with their weights times its own.")
         self.weights: tuple[float, ...] = _checked_weights(weights, len(sources))
         self.datasets: tuple[Dataset, ...] = tuple(s if isinstance(s, Dataset) else open(s) for s in sources)
         for number, (dataset, weight) in enumerate(zip(self.datasets, self.weights, strict=True)):
@@ -117,7 +121,9 @@ class Mix:
         """
         arguments = dict(locals())  # First, while the arguments are the only locals. `Sampler` takes them all.
         del arguments["self"]
-        scans = {number: dataset._scan for number, dataset in enumerate(self.datasets) if self.weights[number]}
+        # Those of weight 0 have a say in the units too, so that these stay the same to the ends of a sweep.
+        in_units = in_same_units(of_filled_files(dataset._scan) for dataset in self.datasets)
+        scans = {number: scan for number, scan in enumerate(in_units) if self.weights[number]}
         return MixSampler(scans, [self.weights[number] for number in scans], **arguments)
 
 

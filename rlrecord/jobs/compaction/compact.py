@@ -11,6 +11,7 @@ from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.jobs.compaction.files import write_compacted
 from rlrecord.jobs.options import check_options, choose_runner
+from rlrecord.jobs.saving.keys import order_tells_apart
 from rlrecord.jobs.saving.save import prepare_copy
 from rlrecord.jobs.sources import check_apart
 from rlrecord.storage.files.location import Location, PathLike
@@ -93,9 +94,8 @@ def compact(
     with build_dataset(destination, storage_options, choose_runner(ray, WriteError), progress) as builder:
         if not scan.rows:
             raise ConfigError(f"{scan.name} has no steps that are selected, so there is nothing to compact.")
-        if scan.rows == sum(file.footer.group_rows[group] for file, group in scan.groups):
-            index = index_trajectories(scan)
-        else:
+        is_whole = scan.rows == sum(file.footer.group_rows[group] for file, group in scan.groups)
+        if not is_whole or order_tells_apart(index := index_trajectories(scan)):
             index, notices = prepare_copy(scan, target, builder)
             for notice in notices:
                 warnings.warn(notice, RLRecordWarning, stacklevel=2)

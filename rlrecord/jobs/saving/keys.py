@@ -7,13 +7,14 @@ A copy lacks the rows that a filter left out, so its keys have to tell by themse
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
@@ -33,30 +34,54 @@ def missing_keys(scan: Scan, *, ends_change: bool) -> tuple[NewColumns, list[str
     Args:
         ends_change: Whether the copy has other flags for the ends of episodes, which then cannot tell them apart.
     """
-    if unfiltered.ids_are_unique(scan) or not (ends_change or unfiltered.may_cut(scan)):
+    if unfiltered.ids_are_unique(scan):
+        return {}, []
+    alone = stitch_scan(scan)
+    if not (ends_change or unfiltered.may_cut(scan) or order_tells_apart(alone)):
         return {}, []
     whole = stitch_scan(Scan(scan.groups))
-    index, alone = narrow_index(whole, scan), stitch_scan(scan)
+    index = narrow_index(whole, scan)
+    needs_order = order_tells_apart(index)
     needs_flags = ends_change and (not alone.is_keyed.all() or bool(alone.repeats.any()))
     facts = ("first_row", "length", "first_t", "missing")
-    if not needs_flags and all(np.array_equal(getattr(index, name), getattr(alone, name)) for name in facts):
+    is_alike = all(np.array_equal(getattr(index, name), getattr(alone, name)) for name in facts)
+    if is_alike and not (needs_flags or needs_order):
         return {}, []
     new: NewColumns = {chunk.key: {} for chunk in index.chunks}
-    changes = []
+    added = []
     if added_t := dict(_missing_t(index)):
-        changes.append("the column 't'")
+        added.append("the column 't'")
         for key, column in added_t.items():
             new[key]["t"] = column
     has_hidden_gaps = (index.fragments.began_earlier & (index.missing[index.trajectory] > 0)).any()
-    if needs_flags or has_hidden_gaps or not np.array_equal(stitch(index.fragments).trajectory, index.trajectory):
-        changes.append("an eps_id of its own for each episode that had none, or that of an earlier one")
+    needs_ids = needs_flags or needs_order or has_hidden_gaps
+    if needs_ids or not np.array_equal(stitch(index.fragments).trajectory, index.trajectory):
+        added.append("an eps_id of its own for each episode that had none, or that of an earlier one")
         for key, column in _distinct_ids(index, whole):
             new[key]["eps_id"] = column
-    cause = "With other flags at their ends" if needs_flags else "Without the steps that are left out"
+    cause = "With their steps in episode order" if is_alike else "Without the steps that are left out"
+    cause = "With other flags at their ends" if needs_flags else cause
     return new, [
         f"{cause}, the trajectories of the run {index.actors[0].run_id!r} could not be told apart or would seem whole. "
-        f"So the new dataset has {' and '.join(changes)}."
+        f"So the new dataset has {' and '.join(added)}."
     ]
+
+
+def order_tells_apart(index: Trajectories) -> bool:
+    """Whether some trajectories under one id would be stitched otherwise once each one's rows lie together.
+
+    One that stops at a `t` where a later one sets in may be kept from it only by the rows that lay between.
+    """
+    fragments, stretches = index.fragments, index.stretches
+    first = index.order[changes(index.stretch[index.order])]
+    kept = np.flatnonzero(index.is_keyed[first])
+    if not fragments.t[first[kept]].any():
+        return False
+    kept = kept[np.argsort(index.first_row[stretches.trajectory[kept]], kind="stable")]
+    beginnings = {name: getattr(fragments, name)[first[kept]] for name in ("t", "written_at")}
+    together = replace(fragments.take(stretches.last[kept]), rows=stretches.rows[kept], **beginnings)
+    # Both number the trajectories in the order of their last stretches.
+    return not np.array_equal(stitch(together).trajectory, np.cumsum(changes(stretches.trajectory[kept])) - 1)
 
 
 def episode_of_each(index: Trajectories) -> Array:

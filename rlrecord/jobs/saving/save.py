@@ -22,7 +22,7 @@ from rlrecord.jobs.saving import history
 from rlrecord.jobs.saving.changes import END_FLAGS
 from rlrecord.jobs.saving.describing import described_after, notices_of
 from rlrecord.jobs.saving.keys import episode_of_each, missing_keys
-from rlrecord.jobs.saving.transform import Transform, name_of
+from rlrecord.jobs.saving.transform import Transform, fingerprint_of, name_of
 from rlrecord.jobs.saving.transforming import RunKey, Transformed, by_run, run_key, transform_all, with_trajectories
 from rlrecord.jobs.saving.views import Edit, viewed
 from rlrecord.jobs.sources import check_apart
@@ -65,7 +65,9 @@ def prepare_copy(
     this_save: dict[str, Any] = history.describe_selection(scan, index) | {"transform": None, "dropped": 0}
     notices: list[str] = []
     of_runs: dict[RunKey, Transformed] = {}
+    exact_name = ""
     if transform is not None:
+        exact_name = f"{name_of(transform)} #{fingerprint_of(transform)}"  # Before calls can change what it holds.
         is_kept, of_runs = transform_all(scan, index, transform, builder)
         this_save |= {"transform": name_of(transform), "dropped": int((~is_kept).sum())}
         notices += [notice for transformed in of_runs.values() for notice in transformed.notices]
@@ -73,7 +75,7 @@ def prepare_copy(
             notices += _check_dropped(index, is_kept)
             scan = with_trajectories(scan, index, is_kept).without_empty_chunks()
             index = index_trajectories(scan)
-    edits = _edits(scan, of_runs, this_save["transform"], notices)
+    edits = _edits(scan, of_runs, exact_name, notices)
     this_save |= history.describe_columns(scan.chunks, edits)
     for chunk, edit in zip(scan.chunks, edits, strict=True):
         edit.run = history.run_after(chunk.footer, this_save)

@@ -1,9 +1,12 @@
 """Calling a user's transform on one trajectory, and finding what it changed."""
 
 import functools
+import hashlib
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from rlrecord.dataset.described import lacks_rows
@@ -16,7 +19,7 @@ from rlrecord.format.dtypes import is_number, raw_bytes
 from rlrecord.format.encode import encode_leaves
 from rlrecord.format.footer import UNNAMED_RUN
 from rlrecord.format.layout import CONTEXT_COLUMNS, Layout, Leaf, dotted, layout_of_leaves
-from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, MADE_FROM, ColumnChanges
+from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, END_FLAGS, MADE_FROM, ColumnChanges
 from rlrecord.jobs.saving.lending import LentTrajectory, by_name
 from rlrecord.jobs.saving.results import GivenLeaf, checked_rows, given_leaves, is_unchanged, is_under
 
@@ -44,6 +47,15 @@ def name_of(transform: Transform) -> str:
     while isinstance(transform, functools.partial):
         transform = transform.func
     return str(getattr(transform, "__name__", type(transform).__name__))
+
+
+def fingerprint_of(transform: Transform) -> str:
+    """Differs between functions of one name whose code or captured values differ, such as each dataset's own mean."""
+    try:
+        pickled = cloudpickle.dumps(transform)
+    except Exception:  # Whatever it holds that cannot be pickled cannot be compared either.
+        pickled = os.urandom(8)
+    return hashlib.sha256(pickled).hexdigest()[:8]
 
 
 class CheckedTransform:
@@ -110,6 +122,8 @@ class CheckedTransform:
             values[name] = rows
             if name in old and is_unchanged(rows, old[name]):
                 continue
+            if name in END_FLAGS:
+                _check_ends(name, rows, old)
             layout, column = self._stored_as(Leaf(name, given.path, given.nesting, form))
             (buffers,) = encode_leaves(layout, [rows], self._report)
             # Copies, since the transform may use its arrays again.
@@ -169,6 +183,16 @@ class CheckedTransform:
 
     def _report(self, key: str, value: Any) -> None:
         self.notices[key] = f"The transform put an object of type {type(value).__name__} in {key}; its repr is saved."
+
+
+def _check_ends(name: str, rows: Any, old: Mapping[str, Any]) -> None:
+    """Raise if new flags end a trajectory before its last step, where some readers would stop and others go on."""
+    was_end = np.any([np.ma.filled(old[flag], False).reshape(-1) for flag in END_FLAGS if flag in old], axis=0)
+    if len(early := np.flatnonzero((np.ravel(rows).astype(bool) & ~was_end)[:-1])):
+        raise BatchError(
+            f"It sets {name!r} in step {early[0]} of {len(rows)}, though the trajectory goes on. To end it there, save "
+            "a column that marks the steps to keep, choose them with filter(where=...), and then flag the last."
+        )
 
 
 def _label(trajectory: Trajectory) -> str:
