@@ -152,7 +152,7 @@ def _judge_episodes(chosen: ChosenEpisodes, judges: dict[LoggingPolicy, Judge]) 
 
 def _weight_caveats(found: dict[str, Estimate], episodes: int) -> list[str]:
     effective, mean = found["effective_episodes"].value, found["mean_weight"].value
-    if effective < max(_LEAST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * episodes):
+    if round(effective, 2) < max(_LEAST_EFFECTIVE, _LEAST_EFFECTIVE_SHARE * episodes):
         return [
             f"Few episodes carry the weight: {count(episodes, 'episode')} count as {effective:.3g} effective ones, so "
             "the estimates and their intervals may be far off. Use more episodes or shorter ones, logged by a "

@@ -16,7 +16,7 @@ from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.evaluating.estimators import JudgedSteps
 from rlrecord.evaluating.logged import ROUNDING, LoggedProbabilities, check_weighable, one_number_a_step
-from rlrecord.evaluating.policies import JudgedPolicy
+from rlrecord.evaluating.policies import FunctionPolicy, JudgedPolicy
 from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.replaying import checks, filtered
 from rlrecord.spaces import units
@@ -55,6 +55,8 @@ class Judge:
         self._scan = scan = in_same_units([with_env_observations(scan)], normalized=True)[0]
         _check_is_as_env_had_it(scan, self._subject)
         self._policy = policy = policy_for(scan)
+        # A weight needs the action as it was drawn. The likelihood alone is that of what a student was taught.
+        policy.scores_clipped = gamma is None and not isinstance(policy, FunctionPolicy)
         self._stored = stored = checks.stored_form(scan, *policy.spaces)
         self._caveats: list[str] = []
         self._has_units = any(units.changes_when_normalized(leaf) for _, leaf in leaves(stored.action_space))
@@ -67,6 +69,7 @@ class Judge:
         self._optional = [key for key in policy.optional if not checks.steps_without(scan, key)]
         self._bounds = self._stored_bounds()
         self._steps = self._steps_on_bounds = 0
+        self._has_impossible_floats = False
 
     def trajectories(self) -> Iterator[Trajectory]:
         """Each of the scan's trajectories, with the columns that judging it takes."""
@@ -89,7 +92,8 @@ class Judge:
         is_discrete = all(rows.dtype.kind != "f" for _, rows in tree_leaves(actions))
         self._count_on_bounds(actions, len(trajectory))
         if self._has_units and self._data_is_normalized != self._policy_is_normalized:
-            convert = units.to_normalized if self._policy_is_normalized else _to_env_units_unclipped
+            to_env_units = units.to_env_units if self._policy.scores_clipped else _to_env_units_unclipped
+            convert = units.to_normalized if self._policy_is_normalized else to_env_units
             actions = map_leaves(convert, actions, self._stored.action_space)
         steps = {key: trajectory[key] for key in self._optional}
         steps |= {"obs": self._nester.observations(trajectory["obs"]), "actions": actions}
@@ -97,6 +101,7 @@ class Judge:
         logp = _checked(answer, trajectory, is_discrete) - self._gain * self._policy_is_normalized
         if self._logged is None or self._gamma is None:
             return JudgedSteps(logp)
+        self._has_impossible_floats |= not is_discrete and bool(np.isneginf(logp).any())
         logged = self._logged.of(trajectory, logp, is_discrete) - self._gain * self._data_is_normalized
         rewards = one_number_a_step(trajectory, "rewards", self._subject) * self._gamma ** np.arange(len(logp))
         env_t = trajectory.columns.get("env_t")
@@ -108,6 +113,12 @@ class Judge:
         if self._logged is None:
             return
         yield from self._logged.conclude()
+        if self._has_impossible_floats:
+            yield (
+                f"The judged policy never takes some actions of {self._subject}, as a squashed one takes none beyond "
+                "its bounds. Their episodes weigh 0, and log_likelihood is -inf. With estimators=() an RLlib policy "
+                "is scored on the clipped actions."
+            )
         if any(source.footer.transforms.get("clipped_rewards") for source in self._scan.unlike_sources):
             yield f"The rewards of {self._subject} were recorded with clip_rewards, so returns are of clipped rewards."
         if self._logged.is_squashed and self._policy.is_unbounded:
@@ -159,7 +170,14 @@ class Judge:
                 "is not in RLlib's default ones. Pass its Algorithm, or policy_units='normalized' if it had RLlib's "
                 "default of normalize_actions=True, or else policy_units='env'."
             )
-        return self._data_is_normalized if self._policy.is_normalized is None else self._policy.is_normalized
+        if self._policy.is_normalized is not None:
+            return self._policy.is_normalized
+        if self._has_units:
+            self._caveats.append(
+                "The module is taken to act in normalised units, as with RLlib's default of normalize_actions=True. "
+                "Only its config says. Pass its Algorithm, or policy_units='normalized' or 'env'."
+            )
+        return self._data_is_normalized
 
     def _stored_bounds(self) -> list[tuple[Any, Any, Any]]:
         """The path of each Box of floats among the actions, with its bounds in the stored units."""

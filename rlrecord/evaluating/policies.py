@@ -19,11 +19,13 @@ class JudgedPolicy:
         spaces: The env's spaces, as the policy expects them.
         is_normalized: Whether it acts in normalised units. None for a module without the config that would say.
         is_unbounded: Whether it is known to draw actions beyond any bounds, as a Gaussian does.
+        scores_clipped: Whether it is asked about actions as `replay` gives them to it: clipped to the bounds if it is
+            squashed, or acts in the env's units on normalised data. A function never is.
         optional: The columns that it wants besides `obs` and `actions`, if every step has them.
         caveats: What a user must be told of how it is judged.
     """
 
-    is_unbounded = False
+    is_unbounded = scores_clipped = False
     optional: tuple[str, ...] = ()
 
     def __init__(self, spaces: SpacePair, is_normalized: bool | None) -> None:

@@ -214,8 +214,25 @@ def _connector_states(algorithm: Any, source: Any) -> dict[int, Any]:
         )
     is_online = source.env_runner_group is not None
     states = runner_states.connector_states(source) if is_online else fitted_config.fitted_in(source.config).states
-    places = zip(own, of_source, strict=True)
+    places = list(zip(own, of_source, strict=True))
+    for place, source_place in places:
+        mine, theirs = _settings(own[place]), _settings(of_source[source_place])
+        if unlike := [name for name in mine if name in theirs and not probing.are_equal(mine[name], theirs[name])]:
+            raise ConfigError(
+                f"Expected the env-to-module connectors that the source learnt behind, but {names_of([own[place]])[0]} "
+                f"differs in {listed(unlike)}. Give both configs the same env_to_module_connector."
+            )
     return {place: states[source_place] for place, source_place in places if source_place in states}
+
+
+def _settings(connector: Any) -> dict[str, Any]:
+    """The public attributes of a newly made connector that are numbers, such as a mean to subtract."""
+    return {
+        name: value
+        for name, value in vars(connector).items()
+        if not name.startswith("_")
+        and all(isinstance(leaf, int | float | np.number | np.ndarray) for leaf in tree.flatten(value))
+    }
 
 
 def _users_connectors(algorithm: Any) -> dict[int, Any]:

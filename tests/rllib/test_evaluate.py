@@ -173,7 +173,10 @@ def test_the_policy_that_logged_gives_weights_of_one(name, tmp_path, monkeypatch
         data = played(algorithm, tmp_path)
         assert_logged_by(algorithm, data)
         if name in ("discrete", "bounds", "recurrent", "nested", "masks"):
-            assert_logged_by(algorithm.get_module(), data)
+            assert_logged_by(algorithm.get_module(), data, policy_units="normalized")
+        if name == "bounds":
+            with pytest.warns(RLRecordWarning, match="taken to act in normalised units"):
+                assert_logged_by(algorithm.get_module(), data)
         if name == "env units":
             with pytest.raises(ConfigError, match="policy_units='normalized'"):
                 rlrecord.evaluate(algorithm.get_module(), data)
@@ -280,6 +283,16 @@ def test_a_greedy_policy_takes_the_actions_that_it_takes_without_exploration(con
 
 
 @slow
+def test_a_clone_in_the_envs_units_has_the_likelihood_of_its_validation_loss(tmp_path):
+    with built(rlrecord.record(new(actions=BOX), tmp_path)) as teacher:
+        train, held_out = played(teacher, tmp_path).split(0.5)
+    config = BCConfig().environment(normalize_actions=False).training(train_batch_size_per_learner=8)
+    with built(rlrecord.replay(config, train, validation=held_out)) as clone:
+        loss = clone.train()["validation"]["loss"]
+        assert rlrecord.evaluate(clone, held_out, estimators=()).log_likelihood == pytest.approx(-loss, rel=1e-4)
+
+
+@slow
 def test_squashed_and_clipped_gaussians_differ_beyond_the_bounds(tmp_path):
     calm = {"actions": BOX, "obs": spaces.Box(-1, 1, (3,))}
     configs = [
@@ -288,7 +301,10 @@ def test_squashed_and_clipped_gaussians_differ_beyond_the_bounds(tmp_path):
     with built(configs[0]) as ppo, built(configs[1]) as sac:
         clipped, squashed = played(ppo, tmp_path / "ppo"), played(sac, tmp_path / "sac")
         beyond = (np.abs(clipped.to_numpy("actions")["actions"]) > 1).any(axis=1).sum()
-        assert rlrecord.evaluate(sac, clipped, estimators=()).impossible_steps == beyond > 0
+        assert np.isfinite(rlrecord.evaluate(sac, clipped, estimators=()).log_likelihood)
+        with pytest.warns(RLRecordWarning) as caught:
+            assert rlrecord.evaluate(sac, clipped).impossible_steps == beyond > 0
+        assert any("never takes some actions" in str(warning.message) for warning in caught)
         with pytest.warns(RLRecordWarning) as caught:
             rlrecord.evaluate(ppo, squashed)
         assert any("squashed its actions" in str(warning.message) for warning in caught)

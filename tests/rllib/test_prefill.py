@@ -375,6 +375,17 @@ def test_a_callback_prefills_at_each_build_and_restore(tmp_path):
         restored.stop()
 
 
+@slow
+def test_a_restore_does_not_count_the_same_steps_twice(tmp_path):
+    data = walks(tmp_path / "run", 5, 5)
+    config = off_policy("new", starts=100)
+    with built(config.callbacks(on_algorithm_init=lambda algorithm, **_: rlrecord.prefill(algorithm, data))) as dqn:
+        checkpoint = dqn.save_to_path(tmp_path / "checkpoint")
+    restored = Algorithm.from_checkpoint(checkpoint)
+    restored.stop()
+    assert restored.config.num_steps_sampled_before_learning_starts == 90
+
+
 def test_policies_are_renamed_and_pooled(tmp_path):
     walks(tmp_path, 2, policy_id="main")
     data = walks(tmp_path, 3, policy_id="main_v1")

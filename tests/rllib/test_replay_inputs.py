@@ -314,7 +314,8 @@ def test_what_cannot_be_had_is_refused(recorded, options, message):
 def rewritten(path, copy, change=lambda columns: columns, without=(), run=None, **transforms):
     """A copy of a recording of one agent, with other columns and other things said of them."""
     data = rlrecord.open(path)
-    columns = data.to_numpy([key for key in data.columns if key in KEYS and key not in without])
+    columns = data.to_numpy([key for key in data.columns if key in KEYS])
+    columns = {key: rows for key, rows in columns.items() if key not in without}
     spaces_ = {name: rlrecord.spaces.documents.space_to_json(getattr(Script(), name)) for name in SPACES}
     with rlrecord.Writer(copy) as writer:
         writer.describe(run=run or {}, policies={"default_policy": {**spaces_, "transforms": transforms}})

@@ -6,6 +6,7 @@ import torch
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
 from ray.rllib.algorithms.marwil import MARWILConfig
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 import rlrecord
@@ -120,6 +121,29 @@ def test_a_policy_that_would_act_differently_is_refused(data, config, message):
             rlrecord.warm_start(algorithm, bc)
         for module in (learners_module(algorithm), algorithm.get_module()):
             np.testing.assert_array_equal(outputs(module), before)
+
+
+class Shift(ConnectorV2):
+    def __init__(self, *spaces, mean, **kwargs):
+        super().__init__(*spaces, **kwargs)
+        self.mean = np.float32([mean] * 3)
+
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in self.single_agent_episode_iterator(episodes):
+            episode.set_observations(at_indices=-1, new_data=episode.get_observations(-1) - self.mean)
+        return batch
+
+
+@pytest.mark.slow
+def test_connectors_of_one_class_need_the_same_numbers(data):
+    def shifted(config, mean):
+        return config.env_runners(env_to_module_connector=lambda *_: Shift(mean=mean))
+
+    with built(offline(data, shifted(BCConfig(), 1))) as bc:
+        with built(shifted(ppo(), 1)) as alike:
+            rlrecord.warm_start(alike, bc)
+        with built(shifted(ppo(), 2)) as other, pytest.raises(rlrecord.ConfigError, match="Shift differs in 'mean'"):
+            rlrecord.warm_start(other, bc)
 
 
 def test_wrong_arguments(data):

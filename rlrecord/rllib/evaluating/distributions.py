@@ -55,13 +55,13 @@ def masked(logits: Any, masks: Array | None, block: slice) -> Any:
     return logits.masked_fill(torch.as_tensor(is_forbidden, device=logits.device), FORBIDDEN)
 
 
-def drawn_logp(distribution: Any, actions: Any, action_space: Any, device: Any) -> Array:
-    """The log-probability with which a distribution over `[steps]` draws these actions."""
+def drawn_logp(distribution: Any, actions: Any, action_space: Any, device: Any, *, clips: bool) -> Array:
+    """The log-probability with which a distribution over `[steps]` draws these actions. See `scores_clipped`."""
     actions = map_leaves(
         lambda rows, leaf: rows.reshape(len(rows), -1) if is_continuous(leaf) else rows, actions, action_space
     )
     logp: Array = convert_to_numpy(distribution.logp(convert_to_torch_tensor(actions, device)))
-    if is_a(distribution, "TorchSquashedGaussian"):
+    if is_a(distribution, "TorchSquashedGaussian") and not clips:
         # RLlib answers for the nearest action within the bounds, but a squashed Gaussian draws none beyond them.
         is_beyond = (actions < distribution.low - _ROUNDING) | (actions > distribution.high + _ROUNDING)
         return np.where(is_beyond.any(axis=1), -np.inf, logp)

@@ -85,7 +85,9 @@ class ModulePolicy(JudgedPolicy):
             and torch.allclose(distribution.logp(outputs["actions"]), outputs["action_logp"], atol=1e-3)
         ):
             raise self._unknown_choice()
-        return distributions.drawn_logp(distribution, actions, self.spaces.action_space, self._device)
+        return distributions.drawn_logp(
+            distribution, actions, self.spaces.action_space, self._device, clips=self.scores_clipped
+        )
 
     def _unknown_choice(self) -> ConfigError:
         return ConfigError(

@@ -121,4 +121,6 @@ class OldStackPolicy(JudgedPolicy):
             return distributions.greedy_logp(logits.argmax(dim=1), actions)
         distribution = policy.dist_class(logits, policy.model)
         self.is_unbounded = is_a(distribution, "TorchDiagGaussian")
-        return distributions.drawn_logp(distribution, actions, policy.action_space, policy.device)
+        return distributions.drawn_logp(
+            distribution, actions, policy.action_space, policy.device, clips=self.scores_clipped
+        )

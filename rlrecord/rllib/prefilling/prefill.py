@@ -27,6 +27,10 @@ from rlrecord.rllib.ray_check import check_ray
 from rlrecord.storage.listing import Paths
 
 _LEARNING_STARTS = "num_steps_sampled_before_learning_starts"
+#: Under this name a config keeps that setting as the user gave it, since a restored algorithm's buffer is empty again.
+_AS_GIVEN = "rlrecord_learning_starts"
+#: Marks an algorithm that was prefilled since it was built or restored.
+_IS_PREFILLED = "rlrecord_is_prefilled"
 
 
 @dataclass(frozen=True)
@@ -111,6 +115,8 @@ def prefill(
     _warn_of_losses(fill, steps, left_out, is_new_stack)
 
     learning_starts = getattr(config, _LEARNING_STARTS)
+    if not hasattr(algorithm, _IS_PREFILLED):
+        learning_starts = vars(config).setdefault(_AS_GIVEN, learning_starts)
     if unfilled := [policy_id for policy_id in _trained_policies(config) if policy_id not in by_policy]:
         _warn(
             f"{portion.scan.name} has no steps for the policy {listed(unfilled)}, so {_LEARNING_STARTS} stays "
@@ -120,6 +126,7 @@ def prefill(
         env_steps = sum(len(env_times(episode)) for episode in fill.newest.episodes)
         learning_starts = max(0, learning_starts - (steps if config.count_steps_by == "agent_steps" else env_steps))
     fill.commit()
+    setattr(algorithm, _IS_PREFILLED, True)
     # RLlib's count of sampled steps stays true, since exploration schedules and Tune's stop conditions go by it.
     vars(config)[_LEARNING_STARTS] = learning_starts
     return Prefill(steps, dict(by_policy), left_out, learning_starts)
