@@ -75,11 +75,8 @@ class Judge:
         """Each of the scan's trajectories, with the columns that judging it takes."""
         keys = ["obs", "actions", *self._optional]
         if self._logged is not None:
-            keys += [
-                "rewards",
-                *self._logged.columns,
-                *([] if checks.steps_without(self._scan, "env_t") else ["env_t"]),
-            ]
+            keys += ["rewards", *self._logged.columns]
+            keys += [key for key in ("env_t", "terminateds") if not checks.steps_without(self._scan, key)]
         return episodes(self._scan, keys)
 
     def __call__(self, trajectory: Trajectory) -> JudgedSteps:
@@ -101,6 +98,11 @@ class Judge:
         logp = _checked(answer, trajectory, is_discrete) - self._gain * self._policy_is_normalized
         if self._logged is None or self._gamma is None:
             return JudgedSteps(logp)
+        if "terminateds" in trajectory.columns and trajectory["terminateds"][:-1].any():
+            raise ConfigError(
+                f"Expected episodes that end where they terminate, but the episode {trajectory.eps_id!r} of "
+                f"{self._subject} goes on after 'terminateds'. Drop the later steps with filter(where=...).save(path)."
+            )
         self._has_impossible_floats |= not is_discrete and bool(np.isneginf(logp).any())
         logged = self._logged.of(trajectory, logp, is_discrete) - self._gain * self._data_is_normalized
         rewards = one_number_a_step(trajectory, "rewards", self._subject) * self._gamma ** np.arange(len(logp))

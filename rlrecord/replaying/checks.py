@@ -192,8 +192,8 @@ def _check_discrete_actions(scan: Scan, space: Any) -> None:
 def _other_space(kind: str, expected: Any, recorded: Any, subject: str) -> ConfigError:
     return ConfigError(
         f"Expected the config's {kind} space {expected}, but {subject} was recorded with {recorded}. Use the env "
-        "that was recorded, or give replay a new config without an env or spaces, which takes those of the dataset's "
-        "first file. Replay recordings of different envs apart."
+        "that was recorded, and keep recordings of different envs apart. In replay, a new config without an env or "
+        "spaces takes those of the dataset's first file."
     )
 
 

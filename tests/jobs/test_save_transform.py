@@ -156,7 +156,7 @@ def test_changed_observations_are_not_the_envs(make, tmp_path, scale, fits):
     unbounded = spaces.Dict({**SENSORS, "position": spaces.Box(-np.inf, np.inf, (2,))})
     assert space_from_json(facts(saved)["observation_space"]) == (SENSORS if fits else unbounded)
     assert facts(saved)["env_observation_space"] == space_to_json(SENSORS)
-    with pytest.raises(rlrecord.QueryError, match=r"rewritten by save\(scaled\)"):
+    with pytest.raises(rlrecord.QueryError, match=r"rewritten by save\(scaled #\w{8}\)"):
         saved.env_observations()
 
 

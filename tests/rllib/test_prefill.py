@@ -293,6 +293,19 @@ def test_only_what_fits_is_read(tmp_path, monkeypatch):
     assert 40 < sum(rows) < 100
 
 
+@pytest.mark.parametrize("without", [(), ("new_obs",)])
+def test_a_terminal_step_in_the_middle_of_an_episode_stays_terminal(tmp_path, without):
+    data = walks(tmp_path, 4, without=without, terminateds=np.array([False, True, False, True]))
+    with built(off_policy("new")) as algorithm:
+        rlrecord.prefill(algorithm, data)
+        assert [(t, ends) for _, t, _, ends in sorted(moves(algorithm))] == [
+            (0, False),
+            (1, True),
+            (2, False),
+            (3, True),
+        ]
+
+
 def test_the_same_episodes_twice_are_not_joined(tmp_path):
     data = walks(tmp_path, 3, 4).filter(where={"t": [0, 1]})
     with built(off_policy("new", starts=10)) as algorithm:

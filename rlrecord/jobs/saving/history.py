@@ -26,7 +26,7 @@ def describe_selection(scan: Scan, index: Trajectories) -> dict[str, Any]:
     told: dict[str, Any] = {name: sorted(wanted) for name, wanted in by_context.items() if wanted is not None}
     if selection.iterations is not None:
         told["iterations"] = _spans(selection.iterations)
-    if selection.row_filters or selection.unwanted_parts:
+    if scan.rows < Scan(scan.groups, selection._replace(row_filters=(), unwanted_parts=frozenset())).rows:
         told["by_values"] = True
     more = [f"and {len(sources) - _MOST_SOURCES:,} more"] if len(sources) > _MOST_SOURCES else []
     return {

@@ -65,7 +65,7 @@ def checked_rows(name: str, value: Any, length: int, old: Array | None) -> tuple
             raise BatchError(f"{name!r} needs one number for each step, but has {found}. Check what was broadcast.")
         if rows.shape != (shape := (length,) if old is None else old.shape):
             form, rows = taken_apart(rows.reshape(shape))
-    if form.kind == "json" and name not in INFO_COLUMNS and not form.shape and all(row is None for row in rows):
+    if not form.is_array and name not in INFO_COLUMNS and not form.shape and all(row is None for row in rows):
         return form._replace(kind="text"), rows
     # A wide leaf cannot share a column with one of another dtype, so its own must not depend on a trajectory's values.
     if old is not None and form.is_array and not form.is_wide and rows.shape == old.shape and _fits(rows, old.dtype):

@@ -4,6 +4,7 @@ An episode is here a `Scene` in which each step's `new_obs` is the next one's `o
 A trajectory with a gap makes several, so that no transition and no sum of rewards reaches across that.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -58,11 +59,20 @@ def with_next_observations(stretch: Stretch) -> list[Stretch]:
     columns = {"env_t": stretch.t + np.arange(stretch.rows), "truncateds": np.zeros(stretch.rows, bool)}
     columns |= stretch.columns
     if "new_obs" in columns:
-        return continuous_parts(stretch._replace(columns=columns))
+        return _cut_at_flags(continuous_parts(stretch._replace(columns=columns)))
     # Nothing is bootstrapped after termination, so there any observation may stand for the last.
     columns["new_obs"] = rows_at(columns["obs"], np.minimum(np.arange(stretch.rows) + 1, stretch.rows - 1))
     known = stretch.rows if columns["terminateds"][-1] else stretch.rows - 1
-    return [stretch._replace(columns=columns).part(0, known)] if known else []
+    return _cut_at_flags([stretch._replace(columns=columns).part(0, known)] if known else [])
+
+
+def _cut_at_flags(stretches: list[Stretch]) -> list[Stretch]:
+    """A buffer's episode can end only at its last step, but relabelled data may have steps after a terminal one."""
+    parts = []
+    for stretch in stretches:
+        ends = np.flatnonzero(np.logical_or(stretch.columns["terminateds"], stretch.columns["truncateds"])[:-1]) + 1
+        parts += itertools.starmap(stretch.part, itertools.pairwise([0, *ends.tolist(), stretch.rows]))
+    return parts
 
 
 def newest_episodes(

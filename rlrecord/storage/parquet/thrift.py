@@ -12,7 +12,7 @@ _FIXED_SIZES = {**dict.fromkeys(_BOOLS, 0), _BYTE: 1, _DOUBLE: 8}
 #: By each field's id, its type and its value. A list is its items' type and the items. A bool's type is its value.
 Struct = dict[int, tuple[int, Any]]
 #: The ids of the fields to decode in a struct, or in a list of structs, each with those to decode inside it.
-Wanted = Mapping[int, "Wanted"]
+FieldIds = Mapping[int, "FieldIds"]
 
 
 def encode(kind: int, value: Any) -> bytes:
@@ -63,7 +63,7 @@ class Reader:
         number = self.unsigned()
         return (number >> 1) ^ -(number & 1)
 
-    def value(self, kind: int, wanted: Wanted) -> Any:
+    def value(self, kind: int, wanted: FieldIds) -> Any:
         """An int, a list or a `Struct`. The fields of a struct that are not wanted stay as their bytes."""
         if kind in INTS:
             return self.signed()
