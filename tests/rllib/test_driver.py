@@ -130,6 +130,7 @@ def test_a_remote_runners_write_error_is_raised_by_train(stack, tmp_path):
     assert rlrecord.open(run).to_numpy()["iteration"].tolist() == [result["training_iteration"]] * 20
 
 
+@pytest.mark.slow
 @stacks(quick="old")
 def test_under_tune(stack, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

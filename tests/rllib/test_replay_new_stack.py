@@ -102,6 +102,7 @@ def test_cql_learns_to_steer(tmp_path, iterations):
         assert steering_error(module_of(algorithm)) < 0.5
 
 
+@pytest.mark.slow
 def test_iql_learns_to_steer_from_random_play(tmp_path):
     iql = pytest.importorskip("ray.rllib.algorithms.iql", reason="This version of Ray has no IQL.")
     config = small(iql.IQLConfig(), iterations=10).training(gamma=0.5, value_lr=0.01, beta=1.0, tau=1.0)

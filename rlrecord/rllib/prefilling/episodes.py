@@ -68,7 +68,7 @@ def with_next_observations(stretch: Stretch) -> list[Stretch]:
 
 def _cut_at_flags(stretches: list[Stretch]) -> list[Stretch]:
     """A buffer's episode can end only at its last step, but relabelled data may have steps after a terminal one."""
-    parts = []
+    parts: list[Stretch] = []
     for stretch in stretches:
         ends = np.flatnonzero(np.logical_or(stretch.columns["terminateds"], stretch.columns["truncateds"])[:-1]) + 1
         parts += itertools.starmap(stretch.part, itertools.pairwise([0, *ends.tolist(), stretch.rows]))
