@@ -1,4 +1,4 @@
-"""How fast `Dataset.save` is beside `compact`, and whether ten times the data takes more memory.
+"""How fast `save`, `stats` and `evaluate` are beside `compact`, and whether ten times the data takes more memory.
 
 The steps are random floats of a humanoid's size, in episodes of 500 steps, with a small info each.
 """
@@ -17,6 +17,7 @@ import rlrecord
 from benchmarks.measure import added_memory, in_new_process, print_table
 
 EPISODE_STEPS, FEATURES = 500, 200
+LOGP = -1.0
 #: The smaller size fills several files, and all that `save` holds before it turns to a scratch file.
 SMALLER_STEPS = 150_000
 
@@ -35,6 +36,8 @@ JOBS: dict[str, Callable[[Any, Path], Any]] = {
     "save of 9 in 10 episodes": lambda data, path: data.split(0.1)[0].save(path),
     "save with new rewards": lambda data, path: data.save(path, relabelled),
     "save with new observations": lambda data, path: data.save(path, rescaled),
+    "stats": lambda data, _: data.stats(),
+    "evaluate": lambda data, _: rlrecord.evaluate(lambda obs, _: np.full(len(obs), LOGP), data),
 }
 
 
@@ -44,6 +47,7 @@ def record(path: Path, steps: int) -> None:
         for episode in range(steps // EPISODE_STEPS):
             obs = random.random((EPISODE_STEPS + 1, FEATURES), np.float32)
             columns = {"obs": obs[:-1], "new_obs": obs[1:], "actions": obs[1:, :17], "rewards": obs[1:, 0]}
+            columns["action_logp"] = np.full(EPISODE_STEPS, LOGP)
             keys = {"eps_id": np.full_like(t, episode), "t": t, "terminateds": t == t[-1]}
             writer.write(columns | keys | {"new_infos": [{"x": x} for x in obs[1:, 1].tolist()]})
 

@@ -16,6 +16,7 @@ from rlrecord.format.layout import ACTIONS_FOR_ENV, Form, KeyPath, Outline, Tree
 from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
+END_FLAGS = ("terminateds", "truncateds", "dones")
 #: For each column of observations, the one that has them as the env gave them, where a connector rewrote them for good.
 ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
 #: The same for the actions too. Where a part has both columns of a pair, `replay` reads the env's.

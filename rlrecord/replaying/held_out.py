@@ -77,7 +77,7 @@ def warn_of_overlap(portions: Sequence[Portion], scans: Sequence[Scan]) -> None:
             warnings.warn(
                 f"{shared:,} of the {scan.rows:,} validation steps of {subject_of(scan)} are trained on too, so the "
                 "validation loss will look better than it is. Give replay two selections that share no episode, as "
-                "filter(trajectories=...) makes of two parts of summary().",
+                "split() makes.",
                 RLRecordWarning,
                 stacklevel=2,
             )

@@ -16,11 +16,12 @@ from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.errors import ConfigError, QueryError, RLRecordWarning
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import is_number, parse_dtype, promote
+from rlrecord.format.leaves import END_FLAGS
 
 DISCOUNT = "discount"
 #: The top-level columns that an n-step transition takes from its last step.
-LAST_STEP_KEYS = ("new_obs", "new_env_obs", "new_infos", "terminateds", "truncateds", "dones")
-_EPISODE_KEYS = ("eps_id", "t", "terminateds", "truncateds", "dones")
+LAST_STEP_KEYS = ("new_obs", "new_env_obs", "new_infos", *END_FLAGS)
+_EPISODE_KEYS = ("eps_id", "t", *END_FLAGS)
 #: No trajectory is longer, so a larger `n_step` means the same.
 _MOST_STEPS = 2**31
 #: How many rows of a converted file are searched for steps that look ahead, and up to which `n_step`.

@@ -14,10 +14,10 @@ from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.errors import QueryError, RLRecordWarning
+from rlrecord.format.leaves import END_FLAGS
 
 Order = Literal["written", "episode"]
 
-_END_FLAGS = ("terminateds", "truncateds", "dones")
 #: Arrow joins a table's chunks to take rows from it, which fails past 2 GiB of text. So it gets this much at a time.
 _BLOCK_BYTES = 64 * 2**20
 
@@ -71,7 +71,7 @@ def read_arrays(scan: Scan, names: Sequence[str], order: Order, *, are_named: bo
         are_named: Whether the user chose the columns. Whoever asks for `eps_id` or `t` has a better way to cut them.
     """
     keys = {name.partition(".")[0] for name in names}
-    relies_on_flags = not keys.isdisjoint(_END_FLAGS) and (not are_named or keys.isdisjoint(("eps_id", "t")))
+    relies_on_flags = not keys.isdisjoint(END_FLAGS) and (not are_named or keys.isdisjoint(("eps_id", "t")))
     by_episode = _is_by_episode(order)
     if not by_episode:
         # Rows that have their `new_obs` are transitions, which may come in any order.
@@ -88,7 +88,7 @@ def read_arrays(scan: Scan, names: Sequence[str], order: Order, *, are_named: bo
 
 def _warn_if_flags_mislead(index: Trajectories, rows: Array, arrays: Mapping[str, Array], by_episode: bool) -> None:
     """`arrays` are in the scan's order, and `rows` is that of the episodes."""
-    flags = {name: arrays[name] for name in _END_FLAGS if name in arrays}
+    flags = {name: arrays[name] for name in END_FLAGS if name in arrays}
     is_flagged = np.any([np.ma.filled(flag, 0).reshape(len(rows), -1).any(axis=1) for flag in flags.values()], axis=0)
     # In episode order: whether the row that comes after each in the user's order is not its trajectory's next step.
     is_break = np.zeros(len(rows), bool) if by_episode else np.diff(rows, append=0) != 1

@@ -10,9 +10,8 @@ from rlrecord.errors import ConfigError
 from rlrecord.format.columns import Column, merge_column
 from rlrecord.format.footer import Footer
 from rlrecord.format.layout import ACTIONS_FOR_ENV
-from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.format.leaves import END_FLAGS, ENV_OBSERVATION_COLUMNS
 
-END_FLAGS = ("terminateds", "truncateds", "dones")
 _TARGETS = ("advantages", "value_targets", "returns_to_go")
 #: For each top-level column, those that were made from it or repeat it, and so are untrue once it has changed.
 MADE_FROM = {

@@ -13,8 +13,7 @@ from rlrecord.format.batch import Part
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import DType
 from rlrecord.format.layout import Form, KeyPath, dotted
-from rlrecord.format.leaves import INFO_COLUMNS, take_apart
-from rlrecord.jobs.saving.changes import END_FLAGS
+from rlrecord.format.leaves import END_FLAGS, INFO_COLUMNS, take_apart
 
 _ONE_NUMBER = ("rewards", *END_FLAGS)
 

@@ -16,10 +16,10 @@ from rlrecord.dataset.described import describe_sources
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
+from rlrecord.format.leaves import END_FLAGS
 from rlrecord.jobs.compaction.files import write_compacted
 from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.jobs.saving import history
-from rlrecord.jobs.saving.changes import END_FLAGS
 from rlrecord.jobs.saving.describing import described_after, notices_of
 from rlrecord.jobs.saving.keys import episode_of_each, missing_keys
 from rlrecord.jobs.saving.transform import Transform, fingerprint_of, name_of

@@ -19,7 +19,8 @@ from rlrecord.format.dtypes import is_number, raw_bytes
 from rlrecord.format.encode import encode_leaves
 from rlrecord.format.footer import UNNAMED_RUN
 from rlrecord.format.layout import CONTEXT_COLUMNS, Layout, Leaf, dotted, layout_of_leaves
-from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, END_FLAGS, MADE_FROM, ColumnChanges
+from rlrecord.format.leaves import END_FLAGS
+from rlrecord.jobs.saving.changes import COLUMNS_IN_SPACE, MADE_FROM, ColumnChanges
 from rlrecord.jobs.saving.lending import LentTrajectory, by_name
 from rlrecord.jobs.saving.results import GivenLeaf, checked_rows, given_leaves, is_unchanged, is_under
 

@@ -10,7 +10,7 @@ import numpy as np
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import Id
 from rlrecord.format.dtypes import MAX_EXACT_INT
-from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.format.leaves import END_FLAGS, INFO_COLUMNS
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.rllib_files.columns.arrays import chained, narrowed, to_array
 from rlrecord.interchange.rllib_files.columns.column_types import concatenate_typed
@@ -112,7 +112,7 @@ def _joined_leaf(path: SourcePath, values: tuple[Any, ...]) -> Array:
 
 def _with_usual_dtype(path: SourcePath, array: Array) -> Array:
     """RLlib's columns as a live recording has them, whatever JSON made of them, unless that changes a value."""
-    if path[0] in ("terminateds", "truncateds", "dones"):
+    if path[0] in END_FLAGS:
         if array.dtype.kind in "iuf" and ((array == 0) | (array == 1)).all():
             return array.astype(bool)
     elif path[0] in ("rewards", "prev_rewards") and array.dtype.kind in "biu":
