@@ -322,7 +322,7 @@ def test_a_real_recording_is_relabelled_and_replayed(tmp_path, ray_cluster, stac
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
     halves = saved.save(tmp_path / "halves", lambda one: {key: one[key][:, :2] for key in ("obs", "new_obs")})
     with (
-        pytest.warns(rlrecord.RLRecordWarning, match=r"went through 'save\(<lambda>\)'"),
+        pytest.warns(rlrecord.RLRecordWarning, match=r"went through 'save\(<lambda> #\w+\)'"),
         built(rlrecord.replay(small(BCConfig(), batch=32), halves)) as algorithm,
     ):
         assert np.isfinite(algorithm.train()["learners"]["default_policy"]["total_loss"])
