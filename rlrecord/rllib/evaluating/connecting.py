@@ -31,7 +31,7 @@ from rlrecord.spaces.forms import ValueForm
 def current_modules(algorithm: Any) -> dict[Id, Any]:
     """An algorithm's modules with their newest weights. A local env runner has old ones if only others sample."""
     config = algorithm.config
-    if algorithm.env_runner is not None and not (config.num_env_runners or config.is_offline):
+    if not (config.num_env_runners or config.is_offline) and algorithm.env_runner is not None:
         module = algorithm.env_runner.module
         return dict(module.items()) if config.is_multi_agent else {DEFAULT_POLICY: module}
     modules = {}
@@ -106,7 +106,7 @@ class ConnectedModulePolicy(ModulePolicy):
 
 def _live_pipeline(algorithm: Any) -> Any:
     """The env-to-module connectors that hold an algorithm's statistics, if it has any."""
-    if algorithm.env_runner is not None and not algorithm.config.is_offline:
+    if not algorithm.config.is_offline and algorithm.env_runner is not None:
         return ray_compat.env_to_module_pipeline(algorithm.env_runner)
     return getattr(algorithm, "env_to_module_connector", None)
 
