@@ -18,14 +18,18 @@ LAYERS = {
     "storage": 2,
     **{"dataset": 3, "recording": 3},
     **{"building": 4, "replaying": 4, "report": 4},
-    **{"interchange": 5, "evaluating": 5},
+    **{"interchange": 5, "evaluating": 5, "viewer": 5},
     "ray_data": 6,
     **{"jobs": 7, "rllib": 7},
     "cli": 8,
 }
 ADAPTERS = ("ray_data", "rllib")
-#: What hands its work to an adapter or a job, which it imports only then.
-CALLS_ADAPTERS = {"dataset/dataset.py", "evaluating/evaluate.py"}
+#: Files with a method that hands its work to a higher package, which it imports only then.
+CALLS_UPWARD = {
+    "dataset/dataset.py": {*ADAPTERS, "jobs", "interchange"},
+    "dataset/trajectories/episodes.py": {"viewer"},
+    "evaluating/evaluate.py": {"rllib"},
+}
 LIBRARIES = {
     "format": {"numpy", "pyarrow", "orjson", "ml_dtypes"},
     "storage": {"numpy", "pyarrow", "orjson", "fsspec", "zlib_ng"},
@@ -56,7 +60,7 @@ def test_imports_point_down():
         if name[0] == "rlrecord"
         and name[1] != file.split("/")[0]
         and LAYERS.get(name[1], -1) >= LAYERS[file.split("/")[0]]
-        and not (name[1] in (*ADAPTERS, "jobs") and file in CALLS_ADAPTERS and not at_import)
+        and not (name[1] in CALLS_UPWARD.get(file, ()) and not at_import)
     ]
     assert upward == []
 

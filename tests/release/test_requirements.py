@@ -34,6 +34,8 @@ def test_a_user_gets_only_lower_bounds_and_each_is_the_oldest_tested_version():
 
 
 def test_both_test_environments_pin_all_that_they_ask_for():
-    asked = bounds([*PROJECT.dependencies, *PROJECT.optional_dependencies["test"]])
-    for file in ("constraints.txt", "constraints-oldest.txt"):
+    lines = [*PROJECT.dependencies, *PROJECT.optional_dependencies["test"]]
+    for file, python in (("constraints.txt", "3.11"), ("constraints-oldest.txt", "3.10")):
+        markers = [(line, Requirement(line).marker) for line in lines]
+        asked = bounds(line for line, marker in markers if not marker or marker.evaluate({"python_version": python}))
         assert asked.keys() - pins(file).keys() == set(), file
