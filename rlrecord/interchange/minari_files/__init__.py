@@ -1,0 +1,1 @@
+"""Minari's datasets, read and written directly, so that Minari need not be installed."""
