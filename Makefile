@@ -6,8 +6,11 @@ OLDEST := .venv-oldest
 # The az:// tests run against Azurite, and are skipped where there is no npm to install it.
 AZURITE_VERSION := 3.35.0
 AZURITE_INSTALLED := $(if $(shell command -v npm),.azurite/.installed-$(AZURITE_VERSION))
+# The viewer's tests drive this browser, and are skipped without it.
+export CHROMIUM ?= chromium
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-all test-oldest lint bench
+.PHONY: demo test test-all test-oldest lint bench chromium
 
 # Records PPO on the default API stack, looks at the data, and trains BC from it.
 demo: $(VENV)/.installed
@@ -31,6 +34,13 @@ lint: $(VENV)/.installed
 bench: $(VENV)/.installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[bench]"
 	$(BIN)/python -m benchmarks.throughput
+
+# Installs Debian's Chromium, unless the browser is there already. No other target needs root.
+chromium:
+ifeq ($(shell command -v "$(CHROMIUM)"),)
+	$(AS_ROOT) apt-get update -q
+	$(AS_ROOT) env DEBIAN_FRONTEND=noninteractive apt-get install -q -y --no-install-recommends chromium fonts-dejavu-core
+endif
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
