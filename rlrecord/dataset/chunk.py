@@ -163,9 +163,8 @@ class Chunk:
         mask = self.mask if any(wanted) and self._splits_parts else None
         if not any(wanted) or (mask is not None and not mask.any()):
             return iter(())
-        names = [
-            name for name, column in footer.columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}
-        ]
+        columns = footer.visible_columns
+        names = [name for name, column in columns.items() if keys is None or column.path[0] in {*keys, "seq_lens"}]
         agent_column = ["agent_id"] if any(len(entry.agents) > 1 for entry in entries) else []
         arrays = self._read([*names, *(NOTES_PREFIX + name for name in names), EXTRAS_COLUMN, *agent_column])
         parts = decode_parts(footer, self.group, arrays, wanted)

@@ -165,12 +165,12 @@ class Scan:
     @property
     def written_columns(self) -> Iterator[Column]:
         """Each source's description of each of its columns. A name comes once for every source that has it."""
-        return (column for source in self.sources for column in source.footer.columns.values())
+        return (column for source in self.sources for column in source.footer.visible_columns.values())
 
     @cached_property
     def written_names(self) -> list[str]:
-        """The names of the columns that were written, without the context columns."""
-        return list(dict.fromkeys(name for source in self.sources for name in source.footer.columns))
+        """The names of the columns that were written, without the context columns and the rendered frames."""
+        return list(dict.fromkeys(name for source in self.sources for name in source.footer.visible_columns))
 
     @cached_property
     def names(self) -> list[str]:

@@ -13,6 +13,7 @@ from rlrecord.errors import VersionError, damaged
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column, arrow_schema
 from rlrecord.format.layout import Layout, parse_layout
+from rlrecord.format.renders import RENDER_COLUMNS, RENDERS_KEY
 
 #: The version of files and journals that have no slices, which every release reads.
 FORMAT_VERSION = 1
@@ -123,6 +124,17 @@ class Footer:
     def transforms(self) -> dict[str, Any]:
         """What was done to the policy's values before they were recorded, as far as the file says."""
         return self.policy.get("transforms") or {}
+
+    @property
+    def render_names(self) -> frozenset[str]:
+        """The names of the columns of rendered frames, which are read only by those who ask for frames."""
+        return RENDER_COLUMNS.intersection(self.columns) if self.run.get(RENDERS_KEY) else frozenset()
+
+    @cached_property
+    def visible_columns(self) -> dict[str, Column]:
+        """`columns` as readers see them, without `render_names`."""
+        hidden = self.render_names
+        return {name: column for name, column in self.columns.items() if name not in hidden} if hidden else self.columns
 
     @cached_property
     def schema(self) -> pa.Schema:

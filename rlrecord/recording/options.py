@@ -38,6 +38,8 @@ class RecordOptions:
         columns: The columns and leaves to store, or None for all.
         one_in: Store one episode in this many.
         writer_options: Keyword arguments of `Writer`.
+        render_one_in: Keep the rendered frames of one in this many of the stored episodes, or None for no frames.
+        render_size: The longer side of a frame at most, in pixels.
     """
 
     path: str
@@ -45,6 +47,8 @@ class RecordOptions:
     columns: tuple[str, ...] | None = None
     one_in: int = 1
     writer_options: Mapping[str, Any] = field(default_factory=dict)
+    render_one_in: int | None = None
+    render_size: int | None = None
 
     @classmethod
     def checked(
@@ -55,12 +59,20 @@ class RecordOptions:
         phases: str | Collection[str] = PHASES,
         columns: str | Collection[str] | None = None,
         one_in: int = 1,
+        render_one_in: int | None = None,
+        render_size: int | None = None,
     ) -> "RecordOptions":
         """Check a user's arguments. A relative path is resolved here, as runners and trials work in other folders."""
         phase_names = _names(phases, "phases")
         if not set(phase_names) <= set(PHASES):
             raise ConfigError(f"phases is {phases!r}; expected 'train', 'eval' or both.")
         one_in = whole_number("one_in", one_in, 1)
+        if render_one_in is not None:
+            render_one_in = whole_number("render_one_in", render_one_in, 1)
+        if render_size is not None:
+            render_size = whole_number("render_size", render_size, 1)
+            if render_one_in is None:
+                raise ConfigError("render_size is given, but nothing is rendered. Add render_one_in, or leave it out.")
         known = list(inspect.signature(Writer).parameters)[1:]
         if unknown := [name for name in writer_options if name not in known]:
             raise ConfigError(f"There is no option {unknown[0]!r}. The writer's options are: {', '.join(known)}.")
@@ -69,7 +81,7 @@ class RecordOptions:
             path = location.path if location.is_local else path
         column_names = None if columns is None else _names(columns, "columns")
         check_names(column_names or ())
-        return cls(os.fspath(path), phase_names, column_names, one_in, dict(writer_options))
+        return cls(os.fspath(path), phase_names, column_names, one_in, dict(writer_options), render_one_in, render_size)
 
     @property
     def is_url(self) -> bool:
