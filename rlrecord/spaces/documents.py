@@ -1,6 +1,7 @@
 """Gymnasium spaces to and from the JSON that footers hold."""
 
 from collections import OrderedDict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,17 +31,24 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [space_to_json(inner) for inner in space.spaces]}
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[key, space_to_json(inner)] for key, inner in space.spaces.items()]}
+    if isinstance(space, spaces.Text):  # Released readers know no such type, and pass over the further key.
+        text = {"min_length": space.min_length, "max_length": space.max_length, "charset": space.characters}
+        return {"type": "Other", "repr": repr(space), "text": text}
     return {"type": "Other", "repr": repr(space)}
 
 
 def space_from_json(document: dict[str, Any] | None) -> Any:
     """The space, or None if the document is missing or any leaf of it cannot be rebuilt."""
-    space = partial_space_from_json(document or {})
+    space = partial_space_from_json(document or {}, with_text=True)
     return None if any(isinstance(leaf, UnknownLeaf) for _, leaf in leaves(space)) else space
 
 
-def partial_space_from_json(document: dict[str, Any]) -> Any:
-    """The space, with an `UnknownLeaf` for each leaf that cannot be rebuilt."""
+def partial_space_from_json(document: dict[str, Any], *, with_text: bool = False) -> Any:
+    """The space, with an `UnknownLeaf` for each leaf that cannot be rebuilt.
+
+    A Text has no shape, which those who compute with a space's values need, so it is rebuilt only `with_text`.
+    """
+    child_space = partial(partial_space_from_json, with_text=with_text)
     match document:
         case {"type": "Box", "dtype": dtype, "shape": shape}:
             return spaces.Box(*bounds_from_json(document), tuple(shape), np.dtype(dtype).type)
@@ -52,7 +60,9 @@ def partial_space_from_json(document: dict[str, Any]) -> Any:
         case {"type": "MultiBinary", "n": n}:
             return spaces.MultiBinary(n)
         case {"type": "Tuple", "spaces": children}:
-            return spaces.Tuple(map(partial_space_from_json, children))
+            return spaces.Tuple(map(child_space, children))
         case {"type": "Dict", "spaces": children}:
-            return spaces.Dict(OrderedDict((key, partial_space_from_json(child)) for key, child in children))
+            return spaces.Dict(OrderedDict((key, child_space(child)) for key, child in children))
+        case {"type": "Other", "text": text} if with_text:
+            return spaces.Text(text["max_length"], min_length=text["min_length"], charset=text["charset"])
     return UnknownLeaf((), np.int64)

@@ -54,7 +54,7 @@ def test_spaces_that_differ_are_named_with_the_filter_that_chooses_one(tmp_path)
     ("facts", "source", "message"),
     [
         ({}, None, "the files state none.* given observation_space="),
-        ({"observation_space": spaces.Text(5)}, None, r"is Text\(1, 5.*cannot be rebuilt"),
+        ({"observation_space": spaces.Sequence(TORQUE)}, None, r"is Sequence\(Box.*cannot be rebuilt"),
         ({"observation_space": TORQUE, "transforms": {"observation_filter": "Shrink"}}, None, "only the policy's, Box"),
         ({"observation_space": TORQUE}, "learner", "only the policy's, Box"),
     ],

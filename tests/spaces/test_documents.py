@@ -28,9 +28,16 @@ def test_round_trip(space):
 
 
 def test_a_space_that_cannot_be_rebuilt():
-    document = space_to_json(spaces.Tuple([spaces.Text(5)]))
-    assert document["spaces"][0]["repr"].startswith("Text(")
+    document = space_to_json(spaces.Tuple([spaces.Sequence(spaces.Discrete(2))]))
+    assert document["spaces"][0]["repr"].startswith("Sequence(")
     assert space_from_json(document) is None
+
+
+def test_text_is_rebuilt_from_a_type_that_released_readers_know():
+    space = spaces.Dict(say=spaces.Text(5, min_length=0, charset="ab é"))
+    document = json.loads(json.dumps(space_to_json(space)))
+    VALIDATOR.evolve(schema=VALIDATOR.schema["$defs"]["space"]).validate(document)
+    assert (document["spaces"][0][1]["type"], space_from_json(document)) == ("Other", space)
 
 
 def test_bounds_and_opening_a_dataset_need_no_gymnasium():
