@@ -30,8 +30,12 @@ STORAGE_KEYS = (
     "minari_version",
 )
 #: The column with a dict on each episode's first row: its metadata, such as the reset's `options`, without `id`,
-#: `total_steps` and `seed`. Other rows have `{}`.
+#: `total_steps` and `seed`. Its other rows have `{}`, and episodes without such metadata lack the column.
 EPISODE_METADATA = "episode_metadata"
+#: Two keys of the infos that an export writes, and a conversion undoes. The first mirrors the infos that only some
+#: entries have, with a bool for each. The second has the columns that Minari has no place for, after a filler.
+PRESENT_KEY = "rlrecord_present"
+COLUMNS_KEY = "rlrecord_columns"
 
 
 def space_to_minari(space: Any) -> str:
