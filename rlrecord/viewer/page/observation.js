@@ -1,0 +1,31 @@
+// The numbers and texts that an agent observed at a step.
+
+import { componentName, loadBlock } from "./components.js";
+import { element, fill, footnotes, number, section } from "./dom.js";
+import { NOTHING } from "./text.js";
+
+/**
+ * @param {import("./player.js").Player} player
+ * @param {import("./episode.js").Lane} lane
+ * @returns {import("./player.js").Panel | null}
+ */
+export function observationPanel(player, lane) {
+  if (!lane.components.length && !lane.observation_notes.length) return null;
+  const names = lane.components.map((component) => componentName(player, lane, "observation", component));
+  const values = lane.components.map(() => element("dd"));
+  const entries = names.map((name, at) => element("div", {}, element("dt", {}, name.node), values[at]));
+  const list = element("dl.components", {}, ...entries);
+
+  async function load(/** @type {number} */ tick, /** @type {number[]} */ ahead) {
+    const { block, index, hasEnded } = await loadBlock(lane, "steps", tick, ahead);
+    return () => {
+      const { plotted } = player;
+      for (const [at, { kind }] of lane.components.entries()) {
+        const value = hasEnded ? block.last?.[at] : block?.components[at][index];
+        fill(values[at], kind === "number" ? number(value) : element("span", { title: value }, value ?? NOTHING));
+        names[at].show(plotted);
+      }
+    };
+  }
+  return { node: section("observation", "Observation", list, ...footnotes(lane.observation_notes)), load };
+}
