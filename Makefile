@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST_PYTHON ?= python3.10
 OLDEST := .venv-oldest
+D3RLPY := .venv-d3rlpy
 # The az:// tests run against Azurite, and are skipped where there is no npm to install it.
 AZURITE_VERSION := 3.35.0
 AZURITE_INSTALLED := $(if $(shell command -v npm),.azurite/.installed-$(AZURITE_VERSION))
@@ -19,7 +20,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-test-all: $(VENV)/.installed $(AZURITE_INSTALLED)
+test-all: $(VENV)/.installed $(D3RLPY)/.installed $(AZURITE_INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 # The same tests on Python 3.10, with the oldest supported version of each dependency.
@@ -50,6 +51,13 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(OLDEST)/.installed: pyproject.toml constraints-oldest.txt
 	$(OLDEST_PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install -q -c constraints-oldest.txt -e ".[test]"
+	touch $@
+
+# d3rlpy pins another Gymnasium than Ray does. Its environment borrows torch and all else from the main one.
+$(D3RLPY)/.installed: constraints-d3rlpy.txt $(VENV)/.installed
+	$(BIN)/python -m venv --clear $(D3RLPY)
+	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' > "$$(echo $(D3RLPY)/lib/*/site-packages)/main.pth"
+	$(D3RLPY)/bin/pip install -q --no-deps -r constraints-d3rlpy.txt
 	touch $@
 
 .azurite/.installed-%:

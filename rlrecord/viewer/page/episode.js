@@ -21,7 +21,7 @@ export function lastAtMost(/** @type {number[]} */ rising, /** @type {number} */
 
 /**
  * @typedef {object} Moment What a lane was doing at a tick.
- * @property {"absent" | "acts" | "waits" | "missing" | "ended"} state It is absent until it joins, and missing in a gap.
+ * @property {"absent" | "acts" | "waits" | "missing" | "ended"} state Absent until it joins, and missing in a gap.
  * @property {number | null} position Its newest position, unless it is absent or missing.
  */
 

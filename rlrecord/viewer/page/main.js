@@ -18,7 +18,7 @@ let view = null;
 let problem = null;
 
 function showMasthead(/** @type {{title: string, facts: string[][]} | null} */ dataset) {
-  const brand = hasOverview ? link("a.brand", new URLSearchParams(), "rlrecord") : element("span.brand", {}, "rlrecord");
+  const brand = fill(hasOverview ? link("a.brand", new URLSearchParams()) : element("span.brand"), "rlrecord");
   fill(masthead, brand, dataset && element("h1", {}, dataset.title), dataset && facts(dataset.facts));
   if (dataset) document.title = printable(`${dataset.title} · rlrecord`);
 }

@@ -174,7 +174,7 @@ export class Overview {
     };
     const clear = this.filters.size > 0 && element("button", { onclick }, icon("close"), "Clear filters");
     const unread = [...invalid].map((name) => `${name} “${this.filters.get(name)}”`).join(", ");
-    const complaint = unread && element("span.invalid", { role: "status" }, `Not understood, so not applied: ${unread}`);
+    const complaint = unread && element("span.invalid", { role: "status" }, `Not understood or applied: ${unread}`);
     const shortcuts = notableRows(rows, this.columns).map(([name, row]) => {
       return link("a.button", this.addressOf(row), name, number(this.columns.get("return").values[row], 4));
     });
@@ -182,7 +182,7 @@ export class Overview {
     if (copy) copy.disabled = invalid.size > 0;
     fill(this.#toolbar, count, clear, complaint, element("nav.shortcuts", {}, ...shortcuts), copy);
     const cancel = element("button", { onclick: () => this.pin(null) }, "Cancel");
-    const prompt = element("p.prompt", { role: "status" }, icon("compare"), "Choose the episode to put beside it.", cancel);
-    fill(this.#prompts, this.#pinned && prompt);
+    const prompt = [icon("compare"), "Now choose the episode to compare it with.", cancel];
+    fill(this.#prompts, this.#pinned && element("p.prompt", { role: "status" }, ...prompt));
   }
 }

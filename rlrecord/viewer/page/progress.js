@@ -92,7 +92,8 @@ export class ProgressChart {
     const { table, series } = this.overview.answer;
     const [index, value] = [table.series[dot.row], this.overview.columns.get(this.panel.name).values[dot.row]];
     const heading = element("b", {}, swatch(index), series.length > 1 ? series[index].label : "Open this episode");
-    fill(this.#tip, heading, facts([[this.panel.name, rounded(value)], [this.panel.x_label, rounded(table.x[dot.row])]]));
+    const place = [[this.panel.name, rounded(value)], [this.panel.x_label, rounded(table.x[dot.row])]];
+    fill(this.#tip, heading, facts(place));
     for (const node of [tinted(this.#ring, index), this.#tip]) {
       Object.assign(node.style, { left: `${dot.left}px`, top: `${dot.top}px` });
     }

@@ -44,7 +44,7 @@ export class Table {
    * @param {any} table The `table` of `api/overview`.
    * @param {number[]} rows
    * @param {Set<string>} invalid The columns whose filter makes no sense.
-   * @param {Table["place"]} [place] Where to scroll to. New rows do not push that trajectory away, unless it is the top.
+   * @param {Table["place"]} [place] Where to scroll to. Unless that is the top, new rows do not move its trajectory.
    */
   show(table, rows, invalid, place) {
     const { filters, sort } = this.overview;

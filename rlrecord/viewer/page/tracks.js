@@ -44,13 +44,16 @@ export function tracks(/** @type {Player} */ player) {
 }
 
 /** A layer in its lane's colour. */
-const layerOf = (/** @type {Lane} */ lane, draw, fields) => ({ lane, draw, colour: seriesColour(lane.index), ...fields });
+function layerOf(/** @type {Lane} */ lane, draw, fields) {
+  return { lane, draw, colour: seriesColour(lane.index), ...fields };
+}
 
 const titleFor = (/** @type {Player} */ player, lane, title) => (player.hasAgents ? `${title} of ${lane.name}` : title);
 
 function rewardTrack(/** @type {Player} */ player, /** @type {Lane[]} */ lanes) {
   const layers = lanes.map((lane, at) => {
-    return layerOf(lane, drawBars, { values: lane.rewards, label: player.hasAgents && lane.name, place: [at, lanes.length] });
+    const label = player.hasAgents && lane.name;
+    return layerOf(lane, drawBars, { values: lane.rewards, label, place: [at, lanes.length] });
   });
   return new Track(player.view.timeline, { title: "Reward", layers, fromZero: true });
 }
