@@ -2,7 +2,8 @@
 
 import io
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 from rlrecord.errors import ReadError
@@ -36,6 +37,12 @@ class SourceFile(NamedTuple):
 def natural_key(name: str) -> list[Any]:
     """Sorts the numbers in names by their value, so that `_9` comes before `_10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)(?![0-9A-Za-z])", name))]
+
+
+def run_ids(names: Mapping[str, str]) -> dict[str, str]:
+    """The run of each source: its name, or its path where two have one name. Both are by its path."""
+    uses = Counter(names.values())
+    return {path: name if uses[name] == 1 else path for path, name in names.items()}
 
 
 def open_file(file: SourceFile) -> IO[bytes]:

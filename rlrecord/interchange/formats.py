@@ -27,6 +27,8 @@ class ExportFormat(NamedTuple):
 #: Modules that are each a `protocols.SourceFormat`. The first that recognises a source converts it. RLlib's files have
 #: no mark of their own, so that format takes any source and stays last.
 SOURCE_FORMATS = {
+    "minari": "rlrecord.interchange.minari_files.convert",
+    "d4rl": "rlrecord.interchange.d4rl.convert",
     "rllib": "rlrecord.interchange.rllib_files.convert",
 }
 

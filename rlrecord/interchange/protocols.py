@@ -6,8 +6,14 @@ from typing import Any, NamedTuple, Protocol
 
 from rlrecord.building.builder import Attempt, DatasetBuilder
 from rlrecord.building.bulk_writer import BulkWriter
+from rlrecord.common.text import count
+from rlrecord.errors import ConfigError
+from rlrecord.format.leaves import END_FLAGS
 from rlrecord.interchange.files import SourceFile
 from rlrecord.storage.files.location import Location
+
+#: Any of these columns tells episodes apart.
+EPISODE_KEYS = ("eps_id", "t", *END_FLAGS)
 
 
 class ConversionTask(NamedTuple):
@@ -21,6 +27,23 @@ class ConversionTask(NamedTuple):
     tuples: list[str]
     max_line_bytes: int
     check_memory: bool = True
+    max_episode_steps: int | None = None
+    terminals_reset: bool = True
+    derive_new_obs: bool = False
+
+    @property
+    def d4rl_options(self) -> dict[str, Any]:
+        """The options for steps under D4RL's names, as far as they are not at their defaults."""
+        names = ("max_episode_steps", "terminals_reset", "derive_new_obs")
+        return {name: value for name in names if (value := getattr(self, name)) != self._field_defaults[name]}
+
+    def refuse_d4rl_options(self, source: str) -> None:
+        """Raise if any was given. `source` says what is being converted instead."""
+        if given := self.d4rl_options:
+            raise ConfigError(
+                f"{' and '.join(given)} can only be set for steps under D4RL's names (observations, terminals, "
+                f"timeouts), and not for {source}. Nothing was written."
+            )
 
     @property
     def size(self) -> int:
@@ -49,6 +72,15 @@ class Converted(NamedTuple):
     skipped_lines: int = 0
     skipped_files: int = 0
     cut_short: int = 0
+
+
+def no_episodes_notices(steps: int) -> list[str]:
+    """The warning, if any, for so many steps that have none of the `EPISODE_KEYS`."""
+    notice = (
+        f"Nothing marks the episodes of {count(steps, 'step')}, so lengths and returns may be those of several joined. "
+        "Give the source end flags (terminateds and truncateds, or terminals and timeouts) or the column eps_id."
+    )
+    return [notice] if steps else []
 
 
 class SourceFormat(Protocol):

@@ -11,6 +11,7 @@ from rlrecord.building.builder import build_dataset
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
+from rlrecord.interchange.d4rl.names import renames
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.formats import SOURCE_FORMATS
 from rlrecord.interchange.protocols import ConversionTask, SourceFormat
@@ -35,7 +36,7 @@ class Conversion:
 
     Example:
         >>> with open("steps.json", "w") as file:
-        ...     print('{"obs": [0.5], "actions": 1, "rewards": 1.0}', file=file)
+        ...     print('{"obs": [0.5], "actions": 1, "rewards": 1.0, "terminateds": true}', file=file)
         >>> rlrecord.convert("steps.json", "runs/steps")
         Conversion(steps=1, files=1, skipped_lines=0, skipped_files=0, cut_short=0, already_done=False)
     """
@@ -56,21 +57,29 @@ def convert(
     skip_bad: bool = False,
     infos_with: Literal["obs", "new_obs"] | None = None,
     tuples: str | Collection[str] = (),
+    max_episode_steps: int | None = None,
+    terminals_reset: bool = True,
+    derive_new_obs: bool = False,
     max_line_bytes: int = MAX_LINE_BYTES,
     check_memory: bool = True,
     ray: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Conversion:
-    """Turn RLlib's own recordings into a new dataset, which appears whole or not at all.
+    """Turn RLlib's own recordings, Minari's datasets or D4RL's into a new dataset, which appears whole or not at all.
 
     Args:
-        source: A file, a folder, a glob or an fsspec URL, or a list of those. It is only read.
+        source: A file, a folder, a glob or an fsspec URL, or a list of those. It is only read. A Minari dataset is
+            given by its folder.
         destination: A folder or a URL that does not exist yet, or is empty.
         storage_options: Options for the file system of whichever of the two is a URL.
         skip_bad: Leave out lines that cannot be converted, with a warning that counts them.
         infos_with: Which observation the source's `infos` came with. By default `new_obs` in files
-            that have `dones`, as RLlib wrote them then, and otherwise `obs`.
+            that have `dones`, as RLlib wrote them then, and for Minari's infos that lack one entry; otherwise `obs`.
         tuples: Values of a Tuple space, such as `"actions"` or `"obs.pair"`, where the files cannot show it.
+        max_episode_steps: The env's time limit, for steps under D4RL's names that have no `timeouts`.
+        terminals_reset: False if the env went on after D4RL's `terminals`, as in AntMaze.
+        derive_new_obs: Where D4RL's `next_observations` is missing, take `new_obs` from the next row. An episode's
+            last step has none, and is left out unless it is terminal.
         max_line_bytes: The longest line that is read. It may unpack to twice as much.
         check_memory: Refuse a line that needs more memory than is free, before the machine swaps or kills the process.
         ray: Spread the files over the Ray cluster.
@@ -96,7 +105,9 @@ def convert(
         >>> rlrecord.convert("old.json", "runs/old").already_done
         True
     """
-    check_options(None, check_memory=check_memory)
+    check_options(None, check_memory=check_memory, terminals_reset=terminals_reset, derive_new_obs=derive_new_obs)
+    if max_episode_steps is not None:
+        max_episode_steps = whole_number("max_episode_steps", max_episode_steps, 1)
     if infos_with not in (None, "obs", "new_obs"):
         raise ConfigError(f"infos_with is {infos_with!r}; expected 'obs', 'new_obs' or None.")
     max_line_bytes = whole_number("max_line_bytes", max_line_bytes, 1)
@@ -109,11 +120,12 @@ def convert(
     sources = parse_paths(source, storage_options)
     source_format = _format_of(sources)
     files = source_format.source_files(sources, target)
-    digest = _digest(files, skip_bad, infos_with, tuple_names)
+    d4rl_options = max_episode_steps, bool(terminals_reset), bool(derive_new_obs)
+    whole = ConversionTask(files, {}, skip_bad, infos_with, tuple_names, max_line_bytes, check_memory, *d4rl_options)
+    digest = _digest(files, skip_bad, infos_with, tuple_names, *whole.d4rl_options.items())
     if (steps := _steps_already_converted(destination, storage_options, digest, files)) is not None:
         return Conversion(steps, len(files), already_done=True)
-    run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
-    whole = ConversionTask(files, run, skip_bad, infos_with, tuple_names, max_line_bytes, check_memory)
+    whole = whole._replace(run={"source": "converted", "converted_from": {"files": len(files), "digest": digest}})
     with build_dataset(destination, storage_options, choose_runner(ray, ConversionError), progress) as builder:
         converted = source_format.convert_files(whole, builder)
         if not converted.steps:
@@ -156,6 +168,12 @@ def _steps_already_converted(
     footers = [source.footer for source in scan.sources]
     if any(footer.run.get("converted_from", {}).get("digest") != digest for footer in footers):
         return None
+    # The first release kept D4RL's names, and so did not see the ends of episodes.
+    if any(renames({str(column.path[0]) for column in footer.columns.values()}) for footer in footers):
+        raise ConfigError(
+            f"{scan.name} was converted from these files by a release that did not know D4RL's column names, so its "
+            "episodes may be joined. Convert to a new folder, or delete that one first."
+        )
     by_task = {footer.writer_id: footer.run["converted_share"] for footer in footers if "converted_share" in footer.run}
     stated = [sum(totals[key] for totals in by_task.values()) for key in ("steps", "bytes")]
     if stated != [scan.rows, sum(file.size for file in files)]:

@@ -45,7 +45,8 @@ def test_t_needs_neither_ids_nor_new_obs_and_they_are_not_invented(tmp_path, wit
 
 
 def test_t_is_not_counted_without_any_sign_of_episodes(tmp_path):
-    assert "t" not in convert_lines(tmp_path, steps(without=["t", "eps_id", "terminateds"]))
+    with pytest.warns(rlrecord.RLRecordWarning, match="Nothing marks the episodes of 3 steps"):
+        assert "t" not in convert_lines(tmp_path, steps(without=["t", "eps_id", "terminateds"]))
 
 
 def test_t_is_unknown_after_a_gap(tmp_path):

@@ -48,7 +48,7 @@ WHOLE = {
     "a tuple": line(obs=[FRAMES.tolist(), FRAMES[::-1].tolist()]),
     "an info": line(infos=[{"frames": FRAMES.tolist()}] + [{}] * (ROWS - 1)),
     "text": line(note=[f"frames: {FRAMES.tolist()}"] * 2 + [""] * (ROWS - 2)),
-    "a step": {"obs": FRAMES.tolist(), "rewards": 1.0},
+    "a step": {"obs": FRAMES.tolist(), "rewards": 1.0, "t": 0},
 }
 
 

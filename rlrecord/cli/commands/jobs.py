@@ -32,6 +32,16 @@ def run_convert(
         list[str] | None,
         Option("--tuple", metavar="NAME", help="A value of a Tuple space, if a warning asks. Can be repeated."),
     ] = None,
+    max_episode_steps: Annotated[
+        int | None, Option(min=1, help="The env's time limit, for D4RL's columns without timeouts.")
+    ] = None,
+    terminals_reset: Annotated[
+        bool, Option(help="Whether the env was reset at D4RL's terminals. In AntMaze it was not.")
+    ] = True,
+    derive_new_obs: Annotated[
+        bool,
+        Option("--derive-new-obs", help="Without next_observations, use the next row, and drop steps that time out."),
+    ] = False,
     max_line_bytes: Annotated[
         int | None, Option(min=1, help="The longest line to read; it may unpack to twice that.", show_default="1 GiB")
     ] = None,
@@ -40,7 +50,7 @@ def run_convert(
     storage_option: StorageOptions = None,
     as_json: Json = False,
 ) -> None:
-    """Turn RLlib's own JSON or Parquet recordings into a dataset."""
+    """Turn RLlib's own recordings, a Minari dataset or D4RL's files into a dataset."""
     from rlrecord.interchange.rllib_files.limits import MAX_LINE_BYTES
     from rlrecord.jobs.convert import convert
     from rlrecord.storage.files.location import redact
@@ -53,6 +63,9 @@ def run_convert(
             skip_bad=skip_bad,
             infos_with=infos_with.value if infos_with else None,
             tuples=tuples or (),
+            max_episode_steps=max_episode_steps,
+            terminals_reset=terminals_reset,
+            derive_new_obs=derive_new_obs,
             max_line_bytes=max_line_bytes or MAX_LINE_BYTES,
             check_memory=check_memory,
             ray=ray,

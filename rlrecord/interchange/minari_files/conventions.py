@@ -1,11 +1,13 @@
-"""What reading and writing Minari's datasets share: its names, its JSON for spaces, and where a dataset keeps both."""
+"""What reading and writing Minari's datasets share: its names, its JSON for spaces, and where a dataset keeps both.
+
+Every conversion reads the names, so Gymnasium is imported only once there is a space.
+"""
 
 import json
 from collections import OrderedDict
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 DATA_FOLDER = "data"
 METADATA_FILE = "metadata.json"
@@ -50,12 +52,16 @@ def space_from_minari(text: str) -> Any:
 
 def is_image(leaf: Any) -> bool:
     """Whether Minari stores this leaf's values as JPEG, unless the metadata's `jpeg_encoding` is false."""
+    from gymnasium import spaces
+
     if not isinstance(leaf, spaces.Box) or leaf.dtype != np.uint8 or len(leaf.shape) not in (2, 3):
         return False
     return min(leaf.shape[:2]) >= 32 and not leaf.low.any() and bool((leaf.high == 255).all())
 
 
 def _document_of(space: Any) -> dict[str, Any]:
+    from gymnasium import spaces
+
     if isinstance(space, spaces.Box):
         bounds = {"low": space.low.tolist(), "high": space.high.tolist()}
         return {"type": "Box", "dtype": space.dtype.name, "shape": list(space.shape), **bounds}
@@ -77,6 +83,8 @@ def _document_of(space: Any) -> dict[str, Any]:
 
 
 def _space_of(document: Any) -> Any:
+    from gymnasium import spaces
+
     match document:
         case {"type": "Box", "dtype": dtype, "shape": shape, "low": low, "high": high}:
             return spaces.Box(np.array(low, dtype), np.array(high, dtype), tuple(shape), np.dtype(dtype).type)

@@ -1,15 +1,19 @@
 """RLlib's own files as a `SourceFormat`. They declare no types, so they are read until all tasks agree on them."""
 
 import contextlib
+import re
+from collections import Counter
 from functools import partial
 
 from rlrecord.building.builder import Attempt, DatasetBuilder
 from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.text import count
-from rlrecord.errors import ConversionError
+from rlrecord.errors import ConversionError, ReadError
+from rlrecord.interchange.d4rl.episodes import episode_notices
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.finding import find_files
-from rlrecord.interchange.protocols import ConversionTask, Converted
+from rlrecord.interchange.minari_files.conventions import METADATA_FILE
+from rlrecord.interchange.protocols import ConversionTask, Converted, no_episodes_notices
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan
 from rlrecord.interchange.rllib_files.columns.gather import FileSeries, series_of
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
@@ -22,13 +26,14 @@ from rlrecord.interchange.rllib_files.records import find_clash, show_path
 from rlrecord.interchange.rllib_files.task import TaskResult, run_task
 from rlrecord.storage.files.location import Location
 
-#: It may take an attempt each to learn which lists are tuples, whether agents take turns, the types, and which
-#: tasks have no steps; then one more.
-_MAX_ATTEMPTS = 5
+#: It may take an attempt each to learn which lists are tuples, whether episodes have to be numbered, whether
+#: agents take turns, the types, and which tasks have no steps; then one more.
+_MAX_ATTEMPTS = 6
 _TASKS_PER_CPU = 4
 #: In the files of one env, these columns have one shape and type, and so are of none of the uneven kinds.
 _EVEN_COLUMNS = {"obs", "actions", *NUMERIC}
 _UNEVEN_KINDS = ("ragged", "json")
+_MINARI_EPISODE = re.compile(r"/[0-9]+/part-0\.parquet$")
 
 
 def recognises(source: Location) -> bool:
@@ -38,6 +43,8 @@ def recognises(source: Location) -> bool:
 def source_files(sources: list[Location], destination: Location) -> list[SourceFile]:
     """The files to read, a series at a time."""
     files = find_files(sources, destination, RLLIB_FILES)
+    for file in files:
+        _refuse_other_formats(file)
     return without_copies([file for series in _by_series(files) for file in series])
 
 
@@ -53,9 +60,28 @@ def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
             f"Most steps are nested unlike the first ones, starting with {problems.first_unlike}. Nothing was "
             "written. Mend or remove the first ones, or convert the files of each env apart."
         )
+    if not any(result.cutter.counts["rows"] for result in results):
+        whole.refuse_d4rl_options("those under RLlib's")
     causes = [*problems.examples, *(f"{where}: it is cut short" for where in problems.cut_short)]
     notices, first_problem = _notices(problems, plan, results), causes[0] if causes else ""
     return Converted(attempts, steps, notices, first_problem, problems.lines, problems.files, len(problems.cut_short))
+
+
+def _refuse_other_formats(file: SourceFile) -> None:
+    location = file.location
+    if location.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+        raise ConversionError(
+            f"Cannot convert {location}: CSV is not read, because it has no one way to spell a vector. Read it with "
+            "pandas, make one column of each vector, and save it with to_parquet."
+        )
+    # As a table, its row of padding would pass for a step.
+    if _MINARI_EPISODE.search(location.path):
+        with location.driver_errors(ReadError, "list"):
+            if location.fs.exists((location.parent / METADATA_FILE).path):
+                raise ConversionError(
+                    f"Cannot convert {location}: it is one episode of a Minari dataset. Name each dataset's own "
+                    f"folder, such as {location.parent.parent}, which must have its {METADATA_FILE}."
+                )
 
 
 def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tuple[TypePlan, list[Attempt[TaskResult]]]:
@@ -73,7 +99,11 @@ def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tup
             plan.merge(attempt.result.plan)
         # Steps that have to be counted cannot be divided within a series.
         was_cut = cpus is not None and plan.takes_turns and task_files != _by_series(whole.files)
-        if plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
+        if len(task_files) > 1 and any(attempt.result.cutter.episodes for attempt in latest):
+            # Each task has numbered its episodes from 0, so one task has to do it all.
+            plan, task_files, cpus = TypePlan(Tuples(whole.tuples)), [whole.files], None
+            todo, attempts = [0], {}
+        elif plan.tuples.guessed_wrong or (plan.takes_turns and plan.kept_t) or was_cut:
             # The types were learned from rows that were really columns, or from the wrong `t`.
             plan = TypePlan(plan.tuples.without_guesses(), takes_turns=plan.takes_turns)
             task_files = _by_series(whole.files) if was_cut else task_files
@@ -176,6 +206,8 @@ def _notices(problems: Problems, plan: TypePlan, results: list[TaskResult]) -> l
         counts = {"bad line": problems.lines, "damaged file": problems.files}
         skipped = " and ".join(count(number, noun) for noun, number in counts.items() if number)
         notices.append(f"Skipped {skipped}, starting with {'; '.join(problems.examples)}.")
+    notices += episode_notices(sum((result.cutter.counts for result in results), Counter[str]()))
+    notices += no_episodes_notices(sum(result.unmarked_steps for result in results))
     if echoes := sum(result.echoes for result in results):
         notices.append(
             f"The source repeats {count(echoes, 'step')} of agents that had finished, as RLlib does while their "

@@ -19,11 +19,13 @@ class PolicyRows:
         leaves: An array, or a list of rows, under each path.
         per_sequence: The paths that have a value for each sequence and not for each step.
         has_derived_t: Whether `Deriver` counted their `t`, which may then be `UNKNOWN_T` in some rows.
+        has_d4rl_names: Whether the source had D4RL's names for the leaves.
     """
 
     rows: int
     leaves: SourceLeaves
     per_sequence: frozenset[SourcePath] = frozenset()
+    has_d4rl_names: bool = False
     has_derived_t: bool = field(default=False, init=False)
 
 

@@ -16,7 +16,9 @@ from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.arrays import changes
 from rlrecord.errors import BatchError, ConversionError, ReadError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
-from rlrecord.interchange.protocols import ConversionTask
+from rlrecord.interchange.d4rl.episodes import EpisodeCutter
+from rlrecord.interchange.d4rl.tables import with_episodes
+from rlrecord.interchange.protocols import EPISODE_KEYS, ConversionTask
 from rlrecord.interchange.rllib_files.columns.column_types import TypePlan, cast_to_type, example_of, type_of
 from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T, Deriver, set_env_t_aside
 from rlrecord.interchange.rllib_files.columns.gather import GATHER_BYTES, Gathered, series_of
@@ -46,14 +48,18 @@ class TaskResult:
         repeats: How often an episode that the source already held was started again.
         echoes: How many steps of agents that had finished the source held again.
         largest: The size of the largest record, and where it is.
+        unmarked_steps: How many steps have neither end flags nor ids.
+        cutter: What made episodes of the steps under D4RL's names.
     """
 
     plan: TypePlan
     problems: Problems
+    cutter: EpisodeCutter
     written: dict[Id, Any] | None = field(default_factory=dict)
     steps: int = 0
     repeats: int = 0
     echoes: int = 0
+    unmarked_steps: int = 0
     largest: tuple[int, str] = (0, "")
 
     def fits(self, plan: TypePlan) -> bool:
@@ -70,7 +76,7 @@ def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: On
         plan: What earlier attempts have learned of the columns. It is not changed.
         advance: Told of each further number of the files' bytes that has been read.
     """
-    result = TaskResult(copy.deepcopy(plan), Problems(task.skip_bad))
+    result = TaskResult(copy.deepcopy(plan), Problems(task.skip_bad), EpisodeCutter(task))
     deriver = Deriver(task.infos_with)
     near_end, done = task.size * _NEAR_END, 0
 
@@ -83,7 +89,7 @@ def run_task(plan: TypePlan, task: ConversionTask, folder: Location, advance: On
 
     try:
         with task.writer(folder) as writer:
-            source, previous = _gather(task, result, on_read), None
+            source, previous = with_episodes(_gather(task, result, on_read), result.cutter), None
             while gathered := _next_without_collection(source):
                 _derive(gathered, deriver, result)
                 if previous:  # It had to wait for this batch, which may have completed its infos.
@@ -151,6 +157,8 @@ def _next_without_collection(source: Iterator[Gathered]) -> Gathered | None:
 
 def _derive(gathered: Gathered, deriver: Deriver, result: TaskResult) -> None:
     """Add the columns that the source lacks, and widen the task's plan to hold all the rows."""
+    for steps in gathered.policies.values():
+        result.unmarked_steps += 0 if any((key,) in steps.leaves for key in EPISODE_KEYS) else steps.rows
     set_env_t_aside(gathered.policies, result.plan)
     deriver.complete(gathered)
     for policy_id, steps in gathered.policies.items():

@@ -56,6 +56,10 @@ class Gathered:
     policies: dict[Id, PolicyRows] = field(default_factory=dict)
     _steps: dict[Id, list[PolicyRows]] = field(default_factory=dict)
 
+    @property
+    def has_d4rl_names(self) -> bool:
+        return any(steps.has_d4rl_names for steps in self.policies.values())
+
     def accepts(self, record: SourceRecord, size: int) -> bool:
         """Whether the record fits, and is of the same kind. Only a `MultiAgentBatch` holds several policies."""
         if self.size + size > GATHER_BYTES or (record.env_steps is None) != (self.env_steps is None):
@@ -66,6 +70,8 @@ class Gathered:
             if policy_id in self._steps:
                 first = self._steps[policy_id][0]
                 if list(steps.leaves) != list(first.leaves) or steps.per_sequence != first.per_sequence:
+                    return False
+                if steps.has_d4rl_names != first.has_d4rl_names:
                     return False
             elif self.env_steps is None and self._steps:
                 return False
@@ -96,7 +102,7 @@ def _joined(records: list[PolicyRows]) -> PolicyRows:
             del leaves[path]  # As null as a column that is absent, and no evidence of a type.
         else:
             leaves[path] = _with_usual_dtype(path, array)
-    return PolicyRows(sum(steps.rows for steps in records), leaves, first.per_sequence)
+    return PolicyRows(sum(steps.rows for steps in records), leaves, first.per_sequence, first.has_d4rl_names)
 
 
 def _joined_leaf(path: SourcePath, values: tuple[Any, ...]) -> Array:

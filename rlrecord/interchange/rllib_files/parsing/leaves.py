@@ -6,6 +6,8 @@
 | A `MultiAgentBatch`: such a batch for each policy | The same two |
 | An episode in msgpack | The new API stack's recorder |
 | One step: a value for each column | That recorder without `output_write_episodes`, and users' scripts |
+
+A batch or a step may have D4RL's names for its columns, which get RLlib's here.
 """
 
 import math
@@ -16,6 +18,7 @@ import numpy as np
 from rlrecord.common.arrays import Array, object_array
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.interchange.d4rl.names import renames
 from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, stacking_size, to_array, whole_numbers
 from rlrecord.interchange.rllib_files.columns.tuples import SPACES, Tuples, has_unlike_items
 from rlrecord.interchange.rllib_files.limits import MAX_ENV_STEPS, MAX_NESTING, TOO_DEEP, BadRecord, Budget, check_infos
@@ -32,7 +35,7 @@ from rlrecord.interchange.rllib_files.records import (
 )
 
 #: The columns with one plain value for each step, by which a record's steps are counted.
-COUNTED_COLUMNS = ("terminateds", "dones", "eps_id", "t", "rewards")
+COUNTED_COLUMNS = ("terminateds", "terminals", "dones", "eps_id", "t", "rewards")
 #: The columns that must hold a number or a bool for each step.
 NUMERIC = frozenset({"rewards", "terminateds", "truncateds", "dones", "t"})
 #: An object with none of these is not a recording.
@@ -59,6 +62,8 @@ class LeafReader:
         Args:
             may_have_tuples: Whether a list may be a tuple of columns, as RLlib writes a Tuple space in a batch.
         """
+        if ours := renames(columns):
+            columns = {ours.get(name, name): value for name, value in columns.items() if value is not None}
         if first_present(columns, MAIN_COLUMNS) is None:
             names = ", ".join(map(str, columns))[:200] or "none"
             raise BadRecord(f"it has none of the columns obs, actions and rewards (its keys are: {names})")
@@ -85,7 +90,9 @@ class LeafReader:
         self._tuples.note_order(policy_id, columns)
         if ("seq_lens",) in leaves:  # Taking out the padding copies the rest.
             self.budget.reserve(leaf_bytes(leaves))
-        return _count_rows(leaves)
+        policy_rows = _count_rows(leaves)
+        policy_rows.has_d4rl_names = bool(ours)
+        return policy_rows
 
     def _unpacked(self, value: Any) -> Any:
         """A column, unpacked if need be: `JsonWriter` packs each of its `compress_columns` as one value."""

@@ -37,7 +37,9 @@ class TableRows(NamedTuple):
     def are_alike_steps(self) -> bool:
         """Whether each row is one step, and all have the same columns and policy."""
         arrays = dict(zip(self.batch.schema.names, self.batch.columns, strict=True))
-        scalar = next((arrays[name] for name in ("terminateds", "dones", "rewards") if name in arrays), None)
+        scalar = next(
+            (arrays[name] for name in ("terminateds", "terminals", "dones", "rewards") if name in arrays), None
+        )
         if scalar is None or not pa.types.is_primitive(scalar.type):
             return False
         if "module_id" in arrays and len(set(arrays["module_id"].cast(pa.string()).to_pylist())) > 1:

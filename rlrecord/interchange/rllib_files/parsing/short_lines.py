@@ -15,6 +15,7 @@ import orjson
 from rlrecord.common.arrays import Array
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.interchange.d4rl.names import renames
 from rlrecord.interchange.rllib_files.columns.arrays import NUMBER_KINDS, chained, to_array
 from rlrecord.interchange.rllib_files.columns.tuples import Tuples
 from rlrecord.interchange.rllib_files.limits import MAX_ENV_STEPS, MAX_NESTING, BadRecord, Budget, check_infos
@@ -72,7 +73,7 @@ class _Joiner:
     def join(self, batches: list[Any]) -> PolicyRows:
         columns = _by_key(batches)
         counted = first_present(columns, COUNTED_COLUMNS)
-        if counted is None or "seq_lens" in columns or first_present(columns, MAIN_COLUMNS) is None:
+        if counted is None or "seq_lens" in columns or renames(columns) or first_present(columns, MAIN_COLUMNS) is None:
             raise _NotPlain
         _require(_types(columns[counted]) == {list})
         self._lengths = list(map(len, columns[counted]))
