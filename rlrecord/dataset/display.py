@@ -88,7 +88,7 @@ def _columns(scan: Scan) -> str:
     """A folded table of the columns that were written, with each type that the files have for one."""
     types: dict[str, dict[str, None]] = {}
     for source in scan.unlike_sources:
-        for name, column in source.footer.columns.items():
+        for name, column in source.footer.visible_columns.items():
             shape = str(list(column.shape) or "").replace("-1", "any")
             types.setdefault(name, {})[column.encoding if column.holds_objects else column.dtype + shape] = None
     rows = [{"column": name, "type": " or ".join(kinds)} for name, kinds in types.items()]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 #: Ids that differ by more than this are taken to be of different episodes. A mistake would only cost time.
 _EPISODES_APART = 2**32
 _KEPT_BYTES, _ENTRY_BYTES = 64 * 2**20, 2**10
-#: The ids and the frames that the row groups which were read last hold.
+#: What `held_frames` gave for the row groups that were read last.
 _read_last = BoundedCache[tuple[Array, pa.Array]](_KEPT_BYTES)
 
 
@@ -41,12 +42,6 @@ class Frames(Sequence[Array]):
     def __init__(self, scan: Scan, ids: Array) -> None:
         self._scan, self.ids = scan, ids
 
-    @classmethod
-    def of_steps(cls, scan: Scan, ids: Array, last_ids: Array) -> "Frames":
-        """The frames of steps with these two columns: one for each, then any that follows their end; or none."""
-        last = last_ids.max(initial=NO_FRAME)
-        return cls(scan, np.append(ids, last) if last > ids.max(initial=NO_FRAME) else ids if ids.any() else ids[:0])
-
     def __len__(self) -> int:
         return len(self.ids)
 
@@ -58,70 +53,26 @@ class Frames(Sequence[Array]):
 
     def png(self, index: int) -> bytes:
         """One frame as a PNG file."""
+        if self.ids[index] == NO_FRAME:
+            raise QueryError(f"There is no frame {index}: render() failed before then, which ended the frames.")
         if (stored := stored_frame(self._scan, self.ids[index])) is None:
             raise QueryError(
                 f"Frame {index} of this episode is not in {self._scan.name}. The agents of an episode share their "
-                "frames, so open the whole dataset, and choose a policy with filter(policy_id=...). If you have, "
-                "then rendering failed at that step, or a file is missing."
+                "frames, so open all of the dataset's files, and choose a policy with filter(policy_id=...)."
             )
         return png_of(stored)
 
 
-class _Directory:
-    """Which row groups of a scan may hold which frames. Building it reads their ids, and no frame."""
-
-    def __init__(self, scan: Scan) -> None:
-        #: For each episode in each row group: the whole chunk with its column of ids, and the least and greatest id.
-        self._holders: list[tuple[Chunk, str]] = []
-        spans = []
-        for (source, group), (name, frames) in itertools.product(scan.groups, FRAMES_BY_IDS.items()):
-            footer, chunk = source.footer, Chunk(source, group)
-            if frames in footer.render_names and any(frames in footer.layouts[e.layout].index for e in chunk.entries):
-                ids = np.setdiff1d(frame_ids(chunk, name), NO_FRAME)
-                for of_episode in filter(len, np.split(ids, 1 + np.flatnonzero(np.diff(ids) > _EPISODES_APART))):
-                    self._holders.append((chunk, name))
-                    spans.append(of_episode[[0, -1]])
-        self._least, self._greatest = np.array(spans, np.int64).reshape(-1, 2).T
-
-    def holders_of(self, frame_id: int) -> list[tuple[Chunk, str]]:
-        return [self._holders[n] for n in np.flatnonzero((self._least <= frame_id) & (frame_id <= self._greatest))]
-
-
-_directories: "weakref.WeakKeyDictionary[Scan, _Directory]" = weakref.WeakKeyDictionary()
-
-
-def stored_frame(scan: Scan, frame_id: int) -> str | None:
-    """The frame with an id as its column has it, or None if no row of the scan's row groups does."""
-    if scan not in _directories:
-        _directories[scan] = _Directory(scan)
-    for chunk, name in _directories[scan].holders_of(frame_id):
-        key = chunk.source.location, chunk.key, chunk.rows, name  # A journal's last row group grows.
-        if (held := _read_last.get(key)) is None:
-            frames = chunk.arrow([FRAMES_BY_IDS[name]])[FRAMES_BY_IDS[name]]
-            held = frame_ids(chunk, name)[valid_rows(frames)], frames.drop_null()
-            _read_last.put(key, held, min(frames.nbytes + _ENTRY_BYTES, _KEPT_BYTES))
-        if len(rows := np.flatnonzero(held[0] == frame_id)):
-            return str(held[1][rows[0]].as_py())
-    return None
-
-
 def has_renders(scan: Scan) -> bool:
     """Whether any of the selected files is of a recording that renders. Only footers are read."""
-    return any(source.footer.render_names for source in scan.sources)
-
-
-def frame_ids(chunk: Chunk, name: str = RENDER_ID) -> Array:
-    """One of the two columns of ids for a chunk's selected rows, with `NO_FRAME` where it has none."""
-    if name not in chunk.footer.render_names:
-        return np.full(chunk.rows, NO_FRAME)
-    return np.asarray(chunk.arrow([name])[name].fill_null(NO_FRAME).to_numpy())
+    return any(source.footer.render_names for source in scan.unlike_sources)
 
 
 def are_rendered(index: "Trajectories") -> Array:
     """For each trajectory, whether it has frames. This reads one column of ids, and no frame."""
     is_rendered = np.zeros(len(index), bool)
     for number, chunk in enumerate(index.chunks):
-        if chunk.footer.render_names and (has_frame := frame_ids(chunk) != NO_FRAME).any():
+        if (has_frame := frame_ids(chunk, RENDER_ID) != NO_FRAME).any():
             is_rendered[index.for_rows(number, index.trajectory)[has_frame]] = True
     return is_rendered
 
@@ -139,5 +90,82 @@ def frames_of(scan: Scan, index: "Trajectories", trajectories: Iterable[int]) ->
         is_here = chunk_of_row == number
         for name, values in ids.items():
             values[is_here] = frame_ids(index.chunks[number], name)[rows[is_here] - index.chunk_starts[number]]
-    by_step = ids[RENDER_ID] if len(numbers) == 1 else np.setdiff1d(ids[RENDER_ID], NO_FRAME)
-    return Frames.of_steps(scan, by_step, ids[LAST_RENDER_ID])
+    by_step, last = ids[RENDER_ID], ids[LAST_RENDER_ID].max(initial=NO_FRAME)
+    if len(numbers) > 1 or not by_step.any():
+        by_step = np.setdiff1d(by_step, NO_FRAME)
+    return Frames(scan, np.append(by_step, last) if last > by_step.max(initial=NO_FRAME) else by_step)
+
+
+def frame_ids(chunk: Chunk, name: str) -> Array:
+    """One of the two columns of ids for a chunk's selected rows, with `NO_FRAME` where it has none."""
+    if name not in chunk.footer.render_names:
+        return np.full(chunk.rows, NO_FRAME)
+    return np.asarray(chunk.arrow([name])[name].fill_null(NO_FRAME).to_numpy())
+
+
+def held_frames(chunk: Chunk, name: str) -> tuple[Array, pa.Array]:
+    """Those of a column's ids whose frames the chunk's selected rows hold, and those frames."""
+    if not _may_hold(chunk, column := FRAMES_BY_IDS[name]):
+        return np.empty(0, np.int64), pa.array([], pa.string())
+    frames = chunk.arrow([column])[column]
+    return frame_ids(chunk, name)[valid_rows(frames)], frames.drop_null()
+
+
+def frame_bytes(chunk: Chunk) -> Array:
+    """How much each selected row holds of frames. This reads them."""
+    sizes = np.zeros(chunk.rows, np.int64)
+    for frames in chunk.arrow(name for name in FRAMES_BY_IDS.values() if _may_hold(chunk, name)).values():
+        sizes += pc.binary_length(frames).fill_null(0).to_numpy()
+    return sizes
+
+
+def stored_frame(scan: Scan, frame_id: int) -> str | None:
+    """The frame with an id as its column has it, or None if no row of the scan's row groups does."""
+    for chunk, name in _directory_of(scan).holders_of(frame_id):
+        key = chunk.source.location, chunk.key, chunk.rows, name  # A journal's last row group grows.
+        if (held := _read_last.get(key)) is None:
+            held = held_frames(chunk, name)
+            _read_last.put(key, held, min(held[1].nbytes + _ENTRY_BYTES, _KEPT_BYTES))
+        if len(rows := np.flatnonzero(held[0] == frame_id)):
+            return str(held[1][rows[0]].as_py())
+    return None
+
+
+def scan_of_holders(scan: Scan, ids: Array) -> Scan:
+    """A scan of only those row groups in which `stored_frame` would look for these frames."""
+    holders = dict.fromkeys(chunk for each in ids.tolist() for chunk, _ in _directory_of(scan).holders_of(each))
+    return Scan([(chunk.source, chunk.group) for chunk in holders], name=scan.name)
+
+
+class _Directory:
+    """Which row groups of a scan may hold which frames. Building it reads their ids, and no frame."""
+
+    def __init__(self, scan: Scan) -> None:
+        #: For each episode in each row group, the whole chunk and the name of its column of ids.
+        self._holders: list[tuple[Chunk, str]] = []
+        bounds = []
+        for chunk, name in itertools.product(itertools.starmap(Chunk, scan.groups), FRAMES_BY_IDS):
+            if _may_hold(chunk, FRAMES_BY_IDS[name]):
+                ids = np.setdiff1d(frame_ids(chunk, name), NO_FRAME)
+                for of_episode in filter(len, np.split(ids, 1 + np.flatnonzero(np.diff(ids) > _EPISODES_APART))):
+                    self._holders.append((chunk, name))
+                    bounds.append(of_episode[[0, -1]])
+        self._least, self._greatest = np.array(bounds, np.int64).reshape(-1, 2).T
+
+    def holders_of(self, frame_id: int) -> list[tuple[Chunk, str]]:
+        return [self._holders[n] for n in np.flatnonzero((self._least <= frame_id) & (frame_id <= self._greatest))]
+
+
+_directories: weakref.WeakKeyDictionary[Scan, _Directory] = weakref.WeakKeyDictionary()
+
+
+def _directory_of(scan: Scan) -> _Directory:
+    if scan not in _directories:
+        _directories[scan] = _Directory(scan)
+    return _directories[scan]
+
+
+def _may_hold(chunk: Chunk, column: str) -> bool:
+    """Whether a selected part was written with a column of frames, by the footer."""
+    footer = chunk.footer
+    return column in footer.render_names and any(column in footer.layouts[part.layout].index for part in chunk.entries)

@@ -50,6 +50,7 @@ class Origin(NamedTuple):
 
 ORIGINS = {
     "env_runner": Origin(episodes_stay_with_writer=True),
+    "env": Origin(episodes_stay_with_writer=True),
     "learner": Origin(batches_are_draws=True),
     "converted": Origin(null_t_began_earlier=True, units_may_be_unknown=True),
 }

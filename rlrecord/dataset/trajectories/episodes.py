@@ -7,7 +7,7 @@ second pass reads each chunk once, and keeps no rows but those of such trajector
 import contextlib
 import itertools
 import operator
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -20,11 +20,12 @@ from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.actions import given_actions
 from rlrecord.dataset.described import Meaning, ReadColumns, describe_sources, join_values
 from rlrecord.dataset.observations import own_observations
+from rlrecord.dataset.renders import frames_of, has_renders
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import arrays_to_pandas
 from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments, run_bounds
-from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, needs_unselected_rows
+from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, kept_index, needs_unselected_rows
 from rlrecord.dataset.trajectories.interleaving import Tally
 from rlrecord.dataset.trajectories.unfinished import Files, Unfinished
 from rlrecord.errors import QueryError
@@ -46,11 +47,24 @@ class _NoSuchColumn(QueryError, KeyError):
     __str__ = QueryError.__str__
 
 
+@dataclass(frozen=True)
+class ScanLink:
+    """The scan that a trajectory or a joint episode was read from, and a trajectory's position in its summary."""
+
+    scan: Scan
+    position: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is pickled as None, so that a few steps do not take all of a dataset's footers with them."""
+        return type(None), ()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class NamedArrays:
     """The base of `Trajectory` and `JointEpisode`, which give their `columns` as a dict does."""
 
     columns: dict[str, Any]
+    _link: ClassVar[ScanLink | None] = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.columns:
@@ -84,6 +98,14 @@ class NamedArrays:
             {'obs': (3, 2), 'rewards': (3,)}
         """
         return self.columns.items()
+
+    def _required_link(self) -> ScanLink:
+        if self._link is None:
+            raise QueryError(
+                "Rendered frames are read from the dataset, and these steps were pickled or made by hand. Get them "
+                "from episode(), episodes() or joint() in this process; a Dataset can be pickled."
+            )
+        return self._link
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -195,6 +217,20 @@ class Trajectory(NamedArrays):
         """
         return self._by_file("actions", given_actions)
 
+    def rendered_frames(self) -> Sequence[Array]:
+        """What the env showed, if `render_one_in` chose this episode. Each frame is read when it is asked for.
+
+        Returns:
+            A sequence of `uint8` arrays of `[height, width, 3]`: the frame that goes with each step's `obs`, and then
+            the last one if the trajectory has ended. It is empty if the episode was not rendered.
+
+        Example:
+            >>> len(rlrecord.open("runs/demo").episode(0).rendered_frames())  # It was recorded without frames.
+            0
+        """
+        link = self._required_link()
+        return frames_of(link.scan, kept_index(link.scan), [link.position]) if has_renders(link.scan) else ()
+
     def _by_file(self, noun: str, read: Callable[[Meaning, ReadColumns], Any]) -> Any:
         """What `read` makes of the steps from each file, in the order of the steps."""
         if not self._files:
@@ -241,13 +277,19 @@ def episodes(scan: Scan, columns: ColumnNames) -> Iterator[Trajectory]:
 
 
 def make_trajectory(
-    steps: dict[str, Any], attributes: tuple[Any, ...], files: Files, stored: Mapping[str, Column], text_id: bool
+    steps: dict[str, Any],
+    attributes: tuple[Any, ...],
+    files: Files,
+    stored: Mapping[str, Column],
+    text_id: bool,
+    link: ScanLink,
 ) -> Trajectory:
     """`attributes` are from `attributes_of`, and `text_id` from `has_text_ids`."""
     eps_id, *others = attributes
     trajectory = Trajectory(steps, str(eps_id) if text_id and eps_id is not None else eps_id, *others)
     object.__setattr__(trajectory, "_files", files)
     object.__setattr__(trajectory, "_stored", stored)
+    object.__setattr__(trajectory, "_link", link)
     return trajectory
 
 
@@ -269,6 +311,7 @@ def columns_by_policy(scan: Scan, columns: ColumnNames) -> _ColumnsByPolicy:
 
 
 def _episodes(scan: Scan, by_policy: _ColumnsByPolicy) -> Iterator[Trajectory]:
+    links = map(partial(ScanLink, scan), itertools.count())
     scan = scan.without_empty_chunks()
     if not scan.chunks:
         return
@@ -304,7 +347,7 @@ def _episodes(scan: Scan, by_policy: _ColumnsByPolicy) -> Iterator[Trajectory]:
                 elif masked:  # `concatenate` drops the mask of a column that none of these steps lacks.
                     steps |= {name: tables.concatenate([steps[name]]) for name in masked}
                 steps = nest(steps, columns) if is_nested else steps
-                yield make_trajectory(steps, attributes, files, columns, ids_are_text)
+                yield make_trajectory(steps, attributes, files, columns, ids_are_text, next(links))
             del arrays
 
 

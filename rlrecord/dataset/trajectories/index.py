@@ -5,6 +5,7 @@ the scan's order. They are adjacent rows of a chunk, unless the data interleaves
 of a trajectory's fragments as follow each other without a gap in `t`.
 """
 
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -250,6 +251,16 @@ def index_trajectories(scan: Scan) -> Trajectories:
         whole = _stitch_around(scan)
     warn_of_contradictions(whole, scan)
     return whole if whole.chunks is scan.chunks else narrow_index(whole, scan)
+
+
+_kept_indexes: weakref.WeakKeyDictionary[Scan, Trajectories] = weakref.WeakKeyDictionary()
+
+
+def kept_index(scan: Scan) -> Trajectories:
+    """`index_trajectories`, kept for as long as the scan is, so that a loop over trajectories reads the keys once."""
+    if scan not in _kept_indexes:
+        _kept_indexes[scan] = index_trajectories(scan)
+    return _kept_indexes[scan]
 
 
 def needs_unselected_rows(scan: Scan) -> bool:

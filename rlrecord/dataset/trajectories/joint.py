@@ -1,5 +1,6 @@
 """One multi-agent episode as arrays of steps by agents."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +8,12 @@ import numpy as np
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.dataset_ids import dataset_id, dataset_name
+from rlrecord.dataset.renders import frames_of
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
 from rlrecord.dataset.trajectories import unfiltered
-from rlrecord.dataset.trajectories.episodes import NamedArrays
+from rlrecord.dataset.trajectories.episodes import NamedArrays, ScanLink
 from rlrecord.dataset.trajectories.fragments import Actor
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, narrow_index, stitch_scan
 from rlrecord.dataset.trajectories.stitching import episode_codes
@@ -56,6 +58,21 @@ class JointEpisode(NamedArrays):
     def __repr__(self) -> str:
         return f"<JointEpisode {self.eps_id!r}: {len(self)} steps of agents {self.agents}; {', '.join(self.columns)}>"
 
+    def rendered_frames(self) -> Sequence[Array]:
+        """What the env showed, if `render_one_in` chose this episode. Each frame is read when it is asked for.
+
+        Returns:
+            A sequence of `uint8` arrays of `[height, width, 3]`: a frame for each of `steps` at which an agent acted,
+            and then the last one if the episode has ended. It is empty if the episode was not rendered.
+
+        Example:
+            >>> len(rlrecord.open("runs/demo").joint(0).rendered_frames())  # It was recorded without frames.
+            0
+        """
+        whole = self._required_link().scan
+        index = index_trajectories(by_eps_id(whole, [self.eps_id]).without_empty_chunks())
+        return frames_of(whole, index, range(len(index)))
+
 
 def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
     """Read one episode of a scan, for `Dataset.joint`."""
@@ -80,7 +97,9 @@ def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
         raise _reused(eps_id)
     arrays = {name: spread(_read(scan, name), places, mask.shape) for name in names}
     described = {column.name: column for column in scan.written_columns}
-    return JointEpisode(nest(arrays, described), index.eps_id[0].as_py(), agents, steps, mask)
+    episode = JointEpisode(nest(arrays, described), index.eps_id[0].as_py(), agents, steps, mask)
+    object.__setattr__(episode, "_link", ScanLink(whole))
+    return episode
 
 
 def _require_one_episode(whole: Scan, scan: Scan, index: Trajectories, eps_id: Id) -> None:

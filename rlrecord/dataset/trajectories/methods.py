@@ -65,7 +65,7 @@ def episode(self: "Dataset", position: int, columns: ColumnNames = None) -> "Tra
     """
     from rlrecord.dataset.trajectories.one_episode import read_episode
 
-    return read_episode(self._scan, self._index, position, self._checked(columns))
+    return read_episode(self._scan, position, self._checked(columns))
 
 
 def joint(self: "Dataset", eps_id: Id, columns: ColumnNames = None) -> "JointEpisode":

@@ -9,7 +9,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories import episodes
 from rlrecord.dataset.trajectories.fragments import run_bounds
-from rlrecord.dataset.trajectories.index import Trajectories
+from rlrecord.dataset.trajectories.index import kept_index
 from rlrecord.errors import QueryError
 from rlrecord.format.decode import nest
 
@@ -20,9 +20,10 @@ class _NoSuchTrajectory(QueryError, IndexError):
     """Also an `IndexError`, as a list would raise."""
 
 
-def read_episode(scan: Scan, index: Trajectories, position: int, columns: ColumnNames) -> episodes.Trajectory:
-    """What `episodes` gives at a position. `index` is the scan's, and tells which row groups hold its steps."""
+def read_episode(scan: Scan, position: int, columns: ColumnNames) -> episodes.Trajectory:
+    """What `episodes` gives at a position. The scan's index tells which row groups hold its steps."""
     position = whole_number("position", position, None, QueryError, f", a row of summary(). {_BY_ID}")
+    index = kept_index(scan)
     if not -len(index) <= position < len(index):
         raise _NoSuchTrajectory(f"position is {position}, but summary() has {count(len(index), 'row')}. {_BY_ID}.")
     number = position % len(index)
@@ -41,4 +42,5 @@ def read_episode(scan: Scan, index: Trajectories, position: int, columns: Column
     meanings = describe_sources(scan, steps_in)
     files = [(meanings[id(chunk.source)], share) for chunk, share in steps_in.items()]
     (attributes,) = episodes.attributes_of(index, np.array([number]))
-    return episodes.make_trajectory(nest(arrays, stored), attributes, files, stored, episodes.has_text_ids(scan))
+    steps_by_name, link = nest(arrays, stored), episodes.ScanLink(scan, number)
+    return episodes.make_trajectory(steps_by_name, attributes, files, stored, episodes.has_text_ids(scan), link)

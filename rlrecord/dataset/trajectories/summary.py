@@ -11,6 +11,7 @@ from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.dataset_ids import dataset_name, has_several_datasets
 from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.renders import are_rendered, has_renders
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos
 from rlrecord.dataset.tables.frames import data_frame, frame_column, id_type
@@ -30,6 +31,8 @@ def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = N
     index = index_trajectories(scan)
     keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
     columns = own_columns(index, gamma, with_dataset=has_several_datasets(scan))
+    if has_renders(scan):
+        columns["rendered"] = are_rendered(index)
     return data_frame(columns | final_info_columns(scan, index, keys), len(index))
 
 

@@ -17,10 +17,12 @@ from rlrecord.format.columns import Column, are_exact_as_floats, merge_column, m
 from rlrecord.format.footer import Footer
 from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.format.renders import RENDER_COLUMNS
 from rlrecord.jobs.compaction.one_schema import ColumnsByName, stored_alike
 
-#: That a footer lists one of these says what `obs` or `actions` mean, so a run without them must not gain them.
-_TELLING_COLUMNS = (*ENV_OBSERVATION_COLUMNS.values(), ACTIONS_FOR_ENV)
+#: A run without these must not gain them. That a footer lists the first says what `obs` or `actions` mean, and in a run
+#: that does not render, the frames' columns would be taken for the user's.
+_TELLING_COLUMNS = (*ENV_OBSERVATION_COLUMNS.values(), ACTIONS_FOR_ENV, *sorted(RENDER_COLUMNS))
 
 
 class FileKind(NamedTuple):

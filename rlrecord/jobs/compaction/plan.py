@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.renders import frame_bytes
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.dataset.trajectories.stitching import episode_codes
@@ -240,7 +241,7 @@ def _pieces_of(index: Trajectories, number: int, contexts: dict[Any, int]) -> _F
         "entry": part,
         "start": starts,
         "rows": rows,
-        "bytes": rows.astype(np.int64) * _row_bytes(chunk),
+        "bytes": _piece_bytes(chunk, starts, rows),
         "context": np.array([contexts.setdefault(key, len(contexts)) for key in keys], np.int32)[part],
         "fragment": fragment,
         "trajectory": index.trajectory[fragment],
@@ -266,10 +267,12 @@ def _episode_numbers(index: Trajectories) -> Array:
     return numbers
 
 
-def _row_bytes(chunk: Chunk) -> int:
-    """About what one of the chunk's rows takes before compression."""
+def _piece_bytes(chunk: Chunk, starts: Array, rows: Array) -> Array:
+    """About what each of a chunk's pieces takes before compression. Rendered frames are in few, and are measured."""
+    frames = np.add.reduceat(frame_bytes(chunk), starts) if chunk.footer.render_names else 0
     fixed = sum(column.row_bytes for column in chunk.footer.columns.values() if column.per == "step")
-    return _CONTEXT_BYTES + max(fixed, chunk.source.group_bytes(chunk.group) // chunk.rows)
+    shared = (chunk.source.group_bytes(chunk.group) - int(np.sum(frames))) // chunk.rows
+    return rows.astype(np.int64) * (_CONTEXT_BYTES + max(fixed, shared)) + frames
 
 
 def _breaks(sizes: Array, begins_episode: Array, limit: int) -> Array:

@@ -20,6 +20,7 @@ from rlrecord.format.leaves import END_FLAGS
 from rlrecord.jobs.compaction.files import write_compacted
 from rlrecord.jobs.options import check_options, choose_runner
 from rlrecord.jobs.saving import history
+from rlrecord.jobs.saving.borrowing import borrowed_frames
 from rlrecord.jobs.saving.describing import described_after, notices_of
 from rlrecord.jobs.saving.keys import episode_of_each, missing_keys
 from rlrecord.jobs.saving.transform import Transform, fingerprint_of, name_of
@@ -79,6 +80,8 @@ def prepare_copy(
     this_save |= history.describe_columns(scan.chunks, edits)
     for chunk, edit in zip(scan.chunks, edits, strict=True):
         edit.run = history.run_after(chunk.footer, this_save)
+    for number, name, frames in borrowed_frames(scan):
+        edits[number].new[name] = frames
     index, of_views = viewed(index, edits)
     return index, list(dict.fromkeys([*notices, *of_views]))
 

@@ -74,6 +74,7 @@ class CheckedTransform:
             self._names_under.setdefault(column.path[0], []).append(name)
         layouts = {layout for source in scan.sources for layout in source.footer.layouts}
         self._in_every_part = {name for name in self._columns if all(name in layout.index for layout in layouts)}
+        self._render_names = {name for source in scan.sources for name in source.footer.render_names}
         self._stored_as = functools.cache(self._layout_and_column)
         self._displaced_by = functools.cache(self._in_the_way)
         self.notices: dict[str, str] = {}
@@ -178,7 +179,8 @@ class CheckedTransform:
                     path[:depth], nesting[:depth] = other.path[:depth], other.nesting[:depth]
         layout = layout_of_leaves(self._policy_id, [Leaf(leaf.name, tuple(path), tuple(nesting), leaf.form)])
         (column,) = columns_of(layout).values()
-        if column.name != leaf.name or (path[0] == RUN_COLUMN and RUN_COLUMN not in self._names_under):
+        is_taken = column.name != leaf.name or leaf.name in self._render_names
+        if is_taken or (path[0] == RUN_COLUMN and RUN_COLUMN not in self._names_under):
             raise BatchError(f"rlrecord uses the name {leaf.name!r} itself. Give your values under another name.")
         return layout, column
 

@@ -96,7 +96,8 @@ def _read_steps(index: Trajectories, numbers: Array) -> dict[int, _Steps]:
 
 def _hashes(chunk: Chunk, rows: Array) -> tuple[Array, Array]:
     """For these rows, a hash of their values and one of their observations."""
-    roots = {name: column.path[0] for name, column in sorted(chunk.footer.columns.items()) if column.per == "step"}
+    columns = sorted(chunk.footer.visible_columns.items())
+    roots = {name: column.path[0] for name, column in columns if column.per == "step"}
     # Without `obs` the columns have the user's own names, and any of them may be the observation.
     has_obs = "obs" in roots.values()
     names = [name for name, root in roots.items() if (root in _COMPARED if has_obs else root not in INFO_COLUMNS)]

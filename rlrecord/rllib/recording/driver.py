@@ -186,6 +186,10 @@ class RunnerDriver(BaseDriver):
                 "RLlib's callbacks, or the config was changed after rlrecord.record(config). Call that last, and "
                 "derive a custom runner from RLlib's own. To stop recording, build inside rlrecord.without_recording()."
             )
+        for group, found in zip(groups, (training, evaluation), strict=True):
+            if any(each and each.render_one_in for each in found):
+                for refusal in filter(None, _ask_runners(group, algorithm.config, _ask_why_not_rendered)):
+                    raise refusal
         by_path = {found.path: found for found in filter(None, evaluation)}
         if "output" in evaluation_settings(algorithm.config):
             for path in by_path.keys() - {found.path for found in filter(None, training)}:
@@ -347,9 +351,13 @@ def _options_in(group: Any, config: Any) -> list[RecordOptions | None]:
     """For each runner of a group that has an env, how it records, or None if it does not."""
     if group is None:
         return []
+    return [found for answer in _ask_runners(group, config, _ask_options) for found in answer]
+
+
+def _ask_runners(group: Any, config: Any, question: Callable[[Any], Any]) -> list[Any]:
     # RLlib has waited for each runner to start, unless it was told not to.
     timeout_s = None if config.validate_env_runners_after_construction else config.sample_timeout_s
-    return [found for answer in group.foreach_env_runner(_ask_options, timeout_seconds=timeout_s) for found in answer]
+    return list(group.foreach_env_runner(question, timeout_seconds=timeout_s))
 
 
 def _warn(message: str) -> None:
@@ -366,6 +374,17 @@ def _answer(learner: Any) -> None:
 def _ask_options(runner: Any) -> list[RecordOptions | None]:
     recorder = recorder_of(runner)
     return [recorder.options] if recorder else [] if runner.env is None else [None]
+
+
+def _ask_why_not_rendered(runner: Any) -> ConfigError | None:
+    """The error is returned, as RLlib would take a runner that raises for a failed one."""
+    recorder = recorder_of(runner)
+    if recorder and runner.env is not None and recorder.phase in recorder.options.phases:
+        try:
+            recorder.check_render_mode()
+        except ConfigError as error:
+            return error
+    return None
 
 
 def _tell(notice: Notice, runner_or_learner: Any) -> None:

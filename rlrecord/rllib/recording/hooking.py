@@ -95,6 +95,11 @@ def hook_learners(config: Any, options: RecordOptions) -> None:
             f"source='learner' stores whole train batches, which have no episodes and no evaluation; found "
             f"one_in={options.one_in} and phases={options.phases}. Leave both out."
         )
+    if options.render_one_in is not None:
+        raise ConfigError(
+            "source='learner' stores train batches, and a learner has no env to render. Leave render_one_in out, or "
+            "record the env runners too, to another folder."
+        )
     check_ray("recording", "learners")
     users_class = vars(config.learner_class).get(LEARNER_MARK, config.learner_class)
     # The class keeps the user's name, which names the Ray actors in logs. It has no code, as it is pickled whole.

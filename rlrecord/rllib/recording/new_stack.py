@@ -1,5 +1,6 @@
 """Recording an env runner of the new API stack: its episodes, corrected by what the env reported."""
 
+import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from rlrecord.errors import RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.recording.env_log import EnvLog, InfoLog, ValueLog, snapshot
 from rlrecord.recording.options import RecordOptions
+from rlrecord.recording.rendering import VectorCamera
 from rlrecord.recording.rows import Fragment, part_of_fragments
 from rlrecord.rllib.episodes import DEFAULT_AGENT, episode_columns
 from rlrecord.rllib.recording import connectors
@@ -23,6 +25,7 @@ from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_module, env_spaces
 from rlrecord.rllib.recording.last_steps import rescue_last_steps
 from rlrecord.rllib.recording.model_outputs import reserved_columns, returns_actions_for_env
+from rlrecord.rllib.recording.rendering import Renderer
 
 _LOST_STEPS = (
     "Some steps that an agent took are missing from the runner's episodes, so the recording has a gap in t. "
@@ -57,6 +60,7 @@ class NewStackRecorder(ComparingRecorder):
         self._chooses_for_env: dict[Id, bool] = {}
         #: The env whose observations and actions are being logged, if it has a single agent.
         self._logged_env: Any = None
+        self._camera: VectorCamera | None = None
         before(runner, "sample", self._before_sample)
 
     def describe_stored(self, part: Part) -> dict[str, Any]:
@@ -77,9 +81,17 @@ class NewStackRecorder(ComparingRecorder):
             ) and returns_actions_for_env(module, ready, part.columns["obs"])
         return connectors.Changes(rewriters, suspects, self._chooses_for_env[part.policy_id])
 
+    def take_frames(self, env_ids: list[Any]) -> list[str]:
+        return self._camera_of_env().frames(env_ids) if env_ids else []
+
+    def check_render_mode(self) -> None:
+        self._camera_of_env()
+
     def listen(self) -> None:
         """Attach to the runner's env, which it makes anew after a failure."""
-        env = self.runner.env
+        env, self._camera = self.runner.env, None
+        if self.renderer:
+            around(env, "step", functools.partial(self._step_and_render, self.renderer))
         if self.is_multi_agent:
             around(env, "reset", self._reset)
             around(env, "step", self._step)
@@ -167,6 +179,8 @@ class NewStackRecorder(ComparingRecorder):
                 columns["t"] = columns["env_t"] = np.arange(first_t, first_t + rows)
         if log.values is not None:
             columns |= log.values.take(DEFAULT_AGENT, range(columns["t"][0], columns["t"][-1] + 2))
+        if self.renderer:
+            columns |= self.renderer.columns(log, range(columns["t"][0], columns["t"][-1] + 2), columns)
         return [(DEFAULT_POLICY, Fragment(DEFAULT_AGENT, rows, columns))]
 
     def _of_agents(self, episode: Any, log: EnvLog) -> list[tuple[Id, Fragment]]:
@@ -186,6 +200,8 @@ class NewStackRecorder(ComparingRecorder):
                 if steps.is_truncated:
                     # Older Rays call an episode terminated as well once all its agents are truncated.
                     columns["terminateds"][-1] = False
+                if self.renderer:
+                    columns |= self.renderer.columns(log, steps.times, columns)
             by_module.append((agent_episode.module_id, Fragment(agent_id, rows, columns)))
         return by_module
 
@@ -237,6 +253,22 @@ class NewStackRecorder(ComparingRecorder):
                 log.values.add_observations(log.env_t, obs)
             if any(terminateds.values()):
                 rescue_last_steps(ray_compat.ongoing_episodes(self.runner), index, obs, terminateds, self._rescued)
+        return result
+
+    def _camera_of_env(self) -> VectorCamera:
+        self._camera = self._camera or VectorCamera(self.runner.env, self.options.render_size)
+        return self._camera
+
+    def _step_and_render(self, renderer: Renderer, step: Callable[[Any], Any], actions: Any) -> Any:
+        """A sub-env whose episode has ended only resets in this step, so it still showed its last frame before."""
+        moments = {}
+        for index, episode in enumerate(ray_compat.ongoing_episodes(self.runner)):
+            log = self._logs[index]
+            if (env_t := log.env_t if self.is_multi_agent else episode.t if episode.is_reset else -1) >= 0:
+                moments[index] = log, env_t
+        renderer.before_step(moments, self.phase)
+        result = step(actions)
+        renderer.render({index: (log, env_t + 1) for index, (log, env_t) in moments.items()})
         return result
 
     def _before_sample(self, *_: Any, random_actions: bool = False, **__: Any) -> None:

@@ -6,27 +6,30 @@ it, the last moment at which its agent is known, and stored when the batch that 
 
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from ray.actor import ActorHandle
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 
 from rlrecord import ray_compat
 from rlrecord.common.hooks import around, before
-from rlrecord.errors import BatchError, RLRecordWarning
+from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
 from rlrecord.format.batch import DEFAULT_POLICY, Part
 from rlrecord.format.leaves import is_sequence_state
 from rlrecord.recording.env_log import EnvLog, LoggedSteps, ValueLog
 from rlrecord.recording.options import LogDir, RecordOptions
+from rlrecord.recording.rendering import Camera
 from rlrecord.recording.rows import STEP_COLUMNS, Fragment, join_rows, part_of_fragments, rows_of
 from rlrecord.rllib.batches import part_of
 from rlrecord.rllib.recording import connectors
 from rlrecord.rllib.recording.collectors import slice_output_columns
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
+from rlrecord.rllib.recording.rendering import Moments
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
 _REARRANGED = (
@@ -36,6 +39,10 @@ _REARRANGED = (
 _EDITS_LEFT_OUT = (
     "on_sample_end added or dropped rows, or changed their t. The recording has each env step as it was before that "
     "callback, without any of the callback's changes."
+)
+_NO_SUB_ENVS = (
+    "render_one_in needs envs in the worker's own process, and a {name} has none. On the old API stack, use a "
+    "Gymnasium env or a MultiAgentEnv without remote_worker_envs, or leave render_one_in out."
 )
 
 
@@ -48,6 +55,7 @@ class _SampledFragment:
     #: What the env's log has of these steps, and the env's own observations and actions if those were logged.
     steps: LoggedSteps | None = None
     of_env: dict[str, Any] | None = None
+    log: EnvLog | None = None
 
 
 #: A fragment with its first row in its policy's batch.
@@ -113,6 +121,12 @@ class OldStackRecorder(ComparingRecorder):
     def known_changes(self, part: Part) -> connectors.Changes:
         return self._changes(part.policy_id)
 
+    def take_frames(self, env_ids: list[Any]) -> list[str]:
+        return [self._camera_of(env_id).frame() for env_id in env_ids]
+
+    def check_render_mode(self) -> None:
+        self._camera_of(0)
+
     def is_from_env(self, batch: Any) -> bool:
         """Whether this is the batch just sampled, and none of it came from an offline input."""
         return batch is self._sampled and all(
@@ -132,7 +146,12 @@ class OldStackRecorder(ComparingRecorder):
                 if fragment.columns is not None:
                     n_step = n_step or self.runner.policy_map[policy_id].config.get("n_step") or 1
                     of_env = self.still_logged(fragment.of_env) if fragment.of_env else {}
-                    groups[env_shapes(of_env)].append((fragment, row, _corrections(fragment, of_env, n_step)))
+                    corrections = _corrections(fragment, of_env, n_step)
+                    # Only now, since a fragment may wait for a later sample while other agents' need its frames.
+                    if self.renderer and fragment.log and fragment.steps:
+                        steps = fragment.columns | corrections
+                        corrections |= self.renderer.columns(fragment.log, fragment.steps.times, steps)
+                    groups[env_shapes(of_env)].append((fragment, row, corrections))
             for kept in groups.values():
                 by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
                 parts.append(_part(policy_id, kept, _in_sampled_order(by_step, self._keys[policy_id])))
@@ -145,6 +164,17 @@ class OldStackRecorder(ComparingRecorder):
             self._rounders[policy_id] = connectors.rounders_of_policy(policy)
         rewriters = [*self._rounders[policy_id], *filter(None, [filter_of_policy(policy)])]
         return connectors.Changes(rewriters, connectors.users_of_policy(policy, policy.agent_connectors))
+
+    def _camera_of(self, env_id: Any) -> Camera:
+        """It is not kept, since RLlib replaces a sub-env that has failed."""
+        base_env = self.runner.async_env
+        sub_envs = base_env.get_sub_environments()
+        if not sub_envs or isinstance(sub_envs[0], ActorHandle):
+            raise ConfigError(_NO_SUB_ENVS.format(name=type(base_env).__name__))
+        return Camera(sub_envs[env_id], self.options.render_size)
+
+    def _moments(self, env_ids: Iterable[Any]) -> Moments:
+        return {env_id: (self._logs[env_id], self._logs[env_id].env_t) for env_id in env_ids}
 
     def _new_log(self) -> EnvLog:
         log = EnvLog(awaits_observations=True)
@@ -160,6 +190,8 @@ class OldStackRecorder(ComparingRecorder):
     def _send_actions(self, send_actions: Callable[[Any], Any], action_dict: Any) -> Any:
         if self.logging.actions:
             self._add_actions(action_dict)
+        if self.renderer:
+            self.renderer.before_step(self._moments(action_dict), self.phase)
         return send_actions(action_dict)
 
     def _add_actions(self, by_env: Mapping[Any, Any]) -> None:
@@ -184,6 +216,9 @@ class OldStackRecorder(ComparingRecorder):
             self._logs[env_id].add_joint(obs, infos.get(env_id), terminated, truncated)
             if self.logging.observations:
                 self._add_observations(env_id, obs)
+        if self.renderer:
+            stepped = (env_id for env_id, obs in observations.items() if not isinstance(obs, Exception))
+            self.renderer.render(self._moments(stepped))
         if off_policy_actions and self.logging.actions:
             self._add_actions(off_policy_actions)
         return result
@@ -222,7 +257,7 @@ class OldStackRecorder(ComparingRecorder):
             self.fail(BatchError(_REARRANGED.format(policy_id=kwargs["policy_id"])))
             return
         # The rest is left to `record`, where it runs for all fragments in a row, and so from the processor's caches.
-        fragment.columns, fragment.steps, fragment.of_env = columns, steps, of_env
+        fragment.columns, fragment.steps, fragment.of_env, fragment.log = columns, steps, of_env, log
 
     def _on_sample_end(self, callback: Callable[..., None], /, **kwargs: Any) -> None:
         self._sampled = kwargs["samples"]

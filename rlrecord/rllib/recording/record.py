@@ -28,6 +28,8 @@ def record(
     phases: str | Collection[str] | None = None,
     columns: str | Collection[str] | None = None,
     one_in: int | None = None,
+    render_one_in: int | None = None,
+    render_size: int | None = None,
     **writer_options: Any,
 ) -> _Config:
     """Make the algorithms built from `config` record. Call this last, before building.
@@ -41,6 +43,9 @@ def record(
         columns: Store only these, besides the few that identify a step and end a trajectory. A name may be a leaf,
             such as `obs.camera`, or a key of the infos. `new_obs` has the same leaves as `obs`.
         one_in: Store one whole episode in this many, on each runner. By default all are stored.
+        render_one_in: Keep the env's rendered frames for one in this many of the stored episodes, on each runner. The
+            env needs `render_mode="rgb_array"`. By default nothing is rendered.
+        render_size: Scale frames down until their longer side has at most this many pixels.
         **writer_options: As for `Writer`, such as `storage_options`, `metadata`, and `run` to name the run.
 
     Returns:
@@ -70,6 +75,8 @@ def record(
         phases=base.phases if phases is None else phases,
         columns=base.columns if columns is None else columns,
         one_in=base.one_in if one_in is None else one_in,
+        render_one_in=base.render_one_in if render_one_in is None else render_one_in,
+        render_size=base.render_size if render_size is None else render_size,
     )
     hooking.check_apart(config, source, options)
     options.try_writer()
@@ -92,6 +99,8 @@ def output_to(
     phases: str | Collection[str] = PHASES,
     columns: str | Collection[str] | None = None,
     one_in: int = 1,
+    render_one_in: int | None = None,
+    render_size: int | None = None,
     **writer_options: Any,
 ) -> Callable[[Any], ParquetWriter]:
     """A value for `config.offline_data(output=...)`. It does what `record` does, as each algorithm is built.
@@ -112,7 +121,15 @@ def output_to(
         128
     """
     check_ray()
-    options = RecordOptions.checked(path, writer_options, phases=phases, columns=columns, one_in=one_in)
+    options = RecordOptions.checked(
+        path,
+        writer_options,
+        phases=phases,
+        columns=columns,
+        one_in=one_in,
+        render_one_in=render_one_in,
+        render_size=render_size,
+    )
     options.try_writer()
     warn_if_temporary(options.path)
     return hooking.marker_of(options)

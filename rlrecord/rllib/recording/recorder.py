@@ -10,7 +10,9 @@ from rlrecord.errors import RLRecordError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.recorder import Notice, Recorder
+from rlrecord.recording.rendering import describe_renders, with_frames_reserved
 from rlrecord.rllib.recording.describe import describe_run
+from rlrecord.rllib.recording.rendering import Renderer
 from rlrecord.storage.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ class RunnerRecorder(Recorder):
         super().__init__(options, runner.config.output_max_file_size)
         self.runner = runner
         self.is_multi_agent = bool(runner.config.is_multi_agent)
+        self.renderer = Renderer(options.render_one_in, self.take_frames, self.keeps) if options.render_one_in else None
         runner._rlrecord_recorder = self
         around(runner, "stop", self._stop)
 
@@ -31,7 +34,16 @@ class RunnerRecorder(Recorder):
         return "eval" if self.runner.config.in_evaluation or self.notice.is_evaluating else "train"
 
     def describe_run(self) -> dict[str, Any]:
-        return describe_run(self.runner.config) | {"multi_agent": self.is_multi_agent, "one_in": self.options.one_in}
+        of_recording = {"multi_agent": self.is_multi_agent, "one_in": self.options.one_in}
+        return describe_run(self.runner.config) | of_recording | describe_renders(self.options)
+
+    def take_frames(self, env_ids: list[Any]) -> list[str]:
+        """What these sub-envs show now. Raises `ConfigError` if they cannot render."""
+        raise NotImplementedError
+
+    def check_render_mode(self) -> None:
+        """Raise `ConfigError` if it is plain, before any reset, that the runner's envs cannot render."""
+        raise NotImplementedError
 
     def store(self, parts: list[Part], env_steps: int) -> None:
         """Store one sample of the runner as one batch."""
@@ -40,7 +52,12 @@ class RunnerRecorder(Recorder):
         self._catch_up()
         is_plain = not self.is_multi_agent and [part.policy_id for part in parts] == [DEFAULT_POLICY]
         kind, steps = ("SampleBatch", None) if is_plain else ("MultiAgentBatch", env_steps)
+        if self.renderer:
+            parts = [with_frames_reserved(part, len(part.columns["t"])) for part in parts]
         self.write(Batch(parts, kind, steps, self.phase), f"{self.phase} steps")
+        if self.renderer and (failure := self.renderer.failure):
+            self.renderer.failure = None
+            self.fail(failure)
 
     def writer(self) -> Writer:
         self._catch_up()
