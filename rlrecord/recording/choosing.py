@@ -1,6 +1,6 @@
 """Which columns and leaves of a policy's parts a recording stores, and what footers then say of its spaces."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from rlrecord.errors import ConfigError
 from rlrecord.format.batch import Part
 from rlrecord.format.layout import dotted
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, ENV_SIDE_COLUMNS, INFO_COLUMNS
+from rlrecord.format.renders import RENDER_COLUMNS
 
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
 ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
@@ -84,7 +85,7 @@ class ColumnChoice:
         key_of = {
             name: next((key for key in present if _is_under(name, key)), name.partition(".")[0]) for name in names
         }
-        self._keys = {*ALWAYS_STORED, *key_of.values(), *map(ENV_SIDE_COLUMNS.get, key_of.values())}
+        self._keys = {*ALWAYS_STORED, *RENDER_COLUMNS, *key_of.values(), *map(ENV_SIDE_COLUMNS.get, key_of.values())}
         self.absent = [name for name, key in key_of.items() if name == key and key not in present]
         self.unseen = [name for name, key in key_of.items() if name != key and key in INFO_COLUMNS]
         #: For each column of which only some leaves are stored, their names.
@@ -159,6 +160,11 @@ class ColumnChoice:
         return rows if space is None else flattening.unflatten(np.reshape(rows, (len(rows), -1)), space, how)
 
 
+def listed(names: Iterable[str]) -> str:
+    """The names of those columns that a user may choose from, for a message."""
+    return ", ".join(name for name in names if name not in RENDER_COLUMNS)
+
+
 def _is_under(name: str, above: str) -> bool:
     return name == above or name.startswith(f"{above}.")
 
@@ -173,7 +179,7 @@ def _has(columns: Mapping[str, Any], key: str, name: str) -> bool:
 
 def _no_such_leaf(name: str, key: str, columns: Mapping[str, Any], part: Part) -> ConfigError:
     leaves = _leaf_names(columns, key)
-    found = f"Its {key} has {', '.join(leaves)}" if leaves else f"It has the columns {', '.join(columns)}"
+    found = f"Its {key} has {', '.join(leaves)}" if leaves else f"It has the columns {listed(columns)}"
     if leaves == [key]:
         found = f"Its {key} is one array, as the env gave it or as a connector left it, so name plain {key!r}"
     return ConfigError(f"columns names the leaf {name!r}, which the policy {part.policy_id!r} lacks. {found}.")

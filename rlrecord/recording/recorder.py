@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from rlrecord.errors import RLRecordError, RLRecordWarning
 from rlrecord.format.batch import Batch, Id, Part
-from rlrecord.recording.choosing import ColumnChoice
+from rlrecord.recording.choosing import ColumnChoice, listed
 from rlrecord.recording.env_log import EnvLog, InfoLog
 from rlrecord.recording.options import LOGDIR, LogDir, RecordOptions
 from rlrecord.storage.writer import Writer
@@ -221,7 +221,7 @@ class Recorder:
         if absent:
             warnings.warn(
                 f"columns names {', '.join(absent)}, which the {noun} of {part.policy_id!r} lack. "
-                f"They have: {', '.join([*part.columns, *part.reserved])}.",
+                f"They have: {listed([*part.columns, *part.reserved])}.",
                 RLRecordWarning,
                 stacklevel=2,
             )
