@@ -141,6 +141,8 @@ class EnvLog:
         self._endings: dict[Any, tuple[bool, bool]] = {}
         #: For each agent that awaits its last observation, the info and `is_truncated` of the moment that it ended.
         self._awaiting: dict[Any, tuple[Any, bool]] = {}
+        #: The env's step at which each agent ended without an observation. Its last step may reach beyond that.
+        self.left_at: dict[Any, int] = {}
 
     def add_joint(
         self, obs: Mapping[Any, Any], infos: Any, terminateds: Mapping[Any, Any], truncateds: Mapping[Any, Any]
@@ -169,6 +171,7 @@ class EnvLog:
                 self._endings[agent_id] = True, not is_terminated
                 continue
             if agent_id not in self._awaiting:
+                self.left_at[agent_id] = self.env_t
                 self._awaiting[agent_id] = _info_of(agent_id, infos, common), not is_terminated
             if self.is_over or not self._awaits_observations:
                 info, is_truncated = self._awaiting.pop(agent_id)

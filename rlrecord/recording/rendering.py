@@ -48,7 +48,7 @@ class Camera:
 
     def render(self) -> Any:
         try:
-            with _random_streams_kept(self._layers):
+            with random_streams_kept(self._layers):
                 return self._env.render()
         except Exception as error:
             problem = f"render() of {self._name} raised {type(error).__name__}: {error}".rstrip(". ")
@@ -159,7 +159,7 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _random_streams_kept(layers: list[Any]) -> Iterator[None]:
+def random_streams_kept(layers: list[Any]) -> Iterator[None]:
     """Undo what is drawn meanwhile from the global generators, and from those that are attributes of these envs."""
     attributes = [value for layer in layers for value in vars(layer).values()]
     modern = [

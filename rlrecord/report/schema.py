@@ -22,7 +22,7 @@ def _describe_policy(scan: Scan, with_infos: bool) -> dict[str, Any]:
     recorded = dict.fromkeys(
         (c.name, c.encoding if c.holds_objects else c.dtype, c.shape, c.per, str(c.arrow_type))
         for source in scan.sources
-        for c in source.footer.columns.values()
+        for c in source.footer.visible_columns.values()
     )
     context = [(field.name, _type_name(field.type), (), "step", str(field.type)) for field in CONTEXT_FIELDS]
     columns = [

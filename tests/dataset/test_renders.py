@@ -112,7 +112,14 @@ def test_no_reader_reads_frames_unasked(run, monkeypatch, tmp_path):
     data = rlrecord.open(run)
     one = data.filter(agent_id="a")
     with columns_read(monkeypatch) as read:
-        results = [data.to_pandas(), data.to_polars(), data.to_arrow(), data.to_numpy(), data.head(), data.columns]
+        results = [
+            data.to_pandas(),
+            data.to_polars().collect(),
+            data.to_arrow(),
+            data.to_numpy(),
+            data.head(),
+            data.columns,
+        ]
         results += [data.to_pandas(order="episode"), data.stats(), data.windows(2), data.joint(1).columns]
         results += [data.episode(3).columns, *(each.columns for each in data.episodes())]
         results += [*data.sampler(8), *data.sampler(8, window=2), *data.sampler(8, n_step=2, gamma=0.9)]
@@ -193,6 +200,7 @@ def test_frames_that_cannot_be_reached_raise(run):
     with pytest.raises(QueryError, match=r"Frame 0 .* choose a policy with filter"):
         rlrecord.open(run / "policy=second").joint(1).rendered_frames()[0]
     trajectory = rlrecord.open(run).episode(1, "t")
-    assert len(pickled := pickle.dumps(trajectory)) < 5000
+    pickled = pickle.dumps(trajectory)
+    assert len(pickled) < 5000
     with pytest.raises(QueryError, match="were pickled"):
         pickle.loads(pickled).rendered_frames()

@@ -56,8 +56,13 @@ def evaluating(config, **overrides):
 
 def two_policies(config):
     return config.multi_agent(
-        policies={"first", "rest"}, policy_mapping_fn=lambda agent, *_, **__: "first" if agent in "ax" else "rest"
+        policies={"first", "rest"}, policy_mapping_fn=lambda agent, *_, **__: "first" if agent == "a" else "rest"
     )
+
+
+def dqn(stack):
+    buffer = {"type": "MultiAgentReplayBuffer"}
+    return DQNConfig().training(replay_buffer_config=buffer) if stack == "old" else DQNConfig()
 
 
 def episodes_in(log):
@@ -86,9 +91,7 @@ def test_one_in_so_many_of_the_stored_episodes_is_rendered_in_each_phase(stack, 
     "env", [PaintedCrowd, *(pytest.param(env, marks=pytest.mark.slow) for env in (PaintedTurns, PaintedComeAndGo))]
 )
 def test_agents_share_each_frame(stack, env, run, log, tmp_path):
-    config = two_policies(tiny(stack, env, log, envs=2, truncate=True))
-    if env is PaintedComeAndGo:
-        config.environment(env_config={"agents": ["a", "b", "c"]})
+    config = two_policies(tiny(stack, env, log, envs=2, agents=["a", "b", "c"], truncate=env is PaintedComeAndGo))
     data = trained(config, run, 3, render_one_in=2, columns=["obs", "rewards", "new_infos"])
     summary = assert_true_to_frames(data, log)
     for policy in data.policies:
@@ -169,7 +172,7 @@ def test_sub_envs_in_other_processes(run, log):
 @pytest.mark.slow
 @both_stacks
 def test_n_step_rows_have_the_frames_of_their_observations(stack, run, log):
-    config = tiny(stack, PaintedWalk, log, config=DQNConfig()).training(n_step=3)
+    config = tiny(stack, PaintedWalk, log, config=dqn(stack)).training(n_step=3)
     config.env_runners(rollout_fragment_length=4).reporting(min_sample_timesteps_per_iteration=30)
     data = trained(config, run, 1, render_one_in=1)
     for trajectory in data.filter(complete=True).episodes():
@@ -191,7 +194,7 @@ def test_cartpole_scaled_down_is_replayed_without_its_frames(stack, run, monkeyp
         with built(rlrecord.replay(student, run)) as algorithm:
             algorithm.train()
             rlrecord.evaluate(algorithm, data.filter(complete=True))
-        with built(tiny(stack, "CartPole-v1", config=DQNConfig())) as algorithm:
+        with built(tiny(stack, "CartPole-v1", config=dqn(stack))) as algorithm:
             rlrecord.prefill(algorithm, data)
         assert data.to_ray().columns() == data.columns
     assert "obs" in read and not [name for name in read if "render" in name]

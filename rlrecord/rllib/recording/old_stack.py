@@ -29,7 +29,7 @@ from rlrecord.rllib.recording import connectors
 from rlrecord.rllib.recording.collectors import slice_output_columns
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
-from rlrecord.rllib.recording.rendering import Moments
+from rlrecord.rllib.recording.rendering import Moments, Renderer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
 _REARRANGED = (
@@ -147,10 +147,9 @@ class OldStackRecorder(ComparingRecorder):
                     n_step = n_step or self.runner.policy_map[policy_id].config.get("n_step") or 1
                     of_env = self.still_logged(fragment.of_env) if fragment.of_env else {}
                     corrections = _corrections(fragment, of_env, n_step)
-                    # Only now, since a fragment may wait for a later sample while other agents' need its frames.
-                    if self.renderer and fragment.log and fragment.steps:
-                        steps = fragment.columns | corrections
-                        corrections |= self.renderer.columns(fragment.log, fragment.steps.times, steps)
+                    # Only now, since a fragment may wait for a later sample while other agents need its frames.
+                    if self.renderer:
+                        corrections |= _frame_columns(self.renderer, fragment, fragment.columns | corrections)
                     groups[env_shapes(of_env)].append((fragment, row, corrections))
             for kept in groups.values():
                 by_step = {name: value for name, value in edited.columns.items() if not is_sequence_state(name)}
@@ -335,6 +334,14 @@ def _corrections(fragment: _SampledFragment, of_env: dict[str, Any], n_step: int
     if not steps.is_observed:
         corrections |= _true_ending(fragment.columns, steps.is_truncated, min(n_step, fragment.rows))
     return corrections
+
+
+def _frame_columns(renderer: Renderer, fragment: _SampledFragment, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The last frame of an agent that ended unobserved is of that moment, though RLlib waits for the episode's end."""
+    log, steps = fragment.log, fragment.steps
+    assert log is not None and steps is not None
+    end = steps.times[-1] if steps.is_observed else log.left_at[fragment.agent_id]
+    return renderer.columns(log, [*steps.times[:-1], end], columns)
 
 
 def _part(policy_id: Any, fragments: list[_Corrected], edited: Mapping[str, Any]) -> Part:
