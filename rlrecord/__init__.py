@@ -50,6 +50,7 @@ _NAMES = {
     "jobs.recover": ["recover"],
     "jobs.verification.checks": ["Finding"],
     "jobs.verification.verify": ["Verification", "verify"],
+    "recording.envs.record_env": ["record_env"],
     "rllib.markers": ["without_recording"],
     "rllib.recording.record": ["output_to", "record"],
     "rllib.recording.writer": ["ParquetWriter"],
@@ -79,6 +80,7 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.jobs.recover import recover as recover
     from rlrecord.jobs.verification.checks import Finding as Finding
     from rlrecord.jobs.verification.verify import Verification as Verification, verify as verify
+    from rlrecord.recording.envs.record_env import record_env as record_env
     from rlrecord.rllib.markers import without_recording as without_recording
     from rlrecord.rllib.recording.record import output_to as output_to, record as record
     from rlrecord.rllib.recording.writer import ParquetWriter as ParquetWriter

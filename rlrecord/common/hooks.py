@@ -1,7 +1,8 @@
 """Listening to another library's object. Only that object is changed, never its class."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -18,3 +19,17 @@ def before(target: Any, method: str, action: Callable[..., Any]) -> None:
         return original(*args, **kwargs)
 
     around(target, method, wrapper)
+
+
+@contextlib.contextmanager
+def replaced(target: Any, method: str, function: Callable[..., Any]) -> Iterator[None]:
+    """Make `target.method(...)` call `function(...)`, and leave no trace of that afterwards."""
+    earlier = vars(target).get(method)
+    setattr(target, method, function)
+    try:
+        yield
+    finally:
+        if earlier is None:
+            delattr(target, method)
+        else:
+            setattr(target, method, earlier)

@@ -157,7 +157,7 @@ class EnvLog:
                 # Most infos are empty, and at every step of every agent a call costs more than the work.
                 info = infos.get(agent_id)
                 is_empty = type(info) is dict and not info and common is None
-                self._infos[agent_id].append({} if is_empty else _info_of(agent_id, infos, common))
+                self._infos[agent_id].append({} if is_empty else info_of(agent_id, infos, common))
                 if self._awaiting:
                     self._awaiting.pop(agent_id, None)
         if not (any(terminateds.values()) or any(truncateds.values())):
@@ -172,7 +172,7 @@ class EnvLog:
                 continue
             if agent_id not in self._awaiting:
                 self.left_at[agent_id] = self.env_t
-                self._awaiting[agent_id] = _info_of(agent_id, infos, common), not is_terminated
+                self._awaiting[agent_id] = info_of(agent_id, infos, common), not is_terminated
             if self.is_over or not self._awaits_observations:
                 info, is_truncated = self._awaiting.pop(agent_id)
                 self._times[agent_id].append(self.env_t)
@@ -209,7 +209,7 @@ class EnvLog:
         return steps
 
 
-def _info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
+def info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
     """A copy of an agent's info, with the info that is common to all agents under `__common__`."""
     info = snapshot(infos.get(agent_id, {}))
     return {**(info or {}), COMMON: common} if common and isinstance(info, dict | None) else info
@@ -222,6 +222,8 @@ def snapshot(value: Any, depth: int = 0) -> Any:
         return value.copy()
     if kind in _SCALARS:
         return value
+    if kind is np.ndarray:
+        return value.copy()
     try:
         return _copy_container(value, depth + 1)
     except _TooDeepError:

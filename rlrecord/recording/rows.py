@@ -17,6 +17,10 @@ STEP_COLUMNS = (
     *("obs", "new_obs", "actions", "rewards", "terminateds", "truncateds"),
     *("infos", "new_infos", "eps_id", "t", "env_t"),
 )
+#: The agent of a single-agent env, as RLlib's new API stack names it.
+DEFAULT_AGENT = "default_agent"
+#: The seed of an episode's reset, on each of its rows, and whether it had one. If not, the seed is 0.
+RESET_SEED, HAS_RESET_SEED = "reset_seed", "has_reset_seed"
 
 
 class Fragment(NamedTuple):
