@@ -178,7 +178,7 @@ class EnvRecorder(Recorder):
         try:
             self._write(Batch([part], phase=phase), f"{phase} steps")
         except (BatchError, ConfigError) as error:  # No second try would fare better.
-            self._error = self._error or type(error)(f"{error} The latest {rows:,} steps are not stored.")
+            self._error = self._error or type(error)(f"{error} The recording lacks that batch of {rows:,} step(s).")
         self._unwritten.popleft()
 
     def _start_afresh(self) -> None:
