@@ -13,9 +13,12 @@ from rlrecord.format.batch import Part
 from rlrecord.format.layout import dotted
 from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, ENV_SIDE_COLUMNS, INFO_COLUMNS
 from rlrecord.format.renders import RENDER_COLUMNS
+from rlrecord.recording.rows import HAS_RESET_SEED, RESET_SEED
 
 #: Stored whatever `columns` says, because without them rows cannot be told apart or from padding.
-ALWAYS_STORED = frozenset({"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask"})
+ALWAYS_STORED = frozenset(
+    {"eps_id", "t", "env_t", "terminateds", "truncateds", "seq_lens", "loss_mask", RESET_SEED, HAS_RESET_SEED}
+)
 #: What a policy says of its whole action, and so would be taken for facts about the part that is stored.
 _OF_WHOLE_ACTIONS = ("action_logp", "action_prob", "action_dist_inputs")
 

@@ -70,13 +70,15 @@ def late(env):
     steps(env, 1)
     has_begun.set()
     threading.main_thread().join()
-    env.step([0.0])
+    env.step([0])
 has_begun = threading.Event()
 threading.Thread(target=late, args=[recorded("late")]).start()
 has_begun.wait()
 """
     result = run(program, tmp_path)
-    assert result.returncode == 0 and result.stdout.startswith("[]\n") and "rlrecord" not in result.stderr, result.stderr
+    assert result.returncode == 0 and result.stdout.startswith("[]\n") and "rlrecord" not in result.stderr, (
+        result.stderr
+    )
     lengths = {"dropped": [3], "forked": [4, 5], "workers": [6, 6], "game": [1], "late": [2]}
     assert {name: sorted(rlrecord.open(tmp_path / name).summary().length) for name in lengths} == lengths
     assert not list(tmp_path.rglob("*.journal"))
@@ -104,11 +106,11 @@ def test_a_failed_write_is_raised_before_the_env_steps_and_loses_nothing(disk, t
     monkeypatch.setattr(recorder, "MAX_STEPS", 3)
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path), 6)
     disk.set()
-    for call in (lambda: env.step([0.0]), env.reset, env.flush):
+    for call in (lambda: env.step([0]), env.reset, env.flush):
         with pytest.raises(WriteError, match="No space"):
             call()
     disk.clear()
-    env.step([0.0])
+    env.step([0])
     disk.set()
     with pytest.raises(WriteError, match="No space"):
         env.close()
@@ -121,14 +123,14 @@ def test_a_failed_write_is_raised_before_the_env_steps_and_loses_nothing(disk, t
 def test_a_failure_in_the_background_is_raised_by_the_next_step(disk, tmp_path, monkeypatch):
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path), 1)
     env.flush()
-    env.step([0.0])
+    env.step([0])
     disk.set()
     timer = env._recorder._timer
     timer.cancel()
     timer.function()
     disk.clear()
     with pytest.raises(WriteError, match="No space"):
-        env.step([0.0])
+        env.step([0])
     env.close()
     assert len(rlrecord.open(tmp_path)) == 2
 
@@ -136,7 +138,7 @@ def test_a_failure_in_the_background_is_raised_by_the_next_step(disk, tmp_path, 
 def test_steps_that_cannot_be_stored_are_counted_in_the_error(tmp_path):
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path, strict=True), 2)
     env.attach(thing=object())
-    env.step([0.0])
+    env.step([0])
     with pytest.raises(BatchError, match="thing holds an object.* 1 step"):
         env.close()
     assert len(rlrecord.open(tmp_path)) == 2 and not list(tmp_path.rglob("*.journal"))
@@ -145,7 +147,7 @@ def test_steps_that_cannot_be_stored_are_counted_in_the_error(tmp_path):
 def test_ctrl_c_during_a_write_neither_loses_nor_doubles_a_step(tmp_path, monkeypatch):
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path), 1)
     env.flush()
-    env.step([0.0])
+    env.step([0])
     append = Journal.append
 
     def append_and_interrupt(self, record):

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from gymnasium import spaces
-from mpe2 import simple_adversary_v3, simple_spread_v3
+from mpe2 import simple_adversary_v3, simple_v3
 from pettingzoo import ParallelEnv
 from pettingzoo.classic import tictactoe_v3
 from pettingzoo.test import api_test, parallel_api_test
@@ -43,14 +43,16 @@ def play_parallel(env, seed):
         actions = {agent: rng.integers(5) for agent in env.agents}
         result = copy.deepcopy(env.step(actions))
         for agent in actions:
-            steps[agent].append({key: of[agent] for key, of in zip(FIELDS, (obs, infos, actions, *result), strict=True)})
+            steps[agent].append(
+                {key: of[agent] for key, of in zip(FIELDS, (obs, infos, actions, *result), strict=True)}
+            )
         obs, infos = result[0], result[4]
     return steps
 
 
 GAMES = {
     "tic-tac-toe": (tictactoe_v3.env, play_turns),
-    "mpe-turns": (lambda: simple_spread_v3.env(max_cycles=4), play_turns),
+    "mpe-turns": (lambda: simple_adversary_v3.env(max_cycles=4), play_turns),
     "mpe-parallel": (lambda: simple_adversary_v3.parallel_env(max_cycles=4), play_parallel),
 }
 
@@ -93,7 +95,7 @@ def test_rows_are_what_the_players_were_told_without_the_wrapper(name, tmp_path)
     recorded = {(int(steps["reset_seed"][0]), steps.agent_id): steps_of(steps) for steps in data.episodes()}
     assert same_values(recorded, told)
     assert data.summary().complete.all() and data.summary().eps_id.nunique() == 4
-    assert data.policies == (["adversary_0", "agent_0", "agent_1"] if "parallel" in name else ["default_policy"])
+    assert data.policies == (["adversary_0", "agent_0", "agent_1"] if "mpe" in name else ["default_policy"])
     mask = data.joint(data.summary().eps_id.iloc[0]).mask
     assert mask.all() if "parallel" in name else mask.argmax(axis=1).tolist()[:2] == [0, 1] and mask.sum() == len(mask)
     validate_footers(tmp_path)
@@ -102,7 +104,7 @@ def test_rows_are_what_the_players_were_told_without_the_wrapper(name, tmp_path)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_pettingzoos_checkers_accept_them(tmp_path):
     api_test(turns := record_env(tictactoe_v3.env(), tmp_path / "turns"), num_cycles=10)
-    parallel_api_test(parallel := record_env(simple_spread_v3.parallel_env(max_cycles=3), tmp_path / "parallel"), 5)
+    parallel_api_test(parallel := record_env(simple_adversary_v3.parallel_env(max_cycles=3), tmp_path / "parallel"), 5)
     turns.close(), parallel.close()
 
 
@@ -137,8 +139,8 @@ def test_noisy_observations_are_the_callers_and_use_up_no_random_numbers(looks, 
         env.close()
         return seen, env.unwrapped.np_random.random()
 
-    seen, next_number = play(record_env(Noisy(simple_spread_v3.env(N=1)), tmp_path))
-    assert next_number == play(Noisy(simple_spread_v3.env(N=1)))[1]
+    seen, next_number = play(record_env(Noisy(simple_v3.env()), tmp_path))
+    assert next_number == play(Noisy(simple_v3.env()))[1]
     stored = rlrecord.open(tmp_path).to_numpy()["obs"]
     assert len(stored) == 6 and (not looks or np.array_equal(stored, seen))
 
@@ -228,6 +230,6 @@ def test_frames_are_those_of_render(is_parallel, tmp_path):
     data = rlrecord.open(tmp_path)
     summary = data.summary().sort_values("eps_id")
     assert summary.rendered.tolist() == [True, True, False, False]
-    frames = data.joint(summary.eps_id.iloc[0]).rendered_frames()
+    frames = np.array(data.joint(summary.eps_id.iloc[0]).rendered_frames())
     assert frames.shape[1:] == (4, 2, 3)
     assert frames[:, 0, 0, 0].tolist() == ([0, 1, 2, 3] if is_parallel else [0, 1, 1, 2, 2, 3])

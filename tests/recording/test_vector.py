@@ -1,5 +1,6 @@
 """`record_env` on Gymnasium's vector envs, judged by what each sub-env logged."""
 
+import copy
 import json
 
 import gymnasium as gym
@@ -16,6 +17,11 @@ HAS_MODES = hasattr(gym.vector, "AutoresetMode")
 MODES = ["NextStep", "SameStep", "Disabled"] if HAS_MODES else ["NextStep"]
 needs_modes = pytest.mark.skipif(not HAS_MODES, reason="Gymnasium 1.0 has only next-step resets")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
+
+
+class Copying(Thrifty):
+    def step(self, action):
+        return copy.deepcopy(super().step(action))
 
 
 def vector_env(mode="NextStep", kind=SyncVectorEnv, make=Thrifty, **options):
@@ -37,13 +43,22 @@ def play(env, steps, mode="NextStep", seed=10):
 @pytest.mark.parametrize("mode", MODES)
 def test_rows_are_what_the_sub_envs_logged(mode, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(recorder, "MAX_STEPS", 4)
-    inner = vector_env(mode, kind, copy=False)
+    make = Copying if (mode, kind) == ("SameStep", AsyncVectorEnv) else Thrifty
+    inner = vector_env(mode, kind, make, copy=False)
     vector_env(MODES[MODES.index(mode) - 1])  # It overwrites the mode in the metadata, which they share.
     env = record_env(inner, tmp_path)
     play(env, 15, mode)
     env.close()
     assert len(assert_recorded(tmp_path, play(vector_env(mode), 15, mode))) > 6
     assert inner.closed and "_add_info" not in vars(inner) and not rlrecord.verify(tmp_path).problems
+
+
+@needs_modes
+def test_a_last_observation_that_a_worker_has_overwritten_gets_a_warning(tmp_path):
+    env = record_env(vector_env("SameStep", AsyncVectorEnv), tmp_path)
+    with pytest.warns(RLRecordWarning, match="reuses its arrays"):
+        play(env, 6)
+    env.close()
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": AsyncVectorEnv, "shared_memory": False}])

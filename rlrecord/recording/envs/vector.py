@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from rlrecord.common.arrays import Array, object_array
-from rlrecord.common.trees import map_tree
+from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.errors import BatchError, ConfigError
 from rlrecord.recording.env_log import snapshot
 from rlrecord.recording.envs.describe import AgentSpaces, describe_env, sub_env_spec
@@ -28,6 +28,11 @@ _NEXT_STEP, _SAME_STEP, _DISABLED = _MODES = "NextStep", "SameStep", "Disabled"
 #: About what a row takes besides its observation and action, and what its info takes besides its values.
 _ROW_BYTES, _INFO_BYTES = 48, 300
 _FLAGS = gymnasium.spaces.Discrete(2)
+_OVERWRITTEN = (
+    "An array in an episode's last observation equals that in the next one's first. If the env reuses its arrays or "
+    "infos, the worker of an AsyncVectorEnv that resets in the same step has overwritten the episode's end. Then use "
+    "another autoreset mode, or wrap each sub-env with record_env instead."
+)
 
 
 class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
@@ -43,6 +48,7 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
                 "render_one_in cannot see the end of an episode in this vector env, which resets in the same step. Use "
                 "a SyncVectorEnv or another autoreset mode, or wrap each sub-env with record_env instead."
             )
+        self._may_lose_ends = self._mode == _SAME_STEP and isinstance(env.unwrapped, AsyncVectorEnv)
         #: The sub-envs whose next step may be a reset, though they have just had one.
         self._may_reset_again: Array | None = None
         inner = getattr(env.unwrapped, "envs", [env])[0].unwrapped
@@ -93,6 +99,7 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
         is_accounted_for = (episodes.is_live | is_reset if self._mode == _NEXT_STEP else episodes.is_live).all()
         if resets_at_once and has_ended.any():
             outcome |= self._ends(np.flatnonzero(has_ended), obs, infos)
+        is_overwritten = self._may_lose_ends and _ends_are_beginnings(has_ended, episodes.obs, outcome["new_obs"], obs)
         step = episodes.advance(outcome, attached, resets_at_once)
         if step.is_row.any():
             size = size_of((obs, given, attached, result[4], step.frames))
@@ -103,6 +110,8 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
         self._recorder.begin_episode(episodes)
         if not is_accounted_for:
             self._recorder.warn_once(OUTSIDE_EPISODE)
+        if is_overwritten:
+            self._recorder.warn_once(_OVERWRITTEN)
         return result
 
     def __del__(self) -> None:
@@ -160,6 +169,17 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
         for info in infos:
             info.pop(FINAL_OBS, None)
         return {"new_obs": new_obs, "new_infos": new_infos}
+
+
+def _ends_are_beginnings(has_ended: Array, obs: Any, last_obs: Any, first_obs: Any) -> bool:
+    """Whether an episode's last step has changed some array of the observation into the next episode's first."""
+    if obs is None:
+        return False
+    return any(
+        last.ndim > 1 and same_values(last[index], first[index]) and not same_values(last[index], before[index])
+        for (_, before), (_, last), (_, first) in zip(*map(tree_leaves, (obs, last_obs, first_obs)), strict=True)
+        for index in np.flatnonzero(has_ended)
+    )
 
 
 def _autoreset_mode(env: Any) -> str:
