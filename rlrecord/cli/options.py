@@ -88,17 +88,29 @@ def reads_dataset(command: Callable[..., None]) -> Callable[..., None]:
 
     If the command has one of those parameters too, it gets that value as well.
     """
+
+    @functools.wraps(command)
+    def run(open_data: Callable[[], DatasetArgument], **arguments: Any) -> None:
+        from rlrecord.dataset.progress import watched_by
+
+        data = open_data()
+        with watched_by(console.watch_chunks):
+            command(data, **arguments)
+
+    return opens_dataset(run)
+
+
+def opens_dataset(command: Callable[..., None]) -> Callable[..., None]:
+    """As `reads_dataset`, but the first parameter gets a function that opens the dataset as it is then."""
     paths, *shared = inspect.signature(open_dataset).parameters.values()
     declared = list(inspect.signature(command).parameters.values())[1:]
-    particular = [parameter for parameter in declared if parameter not in shared]
+    particular = [parameter for parameter in declared if parameter not in (paths, *shared)]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        from rlrecord.dataset.progress import watched_by
-
-        data = open_dataset(**{parameter.name: arguments[parameter.name] for parameter in (paths, *shared)})
-        with watched_by(console.watch_chunks):
-            command(data, **{parameter.name: arguments[parameter.name] for parameter in declared})
+        options = {parameter.name: arguments[parameter.name] for parameter in (paths, *shared)}
+        open_data = functools.partial(open_dataset, **options)
+        command(open_data, **{parameter.name: arguments[parameter.name] for parameter in declared})
 
     parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (paths, *particular, *shared)]
     run.__dict__["__signature__"] = inspect.Signature(parameters)

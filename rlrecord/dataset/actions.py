@@ -5,13 +5,11 @@
 
 import math
 import re
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.described import Meaning, ReadColumns, join_chunks, lacks_rows
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
@@ -39,7 +37,7 @@ def action_probs(scan: Scan, *, env_units: bool) -> Any:
             f"Action probabilities come from the column {INPUTS!r}, which this dataset lacks; not every algorithm "
             f"has it. The columns are: {', '.join(scan.names)}."
         )
-    return join_chunks(scan, "action distributions", partial(_distributions, env_units=env_units))
+    return join_chunks(scan, "action distributions", lambda chunk, file: distributions(file, chunk.numpy, env_units))
 
 
 def env_actions(scan: Scan) -> Any:
@@ -48,11 +46,11 @@ def env_actions(scan: Scan) -> Any:
     return join_chunks(scan, "actions", lambda chunk, file: given_actions(file, chunk.numpy))
 
 
-def _distributions(chunk: Chunk, file: Meaning, env_units: bool) -> Any:
+def distributions(file: Meaning, read_columns: ReadColumns, env_units: bool) -> Any:
     """Probabilities or a `Gaussian` for each leaf of the action space, nested as the space is."""
     from rlrecord.spaces import documents, structure, units
 
-    subject, policy = f"policy {chunk.policy_id!r}", file.policy
+    subject, policy = f"policy {file.policy_id!r}", file.policy
     if env_units and file.transforms.get(ACTIONS_FOR_ENV):
         raise QueryError(
             f"The env was given other actions than those that {subject} drew, so their distribution in the env's "
@@ -64,15 +62,15 @@ def _distributions(chunk: Chunk, file: Meaning, env_units: bool) -> Any:
             f"The actions of {subject} were drawn from a {name}; expected a categorical or a Gaussian "
             f"distribution. Its parameters are in to_numpy({INPUTS!r})."
         )
-    column = chunk.footer.columns.get(INPUTS)
+    column = file.columns.get(INPUTS)
     if column is None or column.holds_objects or column.is_ragged:
         raise QueryError(
             f"Some steps of {subject} have no {INPUTS!r} of one fixed shape. "
             "Choose the others with filter(policy_id=...) or by their files."
         )
-    stored = chunk.numpy([INPUTS])[INPUTS]
+    stored = read_columns([INPUTS])[INPUTS]
     inputs = np.ma.filled(stored.astype(np.float64), np.nan).reshape(len(stored), math.prod(column.shape))
-    document = policy.get("action_space") or _guess_space(chunk, inputs.shape[1], subject)
+    document = policy.get("action_space") or _guess_space(file, inputs.shape[1], subject)
     space = documents.partial_space_from_json(document)
     blocks = _input_blocks(inputs, space, subject)
     rescales = env_units and _is_normalized(file)
@@ -131,9 +129,9 @@ def _input_blocks(inputs: Array, space: Any, subject: str) -> dict[tuple[Any, ..
     return {path: [next(blocks) for _ in leaf_sizes] for path, leaf_sizes in sizes.items()}
 
 
-def _guess_space(chunk: Chunk, width: int, subject: str) -> dict[str, Any]:
+def _guess_space(file: Meaning, width: int, subject: str) -> dict[str, Any]:
     """The JSON of the action space that fits the actions, and `width` distribution inputs in each row."""
-    actions = chunk.footer.columns.get("actions")
+    actions = file.columns.get("actions")
     if actions is not None and "int" in actions.dtype and math.prod(actions.shape) == 1:
         return {"type": "Discrete", "n": width}
     if actions is not None and "float" in actions.dtype and 2 * math.prod(actions.shape) == width:

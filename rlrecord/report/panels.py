@@ -55,20 +55,39 @@ def panels_of(data: Dataset, names: Sequence[str]) -> list[Panel]:
     """A curve for each name of a column of the summary or of the steps, and distributions for `actions`."""
     if not len(data):
         raise QueryError("No step meets the filters, so there is nothing to plot.")
-    summary = functools.cache(lambda: _finished(data.summary()))
+    summary = functools.cache(lambda: plotted_rows(data.summary()))
     runs = list(runs_of(scan_of(data)))
     panels: list[Panel] = []
     for name in dict.fromkeys(names):
         if name == "actions":
             panels += _action_panels(data)
         elif name in ("return", "length") or name.partition(".")[0] in (FINAL_INFO, LAST_INFO):
-            panels.append(_curve(summary(), summary()["run"].to_numpy(), runs, name, "trajectory"))
+            panels.append(trajectory_panel(summary(), runs, name))
         else:
             # Not the frame's column `run`, as the steps may have one of their own.
             chunks = scan_of(data).chunks
             of_rows = np.repeat(object_array([chunk.footer.run_id for chunk in chunks]), [c.rows for c in chunks])
             panels.append(_curve(_steps(data, name), of_rows, runs, name, "step"))
     return panels
+
+
+def trajectory_panel(plotted: Any, runs: list[str], name: str) -> Panel:
+    """The curve of a column of `plotted_rows`. `runs` are the dataset's, oldest first."""
+    return _curve(plotted, plotted["run"].to_numpy(), runs, name, "trajectory")
+
+
+def series_rows(frame: Any, run_of_rows: Array) -> Iterator[tuple[tuple[Any, ...], Any, Array]]:
+    """For each run, policy and phase, its rows and the x of each.
+
+    That is its iteration or, if there are not several, the number of the first in its group of consecutive rows.
+    """
+    has_iterations = _has_iterations(frame)
+    for whose, rows in frame.groupby([run_of_rows, "policy_id", "phase"]):
+        if has_iterations:
+            yield whose, rows, rows["iteration"].to_numpy(np.float64, na_value=np.nan)
+        else:
+            size = math.ceil(len(rows) / _MOST_POINTS)
+            yield whose, rows, np.arange(len(rows)) // size * size
 
 
 def settings_by_run(data: Dataset) -> dict[str, str]:
@@ -85,12 +104,16 @@ def settings_by_run(data: Dataset) -> dict[str, str]:
     return {run["run"]: settings(run) for run in runs}
 
 
-def _finished(summary: Any) -> Any:
+def plotted_rows(summary: Any) -> Any:
     """The complete trajectories, if there are any. One that was cut off would pull the mean down."""
     if summary["complete"].any():
         return summary[summary["complete"]]
     warnings.warn("No trajectory is complete, so the plot shows parts of episodes.", RLRecordWarning, stacklevel=2)
     return summary
+
+
+def _has_iterations(frame: Any) -> bool:
+    return bool(frame["iteration"].nunique() > 1)
 
 
 def _steps(data: Dataset, name: str) -> Any:
@@ -101,21 +124,15 @@ def _steps(data: Dataset, name: str) -> Any:
 
 
 def _curve(frame: Any, run_of_rows: Array, runs: list[str], name: str, row_kind: str) -> Panel:
-    """A column over the iterations or, if there are not several, over groups of consecutive rows of `frame`."""
+    """A column of `frame` over the x of `series_rows`."""
     numeric = [column for column in frame if pd.api.types.is_numeric_dtype(frame[column]) and column != "iteration"]
     if name not in numeric:
         others = [column for column in numeric if column.partition(".")[0] == name.partition(".")[0]]
         hint = f" The numeric ones are: {', '.join(others)}." if others else ""
         raise QueryError(f"There is no column {name!r} with one number for each {row_kind}.{hint}")
-    has_iterations = frame["iteration"].nunique() > 1
-    series = []
-    for (run, policy_id, phase), rows in frame.groupby([run_of_rows, "policy_id", "phase"]):
+    has_iterations, series = _has_iterations(frame), []
+    for (run, policy_id, phase), rows, x in series_rows(frame, run_of_rows):
         values = rows[name].to_numpy(np.float64, na_value=np.nan)
-        if has_iterations:
-            x = rows["iteration"].to_numpy(np.float64, na_value=np.nan)
-        else:
-            size = math.ceil(len(rows) / _MOST_POINTS)
-            x = np.arange(len(rows)) // size * size
         is_usable = np.isfinite(values) & np.isfinite(x)
         if is_usable.any():
             groups = pd.Series(values[is_usable]).groupby(x[is_usable].astype(np.int64))

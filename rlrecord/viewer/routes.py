@@ -72,7 +72,7 @@ api/episode/KEY
     first_tick, last_tick
                 The cursor's range. The last tick is the one after the last action, where last observations are
     renders     null, or {width, height, ticks: [int]}: the env's rendered frames. Show the latest at or before the cursor
-    lanes       in the order in which they joined:
+    lanes       in the order of their agents:
         agent (text | null), policy, iteration (int | null), length, return (number), complete (bool), notes
         end         "terminated" | "truncated" | "unfinished"
         ticks       [int], rising, `length + 1` of them: the tick of each position. The lane joined at the first, acted
@@ -127,3 +127,140 @@ api/episode/KEY/render/NUMBER.png
 ---------------------------------
 The rendered frame at `renders.ticks[NUMBER]`.
 """
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import orjson
+
+from rlrecord.dataset.dataset import Dataset
+from rlrecord.dataset.tables.typed import as_text
+from rlrecord.errors import RLRecordError
+from rlrecord.viewer.catalogue import Catalogue
+from rlrecord.viewer.code import dataset_code, episode_code
+from rlrecord.viewer.episode import Episode
+from rlrecord.viewer.following import Follower
+from rlrecord.viewer.images import png
+from rlrecord.viewer.overview import overview_answer
+
+_EPISODE_URL = re.compile(r"api/episode/([0-9a-f]{16})((?:/[a-z]+|/[0-9]{1,9})*(?:\.png)?)")
+#: How many of the episodes that were asked for last stay open.
+_OPEN_EPISODES = 8
+
+
+class Answer(NamedTuple):
+    status: int
+    media_type: str
+    body: bytes
+
+
+class _NoSuchThing(RLRecordError):
+    """What a URL names is not in the dataset."""
+
+
+class Routes:
+    """Answers the page's URLs. Threads may share it.
+
+    Args:
+        data: A dataset, or to follow a run a function that opens it as it is then.
+        opening: Code that opens the dataset without its filters. Without it, the page has no code to copy.
+    """
+
+    def __init__(self, data: Dataset | Callable[[], Dataset], opening: str | None = None) -> None:
+        self._follower = Follower(data if callable(data) else lambda: data)
+        self._opening = opening
+        self._episodes: dict[str, Episode] = {}
+        self._overview: tuple[Catalogue, Answer] | None = None
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self._follower.newest()
+
+    def answer(self, url: str) -> Answer:
+        """rlrecord's own errors become answers. Any other is a fault, and is raised."""
+        try:
+            return self._answer(url)
+        except RLRecordError as error:
+            return failure(404 if isinstance(error, _NoSuchThing) else 500, str(error))
+
+    def overview(self, keys: Iterable[str] | None = None) -> Answer:
+        """The answer of `api/overview`, with only these episodes in its table."""
+        catalogue, known = self.catalogue, self._overview
+        if keys is None and known is not None and known[0] is catalogue:
+            return known[1]
+        rows = np.arange(len(catalogue.index)) if keys is None else np.flatnonzero(np.isin(catalogue.keys, list(keys)))
+        # The code would give the other episodes too.
+        code = self._code(catalogue) if len(rows) == len(catalogue.index) else None
+        answer = _json(overview_answer(catalogue, code, rows))
+        if keys is None:
+            self._overview = catalogue, answer
+        return answer
+
+    def episode(self, key: str) -> Episode:
+        catalogue, episode = self.catalogue, self._episodes.get(key)
+        if episode is None or episode.catalogue is not catalogue:
+            if not len(rows := catalogue.rows_of(key)):
+                raise _NoSuchThing("The dataset has no such episode. Its link may be of another dataset, or of other filters.")
+            episode = Episode(catalogue, key, rows)
+            current = [item for item in self._episodes.items() if item[1].catalogue is catalogue]
+            self._episodes = dict([*current[1 - _OPEN_EPISODES :], (key, episode)])
+        return episode
+
+    def urls_of(self, key: str) -> Iterator[str]:
+        """Every URL of an episode, its own first."""
+        episode, root = self.episode(key), f"api/episode/{key}"
+        yield root
+        for number, lane in enumerate(episode.lanes):
+            for kind, per_block in (("steps", lane.steps_per_block), ("infos", lane.infos_per_block)):
+                yield from (f"{root}/{number}/{kind}/{block}" for block in range(lane.count_blocks(per_block)))
+            for image in range(len(lane.observations.images)):
+                yield from (f"{root}/{number}/image/{image}/{position}.png" for position in range(lane.count_pictures()))
+        yield from (f"{root}/render/{number}.png" for number in range(len(episode.frames)))
+
+    def _answer(self, url: str) -> Answer:
+        if url == "api/version":
+            self._follower.look_again()
+            version, error = self.catalogue.version, self._follower.error
+            return _json({"version": version, "error": error and as_text(error)})
+        if url == "api/overview":
+            return self.overview()
+        if (match := _EPISODE_URL.fullmatch(url)) and (answer := self._of_episode(self.episode(match[1]), match[2])):
+            return answer
+        raise _NoSuchThing("There is nothing at this address.")
+
+    def _of_episode(self, episode: Episode, rest: str) -> Answer | None:
+        """The answer for what follows an episode's key in a URL, if that names anything."""
+        shape, places = re.sub(r"\d+", "N", rest), list(map(int, re.findall(r"\d+", rest)))
+        lane = episode.lanes[places[0]] if places and places[0] < len(episode.lanes) else None
+        match shape, places:
+            case "", _:
+                code = episode_code(self._code(episode.catalogue), episode.catalogue, episode.rows)
+                return _json(episode.to_json() | {"code": code})
+            case "/render/N.png", [number] if number < len(episode.frames):
+                return _png(episode.frames.png(number))
+            case "/N/steps/N", [_, block] if lane and block < lane.count_blocks(lane.steps_per_block):
+                return _json(lane.steps_block(block))
+            case "/N/infos/N", [_, block] if lane and block < lane.count_blocks(lane.infos_per_block):
+                return _json(lane.infos_block(block))
+            case "/N/image/N/N.png", [_, image, position] if (
+                lane and image < len(lane.observations.images) and position < lane.count_pictures()
+            ):
+                return _png(png(lane.picture(image, position)))
+        return None
+
+    def _code(self, catalogue: Catalogue) -> str | None:
+        return dataset_code(self._opening, catalogue.scan.selection)
+
+
+def failure(status: int, message: str) -> Answer:
+    return _json({"error": as_text(message)})._replace(status=status)
+
+
+def _json(document: Any) -> Answer:
+    return Answer(200, "application/json", orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY))
+
+
+def _png(file: bytes) -> Answer:
+    return Answer(200, "image/png", file)

@@ -8,8 +8,8 @@ from rlrecord.cli import console
 from rlrecord.cli.options import ColumnsOption, DatasetArgument, Json, reads_dataset
 from rlrecord.cli.saves import saves_of
 from rlrecord.common.arguments import columns_under
-from rlrecord.common.text import show_bytes
 from rlrecord.errors import QueryError
+from rlrecord.report.facts import headline_fields, span_text
 
 _MOST_IDS = 8
 _MOST_SETTINGS = 6
@@ -28,31 +28,8 @@ def run_info(data: DatasetArgument, as_json: Json = False) -> None:
     if as_json:
         console.print_json(facts)
         return
-    # What differs between runs is in their table, and is not said of the whole.
+    console.print_fields(headline_fields(facts), title=facts["path"])
     runs = facts["runs"]
-    run, only = ({}, {}) if len(runs) > 1 else (facts["run"], runs[0] if runs else {})
-    journals = f", and {facts['journals']:,} journals that are not sealed yet" if facts["journals"] else ""
-    console.print_fields(
-        {
-            "steps": f"{facts['steps']:,}",
-            "phases": ", ".join(f"{phase} ({steps:,})" for phase, steps in facts["phases"].items()) or None,
-            "runs": f"{len(runs):,}" if len(runs) > 1 else None,
-            "run": run.get("id"),
-            "trial": only.get("trial"),
-            "iterations": _span_text(only.get("iterations")),
-            "env": only.get("env"),
-            "algorithm": only.get("algorithm"),
-            "seed": only.get("seed"),
-            "API stack": run.get("api_stack"),
-            "source": run.get("source"),
-            "written": facts["written"] and " to ".join(f"{time:%Y-%m-%d %H:%M:%S} UTC" for time in facts["written"]),
-            "writers": facts["writers"],
-            "files": f"{facts['files']:,}{journals}",
-            "size": show_bytes(facts["bytes"]),
-            "metadata": run.get("user") or None,
-        },
-        title=facts["path"],
-    )
     if len(runs) > 1:
         _print_runs(runs)
     for fields in saves_of(facts["run"]):
@@ -77,7 +54,7 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
 
     settings = differing_settings(runs)
     texts = [
-        run | {"started": f"{run['started']:%Y-%m-%d %H:%M:%S} UTC", "iterations": _span_text(run["iterations"])}
+        run | {"started": f"{run['started']:%Y-%m-%d %H:%M:%S} UTC", "iterations": span_text(run["iterations"])}
         for run in runs
     ]
     names = ["run", "trial", "started", "steps", "iterations", "env", "algorithm", "seed", *settings[:_MOST_SETTINGS]]
@@ -86,10 +63,6 @@ def _print_runs(runs: list[dict[str, Any]]) -> None:
     console.print_table(names, ([run.get(name) for name in names] for run in texts), title="runs, oldest first")
     if len(settings) > _MOST_SETTINGS:
         console.say(f"They differ in {len(settings):,} settings. --json has them all.")
-
-
-def _span_text(iterations: dict[str, int] | None) -> str | None:
-    return " to ".join(map(str, dict.fromkeys(iterations.values()))) if iterations else None
 
 
 def _ids_text(ids: list[Any]) -> str | None:

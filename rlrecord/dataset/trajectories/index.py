@@ -6,9 +6,10 @@ of a trajectory's fragments as follow each other without a gap in `t`.
 """
 
 import weakref
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.memo import are_few, remembered, shared_cutter
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
@@ -270,10 +272,15 @@ def needs_unselected_rows(scan: Scan) -> bool:
 
 def stitch_scan(scan: Scan) -> Trajectories:
     """Index the selected rows as if there were no others, and check nothing."""
-    cutter = Cutter()
+    cutter = shared_cutter()
+
+    def cut(number: int, chunk: Chunk) -> Fragments:
+        work = partial(cutter.cut, chunk, number)
+        fragments = remembered(chunk, "fragments", work, lambda cut: are_few(len(cut), chunk))
+        return replace(fragments, chunk=np.full(len(fragments), number, np.int32))
 
     def cuts() -> Iterator[Fragments]:
-        return (cutter.cut(chunk, number) for number, chunk in each_chunk(scan.chunks, "Stitching"))
+        return itertools.starmap(cut, each_chunk(scan.chunks, "Stitching"))
 
     index = Trajectories(scan.chunks, cutter, *join_cuts(cuts()))
     if index.interleaving is not None and index.is_contested:

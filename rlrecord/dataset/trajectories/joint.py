@@ -23,6 +23,8 @@ from rlrecord.errors import QueryError
 from rlrecord.format.batch import Id
 from rlrecord.format.decode import nest
 
+#: The columns that may have the env's number of each step, the better first.
+CLOCK_COLUMNS = ("env_t", "source_t")
 #: Steps at which nobody acted are kept, with a false mask, unless there are more than this many.
 _MOST_IDLE_STEPS = 10**6
 
@@ -121,7 +123,7 @@ def _require_one_episode(whole: Scan, scan: Scan, index: Trajectories, eps_id: I
     # An agent may change its policy within an episode, but it does not end twice, or act after its end.
     ended = set()
     for number in np.argsort(index.first_t, kind="stable").tolist():
-        agent = _agent_of(actors[number])
+        agent = agent_of(actors[number])
         if agent is not None and agent in ended:
             raise _reused(eps_id)
         if index.ended[number]:
@@ -139,7 +141,7 @@ def _mixes_uses_of_the_id(whole: Scan, scan: Scan) -> bool:
     episode, began = episode_codes(index.fragments)[index.first], index.fragments.written_at[index.first]
     # An agent keeps its seat when it changes its policy.
     seats = [
-        (actor.dataset_id, actor.run_id, actor.phase, actor.policy_id if _agent_of(actor) is None else _agent_of(actor))
+        (actor.dataset_id, actor.run_id, actor.phase, actor.policy_id if agent_of(actor) is None else agent_of(actor))
         for actor in index.actors
     ]
     seat = np.array([seats.index(each) for each in seats])[index.actor]
@@ -152,7 +154,7 @@ def _mixes_uses_of_the_id(whole: Scan, scan: Scan) -> bool:
     return len(uses) > 1
 
 
-def _agent_of(actor: Actor) -> Id | None:
+def agent_of(actor: Actor) -> Id | None:
     return actor.agent_index if actor.agent_id is None else actor.agent_id
 
 
@@ -167,7 +169,7 @@ def _reused(eps_id: Id) -> QueryError:
 def _env_steps(scan: Scan, index: Trajectories) -> Array:
     """Each row's `env_t`, or else the `t` that it had before conversion, or else its `t`."""
     t = np.concatenate([index.spans(number).counting_from(index.fragments.t) for number in _chunk_numbers(index)])
-    name = next((name for name in ("env_t", "source_t") if name in scan.names), None)
+    name = next((name for name in CLOCK_COLUMNS if name in scan.names), None)
     if name is None:
         return t
     env_t = tables.to_arrays(scan, [name])[name].reshape(len(t))
@@ -176,13 +178,13 @@ def _env_steps(scan: Scan, index: Trajectories) -> Array:
 
 def _agents(index: Trajectories, step: Array) -> tuple[list[Id | None], Array]:
     """The agents, and each row's index among them. One that changes its policy stays one agent."""
-    ids = list(map(_agent_of, index.actors))
+    ids = list(map(agent_of, index.actors))
     present = [index.actors[code] for code in np.unique(index.actor).tolist()]
-    if all(_agent_of(actor) is None for actor in present) and len({actor.policy_id for actor in present}) > 1:
+    if all(agent_of(actor) is None for actor in present) and len({actor.policy_id for actor in present}) > 1:
         ids = [actor.policy_id for actor in index.actors]
     actor = np.concatenate([index.for_rows(number, index.fragments.actor) for number in _chunk_numbers(index)])
     arrival = {code: step[actor == code].min() for code in np.unique(actor).tolist()}
-    order = sorted(arrival, key=lambda code: (arrival[code], *_sort_key(ids[code])))
+    order = sorted(arrival, key=lambda code: (arrival[code], *agent_order(ids[code])))
     agents = list(dict.fromkeys(ids[code] for code in order))
     return agents, np.array([agents.index(agent) if agent in agents else -1 for agent in ids])[actor]
 
@@ -191,7 +193,7 @@ def _chunk_numbers(index: Trajectories) -> list[int]:
     return [number for number, chunk in enumerate(index.chunks) if chunk.rows]
 
 
-def _sort_key(agent: Id | None) -> tuple[bool, Id]:
+def agent_order(agent: Id | None) -> tuple[bool, Id]:
     """Orders agents that arrive together: numbered ones first, then by id."""
     return not isinstance(agent, int), "" if agent is None else agent
 

@@ -3,12 +3,14 @@
 import numbers
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.memo import are_few, remembered
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.fragments import run_bounds
@@ -103,7 +105,7 @@ def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
     for spans, sums in _span_sums(index, gamma):
         trajectory = index.trajectory[spans.fragment]
         if gamma != 1:
-            sums *= gamma ** (index.fragments.t[spans.fragment] + spans.skipped - index.first_t[trajectory])
+            sums = sums * gamma ** (index.fragments.t[spans.fragment] + spans.skipped - index.first_t[trajectory])
         with np.errstate(invalid="ignore", over="ignore"):
             np.add.at(returns, trajectory, sums)
     return returns
@@ -112,10 +114,17 @@ def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
 def _span_sums(index: Trajectories, gamma: float) -> Iterator[tuple[Spans, Array]]:
     """The spans of each chunk, and each one's rewards, discounted to its first row."""
     for number, chunk in each_chunk(index.chunks, "Adding rewards"):
-        spans, rewards = index.spans(number), rewards_of(chunk)
-        if gamma != 1:
-            rewards = rewards * (gamma ** np.arange(spans.rows.max()))[ranges(np.zeros_like(spans.rows), spans.rows)]
-        yield spans, np.add.reduceat(rewards, spans.start)
+        spans = index.spans(number)
+        work = partial(_sums_of, chunk, spans, gamma)
+        is_remembered = are_few(len(spans.start), chunk)
+        yield spans, remembered(chunk, ("sums", gamma, spans.start.tobytes()), work) if is_remembered else work()
+
+
+def _sums_of(chunk: Chunk, spans: Spans, gamma: float) -> Array:
+    rewards = rewards_of(chunk)
+    if gamma != 1:
+        rewards = rewards * (gamma ** np.arange(spans.rows.max()))[ranges(np.zeros_like(spans.rows), spans.rows)]
+    return np.asarray(np.add.reduceat(rewards, spans.start))
 
 
 def _has_rewards(chunk: Chunk) -> bool:

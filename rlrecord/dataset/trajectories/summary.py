@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ import pyarrow as pa
 
 from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
+from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.dataset_ids import dataset_name, has_several_datasets
+from rlrecord.dataset.memo import remembered
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.renders import are_rendered, has_renders
 from rlrecord.dataset.scan import Scan
@@ -85,7 +88,10 @@ def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -
         in_chunk = index.in_chunk(number)
         rows = index.fragments.last_row(in_chunk)[is_end[in_chunk]]
         if len(rows):
-            by_chunk.append((len(rows), infos.expand(chunk, prefixes, rows, limit)))
+            question = "final infos", tuple(prefixes), rows.tobytes()
+            expanded, rows_with = remembered(chunk, question, partial(_expanded, chunk, prefixes, rows))
+            limit.add(len(rows), rows_with)
+            by_chunk.append((len(rows), expanded))
     types = infos.key_types(expanded for _, expanded in by_chunk)
     most = infos.MOST_RARE_KEYS_HELD, infos.MOST_RARE_SUMMARY_CELLS
     if rare := limit.excess(*most):
@@ -101,6 +107,12 @@ def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -
         for key, kind in infos.with_absent_keys(scan, prefixes, types).items()
         if key not in left_out
     }
+
+
+def _expanded(chunk: Chunk, prefixes: list[str], rows: Array) -> tuple[infos.Expanded, dict[str, int]]:
+    """The infos of some rows, and how many of those have each key that counts towards a `KeyLimit`."""
+    counter = infos.KeyLimit(None)
+    return infos.expand(chunk, prefixes, rows, counter), counter.rows_with
 
 
 def _take(column: Any, places: Array) -> Any:

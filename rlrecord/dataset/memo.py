@@ -1,0 +1,74 @@
+"""Remembering what passes work out from each chunk, for a reader that opens a growing dataset again and again."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.dataset_ids import dataset_id
+from rlrecord.dataset.trajectories.fragments import Cutter
+
+_T = TypeVar("_T")
+
+_FEW = 16
+
+_in_use: ContextVar["Memo | None"] = ContextVar("memo", default=None)
+
+
+class Memo:
+    """Answers about chunks, which hold in any later scan that has the same rows.
+
+    Attributes:
+        cutter: Remembered fragments have its numbers for their actors and writers.
+    """
+
+    def __init__(self) -> None:
+        self.cutter = Cutter()
+        self._answers: dict[Hashable, Any] = {}
+        self._earlier: dict[Hashable, Any] = {}
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Serve the passes within this block, and then forget what they did not ask for."""
+        self._earlier, self._answers = self._answers, {}
+        token = _in_use.set(self)
+        try:
+            yield
+        finally:
+            _in_use.reset(token)
+            self._earlier = {}
+
+    def answer(self, key: Hashable, work: Callable[[], Any], is_small: Callable[[Any], bool]) -> Any:
+        answer = self._answers.get(key, self._earlier.get(key))
+        if answer is None and not is_small(answer := work()):
+            return answer
+        self._answers[key] = answer
+        return answer
+
+
+def remembered(
+    chunk: Chunk, question: Hashable, work: Callable[[], _T], is_small: Callable[[_T], bool] = lambda _: True
+) -> _T:
+    """`work()`, unless a memo is in use and has the answer. `question` is all that it depends on besides the chunk."""
+    memo = _in_use.get()
+    answer: _T = work() if memo is None else memo.answer((identity_of(chunk), question), work, is_small)
+    return answer
+
+
+def are_few(count: int, chunk: Chunk) -> bool:
+    """Whether so many items of a chunk are small enough to remember. Interleaved steps have one for each row."""
+    return count <= max(_FEW, chunk.rows // _FEW)
+
+
+def shared_cutter() -> Cutter:
+    """That of the memo in use, or else a new one."""
+    memo = _in_use.get()
+    return Cutter() if memo is None else memo.cutter
+
+
+def identity_of(chunk: Chunk) -> Hashable:
+    """Equal for chunks of any two scans that have the same rows. A journal's last row group may have grown."""
+    mask = chunk.mask
+    selected = chunk.rows if mask is None else hash(mask.tobytes())
+    return chunk.source.location.path, dataset_id(chunk.footer), chunk.key, chunk.all_entries[-1].key, selected

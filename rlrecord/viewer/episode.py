@@ -1,0 +1,83 @@
+"""One episode with all of its agents, and its rendered frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rlrecord.common.arrays import Array, changes
+from rlrecord.dataset.renders import Frames
+from rlrecord.dataset.tables.typed import as_text
+from rlrecord.errors import QueryError
+from rlrecord.format.renders import LAST_RENDER_ID, NO_FRAME, RENDER_ID
+from rlrecord.viewer.catalogue import Catalogue
+from rlrecord.viewer.lane import Lane
+
+
+class Episode:
+    """The trajectories at these rows of a catalogue's summary.
+
+    Attributes:
+        frames: The rendered ones, in order.
+        frame_ticks: The tick of each of those.
+    """
+
+    def __init__(self, catalogue: Catalogue, key: str, rows: Array) -> None:
+        self.catalogue, self.key, self.rows = catalogue, key, rows
+        self.lanes = [Lane(catalogue, row) for row in rows.tolist()]
+        ids, self.frame_ticks = self._frame_ids()
+        self.frames = Frames(catalogue.scan, ids)
+
+    def render(self, number: int) -> Array:
+        """A rendered frame as `uint8`."""
+        pixels: Array = self.frames[number]
+        return pixels
+
+    def to_json(self) -> dict[str, Any]:
+        index, row = self.catalogue.index, self.rows[0]
+        actor, eps_id = index.actors[index.actor[row]], self.catalogue.columns["eps_id"][row].as_py()
+        notes, renders = list(self._notes()), None
+        if len(self.frames):
+            try:
+                height, width, *_ = self.render(0).shape
+                renders = {"width": width, "height": height, "ticks": self.frame_ticks}
+            except QueryError as error:
+                notes.append(as_text(str(error)))
+        return {
+            "key": self.key,
+            "eps_id": None if eps_id is None else as_text(eps_id),
+            "run": as_text(actor.run_id),
+            "phase": actor.phase,
+            "notes": notes,
+            "first_tick": min(int(lane.ticks[0]) for lane in self.lanes),
+            "last_tick": max(int(lane.ticks[-1]) for lane in self.lanes),
+            "renders": renders,
+            "lanes": [lane.to_json() for lane in self.lanes],
+        }
+
+    def _notes(self) -> Iterator[str]:
+        if len(self.lanes) > 1 and not all(lane.has_clock for lane in self.lanes):
+            yield (
+                "The steps have no env_t that rises, so each agent's own count stands in for the env's clock. Agents "
+                "that joined late or took turns are not lined up."
+            )
+        if self.catalogue.is_reused[self.rows].any():
+            yield "Other episodes have the same eps_id. They are told apart by their writers and the order of writing."
+        selection = self.catalogue.scan.selection
+        if selection.agents is not None or selection.policies is not None:
+            yield "Only the agents and policies that the filters keep are shown."
+
+    def _frame_ids(self) -> tuple[Array, Array]:
+        """The ids of the frames that any lane names, which rise through an episode, and the tick of each."""
+        ids, ticks = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for lane in self.lanes:
+            if any(footer.render_names for footer in lane.steps.footers):
+                for name, own_ticks in ((RENDER_ID, lane.ticks[:-1]), (LAST_RENDER_ID, lane.ticks[1:])):
+                    if (column := lane.steps.scalars(name)) is not None:
+                        ids.append(np.ma.filled(column, NO_FRAME))
+                        ticks.append(own_ticks)
+        all_ids, all_ticks = np.concatenate(ids), np.concatenate(ticks)
+        # An agent that waited for its turn ends later than just after its own last action, so the latest tick counts.
+        order = np.lexsort((-all_ticks, all_ids))
+        order = order[changes(all_ids[order]) & (all_ids[order] != NO_FRAME)]
+        return all_ids[order], np.maximum.accumulate(all_ticks[order])

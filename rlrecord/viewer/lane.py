@@ -1,0 +1,186 @@
+"""One trajectory of an episode: its place on the env's clock, its rewards and values, and its blocks of steps."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.trees import tree_leaves
+from rlrecord.dataset.tables.typed import as_text
+from rlrecord.dataset.trajectories.joint import CLOCK_COLUMNS, agent_of
+from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.viewer.actions import LaneActions
+from rlrecord.viewer.catalogue import Catalogue
+from rlrecord.viewer.observations import LaneObservations
+from rlrecord.viewer.steps import StepReader
+from rlrecord.viewer.values import leaf_name, named_texts, number, numbers
+
+#: RLlib's name for the value that the policy estimated for a step's observation.
+_VALUE_COLUMN = "vf_preds"
+_INFOS_PER_BLOCK = 128
+#: A block of steps has at most so many of them, so many numbers, and is read from so many bytes of observations.
+_MOST_STEPS, _MOST_NUMBERS, _MOST_BYTES = 2048, 100_000, 16 * 2**20
+
+
+class Lane:
+    """The trajectory at a row of a catalogue's summary.
+
+    Attributes:
+        t, ticks: As in the contract.
+        has_clock: Whether the ticks are the env's, and not just the agent's own count.
+    """
+
+    def __init__(self, catalogue: Catalogue, row: int) -> None:
+        self._catalogue, self._row, index = catalogue, row, catalogue.index
+        self.steps = steps = StepReader(catalogue.scan, index, row)
+        self.length = steps.length
+        fragments = index.fragments_of(row)
+        self.t = ranges(index.fragments.t[fragments], index.fragments.rows[fragments])
+        clock = self._clock()
+        self.has_clock = clock is not None
+        ticks = self.t if clock is None else clock
+        self.ticks = np.append(ticks, ticks[-1] + 1)
+        self.observations, self.actions = LaneObservations(steps), LaneActions(steps)
+        row_numbers = 1 + self.actions.row_numbers + len(self.observations.components)
+        fitting = _MOST_NUMBERS // row_numbers, _MOST_BYTES // (1 + self.observations.row_bytes)
+        self.steps_per_block = max(1, min(_MOST_STEPS, *fitting))
+        self.infos_per_block = _INFOS_PER_BLOCK if any(map(steps.has, INFO_COLUMNS)) else None
+
+    def picture(self, image: int, position: int) -> Array:
+        """One of its images at a position, as `uint8` of `[height, layers * width]` or that by 3."""
+        return self.observations.pixels(image, position)
+
+    def count_pictures(self) -> int:
+        """At how many positions it has each of its images."""
+        return self.length + self.observations.has_last
+
+    def count_blocks(self, per_block: int | None) -> int:
+        return math.ceil(self.length / per_block) if per_block else 0
+
+    def to_json(self) -> dict[str, Any]:
+        index, row, observations = self._catalogue.index, self._row, self.observations
+        actor, rewards = index.actors[index.actor[row]], self.steps.scalars("rewards")
+        doubles = None if rewards is None else np.ma.filled(rewards.astype(np.float64), np.nan)
+        with np.errstate(invalid="ignore", over="ignore"):
+            running_sum = None if doubles is None else numbers(np.cumsum(doubles))
+        return {
+            "agent": None if agent_of(actor) is None else as_text(agent_of(actor)),
+            "policy": as_text(actor.policy_id),
+            "iteration": None if index.iteration[row] < 0 else int(index.iteration[row]),
+            "length": self.length,
+            "return": None if rewards is None else number(float(self._catalogue.columns["return"][row])),
+            "complete": bool(index.complete[row]),
+            "end": "terminated" if index.terminated[row] else "truncated" if index.truncated[row] else "unfinished",
+            "notes": self._reward_notes(),
+            "ticks": self.ticks,
+            "t": self.t,
+            "gaps": self._gaps(),
+            "rewards": None if rewards is None else numbers(rewards),
+            "running_sum": running_sum,
+            "value": self._value(doubles),
+            "actions": [component.to_json() for component in self.actions.components],
+            "action_notes": list(map(as_text, dict.fromkeys(self.actions.notes))),
+            "components": observations.components,
+            "observation_notes": list(map(as_text, observations.notes)),
+            "images": [
+                {"name": leaf_name(("obs", *path)), "has_last": observations.has_last}
+                | {field: getattr(form, field) for field in ("width", "height", "layers", "legend", "notes")}
+                for path, form in observations.images.items()
+            ],
+            "steps_per_block": self.steps_per_block,
+            "infos_per_block": self.infos_per_block,
+        }
+
+    def steps_block(self, block: int) -> dict[str, Any]:
+        positions, last = self._positions(block, self.steps_per_block), None
+        if positions[-1] == self.length - 1 and self.observations.has_last:
+            last = [values[0] for values in self.observations.values(positions[-1:], new=True)]
+        return {
+            "start": int(positions[0]),
+            "count": len(positions),
+            "actions": self.actions.values(positions),
+            "components": self.observations.values(positions),
+            "last": last,
+        }
+
+    def infos_block(self, block: int) -> dict[str, Any]:
+        positions = self._positions(block, _INFOS_PER_BLOCK)
+        infos = {key: self._infos(key, positions) if self.steps.has(key) else None for key in INFO_COLUMNS}
+        return {"start": int(positions[0]), "count": len(positions), **infos}
+
+    def _positions(self, block: int, per_block: int) -> Array:
+        return np.arange(block * per_block, min((block + 1) * per_block, self.length))
+
+    def _infos(self, key: str, positions: Array) -> list[list[tuple[str, str]]]:
+        infos: list[list[tuple[str, str]]] = []
+        for file, read_columns, count in self.steps.shares(positions):
+            # Infos that were written as a dict of arrays have a leaf for each key.
+            stored = file.read(key, read_columns)
+            leaves = [] if stored is None else [(leaf_name(path), rows) for path, rows in tree_leaves(stored)]
+            for row in range(count):
+                present = [(name, rows[row]) for name, rows in leaves if not _is_missing(rows[row])]
+                infos.append([pair for name, value in present for pair in named_texts(value, name)])
+        return infos
+
+    def _clock(self) -> Array | None:
+        """The env's number of each step, if a column has those for all of them."""
+        for ticks in map(self.steps.scalars, CLOCK_COLUMNS):
+            if ticks is not None and ticks.dtype.kind in "iu" and not np.ma.is_masked(ticks):
+                whole = np.ma.getdata(ticks).astype(np.int64)
+                return whole if (np.diff(whole) > 0).all() else None
+        return None
+
+    def _gaps(self) -> list[dict[str, int | None]]:
+        index = self._catalogue.index
+        missing = np.diff(self.t, prepend=-1) - 1
+        gaps: list[dict[str, int | None]] = [
+            {"position": int(position), "steps": int(missing[position])} for position in np.flatnonzero(missing > 0)
+        ]
+        return [{"position": 0, "steps": None}, *gaps] if index.fragments.began_earlier[index.first[self._row]] else gaps
+
+    def _n_step(self) -> int:
+        return max(file.transforms.get("n_step") or 1 for file in self.steps.files)
+
+    def _reward_notes(self) -> list[str]:
+        notes = []
+        if any(file.transforms.get("clipped_rewards") for file in self.steps.files):
+            notes.append("The rewards were clipped before they were recorded.")
+        if self._n_step() > 1:
+            notes.append(f"Each reward is a sum over {self._n_step()} steps (n_step), so the return is too large.")
+        return notes
+
+    def _value(self, rewards: Array | None) -> dict[str, Any] | None:
+        if (estimates := self.steps.scalars(_VALUE_COLUMN)) is None:
+            return None
+        index, gamma, returns = self._catalogue.index, self._gamma(), None
+        is_partial, notes = not index.terminated[self._row], []
+        if gamma is None:
+            notes.append("The files state no one gamma, so the return that was estimated is not known.")
+        elif rewards is None or self._n_step() > 1:
+            notes.append("The steps do not have their own rewards, so the return that was estimated is not known.")
+        else:
+            sums = itertools.accumulate(rewards[::-1].tolist(), lambda later, reward: reward + gamma * later)
+            steps_left = self.t[-1] - self.t
+            returns = numbers(np.ma.MaskedArray(list(sums)[::-1], steps_left != np.arange(self.length)[::-1]))
+            if is_partial:
+                end = "was truncated" if index.truncated[self._row] else "is unfinished"
+                notes.append(f"The episode {end}, so the return lacks the later rewards that the estimate counts on.")
+        return {
+            "estimates": numbers(estimates),
+            "returns": returns,
+            "gamma": gamma,
+            "is_partial": is_partial,
+            "notes": notes,
+        }
+
+    def _gamma(self) -> float | None:
+        configs = [footer.run.get("config") for footer in self.steps.footers]
+        first, *others = (config.get("gamma") if isinstance(config, dict) else None for config in configs)
+        is_known = isinstance(first, int | float) and 0 <= first <= 1 and all(other == first for other in others)
+        return first if is_known else None
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or bool(np.ma.is_masked(value))

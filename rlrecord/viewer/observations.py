@@ -1,0 +1,134 @@
+"""What a lane shows of its observations: images, and all other numbers and texts as components."""
+
+import itertools
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from rlrecord.common.arrays import Array
+from rlrecord.common.trees import tree_leaves
+from rlrecord.dataset.described import Meaning, ReadColumns, lacks_rows
+from rlrecord.dataset.observations import own_observations
+from rlrecord.errors import QueryError
+from rlrecord.spaces import documents, structure
+from rlrecord.viewer.images import Bounds, ImageForm, image_form, may_be_image
+from rlrecord.viewer.steps import StepReader
+from rlrecord.viewer.values import component_names, holds_numbers, leaf_name, numbers_or_texts
+
+_MOST_COMPONENTS = 2048
+#: An image with no more numbers than this, such as a board, has them among the components too.
+_LARGEST_LISTED_IMAGE = 256
+#: How much of a trajectory's observations is looked at to tell what its images are.
+_SAMPLE_BYTES = 2**20
+
+
+class LaneObservations:
+    """The env's own observations if those are known, and otherwise the stored ones.
+
+    Attributes:
+        images: By each image's path in an observation, how it is drawn.
+        components: The contract's description of each.
+        has_last: Whether the observation after the last step is known.
+        row_bytes: What reading the components of one step takes.
+    """
+
+    def __init__(self, steps: StepReader) -> None:
+        self._steps, self._is_own = steps, True
+        self.notes: list[str] = []
+        self.images: dict[structure.LeafPath, ImageForm] = {}
+        self.components: list[dict[str, str]] = []
+        #: By the path of each leaf that has components, how many.
+        self._listed: dict[structure.LeafPath, int] = {}
+        self.has_last, self.row_bytes = False, 0
+        if not (steps.has("obs") or steps.has("env_obs")):
+            self.notes.append("The steps have no observations.")
+        elif first := self._first_rows():
+            self._describe(first)
+
+    def pixels(self, image: int, position: int) -> Array:
+        path, form = list(self.images.items())[image]
+        is_last = position == self._steps.length
+        return form.pixels(self._read(np.array([position - is_last]), new=is_last)[path][0])
+
+    def values(self, positions: Array, *, new: bool = False) -> list[Any]:
+        """For each component, its value at each of these steps or, with `new`, after it."""
+        leaves = self._read(positions, new=new) if self.components else {}
+        columns = (leaves[path].reshape(len(positions), -1).T[:count] for path, count in self._listed.items())
+        return list(map(numbers_or_texts, itertools.chain.from_iterable(columns)))
+
+    def _read(self, positions: Array, *, new: bool = False) -> dict[structure.LeafPath, Array]:
+        read_rows = partial(own_observations if self._is_own else _stored_observations, new=new)
+        return dict(tree_leaves(self._steps.read(read_rows, positions, "observations")))
+
+    def _first_rows(self) -> dict[structure.LeafPath, Array]:
+        """A step from each kind of file. This settles whether the env's own observations are known."""
+        try:
+            return self._read(self._steps.samples)
+        except QueryError as error:
+            if not self._is_own:
+                self.notes = [str(error)]
+                return {}
+            self.notes.append(f"These are the observations as they were stored. {error}")
+            self._is_own = False
+            return self._first_rows()
+
+    def _describe(self, first: dict[structure.LeafPath, Array]) -> None:
+        steps = self._steps
+        row_bytes = sum(rows[:1].nbytes for rows in first.values())
+        if pictures := [path for path, rows in first.items() if holds_numbers(rows) and may_be_image(rows.shape[1:])]:
+            positions = _sample_positions(steps.length, max(3, _SAMPLE_BYTES // row_bytes))
+            sample, bounds = self._read(positions), _bounds(steps.files[0], self._is_own)
+            for path in pictures:
+                if form := image_form(sample[path], bounds.get(path), len(positions) == steps.length):
+                    self.images[path] = form
+        for path, rows in first.items():
+            name, size = leaf_name(("obs", *path)), math.prod(rows.shape[1:])
+            if path in self.images and size > _LARGEST_LISTED_IMAGE:
+                continue
+            if (count := min(size, _MOST_COMPONENTS - len(self.components))) < size:
+                self.notes.append(f"Only {count:,} of the {size:,} components of {name} are listed.")
+            kind, self._listed[path] = "number" if holds_numbers(rows) else "text", count
+            names = itertools.islice(component_names(name, rows.shape[1:]), count)
+            self.components += [{"name": name, "kind": kind} for name in names]
+        self.row_bytes = row_bytes if self.components else 0
+        transforms = steps.files[0].transforms
+        if (frames := transforms.get("frame_stack") or 1) != 1:
+            self.notes.append(f"The policy saw a stack of the last {frames} of these observations.")
+        try:
+            last = self._read(np.array([steps.length - 1]), new=True)
+        except QueryError:
+            return
+        self.has_last = _shapes(last) == _shapes(first)
+
+
+def _stored_observations(file: Meaning, read_columns: ReadColumns, *, new: bool) -> Any:
+    key = "new_obs" if new else "obs"
+    if (rows := file.read(key, read_columns)) is None or lacks_rows(rows):
+        raise QueryError(f"Some steps of {file.subject} have no {key!r}.")
+    return rows
+
+
+def _shapes(leaves: dict[structure.LeafPath, Array]) -> dict[structure.LeafPath, tuple[int, ...]]:
+    return {path: rows.shape[1:] for path, rows in leaves.items()}
+
+
+def _sample_positions(length: int, count: int) -> Array:
+    """All, or else some from the start, the middle and the end, which takes reading only a few row groups."""
+    if length <= count:
+        return np.arange(length)
+    each = count // 3
+    return (np.array([0, (length - each) // 2, length - each])[:, None] + np.arange(each)).ravel()
+
+
+def _bounds(file: Meaning, is_own: bool) -> dict[structure.LeafPath, Bounds]:
+    """The finite bounds of each Box in the space of the observations. A filter's output has none that are known."""
+    document = file.policy.get("env_observation_space") or file.policy.get("observation_space")
+    if not is_own or document is None:
+        return {}
+    leaves = structure.leaves(documents.partial_space_from_json(document))
+    boxes = {path: leaf for path, leaf in leaves if hasattr(leaf, "low") and leaf.low.size}
+    bounds = {path: (float(box.low.min()), float(box.high.max())) for path, box in boxes.items()}
+    # Envs write the largest float32 for no bound.
+    return {path: pair for path, pair in bounds.items() if max(map(abs, pair)) < 2**31 - 1}
