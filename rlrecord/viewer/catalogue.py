@@ -9,14 +9,13 @@ from functools import cached_property
 import numpy as np
 
 from rlrecord.common.arrays import Array
-from rlrecord.dataset.dataset_ids import has_several_datasets
 from rlrecord.dataset.memo import identity_of
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables.frames import data_frame
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.trajectories.joint import agent_of, agent_order
 from rlrecord.dataset.trajectories.returns import warn_of_n_step
-from rlrecord.dataset.trajectories.summary import final_info_columns, own_columns
+from rlrecord.dataset.trajectories.summary import columns_before_infos, final_info_columns
 from rlrecord.errors import RLRecordWarning
 from rlrecord.viewer.episode_keys import episode_keys
 
@@ -38,8 +37,7 @@ class Catalogue:
         with noting(self.notes):
             warn_of_n_step(scan)
             self.index = index = index_trajectories(scan)
-            self.columns = own_columns(index, with_dataset=has_several_datasets(scan))
-            self.columns |= final_info_columns(scan, index, None)
+            self.columns = columns_before_infos(scan, index) | final_info_columns(scan, index, None)
         self.summary = data_frame(self.columns, len(index))
         self._keys, self.is_reused = episode_keys(index)
         self.lane = self._lanes()

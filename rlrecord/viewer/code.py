@@ -35,7 +35,7 @@ def dataset_code(opening: str | None, selection: Selection) -> str | None:
 
 
 def episode_code(dataset: str | None, catalogue: Catalogue, rows: Array) -> str | None:
-    """Lines that set `episode` to the trajectories at these rows of the summary, if anything tells them from all others."""
+    """Lines that set `episode` to these rows of the summary, if anything tells them from all others."""
     if dataset is None:
         return None
     summary, eps_id = catalogue.summary, catalogue.columns["eps_id"][rows[0]].as_py()

@@ -75,7 +75,9 @@ class ImageForm:
     def pixels(self, row: Array) -> Array:
         """One step's value as `uint8`, of `[height, layers * width]` or that by 3."""
         channels = (3,) if self.is_coloured else ()
-        layers = np.ma.getdata(row).reshape(self.shape).transpose(self.axes).reshape(-1, self.height, self.width, *channels)
+        layers = (
+            np.ma.getdata(row).reshape(self.shape).transpose(self.axes).reshape(-1, self.height, self.width, *channels)
+        )
         strip = np.concatenate(list(layers), axis=1)
         if strip.dtype == np.uint8 and self.scale == _BYTES:
             return strip
@@ -194,6 +196,9 @@ def _palette() -> Array:
     """A colour for each whole number from -128 to 255, as an index. No two are the same."""
     hues = (colorsys.hsv_to_rgb(cell * 0.618034 % 1, 0.45 + cell % 3 / 5, 0.9 - cell % 5 / 10) for cell in range(384))
     palette = np.rint(255 * np.array(list(hues))).astype(np.uint8)
-    for place, colours in ((slice(len(_FIRST_COLOURS)), _FIRST_COLOURS), (slice(-len(_LAST_COLOURS), None), _LAST_COLOURS)):
+    for place, colours in (
+        (slice(len(_FIRST_COLOURS)), _FIRST_COLOURS),
+        (slice(-len(_LAST_COLOURS), None), _LAST_COLOURS),
+    ):
         palette[place] = [list(bytes.fromhex(colour)) for colour in colours]
     return palette

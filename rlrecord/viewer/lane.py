@@ -138,7 +138,9 @@ class Lane:
         gaps: list[dict[str, int | None]] = [
             {"position": int(position), "steps": int(missing[position])} for position in np.flatnonzero(missing > 0)
         ]
-        return [{"position": 0, "steps": None}, *gaps] if index.fragments.began_earlier[index.first[self._row]] else gaps
+        return (
+            [{"position": 0, "steps": None}, *gaps] if index.fragments.began_earlier[index.first[self._row]] else gaps
+        )
 
     def _n_step(self) -> int:
         return max(file.transforms.get("n_step") or 1 for file in self.steps.files)

@@ -144,7 +144,9 @@ def _columns(catalogue: Catalogue, rows: Array, notes: list[str]) -> Iterator[di
         "unfinished": f"~({terminated} | {truncated})",
     }
     yield _choices("end", np.where(index.terminated, 0, np.where(index.truncated, 1, 2))[rows], ends)
-    yield _choices("complete", ~index.complete[rows], {"yes": _code("complete"), "no": f"~{_code('complete')}"})
+    for name in ("complete", "rendered"):
+        if name in arrays:
+            yield _choices(name, ~arrays[name][rows], {"yes": _code(name), "no": f"~{_code(name)}"})
     infos = [name for name in arrays if name.partition(".")[0] in (FINAL_INFO, LAST_INFO)]
     plain = sorted((name for name in infos if _is_plain(arrays[name])), key=lambda name: arrays[name].null_count)
     shown = set(plain[:_MOST_INFO_COLUMNS])

@@ -35,9 +35,9 @@ api/overview
     code        code that sets `data` to all that the table has, or null if none can. Then offer no copying
     table       {rows: how many, episode: [key], lane: [int], series: [index | null], x: [int | null], columns}
 
-The table has a row for each trajectory, so the agents of an episode share its key. A key is 16 hex digits, and stays the
-same while a run grows. `series` and `x` say which point of the curves a row counts towards, if any. Each column has a
-`name`, a `kind`, and `values` with an item for each row, which is null where the row has none:
+The table has a row for each trajectory, so the agents of an episode share its key. A key is 16 hex digits, and stays
+the same while a run grows. `series` and `x` say which point of the curves a row counts towards, if any. Each column has
+a `name`, a `kind`, and `values` with an item for each row, which is null where the row has none:
 
     kind        values                       also has
     "number"    numbers                      code, and `arguments`: the names of a lower and an upper bound, or null
@@ -46,8 +46,8 @@ same while a run grows. `series` and `x` say which point of the curves a row cou
 
 The columns are those of these that the data has: `eps_id` (text; sort its digits as numbers), `run`, `dataset`,
 `policy_id`, `agent_id`, `phase` (choices), `iteration`, `length`, `return` (numbers), `end` (a choice of "terminated",
-"truncated" and "unfinished"), `complete` (a choice of "yes" and "no"), and `final_info.KEY` or `last_info.KEY` of any
-kind. The best, median and worst are by `return`, among the complete rows if there are any.
+"truncated" and "unfinished"), `complete` and `rendered` ("yes" and "no"), and `final_info.KEY` or `last_info.KEY` of
+any kind. The best, median and worst are by `return`, among the complete rows if there are any.
 
 The rows that meet some conditions are copied as the overview's `code` and more lines. A row without a value meets no
 condition on that column, and nor does NaN. If each condition's column has `argument` or `arguments`, and each chosen
@@ -71,14 +71,14 @@ api/episode/KEY
     notes       [text]
     first_tick, last_tick
                 The cursor's range. The last tick is the one after the last action, where last observations are
-    renders     null, or {width, height, ticks: [int]}: the env's rendered frames. Show the latest at or before the cursor
+    renders     null, or {width, height, ticks: [int]}: rendered frames. Show the latest at or before the cursor
     lanes       in the order of their agents:
         agent (text | null), policy, iteration (int | null), length, return (number), complete (bool), notes
         end         "terminated" | "truncated" | "unfinished"
         ticks       [int], rising, `length + 1` of them: the tick of each position. The lane joined at the first, acted
                     at all but the last, and left at the last unless it is unfinished
         t           [int], `length` of them: the agent's own count of its steps
-        gaps        [{position, steps}]: so many steps (null if unknown) are missing before this position, which may be 0
+        gaps        [{position, steps}]: so many steps (null if unknown) are missing before a position, even 0
         rewards, running_sum
                     [number] for each step, or both null. The sum includes the step's own reward
         value       null, or {estimates: [number], returns: [number] | null, gamma: number | null, is_partial, notes}
@@ -100,8 +100,8 @@ api/episode/KEY
 
 api/episode/KEY/LANE/steps/BLOCK
 --------------------------------
-The steps from position `start = BLOCK * steps_per_block` on. LANE and BLOCK count from 0. Each list has an item for each
-step of the block.
+The steps from position `start = BLOCK * steps_per_block` on. LANE and BLOCK count from 0. Each list has an item for
+each step of the block.
 
     start, count
     actions     for each of the lane's `actions`, {values: [number or text]}, and by its kind and distribution:
@@ -115,8 +115,8 @@ step of the block.
 
 api/episode/KEY/LANE/infos/BLOCK
 --------------------------------
-`{start, count, infos, new_infos}`, from position `BLOCK * infos_per_block` on. `infos` came with each step's observation
-and `new_infos` after its action. Each is null if the data lacks it, or has for each step `[[key, text], ...]`.
+`{start, count, infos, new_infos}`, from position `BLOCK * infos_per_block` on. `infos` came with each step's
+observation and `new_infos` after its action. Each is null if the data lacks it, or has for each step `[[key, text], ...]`.
 
 api/episode/KEY/LANE/image/IMAGE/POSITION.png
 ---------------------------------------------
@@ -202,7 +202,9 @@ class Routes:
         catalogue, episode = self.catalogue, self._episodes.get(key)
         if episode is None or episode.catalogue is not catalogue:
             if not len(rows := catalogue.rows_of(key)):
-                raise _NoSuchThing("The dataset has no such episode. Its link may be of another dataset, or of other filters.")
+                raise _NoSuchThing(
+                    "The dataset has no such episode. Its link may be of another dataset, or of other filters."
+                )
             episode = Episode(catalogue, key, rows)
             current = [item for item in self._episodes.items() if item[1].catalogue is catalogue]
             self._episodes = dict([*current[1 - _OPEN_EPISODES :], (key, episode)])
@@ -216,7 +218,9 @@ class Routes:
             for kind, per_block in (("steps", lane.steps_per_block), ("infos", lane.infos_per_block)):
                 yield from (f"{root}/{number}/{kind}/{block}" for block in range(lane.count_blocks(per_block)))
             for image in range(len(lane.observations.images)):
-                yield from (f"{root}/{number}/image/{image}/{position}.png" for position in range(lane.count_pictures()))
+                yield from (
+                    f"{root}/{number}/image/{image}/{position}.png" for position in range(lane.count_pictures())
+                )
         yield from (f"{root}/render/{number}.png" for number in range(len(episode.frames)))
 
     def _answer(self, url: str) -> Answer:

@@ -98,7 +98,9 @@ def listen(host: str, port: int | None) -> socket.socket:
             listener = socket.create_server((host, number), family=family)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
-                raise ConfigError(f"Cannot listen on {host}, port {number}: {error.strerror}. Check --host and --port.") from error
+                raise ConfigError(
+                    f"Cannot listen on {host}, port {number}: {error.strerror}. Check --host and --port."
+                ) from error
         else:
             # Connections inherit this. Without it, each answer's body waits 40 ms for its headers to be acknowledged.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

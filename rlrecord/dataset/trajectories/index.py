@@ -5,8 +5,8 @@ the scan's order. They are adjacent rows of a chunk, unless the data interleaves
 of a trajectory's fragments as follow each other without a gap in `t`.
 """
 
-import weakref
 import itertools
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial

@@ -33,14 +33,16 @@ def summarize(scan: Scan, gamma: float | None = None, info_keys: ColumnNames = N
     warn_of_n_step(scan)
     index = index_trajectories(scan)
     keys = None if info_keys is None else [info_keys] if isinstance(info_keys, str) else list(info_keys)
+    return data_frame(columns_before_infos(scan, index, gamma) | final_info_columns(scan, index, keys), len(index))
+
+
+def columns_before_infos(scan: Scan, index: Trajectories, gamma: float | None = None) -> dict[str, Any]:
     columns = own_columns(index, gamma, with_dataset=has_several_datasets(scan))
-    if has_renders(scan):
-        columns["rendered"] = are_rendered(index)
-    return data_frame(columns | final_info_columns(scan, index, keys), len(index))
+    return columns | ({"rendered": are_rendered(index)} if has_renders(scan) else {})
 
 
 def own_columns(index: Trajectories, gamma: float | None = None, *, with_dataset: bool) -> dict[str, Any]:
-    """The columns of a summary, without those of the final infos."""
+    """The columns of a summary that need only the index and the rewards."""
     columns = {
         "eps_id": index.eps_id,
         **_actor_columns(index, "agent_id", "agent_index", "policy_id"),
