@@ -15,7 +15,7 @@ from rlrecord.viewer.server import serving
 @contextmanager
 def viewing(page, path):
     """Serves the dataset, following it as it grows, and opens its overview."""
-    with serving(Routes(rlrecord.open(path), reopen=lambda: rlrecord.open(path))) as url:
+    with serving(Routes(lambda: rlrecord.open(path))) as url:
         page.goto(url)
         try:
             yield url
@@ -45,7 +45,9 @@ def table_column(page, name):
 
 def numbers(locator):
     """The exact values of the numbers within, with None where there is none."""
-    return [float(text) if text else None for text in locator.locator("data").evaluate_all("all => all.map(d => d.value)")]
+    return [
+        float(text) if text else None for text in locator.locator("data").evaluate_all("all => all.map(d => d.value)")
+    ]
 
 
 def track(scope, title):

@@ -12,7 +12,7 @@ from tests.support.page import go_to_step, numbers, open_row, table_column, trac
 
 pytestmark = pytest.mark.slow
 
-QUOTED = "it's \"quoted\"\\"
+QUOTED = 'it\'s "quoted"\\'
 BROKEN = "two\nlines'); raise SystemExit #"
 
 
@@ -27,7 +27,7 @@ def shown_ids(page):
 
 
 def test_the_copied_code_selects_the_rows_that_are_shown(page, tmp_path):
-    path = tmp_path / "it's a \"run\""
+    path = tmp_path / 'it\'s a "run"'
     for first, run in ((0, QUOTED), (6, BROKEN)):
         with rlrecord.Writer(path, run=run) as writer:
             for ids in np.split(np.arange(first, first + 6), 2):

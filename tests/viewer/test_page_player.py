@@ -49,7 +49,9 @@ def write_episodes(path):
                 "truncateds": (t == length - 1) & (eps_id == 1),
                 "eps_id": np.full(length, eps_id),
                 "t": t,
-                "new_infos": [{"__proto__": 2**60 + step, MARKUP: MARKUP, "turn": "a\u202eb"} for step in range(length)],
+                "new_infos": [
+                    {"__proto__": 2**60 + step, MARKUP: MARKUP, "turn": "a\u202eb"} for step in range(length)
+                ],
             }
             writer.write(columns, iteration=eps_id, policy_id="<b>policy</b>")
             episodes.append(columns)

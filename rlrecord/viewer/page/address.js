@@ -1,6 +1,6 @@
 // Which view is shown. It is kept in the URL's hash, as in `#episode=KEY&step=40`, so back and forward work.
 //
-// In a frame, such as a notebook's, the history is not ours to change, and the address is only kept here.
+// In a frame, such as a notebook's, the history is not ours to change, so views change without it.
 
 import { element } from "./dom.js";
 
@@ -8,18 +8,17 @@ const OWNS_HISTORY = window.top === window;
 /** Milliseconds. Browsers refuse a page that rewrites its URL many times a second. */
 const REWRITE_DELAY = 250;
 
-let current = new URLSearchParams();
+/** @type {URLSearchParams | null} A change that the URL does not have yet. */
+let unwritten = null;
 let showView = (/** @type {URLSearchParams} */ _address) => {};
-let rewriteTimer = 0;
+let mayRewrite = OWNS_HISTORY;
 
 /** Calls `show` with the address, now and whenever it leads to another view. `start` stands in for an empty hash. */
 export function followAddress(/** @type {typeof showView} */ show, start = "") {
   showView = show;
   const read = () => {
-    clearTimeout(rewriteTimer);
-    rewriteTimer = 0;
-    current = new URLSearchParams((location.hash || start).replace(/^#/, ""));
-    showView(current);
+    unwritten = null;
+    showView(new URLSearchParams((location.hash || start).replace(/^#/, "")));
   };
   addEventListener("popstate", read);
   read();
@@ -27,16 +26,23 @@ export function followAddress(/** @type {typeof showView} */ show, start = "") {
 
 /** Goes to another view, from which the back button returns. */
 export function go(/** @type {URLSearchParams} */ address) {
-  if (rewriteTimer) rewrite();
-  current = address;
-  if (OWNS_HISTORY) history.pushState(null, "", hashOf(address));
+  if (OWNS_HISTORY) {
+    rewrite();
+    history.pushState(null, "", hashOf(address));
+  }
   showView(address);
 }
 
 /** Notes a change within the view, such as its step, without adding to the history. */
 export function amend(/** @type {URLSearchParams} */ address) {
-  current = address;
-  if (OWNS_HISTORY) rewriteTimer ||= setTimeout(rewrite, REWRITE_DELAY);
+  unwritten = address;
+  if (!mayRewrite) return;
+  rewrite();
+  mayRewrite = false;
+  setTimeout(() => {
+    mayRewrite = true;
+    if (unwritten) amend(unwritten);
+  }, REWRITE_DELAY);
 }
 
 /** A link to a view. With a modifier key it is the browser's to open, as in a new tab. */
@@ -69,7 +75,6 @@ export function readChoices(/** @type {URLSearchParams} */ address) {
 const hashOf = (/** @type {URLSearchParams} */ address) => `#${String(address) || "overview"}`;
 
 function rewrite() {
-  clearTimeout(rewriteTimer);
-  rewriteTimer = 0;
-  history.replaceState(null, "", hashOf(current));
+  if (unwritten) history.replaceState(null, "", hashOf(unwritten));
+  unwritten = null;
 }
