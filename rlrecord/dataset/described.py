@@ -1,6 +1,6 @@
 """Reading a value whose meaning each file states for itself, such as an action's units, into one set of arrays."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +36,7 @@ class Meaning(NamedTuple):
     api_stack: str | None
     origin: Origin
     columns: dict[str, Column]
+    run: Mapping[str, Any] = {}
 
     @property
     def transforms(self) -> dict[str, Any]:
@@ -76,6 +77,7 @@ def describe_sources(scan: Scan, chunks: Iterable[Chunk]) -> dict[int, Meaning]:
             footer.run.get("api_stack"),
             footer.origin,
             {name: column for name, column in footer.columns.items() if name in written},
+            footer.run,
         )
     return descriptions
 

@@ -1,7 +1,7 @@
 """The JSON under a file's `rlrecord` footer key."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -118,8 +118,7 @@ class Footer:
 
     @property
     def run_id(self) -> str:
-        """The run that the rows belong to. The first release stated no id, but did state the trial under Tune."""
-        return str(self.run.get("id") or self.run.get("trial") or UNNAMED_RUN)
+        return run_id_of(self.run)
 
     @property
     def transforms(self) -> dict[str, Any]:
@@ -177,6 +176,11 @@ class Footer:
         layouts = [parse_layout(orjson.dumps(layout)) for layout in document["layouts"]]
         row_groups = [list(itertools.starmap(PartEntry, group)) for group in document["row_groups"]]
         return cls(writer_id, segment, policy_id, run, policy, columns, layouts, row_groups)
+
+
+def run_id_of(run: Mapping[str, Any]) -> str:
+    """The run that rows belong to. The first release stated no id, but did state the trial under Tune."""
+    return str(run.get("id") or run.get("trial") or UNNAMED_RUN)
 
 
 def check_version(document: Any, file: str) -> None:

@@ -170,7 +170,12 @@ def _as_rows(value: Any, path: KeyPath) -> Any:
     if isinstance(value, np.ndarray | range):
         value = np.asarray(value)
     elif is_foreign_array(value):
+        is_series = hasattr(value, "to_frame")
         value = _from_foreign(value, path)
+        if is_series and value.dtype == object and value.ndim == 1 and len(value) and type(value[0]) is np.ndarray:
+            # A column of pandas can hold vectors only as objects, even if they have one shape.
+            stacked = _from_list(value.tolist(), path)
+            value = stacked if isinstance(stacked, np.ndarray) else value
     if not isinstance(value, np.ndarray) or not value.ndim:
         raise BatchError(
             f"{dotted(path)} is a single {type(value).__name__}, but a column has a value for each row. "

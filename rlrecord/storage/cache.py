@@ -43,6 +43,10 @@ class BoundedCache(Generic[_T]):
                 values.append(entry[0] if entry else None)
         return values
 
+    def values(self) -> list[_T]:
+        with self._lock:
+            return [value for value, _ in self._entries.values()]
+
     def put(self, key: Hashable, value: _T, size: int) -> None:
         with self._lock:
             _, replaced_size = self._entries.pop(key, (None, 0))

@@ -4,16 +4,19 @@ import functools
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
+from rlrecord.common.callers import level_of_caller
 from rlrecord.common.trees import tree_leaves
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
 from rlrecord.format.batch import Batch, Description, Part
 from rlrecord.format.encode import EncodedPart
-from rlrecord.format.layout import ACTIONS_FOR_ENV
+from rlrecord.format.footer import CHANGED_ACTIONS
 from rlrecord.format.leaves import ENV_SIDE_COLUMNS
+from rlrecord.format.renders import RENDERS_KEY
 from rlrecord.storage import handouts
+from rlrecord.storage.handouts import ABOUT_COLUMN
 from rlrecord.storage.intake import Intake
 from rlrecord.storage.stated_spaces import SPACE_COLUMNS, PolicyFacts, StatedSpaces, is_rescaled
 
@@ -22,16 +25,11 @@ _RUN_IDENTITY = ("id", "trial", "source", "dataset")
 #: Facts of a run and of a policy that may be stated late, but of which a second value is untrue of the earlier rows.
 _RUN_SETTINGS = ("env", "algorithm", "api_stack", "seed", "config")
 _POLICY_SETTINGS = (*SPACE_COLUMNS, "env_observation_space", "action_distribution")
-#: The facts and transforms of a policy that are about one column, and are not copied once that has been changed.
-_ABOUT_COLUMN = {
-    "obs": {"observation_space", "env_observation_space"}
-    | {"flattened_observations", "observation_filter", "frame_stack", "connectors"},
-    "actions": {"action_space", "action_distribution", "normalized_actions", "clipped_actions", "flattened_actions"}
-    | {ACTIONS_FOR_ENV},
-}
 #: Facts of a run that are about its files and not its rows.
-_ABOUT_FILES = ("compacted", "converted_from", "converted_share", "derived_from")
+_ABOUT_FILES = ("compacted", "converted_from", "converted_share", "derived_from", RENDERS_KEY)
 _IN_ENV_UNITS = {"observation_space": "env_observations()", "action_space": "env_actions()"}
+#: D4RL's names for the end flags, with those that readers know in their place.
+FOREIGN_FLAGS = {"terminals": ("terminateds", "dones"), "timeouts": ("truncateds", "dones")}
 _MAX_SHAPES = 1024
 
 
@@ -42,7 +40,7 @@ class Describer:
         if not (run is None or (isinstance(run, str) and run)):
             raise ConfigError(f"run is {run!r}; expected a name, as text that is not empty.")
         self._intake = intake
-        self._spaces = spaces
+        self.spaces = spaces
         self._lock = threading.RLock()
         self._checked_shapes: set[Any] = set()
         self._warned: set[str] = set()
@@ -53,12 +51,12 @@ class Describer:
         with self._lock:
             self._intake.describe(run, policies)
             described = self._intake.description["policies"]
-            stated = {key: _overlay(self._spaces.of(key), facts) for key, facts in described.items()}
+            stated = {key: _overlay(self.spaces.of(key), facts) for key, facts in described.items()}
             self._own = Description(self._intake.description["run"], stated)
         for key in map(str, policies or ()):
-            if contradiction := self._spaces.contradiction(key, described[key]):
+            if contradiction := self.spaces.contradiction(key, described[key]):
                 name, truth = contradiction
-                self._warn(
+                self.warn(
                     f"The writer's {name} says that {SPACE_COLUMNS[name][0]!r} is in that space and in the env's own "
                     f"units, but the values of the policy {key!r} {truth}. The files describe them as they are. "
                     f"Leave {name} out: a recording of RLlib states its spaces by itself."
@@ -66,19 +64,40 @@ class Describer:
 
     def description_of(self, batch: Batch) -> Description:
         """What footers are to say of a batch. Raises `BatchError` if copied rows contradict a stated space."""
-        if self._spaces and (new := {str(part.policy_id) for part in batch.parts} - self._own.policies.keys()):
+        if self.spaces and (new := {str(part.policy_id) for part in batch.parts} - self._own.policies.keys()):
             self.describe(None, {key: {} for key in new})
         return self._with_copied(batch, self._own) if handouts.has_any() else self._own
 
+    def description_of_table(self, part: Part, source: handouts.Provenance) -> Description:
+        """The same for rows of a table. Of the part, only its policy and the names of its columns count."""
+        stated, key = self.description_of(Batch([Part({}, part.policy_id)])), str(part.policy_id)
+        facts = _still_true(source)
+        self._refuse_contradiction(key, facts)
+        _refuse_stale_env_side(part, source)
+        if not (_says_anything(source, facts) or source.doubted):
+            return stated
+        facts = _overlay(_overlay(self.spaces.of(key), facts), self._intake.description["policies"].get(key, {}))
+        return _copied_description(source.run, stated, {key: self._with_doubts(key, facts, source)})
+
+    def warn_of_foreign_flags(self, names: Container[str]) -> None:
+        """Warn if only columns that readers do not know say where episodes end."""
+        unread = [flag for flag, known in FOREIGN_FLAGS.items() if flag in names and not any(k in names for k in known)]
+        if unread and "eps_id" not in names and "t" not in names:
+            renaming = " and ".join(f"{flag!r} to {FOREIGN_FLAGS[flag][0]!r}" for flag in unread)
+            self.warn(
+                f"Readers do not end episodes at {' or '.join(map(repr, unread))}, so these steps will be read as "
+                f"longer episodes than they are. Rename {renaming}, or write each step's eps_id and t."
+            )
+
     def has_checked_shapes(self, batch: Batch) -> bool:
         """Whether a batch of these shapes has passed `check`. If not, its caller has to wait to hear of a misfit."""
-        return not self._spaces or _shapes_of(batch) <= self._checked_shapes
+        return not self.spaces or _shapes_of(batch) <= self._checked_shapes
 
     def check(self, batch: Batch, parts: list[EncodedPart], description: Description) -> None:
         """Raise `BatchError` unless these parts fit the stated spaces."""
-        if self._spaces:
+        if self.spaces:
             for part in parts:
-                self._spaces.check(part, description.policies.get(str(part.layout.policy_id), {}))
+                self.spaces.check(part, description.policies.get(str(part.layout.policy_id), {}))
             if len(self._checked_shapes) < _MAX_SHAPES:
                 self._checked_shapes |= _shapes_of(batch)
 
@@ -98,29 +117,48 @@ class Describer:
             has_units = "normalized_actions" in (told.get("transforms") or {})
             if not has_units and (source is None or "actions" not in source.unchanged):
                 self._check_lost_units(part)
-            if source is not None and (
-                facts or any(value for name, value in source.run.items() if name != "libraries")
-            ):
+            if source is not None and _says_anything(source, facts):
                 runs.append(source.run)
             # The spaces only fill in: they do not know, for one, that actions between -1 and 1 were clipped.
-            facts = _overlay(_overlay(self._spaces.of(key), facts), told)
+            facts = _overlay(_overlay(self.spaces.of(key), facts), told)
             policies[key] = self._agreed(policies.get(key, facts), facts, f"the policy {key!r}")
         if not runs:
             return stated
         copied = functools.reduce(lambda a, b: self._agreed(a, b, "their run"), runs)
-        run = {name: value for name, value in copied.items() if name not in _ABOUT_FILES} | dict(stated.run)
-        run["user"] = stated.run.get("user") or copied.get("user", {})
-        run["libraries"] = copied.get("libraries", {}) | stated.run["libraries"]
-        return Description(run, policies, is_copied=True)
+        return _copied_description(copied, stated, policies)
+
+    def _with_doubts(self, key: str, facts: PolicyFacts, source: handouts.Provenance) -> PolicyFacts:
+        """The facts, and that the meaning of a doubted column is unknown, unless the writer has been told it."""
+        transforms = dict(facts.get("transforms") or {})
+        unknown = []
+        if "obs" in source.doubted and "observation_space" not in facts and "observation_filter" not in transforms:
+            transforms["observation_filter"] = "unknown"
+            unknown.append("observation_space")
+        if "actions" in source.doubted and "normalized_actions" not in transforms:
+            transforms[CHANGED_ACTIONS] = True
+            if "observation_space" in facts:
+                transforms.setdefault("observation_filter", None)  # Unknown units cast no doubt on the observations.
+            unknown.append("action_space")
+        if not unknown:
+            return facts
+        columns = " and ".join(repr(SPACE_COLUMNS[name][0]) for name in unknown)
+        cause = "are not as they were read" if source.run else "come from a dataset that this process has not read"
+        self.warn(
+            f"The table's {columns} of the policy {key!r} {cause}, so the new files say that it is unknown whether "
+            "they are the env's own or, as RLlib may record them, filtered or normalised. If they are the env's own, "
+            f"give the writer its {' and '.join(unknown)}. To keep what the dataset says of them, read it with "
+            "rlrecord.open(path).to_pandas() or to_polars(), and leave those columns and writer_id as they are."
+        )
+        return {**facts, "transforms": transforms}
 
     def _refuse_contradiction(self, key: str, facts: PolicyFacts) -> None:
-        if self._spaces and (contradiction := self._spaces.contradiction(key, facts)):
+        if self.spaces and (contradiction := self.spaces.contradiction(key, facts)):
             name, truth = contradiction
             column = SPACE_COLUMNS[name][0]
             raise BatchError(
                 f"Expected {column!r} in the writer's {name} and in the env's own units, but these values of the "
-                f"policy {key!r} come from batches() and {truth}. Write the dataset's {_IN_ENV_UNITS[name]} in their "
-                f"place, or leave {name} out and write each batch as batches() gives it, which keeps its meaning."
+                f"policy {key!r} come from a dataset and {truth}. Write its {_IN_ENV_UNITS[name]} in their place, or "
+                f"leave {name} out and write them as batches() or a table gave them, which keeps their meaning."
             )
 
     def _check_lost_units(self, part: Part) -> None:
@@ -129,7 +167,7 @@ class Describer:
             return
         self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
         if "action_space" in source and is_rescaled(source["action_space"]):
-            self._warn(
+            self.warn(
                 f"The actions of the policy {part.policy_id!r} look like normalised ones from batches(), but were "
                 "copied, joined or changed, so the new files cannot state their units. Write each batch with the "
                 "actions that batches() gave it, or write the dataset's env_actions() to a writer with an action_space."
@@ -139,16 +177,16 @@ class Describer:
         """What holds for two parts of one batch, which have to share a description."""
         if a is b or a == b:
             return a
-        self._warn(
+        self.warn(
             f"The parts of one batch differ in what is known of {subject}, so the files state only what they agree "
             "on. Write rows of different recordings in batches of their own."
         )
         return {name: value for name, value in a.items() if b.get(name) == value}
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, RLRecordWarning, stacklevel=4)
+            warnings.warn(message, RLRecordWarning, stacklevel=level_of_caller())
 
 
 class SegmentLabel:
@@ -207,20 +245,34 @@ def _shapes_of(batch: Batch) -> set[Any]:
 
 def _refuse_stale_env_side(part: Part, source: handouts.Provenance) -> None:
     """Raise if a column was changed but the env's side of it was not, which readers would take in its place."""
-    for column in _ABOUT_COLUMN:
+    for column in ABOUT_COLUMN:
         if column in part.columns and column not in source.unchanged and ENV_SIDE_COLUMNS[column] in source.unchanged:
             stale = [name for key, name in ENV_SIDE_COLUMNS.items() if key.endswith(column) and name in part.columns]
             names = " and ".join(map(repr, stale))
             raise BatchError(
-                f"{column!r} of the policy {part.policy_id!r} has been changed since batches() gave it, but the batch "
+                f"{column!r} of the policy {part.policy_id!r} has been changed since it was read, but the batch "
                 f"still has the old {names}, which training would read instead. Leave out {names} if the new "
                 f"{column!r} is to count as the env's own, or change that too."
             )
 
 
+def _says_anything(source: handouts.Provenance, facts: PolicyFacts) -> bool:
+    return bool(facts) or any(value for name, value in source.run.items() if name != "libraries")
+
+
+def _copied_description(
+    copied: Mapping[str, Any], stated: Description, policies: dict[str, PolicyFacts]
+) -> Description:
+    """A description with what was said of the rows' run, under what the writer was told of its own."""
+    run = {name: value for name, value in copied.items() if name not in _ABOUT_FILES} | dict(stated.run)
+    run["user"] = stated.run.get("user") or copied.get("user", {})
+    run["libraries"] = copied.get("libraries", {}) | stated.run["libraries"]
+    return Description(run, policies, is_copied=True)
+
+
 def _still_true(source: handouts.Provenance) -> PolicyFacts:
     """What was said of a policy, without what it said of columns that have been changed since."""
-    stale = {name for column, names in _ABOUT_COLUMN.items() if column not in source.unchanged for name in names}
+    stale = {name for column, names in ABOUT_COLUMN.items() if column not in source.unchanged for name in names}
     if not stale:
         return source.policy
     facts = {name: value for name, value in source.policy.items() if name not in {*stale, "transforms"}}

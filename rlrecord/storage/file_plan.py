@@ -16,6 +16,7 @@ from rlrecord.format.columns import Column, are_exact_as_floats, columns_of, mer
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.footer import Footer, PartEntry
 from rlrecord.format.layout import Layout
+from rlrecord.format.renders import RENDER
 from rlrecord.format.slices import cut_part
 from rlrecord.storage.files.location import policy_folder, writer_of
 from rlrecord.storage.parquet.image_pages import Page, PagedBuffers
@@ -218,4 +219,4 @@ def _row_groups(parts: list[PlannedPart], empty: list[PlannedPart], newest_apart
 
 
 def _factor(layout: Layout) -> int:
-    return _IMAGE_FACTOR if layout.images else 1
+    return _IMAGE_FACTOR if layout.images or RENDER in layout.index else 1

@@ -14,10 +14,18 @@ import numpy as np
 from rlrecord.common.arrays import Array
 from rlrecord.common.trees import tree_leaves
 from rlrecord.format.batch import Batch, Description, Part
+from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.leaves import ENV_SIDE_COLUMNS
 
 #: The columns whose meaning a description gives. A part with none is known by its first column.
-_DESCRIBED = ("obs", "actions", ENV_SIDE_COLUMNS["obs"], ENV_SIDE_COLUMNS["actions"])
+DESCRIBED_COLUMNS = ("obs", "actions", ENV_SIDE_COLUMNS["obs"], ENV_SIDE_COLUMNS["actions"])
+#: The facts and transforms of a policy that are about one column, and are not copied once that has been changed.
+ABOUT_COLUMN = {
+    "obs": {"observation_space", "env_observation_space"}
+    | {"flattened_observations", "observation_filter", "frame_stack", "connectors"},
+    "actions": {"action_space", "action_distribution", "normalized_actions", "clipped_actions", "flattened_actions"}
+    | {ACTIONS_FOR_ENV},
+}
 #: Of a larger array only about this much at its end is summed. A change of units or form reaches every row.
 _SUMMED_BYTES = 2048
 #: A slice is looked for among this many of the latest arrays.
@@ -30,11 +38,17 @@ _MOST_OPENINGS = 2**14
 
 
 class Provenance(NamedTuple):
-    """What was said of a part's rows where they were read. `unchanged` has the columns that are still as they were."""
+    """What was said of a part's rows where they were read.
+
+    Attributes:
+        unchanged: The columns that are still as they were.
+        doubted: Those of a table that cannot be taken for the env's own, though nothing says what else they are.
+    """
 
     run: Mapping[str, Any]
     policy: Mapping[str, Any]
     unchanged: frozenset[str]
+    doubted: frozenset[str] = frozenset()
 
 
 class _Handout(weakref.ref):  # type: ignore[type-arg]
@@ -75,6 +89,12 @@ def remember(batch: Batch, of_episode: Any = None) -> None:
             _note_normalized(part, policy)
 
 
+def facts_about(policy: Mapping[str, Any], column: str) -> dict[str, Any]:
+    """The facts and the transforms of a policy that are about one of `ABOUT_COLUMN`."""
+    facts = {**policy, **(policy.get("transforms") or {})}
+    return {name: facts[name] for name in ABOUT_COLUMN[column] if facts.get(name)}
+
+
 def has_any() -> bool:
     return bool(_handouts or _openings)
 
@@ -111,7 +131,7 @@ def normalized_source_of(part: Part) -> Mapping[str, Any] | None:
 
 
 def _known_columns(part: Part) -> list[str]:
-    return [column for column in _DESCRIBED if column in part.columns] or list(itertools.islice(part.columns, 1))
+    return [name for name in DESCRIBED_COLUMNS if name in part.columns] or list(itertools.islice(part.columns, 1))
 
 
 def _arrays(part: Part, column: str) -> list[tuple[tuple[Any, ...], Array]]:

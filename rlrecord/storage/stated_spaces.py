@@ -12,6 +12,7 @@ import numpy as np
 
 from rlrecord.errors import BatchError, ConfigError
 from rlrecord.format.batch import Id
+from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import parse_dtype
 from rlrecord.format.encode import EncodedPart
 from rlrecord.format.layout import KeyPath, Layout, Leaf, dotted
@@ -44,6 +45,17 @@ class StatedSpaces:
         key = str(policy_id)
         facts = {name: space for name, by_id in self._documents.items() if (space := by_id.get(key) or by_id.get(None))}
         return facts | {"transforms": {"normalized_actions": False}} if "action_space" in facts else facts
+
+    def columns(self, policy_id: Id) -> dict[str, Column]:
+        """The columns in which a file would have the Boxes of a policy's spaces, as far as shapes and dtypes go."""
+        columns = {}
+        for name, space in self.of(policy_id).items():
+            for path, leaf in (found for key in SPACE_COLUMNS.get(name, ()) for found in _leaves(space, (key,))):
+                if leaf["type"] == "Box" and (shape := _shape(leaf)):
+                    nesting = tuple("dict" if isinstance(key, str) else "tuple" for key in path[1:])
+                    dtype = leaf["dtype"]
+                    columns[dotted(path)] = Column(dotted(path), path, nesting, "fixed_list", dtype, dtype, shape)
+        return columns
 
     def contradiction(self, policy_id: Id, facts: PolicyFacts) -> tuple[str, str] | None:
         """A space that is untrue of rows with these facts, by its option's name, and what is true instead."""

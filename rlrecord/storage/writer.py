@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlrecord.common.arguments import whole_number
+from rlrecord.common.callers import level_of_caller
 from rlrecord.errors import ConfigError, RLRecordWarning, WriteError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Description, Id, Part
 from rlrecord.format.encode import EncodedPart
@@ -29,7 +29,17 @@ from rlrecord.storage.journal.appending import Journal
 from rlrecord.storage.journal.recovery import recover_in_background, this_machine
 from rlrecord.storage.journal.sealer import Sealer
 from rlrecord.storage.parquet.limits import MAX_PARTS
+from rlrecord.storage.signals import SignalGuard
 from rlrecord.storage.stated_spaces import StatedSpaces
+from rlrecord.storage.tables.batches import TableSplitter
+from rlrecord.storage.tables.given import is_table
+
+
+class _DefaultText(str):
+    """The default of an argument, which a table's column overrules. The same text from a caller overrules that."""
+
+
+_DEFAULT_POLICY, _DEFAULT_PHASE = _DefaultText(DEFAULT_POLICY), _DefaultText("train")
 
 
 class Writer(contextlib.AbstractContextManager["Writer"]):
@@ -93,6 +103,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._intake.description |= {**this_machine(), "dataset": str(self.location)}
         self._intake.description["max_file_bytes"] = math.ceil(min(max_file_bytes, 2**62))
         self._describer = Describer(self._intake, run, StatedSpaces(observation_space, action_space))
+        self._tables = TableSplitter(self._describer)
         self.writer_id = self._intake.writer_id
         self._max_file_bytes = max_file_bytes
         self._max_pending_bytes = max_pending_bytes
@@ -104,11 +115,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         self._staging: Staging | None = None
         self._pid = os.getpid()
         self._closed = self._is_closing = False
-        #: Held by the thread `_appender` while a batch goes into the journal.
-        self._appending = threading.Lock()
-        self._appender = 0
-        #: What signal handlers asked for meanwhile, which has to wait for the end of that batch.
-        self._deferred: list[Callable[[], None]] = []
+        self._signals = SignalGuard()
         self._batches = self._segments = 0
         self._label = SegmentLabel()
         check_writable(self.location, self._journal_folder)
@@ -135,26 +142,29 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def write(
         self,
-        columns: Mapping[str, Any],
+        columns: Mapping[str, Any] | Any,
         *,
-        policy_id: Id = DEFAULT_POLICY,
+        policy_id: Id = _DEFAULT_POLICY,
         agent_id: Any = None,
-        phase: str = "train",
+        phase: str = _DEFAULT_PHASE,
         iteration: int | None = None,
     ) -> None:
-        """Store a batch of one policy. The caller may change its arrays as soon as this returns.
+        """Store a batch of one policy, or a table. The caller may change its arrays as soon as this returns.
 
         Args:
             columns: A value for each row under each name: an array, a tensor or a list, or dicts and
-                tuples of those.
+                tuples of those. Or a frame of pandas or polars, or an Arrow table, such as an edited `to_pandas()`.
+                A table's columns `policy_id`, `agent_id`, `phase` and `iteration` stand for the arguments that are
+                not given, and it is stored as a batch for each run, policy, phase and iteration.
             policy_id: A string or an int. Each policy's files go to a folder of their own.
             agent_id: A string or an int for all rows, or a list or array with one for each.
             phase: `"train"` or `"eval"`.
             iteration: The training iteration, by which readers can filter.
 
         Raises:
-            BatchError: The batch cannot be stored, such as for columns of different lengths.
-            WriteError: The file system refused this batch or an earlier seal, or the writer is closed.
+            BatchError: The batch cannot be stored, such as for columns of different lengths. Nothing of it was.
+            WriteError: The file system refused this batch or an earlier seal, or the writer is closed. If some of
+                a table's batches had been stored by then, the message says so.
 
         Example:
             >>> with rlrecord.Writer("runs/new") as writer:
@@ -164,7 +174,18 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             0      car          3        1
             1      car          3        0
         """
-        self.write_batch(Batch([Part(columns, policy_id, agent_id)], phase=phase, iteration=iteration))
+        if type(columns) is dict or isinstance(columns, Mapping):
+            if "terminals" in columns or "timeouts" in columns:
+                self._describer.warn_of_foreign_flags(columns)
+            if "actions" in columns and hasattr(columns["actions"], "to_frame"):
+                self._tables.warn_if_taken_apart(columns)
+        elif is_table(columns):
+            arguments = {"policy_id": policy_id, "agent_id": agent_id, "phase": phase, "iteration": iteration}
+            given = {name: value for name, value in arguments.items() if not isinstance(value, _DefaultText | None)}
+            self._write(self._store_table, columns, given)
+            return
+        batch = Batch([Part(columns, policy_id, agent_id)], phase=phase, iteration=iteration)
+        self._write(self._store_or_stage, batch)
 
     def write_batch(self, batch: Batch) -> None:
         """Store a batch of any number of policies, so that readers see all of its parts or none.
@@ -181,21 +202,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             >>> rlrecord.open("runs/new").filter(policy_id="mouse").to_numpy()["rewards"].tolist()
             [-1.0]
         """
-        self._check_usable()
-        if self._is_interrupted:
-            raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
-        try:
-            self._give_notices()
-            description = self._describer.description_of(batch)
-            may_stage = has_device_columns(batch, self._devices) and self._describer.has_checked_shapes(batch)
-            if may_stage and self._stage(replace(batch, description=description)):
-                return
-            if self._staging is not None:
-                self._staging.wait_for_earlier()
-            self._store(batch, description)
-        finally:
-            if self._deferred and threading.current_thread() is threading.main_thread():
-                self._run_deferred()
+        self._write(self._store_or_stage, batch)
 
     def describe(
         self, *, run: Mapping[str, Any] | None = None, policies: Mapping[Any, Mapping[str, Any]] | None = None
@@ -240,7 +247,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if self._closed:
             return
         self._check_usable()
-        if self._is_interrupted:
+        if self._signals.is_interrupted:
             self._defer(lambda: self.flush(seal=seal))
             return
         if self._staging is not None:
@@ -274,7 +281,7 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         """
         if self._closed or self._pid != os.getpid():
             return
-        if self._is_interrupted:
+        if self._signals.is_interrupted:
             self._defer(self.close)
             return
         try:
@@ -306,6 +313,46 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
     def __reduce__(self) -> Any:
         raise TypeError("A Writer cannot be copied or pickled. Open one in each process; they may share the path.")
 
+    def _write(self, store: Callable[..., None], *arguments: Any) -> None:
+        """Call `store` if the writer can be used, and then do what signal handlers asked for meanwhile."""
+        self._check_usable()
+        if self._signals.is_interrupted:
+            raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
+        try:
+            self._give_notices()
+            store(*arguments)
+        finally:
+            if self._signals.deferred:
+                self._signals.run_deferred()
+
+    def _store_or_stage(self, batch: Batch) -> None:
+        description = self._describer.description_of(batch)
+        may_stage = has_device_columns(batch, self._devices) and self._describer.has_checked_shapes(batch)
+        if may_stage and self._stage(replace(batch, description=description)):
+            return
+        if self._staging is not None:
+            self._staging.wait_for_earlier()
+        self._store(batch, self._encode(batch, description), description)
+
+    def _store_table(self, table: Any, arguments: dict[str, Any]) -> None:
+        """Store a table's batches. All are encoded first, so that one which is refused leaves none behind."""
+        encoded = [
+            (batch, self._encode(batch, facts), facts) for batch, facts in self._tables.batches(table, arguments)
+        ]
+        if self._staging is not None:
+            self._staging.wait_for_earlier()
+        for stored, batch in enumerate(encoded):
+            try:
+                self._store(*batch)
+            except WriteError as error:
+                if not stored:
+                    raise
+                rows = sum(part.rows for _, parts, _ in encoded[:stored] for part in parts)
+                raise WriteError(
+                    f"{error} The first {stored} of the table's {len(encoded)} batches are stored, with {rows:,} rows, "
+                    "so writing it again would repeat those."
+                ) from error
+
     def _stage(self, batch: Batch) -> bool:
         """Hand a batch with device tensors to the staging thread. False if the caller has to store it after all."""
         if self._staging is None:
@@ -316,17 +363,20 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
 
     def _store_staged(self, batch: Batch) -> None:
         assert batch.description is not None
-        self._store(batch, batch.description)
+        self._store(batch, self._encode(batch, batch.description), batch.description)
 
-    def _store(self, batch: Batch, description: Description) -> None:
-        """Encode a batch whose values can be read on the host, and append it to the journal."""
+    def _encode(self, batch: Batch, description: Description) -> list[EncodedPart]:
+        """Encode and check a batch whose values can be read on the host."""
         parts = self._intake.encode(batch)
         self._describer.check(batch, parts, description)
+        return parts
+
+    def _store(self, batch: Batch, parts: list[EncodedPart], description: Description) -> None:
+        """Append an encoded batch to the journal."""
         with self._sealer.lock:
             self._sealer.wait(self._max_pending_bytes)
-            self._appender = threading.get_ident()
             try:
-                with self._appending:
+                with self._signals.appending():
                     self._check_usable()
                     packed = records.pack_batch(batch, self._batches, self._intake.tick(), parts)
                     self._append(packed, parts, description)
@@ -335,17 +385,9 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             except OSError as error:
                 raise self._write_error(error) from error
 
-    @property
-    def _is_interrupted(self) -> bool:
-        """Whether the caller is a signal handler that came while its thread was appending a batch."""
-        return self._appending.locked() and self._appender == threading.get_ident()
-
     def _defer(self, call: Callable[[], None]) -> None:
-        """Put off a signal handler's flush or close, since a journal cannot be sealed during an append.
-
-        The journals are synced at once, because the handler may end the process.
-        """
-        self._deferred.append(call)
+        """Put off a signal handler's flush or close. The journals are synced at once, as it may end the process."""
+        self._signals.deferred.append(call)
         try:
             for journal in self._sealer.journals:
                 with contextlib.suppress(FileNotFoundError):  # It has just been sealed.
@@ -353,13 +395,6 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
                     disk.sync(journal.path.parent)
         except OSError as error:
             raise self._write_error(error) from error
-
-    def _run_deferred(self) -> None:
-        while self._deferred:
-            try:
-                self._deferred.pop(0)()
-            except WriteError as error:  # Raised from `write`, it would say that the batch was not stored.
-                warnings.warn(f"A signal handler's flush or close failed. {error}", RLRecordWarning, stacklevel=4)
 
     def _append(self, packed: records.PackedBatch, parts: list[EncodedPart], description: Description) -> None:
         """Add a batch's record to the current journal or a new one, and queue that to be sealed if it is full."""
@@ -434,4 +469,4 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         """Give the sealer's warnings, which its own thread leaves for the writer's caller."""
         while self._sealer.notices:
             with contextlib.suppress(IndexError):  # Another thread was first.
-                warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=3)
+                warnings.warn(self._sealer.notices.pop(0), RLRecordWarning, stacklevel=level_of_caller())

@@ -13,6 +13,7 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
+from rlrecord.dataset.tables.handing_out import hand_out, with_tokens
 from rlrecord.dataset.tables.typed import Packed, as_array_cell, as_cell, cast_typed, innermost, items_in
 from rlrecord.errors import QueryError, RLRecordWarning
 from rlrecord.format.batch import Id
@@ -58,22 +59,26 @@ class Frame:
 
     def read_cells(self, chunk: Chunk) -> dict[str, Array]:
         """Object arrays, with each value in the shape and dtype that its own file gives it, or None."""
-        arrays = chunk.numpy(self.cells)
-        return {name: as_cells(arrays[name]) if name in arrays else np.full(chunk.rows, None) for name in self.cells}
+        return self.cells_of(chunk.numpy(self.cells), chunk.rows)
+
+    def cells_of(self, arrays: Mapping[str, Array], rows: int) -> dict[str, Array]:
+        return {name: as_cells(arrays[name]) if name in arrays else np.full(rows, None) for name in self.cells}
 
 
 def to_pandas(scan: Scan, columns: ColumnNames) -> Any:
     frame, limit = Frame(scan, columns), infos.KeyLimit(infos.MOST_RARE_KEYS_HELD)
-    flat, cells, expanded = [frame.flat.empty_table()], [], []
+    flat, cells, expanded, tokens = [frame.flat.empty_table()], [], [], []
     for _, chunk in each_chunk(scan.chunks, "Reading"):
         flat.append(tables.chunk_table(chunk, frame.flat))
-        cells.append(frame.read_cells(chunk))
+        arrays = chunk.numpy(frame.cells)
+        cells.append(frame.cells_of(arrays, chunk.rows))
+        tokens.append(hand_out(chunk, flat[-1], arrays))
         expanded.append((chunk.rows, infos.expand(chunk, frame.prefixes, limit=limit)))
     types = frame.key_types(keys for _, keys in expanded)
     values: dict[str, Any] = dict(zip(frame.flat.names, pa.concat_tables(flat).columns, strict=True))
     values |= {name: np.concatenate([np.empty(0, object), *(arrays[name] for arrays in cells)]) for name in frame.cells}
     values |= {name: frame_column(expanded, name, kind) for name, kind in types.items()}
-    return data_frame({name: values[name] for name in frame.names(types)}, scan.rows)
+    return with_tokens(data_frame({name: values[name] for name in frame.names(types)}, scan.rows), tokens)
 
 
 def arrays_to_pandas(

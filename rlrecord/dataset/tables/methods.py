@@ -31,10 +31,11 @@ def to_arrow(self: "Dataset", columns: ColumnNames = None, *, order: "Order" = "
         {'eps_id': [0, 0, 0, 1, 1], 't': [0, 1, 2, 0, 1]}
     """
     from rlrecord.dataset.tables import tables
+    from rlrecord.dataset.tables.handing_out import handed_out
     from rlrecord.dataset.trajectories.episode_order import rows_in, take_table
 
     names = self._scan.resolve(self._checked(columns), with_run=True)
-    return take_table(rows_in(order, self._scan), tables.to_arrow(self._scan, names))
+    return take_table(rows_in(order, self._scan), handed_out(self._scan, tables.to_arrow(self._scan, names)))
 
 
 def to_numpy(self: "Dataset", columns: ColumnNames = None, *, order: "Order" = "written") -> dict[str, Any]:

@@ -13,6 +13,7 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos, tables
 from rlrecord.dataset.tables.frames import Frame, join_keys
+from rlrecord.dataset.tables.handing_out import hand_out
 from rlrecord.errors import QueryError
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import is_float, is_number, parse_dtype
@@ -77,6 +78,7 @@ class _PolarsSource:
     def _read(self, chunk: Chunk, names: list[str]) -> pa.Table:
         types = {name: self._keys[name] for name in names if name in self._keys}
         stored = tables.chunk_table(chunk, pa.schema([self._stored.field(name) for name in names if name not in types]))
+        hand_out(chunk, stored, {}, [name for name, column in self._cells.items() if not _is_shaped(column)])
         expanded = infos.expand(chunk, types, limit=infos.KeyLimit(None))
         return pa.table(self._shaped(stored) | join_keys([(chunk.rows, expanded)], types))
 
@@ -84,9 +86,13 @@ class _PolarsSource:
         return {name: _as_tensors(table[name].combine_chunks(), self._cells.get(name)) for name in table.column_names}
 
 
+def _is_shaped(column: Column) -> bool:
+    return column.codec.is_fixed_tensor and is_number(parse_dtype(column.dtype))
+
+
 def _as_tensors(array: pa.Array, column: Column | None) -> pa.Array:
     """A tensor that is stored flat or as bytes, as nested lists of fixed sizes. Any other array stays as it is."""
-    if column is None or not column.codec.is_fixed_tensor or not is_number(parse_dtype(column.dtype)):
+    if column is None or not _is_shaped(column):
         return array
     flat = column.codec.flat_values(column, array)
     values = pa.array(flat.astype(np.float32) if is_float(flat.dtype) and flat.itemsize < 4 else flat)

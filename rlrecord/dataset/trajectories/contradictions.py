@@ -1,8 +1,6 @@
 """Checking guessed trajectories against their observations: a step's `new_obs` must be the next step's `obs`."""
 
 import itertools
-import os
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.callers import level_of_caller
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import RLRecordWarning
@@ -59,7 +58,7 @@ def warn_of_contradictions(index: "Trajectories", scan: Scan) -> None:
     before = itertools.accumulate((_bytes_to_check(chunks[number]) for number in numbers), initial=0)
     sample = [number for number, spent in zip(numbers, before, strict=False) if spent < _MOST_BYTES]
     if contradictions := find_contradictions(index, sorted(sample)):
-        warnings.warn(str(contradictions), RLRecordWarning, stacklevel=_level_of_caller())
+        warnings.warn(str(contradictions), RLRecordWarning, stacklevel=level_of_caller())
 
 
 def chunks_with_guesses(index: "Trajectories") -> list[int]:
@@ -176,12 +175,3 @@ def _objects_differ(one: object, other: object) -> bool:
     if isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and object not in (one.dtype, other.dtype):
         return one.size != other.size or bool(one.size and _differ(one[None], other[None])[0])
     return isinstance(one, str) and isinstance(other, str) and one != other
-
-
-def _level_of_caller() -> int:
-    """The `stacklevel` of the user's call, so that Python shows a warning once for it however often it indexes."""
-    package = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-    level, frame = 1, sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -24,6 +24,7 @@ from rlrecord.dataset.renders import frames_of, has_renders
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import arrays_to_pandas
+from rlrecord.dataset.tables.handing_out import hand_out_steps, with_tokens
 from rlrecord.dataset.trajectories.fragments import NO_T, Cutter, Fragments, run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, kept_index, needs_unselected_rows
 from rlrecord.dataset.trajectories.interleaving import Tally
@@ -182,7 +183,8 @@ class Trajectory(NamedArrays):
         names = {tuple(column.path): name for name, column in self._stored.items() if column.nesting}
         arrays = {names.get(path, dotted(path)): array for path, array in tree_leaves(self.columns)}
         ids = {"policy_id": self.policy_id, "agent_id": self.agent_id}
-        return arrays_to_pandas(arrays, self._stored, ids, self.length)
+        tokens = [hand_out_steps(file, arrays, steps) for file, steps in self._files]
+        return with_tokens(arrays_to_pandas(arrays, self._stored, ids, self.length), tokens)
 
     def env_observations(self, *, new: bool = False) -> Any:
         """Each step's observation as the env gave it, as `Dataset.env_observations` has them.
