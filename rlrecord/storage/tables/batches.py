@@ -14,9 +14,9 @@ from rlrecord.format.footer import ORIGINS, Origin, run_id_of
 from rlrecord.format.leaves import INFO_COLUMNS, is_sequence_state
 from rlrecord.storage.describer import Describer
 from rlrecord.storage.tables.context import distinct, rows_by_code
-from rlrecord.storage.tables.episodes import EpisodeOwners, Home, Steps
+from rlrecord.storage.tables.episodes import EpisodeOwners, RowHome, StepRange
 from rlrecord.storage.tables.given import TableColumn, read_table
-from rlrecord.storage.tables.groups import RowGroup, groups_of
+from rlrecord.storage.tables.groups import TableGroup, groups_of
 from rlrecord.storage.tables.handouts import remembered
 from rlrecord.storage.tables.provenance import rewritten_leaves, with_these_values
 
@@ -60,10 +60,10 @@ class TableSplitter:
                 "as if they were the env's own. Write the table itself, which keeps their meaning."
             )
 
-    def _by_dataset(self, group: RowGroup, run: dict[str, Any]) -> Iterator[tuple[str | None, RowGroup]]:
+    def _by_dataset(self, group: TableGroup, run: dict[str, Any]) -> Iterator[tuple[str | None, TableGroup]]:
         """The rows that keep the `run` that they are described with, and those that need a dataset of their own.
 
-        Steps of different datasets never share an episode, so that keeps equal ids apart without changing them.
+        StepRange of different datasets never share an episode, so that keeps equal ids apart without changing them.
         """
         source, context = group.provenance.run, group.context
         origin = ORIGINS.get(str(source.get("source")), Origin())
@@ -79,19 +79,19 @@ class TableSplitter:
         times = np.zeros(group.rows) if t is None else t.astype(np.float64)
         np.minimum.at(first, codes, times)
         np.maximum.at(last, codes, times)
-        by_writer: dict[Any, list[Steps]] = {}
+        by_writer: dict[Any, list[StepRange]] = {}
         for (writer_id, phase, episode, agent), *span in zip(keys, first.tolist(), last.tolist(), strict=True):
-            by_writer.setdefault(writer_id, []).append(Steps(phase, str(episode), (group.policy_id, agent), *span))
+            by_writer.setdefault(writer_id, []).append(StepRange(phase, str(episode), (group.policy_id, agent), *span))
         target, datasets = (run_id_of(run), run.get("dataset")), {}
         for writer_id, steps in by_writer.items():
-            home = Home(run_id_of(source), writer_id)
+            home = RowHome(run_id_of(source), writer_id)
             is_apart = self._owners.must_stay_apart(target, home, steps, may_continue=may_continue)
             datasets[writer_id] = "/".join(filter(None, [run.get("dataset"), str(home)])) if is_apart else None
         dataset_ids = list(dict.fromkeys(datasets.values()))
         codes = np.array([dataset_ids.index(datasets[writer_id]) for writer_id, *_ in keys])[codes]
         yield from zip(dataset_ids, map(group.take, rows_by_code(codes)), strict=True)
 
-    def _batches_of(self, group: RowGroup, arguments: dict[str, Any]) -> Iterator[Batch]:
+    def _batches_of(self, group: TableGroup, arguments: dict[str, Any]) -> Iterator[Batch]:
         """A batch wherever the phase or the iteration changes, with a part wherever a column begins or stops."""
         # A learner's batches do not continue each other, so each stays one.
         are_draws = ORIGINS.get(str(group.provenance.run.get("source")), Origin()).batches_are_draws
@@ -121,12 +121,12 @@ class TableSplitter:
             )
 
 
-def _is_keyed(group: RowGroup) -> bool:
+def _is_keyed(group: TableGroup) -> bool:
     """Whether each row says which step of which episode it is, so that readers do not go by their order."""
     return all(name in group.leaves and group.leaves[name].present is None for name in ("eps_id", "t"))
 
 
-def _per_sequence(group: RowGroup) -> list[str]:
+def _per_sequence(group: TableGroup) -> list[str]:
     """The leaves that have a value on the first row of each sequence."""
     if (seq_lens := group.leaves.get("seq_lens")) is None:
         return []
@@ -144,7 +144,7 @@ def _has_whole_sequences(seq_lens: TableColumn) -> bool:
     return not len(starts) or (starts[0] == 0 and np.array_equal(seq_lens.filled, np.diff(starts, append=rows)))
 
 
-def _part(group: RowGroup, rows: slice, agent_id: Any) -> Part:
+def _part(group: TableGroup, rows: slice, agent_id: Any) -> Part:
     leaves = ((name, leaf.take(rows)) for name, leaf in group.leaves.items())
     # Nothing but None would be stored as objects, and so not in one column with the text of other parts.
     filled = {name: leaf.filled for name, leaf in leaves if any(row is not None for row in leaf.filled)}

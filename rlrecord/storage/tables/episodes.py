@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 
-class Steps(NamedTuple):
+class StepRange(NamedTuple):
     """Some steps of a trajectory. `first` and `last` are their least and greatest `t`, or 0 if they have none."""
 
     phase: str | None
@@ -14,7 +14,7 @@ class Steps(NamedTuple):
     last: float
 
 
-class Home(NamedTuple):
+class RowHome(NamedTuple):
     """Where rows were read. Either is None if it is not known."""
 
     run_id: str | None
@@ -28,12 +28,12 @@ class EpisodeOwners:
     """Remembers, for one writer, whose episode each id has meant in the tables so far."""
 
     def __init__(self) -> None:
-        self._episodes: dict[Hashable, Home] = {}
-        self._trajectories: dict[Hashable, dict[Home, tuple[float, float]]] = {}
+        self._episodes: dict[Hashable, RowHome] = {}
+        self._trajectories: dict[Hashable, dict[RowHome, tuple[float, float]]] = {}
         self._apart: set[Hashable] = set()
 
     def must_stay_apart(
-        self, target: Hashable, home: Home, trajectories: Iterable[Steps], *, may_continue: bool
+        self, target: Hashable, home: RowHome, trajectories: Iterable[StepRange], *, may_continue: bool
     ) -> bool:
         """Whether these steps could be joined with another home's, or earlier steps of this home could have been.
 

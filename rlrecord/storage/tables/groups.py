@@ -18,13 +18,13 @@ from rlrecord.storage.tables import provenance
 from rlrecord.storage.tables.context import TableContext, check_arguments, distinct, ids_in, rows_by_code, take_context
 from rlrecord.storage.tables.given import GivenTable, TableColumn
 from rlrecord.storage.tables.handouts import TableHandout, remembered
-from rlrecord.storage.tables.values import SPACE_KEYS, Hints, nesting_of, to_leaves
+from rlrecord.storage.tables.values import SPACE_KEYS, ColumnHints, nesting_of, to_leaves
 
 _Handouts = tuple[TableHandout, ...]
 
 
 @dataclass(frozen=True)
-class RowGroup:
+class TableGroup:
     """Rows of one policy, of which the same is known.
 
     Attributes:
@@ -38,7 +38,7 @@ class RowGroup:
     context: TableContext
     provenance: Provenance
 
-    def take(self, rows: Array | slice) -> "RowGroup":
+    def take(self, rows: Array | slice) -> "TableGroup":
         count = len(range(self.rows)[rows]) if isinstance(rows, slice) else len(rows)
         leaves = {name: leaf.take(rows) for name, leaf in self.leaves.items()}
         return replace(self, rows=count, leaves=leaves, context=self.context.take(rows))
@@ -60,7 +60,7 @@ def key_column(columns: Mapping[str, TableColumn], name: str) -> Array | None:
 
 def groups_of(
     table: GivenTable, arguments: dict[str, Any], spaces: StatedSpaces, warn: Callable[[str], None]
-) -> Iterator[RowGroup]:
+) -> Iterator[TableGroup]:
     """The groups of a table that has rows, in the order in which they first appear.
 
     Args:
@@ -79,7 +79,7 @@ def groups_of(
     for (policy_id, run_id, has_writer, handouts), rows in zip(code_of, rows_by_code(codes), strict=True):
         columns, of_rows = {name: column.take(rows) for name, column in table.columns.items()}, context.take(rows)
         is_recorded = has_writer or is_bare or bool(table.tokens or handouts)
-        hints = Hints({}, (), is_recorded, is_recorded and len(code_of) > 1, table.is_pandas)
+        hints = ColumnHints({}, (), is_recorded, is_recorded and len(code_of) > 1, table.is_pandas)
         sources = provenance.likeliest(handouts, columns, hints)
         # A table may have an id as text that was written as an int.
         written_id = next(
@@ -103,7 +103,7 @@ def groups_of(
         source = provenance.provenance_of(sources, leaves, hints)
         if run_id is not None and str(run_id) != run_id_of(source.run):
             source = source._replace(run={**source.run, "id": str(run_id)})
-        yield RowGroup(new_id, len(codes[rows]), leaves, nesting_of(leaves, hints.columns), of_rows, source)
+        yield TableGroup(new_id, len(codes[rows]), leaves, nesting_of(leaves, hints.columns), of_rows, source)
 
 
 def _has_own_run(table: GivenTable, known: Sequence[TableHandout]) -> bool:

@@ -11,7 +11,7 @@ from rlrecord.format.columns import Column
 from rlrecord.storage.handouts import ABOUT_COLUMN, Provenance, facts_about
 from rlrecord.storage.tables.given import TableColumn
 from rlrecord.storage.tables.handouts import TableHandout, marks_of
-from rlrecord.storage.tables.values import Hints, to_leaf
+from rlrecord.storage.tables.values import ColumnHints, to_leaf
 
 #: Rows that nothing else ties to a handout are taken for its own if so many different ones of a sample are among them.
 _SAMPLED_ROWS, _TELLING_ROWS = 64, 4
@@ -26,7 +26,9 @@ def with_these_values(handouts: Iterable[TableHandout], columns: Mapping[str, Ta
         filled = columns[name].filled
         sample = TableColumn(filled[:: len(filled) // _SAMPLED_ROWS + 1])
         with contextlib.suppress(BatchError):
-            marks = np.unique(marks_of(to_leaf(name, sample, Hints(handout.columns, (), True, False, False)).values))
+            marks = np.unique(
+                marks_of(to_leaf(name, sample, ColumnHints(handout.columns, (), True, False, False)).values)
+            )
             return len(marks) - len(handout.lacking(name, marks)) >= _TELLING_ROWS
         return False
 
@@ -41,7 +43,9 @@ def rewritten_leaves(handout: TableHandout) -> list[str]:
     return [c.name for c in handout.marked_columns if is_rewritten.get(str(c.path[0])) and "float" in c.dtype]
 
 
-def likeliest(handouts: Sequence[TableHandout], columns: Mapping[str, TableColumn], hints: Hints) -> list[TableHandout]:
+def likeliest(
+    handouts: Sequence[TableHandout], columns: Mapping[str, TableColumn], hints: ColumnHints
+) -> list[TableHandout]:
     """Of several handouts, such as a recording's and its saved copy's, those that had most of these columns' values."""
 
     def unchanged_count(handout: TableHandout) -> int:
@@ -71,7 +75,9 @@ def agreed_columns(handouts: Sequence[TableHandout]) -> dict[str, Column]:
     return columns
 
 
-def provenance_of(handouts: Sequence[TableHandout], leaves: Mapping[str, TableColumn], hints: Hints) -> Provenance:
+def provenance_of(
+    handouts: Sequence[TableHandout], leaves: Mapping[str, TableColumn], hints: ColumnHints
+) -> Provenance:
     """What is known of these leaves, if they come from the handouts. Without any, that is nothing."""
     policies = [handout.policy for handout in handouts]
     said = {key: [facts_about(policy, key) for policy in policies] for key in ABOUT_COLUMN}

@@ -23,7 +23,7 @@ SPACE_KEYS = frozenset({*ENV_SIDE_COLUMNS, *ENV_SIDE_COLUMNS.values(), "prev_act
 _COUNTS = ("eps_id", "t", "seq_lens")
 
 
-class Hints(NamedTuple):
+class ColumnHints(NamedTuple):
     """What is known of a table's columns besides their values.
 
     Attributes:
@@ -41,7 +41,7 @@ class Hints(NamedTuple):
     is_pandas: bool
 
 
-def to_leaves(columns: Mapping[str, TableColumn], hints: Hints) -> dict[str, TableColumn]:
+def to_leaves(columns: Mapping[str, TableColumn], hints: ColumnHints) -> dict[str, TableColumn]:
     """The leaves by their columns' names. A column without a value in any row gives none."""
     leaves: dict[str, TableColumn] = {}
     info_keys: dict[str, dict[str, TableColumn]] = {root: {} for root in INFO_COLUMNS if _holds_dicts(root, hints)}
@@ -65,7 +65,7 @@ def to_leaves(columns: Mapping[str, TableColumn], hints: Hints) -> dict[str, Tab
     return leaves | {root: _infos(leaves[root], keys) for root, keys in info_keys.items() if keys}
 
 
-def to_leaf(name: str, column: TableColumn, hints: Hints) -> TableColumn:
+def to_leaf(name: str, column: TableColumn, hints: ColumnHints) -> TableColumn:
     """A column of numbers or arrays as one array if it can be. Text and other objects keep None in their rows."""
     known, is_as_stored = hints.columns.get(name), name in hints.as_stored
     # A NaN that pandas put where another file's rows had this column is no value of these.
@@ -187,7 +187,7 @@ def _members(name: str, column: TableColumn) -> dict[str, TableColumn]:
     return {f"{name}.{key}": TableColumn.spread(values, column.present) for key, values in by_key.items()}
 
 
-def _is_json(name: str, column: TableColumn, hints: Hints) -> bool:
+def _is_json(name: str, column: TableColumn, hints: ColumnHints) -> bool:
     if column.values.dtype != object or not isinstance(column.filled[0], str):
         return False
     if (known := hints.columns.get(name)) is not None:
@@ -213,7 +213,7 @@ def _parsed(name: str, texts: TableColumn, notes: TableColumn | None) -> TableCo
     return TableColumn(object_array(objects))
 
 
-def _holds_dicts(root: str, hints: Hints) -> bool:
+def _holds_dicts(root: str, hints: ColumnHints) -> bool:
     """Whether a column of infos has a dict for each row. One that was written as a dict of arrays stays that."""
     return root in hints.columns or not any(column.path[0] == root for column in hints.columns.values())
 
