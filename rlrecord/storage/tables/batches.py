@@ -53,7 +53,9 @@ class TableSplitter:
         """Warn if a mapping such as `dict(frame)` has normalised actions or filtered observations from a table."""
         rewritten = {name for handout in remembered() for name in rewritten_leaves(handout)}
         series = {name: rows for name in rewritten & columns.keys() if hasattr(rows := columns[name], "to_frame")}
-        found = {name: read_table(rows.to_frame(name)).columns[name] for name, rows in series.items() if len(rows)}
+        found: dict[str, TableColumn] = {}
+        for name, rows in series.items():
+            found |= read_table(rows.to_frame(name)).columns if len(rows) else {}
         if with_these_values(remembered(), found):
             self._describer.warn(
                 "These columns of a table have normalised actions or filtered observations, but a mapping is stored "
@@ -101,7 +103,7 @@ class TableSplitter:
         per_sequence = _per_sequence(group)
         gaps = [leaf.present for name, leaf in group.leaves.items() if name not in per_sequence]
         labels = [batch_codes, *(present for present in gaps if present is not None)]
-        if changes(*labels).sum() > max(_MANY_PARTS, group.rows // _FEW_ROWS) and _is_keyed(group):
+        if changes(*labels).sum() > max(_MANY_PARTS, group.rows // _FEW_ROWS) and _may_be_reordered(group):
             order = np.lexsort(labels[::-1])
             group, labels = group.take(order), [label[order] for label in labels]
         bounds = np.append(np.flatnonzero(changes(*labels)), group.rows).tolist()
@@ -122,8 +124,14 @@ class TableSplitter:
 
 
 def _is_keyed(group: TableGroup) -> bool:
-    """Whether each row says which step of which episode it is, so that readers do not go by their order."""
+    """Whether each row says which step of which episode it is."""
     return all(name in group.leaves and group.leaves[name].present is None for name in ("eps_id", "t"))
+
+
+def _may_be_reordered(group: TableGroup) -> bool:
+    """Whether the keys tell all steps apart. Where an id is used again, only the order tells its episodes apart."""
+    keys = group.context.phase, group.context.agent_id, group.key("eps_id"), group.key("t")
+    return _is_keyed(group) and len(distinct(group.rows, *keys)[1]) == group.rows
 
 
 def _per_sequence(group: TableGroup) -> list[str]:

@@ -59,9 +59,9 @@ def has_writer_id(table: GivenTable) -> bool:
 
 def check_arguments(context: TableContext, arguments: dict[str, Any], rows: int) -> TableContext:
     """The context with `agent_id` if that is given for each row, and without the columns that an argument replaces."""
-    agents = arguments.get("agent_id")
+    agents: Any = arguments.get("agent_id")
     agents = to_numpy(agents) if is_foreign_array(agents) else agents
-    if isinstance(agents, list | range) or (np.ndim(agents) and not isinstance(agents, tuple)):
+    if isinstance(agents, list | range) or (isinstance(agents, np.ndarray) and agents.ndim):
         if len(agents) != rows:
             raise BatchError(
                 f"The table has {rows} rows but agent_id has {len(agents)}. Give one id for all, or one for each."

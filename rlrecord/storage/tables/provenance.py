@@ -101,7 +101,7 @@ def _unchanged(handouts: Sequence[TableHandout], leaves: Mapping[str, TableColum
     def is_unchanged(name: str, having: Collection[TableHandout]) -> bool:
         rows, columns = leaves[name].filled, [handout.columns[name] for handout in having]
         if all(column.holds_objects or column.is_ragged for column in columns):
-            return rows.dtype == object
+            return bool(rows.dtype == object)
         if rows.dtype == object:
             return False
         marks = np.sort(marks_of(rows))

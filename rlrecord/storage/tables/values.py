@@ -220,7 +220,7 @@ def _holds_dicts(root: str, hints: ColumnHints) -> bool:
 
 def _infos(whole: TableColumn, keys: Mapping[str, TableColumn]) -> TableColumn:
     """Each row's info, with the keys that have a value there added to what `whole` has for it."""
-    infos = [{} if info is None else _copied(info) for info in whole.values]
+    infos: list[Any] = [{} if info is None else _copied(info) for info in whole.values]
     for key, column in keys.items():
         *above, last = key.split(".")
         rows = column.filled

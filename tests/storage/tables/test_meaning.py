@@ -131,7 +131,7 @@ def test_in_another_process_the_meaning_is_unknown_and_said_to_be(tmp_path, way,
     with pytest.warns(RLRecordWarning, match="'obs' and 'actions' .* that this process has not read"):
         copy = written(tmp_path / "b", table)
     for method in (copy.env_actions, copy.env_observations):
-        with pytest.raises(QueryError, match="do not say how|rewritten by unknown"):
+        with pytest.raises(QueryError, match=r"do not say how|rewritten by unknown"):
             method()
     assert np.array_equal(copy.to_numpy()["actions"], rlrecord.open(tmp_path / "a").to_numpy()["actions"])
 

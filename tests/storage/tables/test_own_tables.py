@@ -167,7 +167,8 @@ def test_shuffled_rows_with_ids_make_few_batches_and_those_without_keep_their_or
     assert data.to_numpy("rewards", order="episode")["rewards"].reshape(12, 50).tolist() == [
         list(range(50 * eps_id, 50 * eps_id + 50)) for eps_id in data.summary()["eps_id"]
     ]
-    assert written(tmp_path / "none", frame.drop(columns="t")).to_numpy()["rewards"].tolist() == step.tolist()
+    for name, unkeyed in {"no t": frame.drop(columns="t"), "one id": frame.assign(eps_id=0)}.items():
+        assert written(tmp_path / name, unkeyed).to_numpy()["rewards"].tolist() == step.tolist()
 
 
 @pytest.mark.parametrize("kind", [dict, pd.DataFrame])
