@@ -12,7 +12,7 @@ from rlrecord.common.arrays import Array, object_array
 from rlrecord.errors import BatchError
 from rlrecord.format.batch import Part
 from rlrecord.format.columns import Column
-from rlrecord.format.dtypes import cast, is_float, is_number, parse_dtype
+from rlrecord.format.dtypes import MAX_EXACT_INT, cast, is_float, is_number, parse_dtype
 from rlrecord.format.layout import NOTES_PREFIX, WIDE_BYTES
 from rlrecord.format.leaves import ENV_SIDE_COLUMNS, INFO_COLUMNS, take_apart
 from rlrecord.format.objects.object_column import objects_decoder
@@ -85,7 +85,13 @@ def to_leaf(name: str, column: TableColumn, hints: ColumnHints) -> TableColumn:
         if rows.dtype == object:
             are_arrays = column.present is not None and all(type(row) is np.ndarray for row in rows)
             return column if are_arrays else TableColumn(column.values)
-    if known is not None and not known.holds_objects:
+    if is_whole and rows.dtype.kind == "f" and (np.abs(rows) >= MAX_EXACT_INT).any():
+        if name == "eps_id":
+            raise BatchError(
+                "eps_id has floats beyond 2^53, which round the ids of different episodes to one. pandas makes floats "
+                "of ints that have gaps: give the column the dtype 'Int64' before that happens."
+            )
+    elif known is not None and not known.holds_objects:
         if is_as_stored and rows.shape[1:] == (math.prod(known.shape),):
             rows = rows.reshape(len(rows), *known.shape)
         if _is_widened(rows, known, hints.is_mixed or column.present is not None, is_as_stored):
@@ -124,10 +130,9 @@ def _stacked(cells: Array) -> Array:
         is_even = all(getattr(cell, "shape", None) == first.shape for cell in cells)
         items = _stacked(np.concatenate(list(cells))) if is_even else cells
         return cells if items.dtype == object else items.reshape(len(cells), len(first), *items.shape[1:])
-    if type(first) is np.ndarray and not is_number(first.dtype):
-        is_even = all(
-            type(cell) is np.ndarray and (cell.dtype, cell.shape) == (first.dtype, first.shape) for cell in cells
-        )
+    if isinstance(first, np.ndarray | np.generic) and not is_number(first.dtype):
+        form = first.dtype, first.shape
+        is_even = all(type(cell) is type(first) and (cell.dtype, cell.shape) == form for cell in cells)
         return np.stack(list(cells)) if is_even and first.dtype != object else cells
     (rows,) = take_apart(Part({"cells": cells.tolist()})).values
     return rows if isinstance(rows, np.ndarray) else cells

@@ -124,6 +124,7 @@ def test_context_columns_stand_for_arguments_that_are_not_given(tmp_path):
         (pd.DataFrame({"actions": [0, 5], "iteration": [0, 1]}), "Expected actions to be in Discrete"),
         (pd.DataFrame({"t": [0, 1], "policy_id": [[1], [2]]}), "policy_id must hold a string or an int"),
         (pd.DataFrame({"infos": ["{}", "{oops"]}), "Expected JSON text in infos"),
+        (pd.DataFrame({"eps_id": [2**60, 2**60 + 1, None]}), "eps_id has floats beyond"),
         (pd.DataFrame([[1, 2]]), "0 cannot be a column name"),
         (pd.DataFrame([[1, 2]], columns=["t", "t"]), "2 columns named 't'"),
         (pd.DataFrame({"policy_id": ["a"]}), "no column with a value"),

@@ -165,9 +165,10 @@ def test_columns_that_some_rows_lack_and_infos_of_arrays(tmp_path, way):
     first = {"t": np.arange(2), "infos": {"grid": np.ones((2, 2, 2), np.uint8)}}
     second = {"t": np.arange(2, 4), "infos": {"grid": np.zeros((2, 2, 2), np.uint8)}, "flag": np.array([True, False])}
     second |= {"count": np.int16([1, 2]), "image": np.ones((2, 32, 32), np.uint8), "batch_id": np.array([5, 6])}
+    second["phasor"] = np.complex64([1j, 2])
     data = written(tmp_path / "a", first, second)
     found, expected = written(tmp_path / "b", OURS[way](tmp_path / "a")).to_numpy(), data.to_numpy()
-    for name in ("infos", "flag", "count", "image", "user.batch_id"):
+    for name in ("infos", "flag", "count", "image", "phasor", "user.batch_id"):
         assert_same(map_tree(np.ma.getmaskarray, found[name]), map_tree(np.ma.getmaskarray, expected[name]))
         assert_same(map_tree(np.ma.getdata, found[name]), map_tree(np.ma.getdata, expected[name]))
 
