@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 import rlrecord
 from benchmarks.measure import added_memory, in_new_process, print_table
 
-#: Enough at one size to fill the writer's two segments, which are most of a conversion's memory.
+#: Enough to fill the writer's two segments, which are most of a conversion's memory.
 STEPS = 100_000
 OBSERVATION_SIZE = 256
 

@@ -2,16 +2,16 @@
 
 import contextlib
 import math
-import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
+from zipfile import BadZipFile
 
 import numpy as np
-import pyarrow as pa
+from pyarrow import ArrowException
 
 from rlrecord.common.arrays import Array
-from rlrecord.errors import BatchError, ConversionError, RLRecordError
+from rlrecord.errors import BatchError, ConversionError, ReadError, RLRecordError
 from rlrecord.interchange.rllib_files.limits import BadRecord
 
 #: What a footer's `policy` says of steps that were stored as the env gave and took them.
@@ -21,7 +21,7 @@ _BLOCK_BYTES = 2**22
 #: Each row's info becomes a dict, which takes far more memory than its numbers.
 _MAX_BLOCK_ROWS = 2**13
 #: What the libraries raise for a file that is damaged, or is not what it claims to be.
-_DAMAGE = (OSError, EOFError, ValueError, KeyError, RuntimeError, pa.ArrowException, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, ArrowException, BadZipFile, zlib.error)
 
 
 class StoredArray(Protocol):
@@ -42,6 +42,8 @@ def converting(where: object) -> Iterator[None]:
         if isinstance(error, RLRecordError) and not isinstance(error, BatchError):
             raise
         cause = str(error).rstrip(".")
+        if isinstance(error, OSError) and error.errno:  # The system's own, such as a permission or a lock.
+            raise ReadError(f"Cannot read {where}: {cause}.") from error
         if not isinstance(error, BadRecord | BatchError):
             cause = f"it is damaged, cut short or of another format ({cause[:200]}). Copy or download it again"
         raise ConversionError(f"Cannot convert {where}: {cause}. Nothing was written.") from None

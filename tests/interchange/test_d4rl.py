@@ -75,8 +75,7 @@ def test_steps_and_episodes(tmp_path, kind):
     # The last two rows are missing, and with them the last flag.
     arrays = {name: array[:-2] for name, array in ARRAYS.items()}
     arrays |= {"terminals": arrays["terminals"].astype(np.float32), "infos/state/qpos": arrays["observations"][:, :2]}
-    if kind != "steps":
-        arrays |= {name: arrays[name][:, None] for name in ("rewards", "timeouts")}
+    arrays |= {name: arrays[name][:, None] for name in ("rewards", "terminals", "timeouts")}
     data, warnings = convert(tmp_path, kind, arrays)
     assert_episodes(data, [*LENGTHS[:-1], LENGTHS[-1] - 2])
     assert (data.summary()["complete"].tolist(), warnings) == ([True] * 11 + [False], [])
@@ -220,6 +219,11 @@ def test_no_t_is_counted_past_a_bad_line_and_a_null_flag_is_refused(tmp_path):
     assert_refused(write_lines(source, *rows), "line 4 on: only some steps have terminals")
 
 
+def test_timeouts_alone_end_episodes(tmp_path):
+    rows = [{"rewards": 1.0, "timeouts": n % 4 == 3} for n in range(12)]
+    assert_episodes(convert_noting(write_lines(tmp_path / "a.json", *rows), tmp_path / "out")[0], [4, 4, 4])
+
+
 def test_beside_rllibs_names_timeouts_is_the_users_own(tmp_path):
     source = write_lines(tmp_path / "a.json", {"obs": 0, "rewards": 1.0, "terminateds": True, "timeouts": 3})
     assert converted(source).to_numpy()["timeouts"].tolist() == [3]
@@ -253,6 +257,7 @@ def test_foreign_files_are_named(tmp_path):
     assert_refused(tmp_path / "objects.npz", "infos.npy is a pickle, which was not run")
     (tmp_path / "steps.csv").write_text("observations,actions,rewards,terminals\n0,1,1.0,True\n")
     assert_refused(tmp_path / "steps.csv", "CSV is not read")
+    assert_refused((tmp_path / "model.h5").rename(tmp_path / "model"), "it is HDF5")
 
 
 @pytest.mark.parametrize("way", ["link", "soft link", "virtual", "external"])

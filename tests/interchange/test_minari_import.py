@@ -217,10 +217,10 @@ def test_urls_and_tasks(cartpole, storage, tmp_path, monkeypatch):
 
 
 def test_each_dataset_is_a_run(cartpole, tmp_path):
-    folders = [cartpole(storage, name=f"{storage}-v0")[0] for storage in STORAGES]
+    folders = [cartpole(storage, name=f"{storage}-v0")[0] for storage in sorted(STORAGES)]
     assert run_cli("convert", *folders, tmp_path / "out").exit_code == 0
     assert rlrecord.open(tmp_path / "out").summary()["run"].value_counts().to_dict() == {f.name: 12 for f in folders}
-    assert rlrecord.convert(folders, tmp_path / "out").already_done
+    assert rlrecord.convert(tmp_path / "*-v0", tmp_path / "out").already_done
     with pytest.raises(rlrecord.ConfigError, match="max_episode_steps can only be set for steps under D4RL's names"):
         rlrecord.convert(folders, tmp_path / "other", max_episode_steps=5)
 

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlrecord.building.builder import DatasetBuilder
 from rlrecord.building.tasks import OnAdvance
@@ -28,13 +28,14 @@ _FILES = FileNames((".hdf5", ".h5", ".hdf", ".npz"))
 _STEP_KEYS = ("obs", "new_obs", "actions", "rewards", *EPISODE_KEYS)
 
 #: A file's arrays, by the names of the groups that lead to each, and its own.
-NamedArrays = dict[SourcePath, StoredArray]
+FileArrays = dict[SourcePath, StoredArray]
 
 
 class _FileResult(NamedTuple):
     steps: int
-    #: As `EpisodeCutter` has them, and the steps that have neither flags nor ids.
+    #: As `EpisodeCutter` has them.
     counts: Counter[str]
+    #: The steps that have neither flags nor ids.
     unmarked_steps: int
     #: The names of the arrays that are neither steps nor single values.
     left_out: list[str]
@@ -88,7 +89,7 @@ def _convert_file(task: ConversionTask, folder: Location, advance: OnAdvance) ->
 
 
 @contextlib.contextmanager
-def _open_arrays(file: SourceFile) -> Iterator[NamedArrays]:
+def _open_arrays(file: SourceFile) -> Iterator[FileArrays]:
     if file.location.name.lower().endswith(".npz"):
         with open_npz(file) as arrays:
             _check_names([path[0] for path in arrays])
@@ -113,18 +114,18 @@ def _check_names(names: list[str]) -> None:
     raise BadRecord(f"it is neither D4RL's nor Minari's: expected the arrays observations and actions, found {found}")
 
 
-def _step_columns(arrays: NamedArrays) -> tuple[NamedArrays, int, NamedArrays]:
+def _step_columns(arrays: FileArrays) -> tuple[FileArrays, int, FileArrays]:
     """The arrays with a row for each step, under a dataset's names; the number of steps; and the other arrays."""
     ours = renames({path[0] for path in arrays})
     first, shape = next(((path, array.shape) for path, array in arrays.items() if path[0] == "actions"), ((), ()))
     if not shape:
         raise BadRecord("actions is no array")
-    columns: dict[SourcePath, Any] = {}
-    others = {}
+    columns, others = {}, {}
     for path, array in arrays.items():
         key = ours.get(path[0], path[0])
+        renamed = (key, *path[1:])
         if array.shape[:1] == shape[:1] and key != "metadata":
-            columns[(key, *path[1:])] = array
+            columns[renamed] = array
         elif key in _STEP_KEYS:
             rows = array.shape[0] if array.shape else "no"
             raise BadRecord(f"{'/'.join(first)} has {shape[0]} rows but {'/'.join(path)} has {rows}")

@@ -62,6 +62,8 @@ class EpisodeCutter:
             flags.setdefault("truncateds", flags["dones"] & ~flags["terminateds"])
         limit = None if "truncateds" in flags else task.max_episode_steps
         derives = task.derive_new_obs and not _leaves_of(leaves, "new_obs")
+        if derives and not _leaves_of(leaves, "obs"):
+            raise BadRecord("it has no observations to derive new_obs from")
         if leaves.keys() & {("eps_id",), ("t",), ("agent_id",), ("agent_index",)}:
             if limit or derives or not task.terminals_reset:
                 raise BadRecord(
@@ -121,9 +123,9 @@ class EpisodeCutter:
 
     def _with_new_obs(self, leaves: SourceLeaves, next_obs: SourceLeaves, ends: Array) -> SourceLeaves:
         """What followed an episode's last step is lost. Only a terminal step can do without, as nothing bootstraps."""
-        for path, rows in next_obs.items():
-            rows[ends] = leaves[("obs", *path)][ends]
-            leaves[("new_obs", *path)] = rows
+        for path, obs in _leaves_of(leaves, "obs").items():
+            next_obs[path][ends] = obs[ends]
+        leaves |= {("new_obs", *path): rows for path, rows in next_obs.items()}
         leaves["has_new_obs",] = ~ends
         is_kept = ~ends | leaves.get(("terminateds",), False)
         self.counts["stand-ins"] += int((ends & is_kept).sum())

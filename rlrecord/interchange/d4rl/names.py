@@ -8,7 +8,8 @@ _OURS = {"observations": "obs", "next_observations": "new_obs", "terminals": "te
 def renames(names: Collection[str]) -> dict[str, str]:
     """A dataset's name for each of these columns that has D4RL's. It is empty unless the columns are named as D4RL's.
 
-    Beside RLlib's `obs` and `terminateds`, a column such as `timeouts` is the user's own.
+    Beside RLlib's `terminateds` or `eps_id`, a lone column `timeouts` is the user's own.
     """
     found = {name: ours for name, ours in _OURS.items() if name in names and ours not in names}
-    return found if "observations" in found or "terminals" in found else {}
+    is_rllibs = "terminateds" in names or "eps_id" in names
+    return found if "observations" in found or "terminals" in found or ("timeouts" in found and not is_rllibs) else {}

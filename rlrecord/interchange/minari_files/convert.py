@@ -1,16 +1,18 @@
 """Minari's datasets as a `SourceFormat`: finding them, and what the user is told. Each becomes a run."""
 
+import glob
 import re
 from collections import Counter
 
 from rlrecord.building.builder import DatasetBuilder
 from rlrecord.common.text import count
 from rlrecord.errors import ConversionError, ReadError
-from rlrecord.interchange.files import FileNames, SourceFile, run_ids
+from rlrecord.interchange.files import FileNames, SourceFile, natural_key, run_ids
 from rlrecord.interchange.finding import find_files
 from rlrecord.interchange.minari_files.conventions import DATA_FOLDER, EPISODE_METADATA, HDF5_FILE, METADATA_FILE
 from rlrecord.interchange.protocols import ConversionTask, Converted
 from rlrecord.interchange.rllib_files.parsing.archives import RLLIB_FILES
+from rlrecord.storage.files.globs import expand_glob
 from rlrecord.storage.files.location import Location
 
 _FILES = FileNames((METADATA_FILE, HDF5_FILE, ".arrow", ".parquet"))
@@ -21,11 +23,12 @@ _EPISODE_FILE = re.compile(r"(?P<folder>.*)/[0-9]+/(?:part-[0-9]+\.(?:arrow|parq
 
 
 def recognises(source: Location) -> bool:
-    return _data_folder(source) is not None
+    return _data_folder(_matches(source)[0]) is not None
 
 
 def source_files(sources: list[Location], destination: Location) -> list[SourceFile]:
-    return find_files([_data_folder(source) or source for source in sources], destination, _FILES)
+    folders = [_data_folder(match) or match for source in sources for match in _matches(source)]
+    return find_files(folders, destination, _FILES)
 
 
 def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
@@ -55,6 +58,16 @@ def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
             )
         counts += found + Counter({"without spaces": len(dataset.spaces) < 2})
     return Converted(attempts, counts["steps"], _notices(counts, whole))
+
+
+def _matches(source: Location) -> list[Location]:
+    """The folders that a glob matches, or else the source itself."""
+    if not glob.has_magic(source.path) or RLLIB_FILES.accepts(source.name):
+        return [source]
+    with source.driver_errors(ReadError, "list"):
+        found = {} if source.fs.exists(source.path) else expand_glob(source)
+    folders = sorted((path for path, info in found.items() if info["type"] == "directory"), key=natural_key)
+    return [source.at(path) for path in folders] or [source]
 
 
 def _data_folder(source: Location) -> Location | None:

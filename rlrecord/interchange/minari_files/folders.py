@@ -14,6 +14,7 @@ from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.limits import BadRecord
 
 _STORAGES = ("hdf5", "arrow", "parquet")
+_SPACE_KEYS: tuple[str, ...] = ("observation_space", "action_space")
 _TASKS_PER_CPU = 2
 
 
@@ -40,7 +41,7 @@ class MinariFolder:
             if self._storage not in _STORAGES:
                 raise BadRecord(f"its data_format is {self._storage!r:.60}; expected one of {', '.join(_STORAGES)}")
             self.dataset_id = str(metadata.get("dataset_id") or name)
-            self.spaces = {key: self._space(key) for key in ("observation_space", "action_space") if key in metadata}
+            self.spaces = {key: self._space(key) for key in _SPACE_KEYS if key in metadata}
             self._check_episodes()
 
     def divide(self, whole: ConversionTask, cpus: int | None) -> list[EpisodeRange]:

@@ -44,7 +44,7 @@ def source_files(sources: list[Location], destination: Location) -> list[SourceF
     """The files to read, a series at a time."""
     files = find_files(sources, destination, RLLIB_FILES)
     for file in files:
-        _refuse_other_formats(file)
+        _refuse_minari_episode(file.location)
     return without_copies([file for series in _by_series(files) for file in series])
 
 
@@ -67,21 +67,14 @@ def convert_files(whole: ConversionTask, builder: DatasetBuilder) -> Converted:
     return Converted(attempts, steps, notices, first_problem, problems.lines, problems.files, len(problems.cut_short))
 
 
-def _refuse_other_formats(file: SourceFile) -> None:
-    location = file.location
-    if location.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        raise ConversionError(
-            f"Cannot convert {location}: CSV is not read, because it has no one way to spell a vector. Read it with "
-            "pandas, make one column of each vector, and save it with to_parquet."
-        )
-    # As a table, its row of padding would pass for a step.
-    if _MINARI_EPISODE.search(location.path):
-        with location.driver_errors(ReadError, "list"):
-            if location.fs.exists((location.parent / METADATA_FILE).path):
-                raise ConversionError(
-                    f"Cannot convert {location}: it is one episode of a Minari dataset. Name each dataset's own "
-                    f"folder, such as {location.parent.parent}, which must have its {METADATA_FILE}."
-                )
+def _refuse_minari_episode(location: Location) -> None:
+    """It would pass for a table, and its row of padding for a step."""
+    with location.driver_errors(ReadError, "list"):
+        if _MINARI_EPISODE.search(location.path) and location.fs.exists((location.parent / METADATA_FILE).path):
+            raise ConversionError(
+                f"Cannot convert {location}: it is one episode of a Minari dataset. Name each dataset's own folder, "
+                f"such as {location.parent.parent}, which must have its {METADATA_FILE}."
+            )
 
 
 def _attempt_until_agreed(whole: ConversionTask, builder: DatasetBuilder) -> tuple[TypePlan, list[Attempt[TaskResult]]]:

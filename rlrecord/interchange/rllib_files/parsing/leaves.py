@@ -173,11 +173,19 @@ def read_record(record: Any, reader: LeafReader) -> SourceRecord:
     # A batch may lack its `type` and a step may have one, so a column that is a scalar in a step decides.
     counted = record.get(first_present(record, COUNTED_COLUMNS))
     is_batch = kind is not None if counted is None else isinstance(counted, list | np.ndarray) or is_packed(counted)
-    if is_batch:
+    if is_batch and not _is_step_with_wrapped_flags(record, counted):
         return SourceRecord({DEFAULT_POLICY: reader.read(record, DEFAULT_POLICY, may_have_tuples=True)})
     if "rewards" in record and record["rewards"] is None:  # pandas writes NaN as null.
         record["rewards"] = math.nan
     return read_steps({name: None if value is None else [value] for name, value in record.items()}, reader)
+
+
+def _is_step_with_wrapped_flags(record: dict[str, Any], counted: Any) -> bool:
+    """D4RL's rewards and flags may have the shape `(N, 1)`, so that a step has a list of one for each."""
+    if type(counted) is not list or len(counted) != 1 or not renames(record):
+        return False
+    values = (record[name] for name in ("observations", "actions") if name in record)
+    return any(not isinstance(value, list | dict) or (type(value) is list and len(value) != 1) for value in values)
 
 
 def read_steps(columns: dict[str, Any], reader: LeafReader) -> SourceRecord:

@@ -46,6 +46,9 @@ def read_source_records(
     try:
         with open_file(file) as stream:
             for name, content in contents(file, stream):
+                if cause := _other_format(name, peek(content)):
+                    problems.report(name, cause, ends_file=True)
+                    continue
                 reader = _ContentReader(name, tuples, problems, new_budget)
                 read = reader.table_records if peek(content) == PARQUET_MAGIC else reader.line_records
                 for record, size, where in read(content):
@@ -65,6 +68,20 @@ def read_source_records(
     except OSError as error:
         raise ReadError(f"Cannot read {file.location}: {file.location.explain(error)}.") from error
     advance(file.size - done)
+
+
+def _other_format(name: str, start: bytes) -> str | None:
+    """Why a file that begins so is not read, if it is of a format that users have steps in."""
+    if start == b"\x89HDF":
+        return "it is HDF5, which is read only from a path or glob that ends in .hdf5 or .h5"
+    if start == b"ARRO":
+        return "it is an Arrow or Feather file, which is read only within a Minari dataset. Save it as Parquet"
+    if name.lower().removesuffix(".gz").endswith((".csv", ".tsv")) and not start.startswith(b"{"):
+        return (
+            "CSV is not read, because it has no one way to spell a vector. Read it with pandas, make one column of "
+            "each vector, and save it with to_parquet"
+        )
+    return None
 
 
 @dataclass
