@@ -51,6 +51,12 @@ class Frames(Sequence[Array]):
     def __repr__(self) -> str:
         return f"<{count(len(self), 'rendered frame')}>"
 
+    def repeated(self, counts: Array) -> "Frames":
+        """These frames, with each of the first ones as many times as its count says."""
+        times = np.ones(len(self), np.int64)
+        times[: len(counts)] = counts[: len(self)]
+        return Frames(self._scan, np.repeat(self.ids, times))
+
     def png(self, index: int) -> bytes:
         """One frame as a PNG file."""
         if self.ids[index] == NO_FRAME:

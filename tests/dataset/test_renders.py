@@ -96,6 +96,8 @@ def test_a_whole_episode_has_each_frame_once(run):
     np.testing.assert_array_equal(np.stack(frames), [picture(3, env_t) for env_t in range(LENGTH + 1)])
     np.testing.assert_array_equal(frames[::-3][1], frames[-4])
     assert len(data.filter(iteration=6).joint(3).rendered_frames()) == 3
+    idle = data.filter(where={"t": [0, 1, 4, 5]}).joint(3).rendered_frames()
+    np.testing.assert_array_equal(np.stack(idle), [picture(3, env_t) for env_t in (0, 1, 1, 1, 4, 5, 6)])
     assert not data.joint(0).rendered_frames()
     assert stored_frames(run) == 2 * (LENGTH + 1)
 

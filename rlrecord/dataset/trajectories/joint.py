@@ -64,8 +64,9 @@ class JointEpisode(NamedArrays):
         """What the env showed, if `render_one_in` chose this episode. Each frame is read when it is asked for.
 
         Returns:
-            A sequence of `uint8` arrays of `[height, width, 3]`: a frame for each of `steps` at which an agent acted,
-            and then the last one if the episode has ended. It is empty if the episode was not rendered.
+            A sequence of `uint8` arrays of `[height, width, 3]`: a frame for each of `steps`, and then the last one if
+            the episode has ended. A step at which nobody acted repeats the frame before. It is empty if the episode
+            was not rendered.
 
         Example:
             >>> len(rlrecord.open("runs/demo").joint(0).rendered_frames())  # It was recorded without frames.
@@ -73,7 +74,8 @@ class JointEpisode(NamedArrays):
         """
         whole = self._required_link().scan
         index = index_trajectories(by_eps_id(whole, [self.eps_id]).without_empty_chunks())
-        return frames_of(whole, index, range(len(index)))
+        frames = frames_of(whole, index, range(len(index)))
+        return frames.repeated(np.diff(np.flatnonzero(self.mask.any(axis=1)), append=len(self)))
 
 
 def joint(whole: Scan, eps_id: Id, columns: ColumnNames) -> JointEpisode:
