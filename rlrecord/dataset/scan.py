@@ -179,9 +179,9 @@ class Scan:
 
     @cached_property
     def step_names(self) -> list[str]:
-        """The default of windows and samplers: the columns of each step, but no infos and no `env_obs`."""
+        """The default of windows and samplers: the columns of each step, but no infos, metadata or `env_obs`."""
         per_step = (column for column in self.written_columns if column.per == "step")
-        unasked = {*INFO_COLUMNS, *ENV_OBSERVATION_COLUMNS.values()}
+        unasked = {*INFO_COLUMNS, "episode_metadata", *ENV_OBSERVATION_COLUMNS.values()}
         return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in unasked))
 
     @cached_property

@@ -17,6 +17,7 @@ from ray.rllib.evaluation.rollout_worker import RolloutWorker
 
 import rlrecord
 from rlrecord.errors import ConfigError
+from rlrecord.rllib.recording import rendering
 from tests.support.algorithms import built
 from tests.support.footers import validate_footers
 from tests.support.logging_envs import key_of
@@ -58,7 +59,7 @@ def evaluating(config, **overrides):
 
 def two_policies(config):
     return config.multi_agent(
-        policies={"first", "rest"}, policy_mapping_fn=lambda agent, *_, **__: "first" if agent == "a" else "rest"
+        policies={"first", "rest"}, policy_mapping_fn=lambda agent, *_, **__: "first" if agent in "ax" else "rest"
     )
 
 
@@ -103,6 +104,18 @@ def test_agents_share_each_frame(stack, env, run, log, tmp_path):
     shown = np.maximum.accumulate(episode.steps * episode.mask.any(axis=1))
     end = summary.loc[summary.eps_id == episode.eps_id, "final_info.__common__.clock"].max()
     assert_frames_are_logged(episode.rendered_frames(), log, token, [*shown, end])
+
+
+@pytest.mark.parametrize(("stack", "env"), [("old", PaintedTurns), pytest.param("new", PaintedWalk, marks=pytest.mark.slow)])
+def test_a_sample_with_many_frames_is_several_batches_of_whole_sequences(stack, env, run, log, monkeypatch):
+    monkeypatch.setattr(rendering, "ROW_GROUP_BYTES", 1500)
+    config = tiny(stack, env, log, steps=40, model={"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 2})
+    data = trained(two_policies(config) if env is PaintedTurns else config, run, 1, render_one_in=1)
+    assert_true_to_frames(data, log)
+    assert_true_to_log(run, log, missing=3)
+    batches = list(data.batches())
+    assert len(batches) > 5 and sum(batch.env_steps() for batch in batches) == 40
+    assert max(pd.read_parquet(run).groupby(["policy_id", "batch_id"])["_render"].sum().map(len)) < 2500
 
 
 @both_stacks

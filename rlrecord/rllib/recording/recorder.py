@@ -10,9 +10,9 @@ from rlrecord.errors import RLRecordError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.recorder import Notice, Recorder
-from rlrecord.recording.rendering import describe_renders, with_frames_reserved
+from rlrecord.recording.rendering import describe_renders
 from rlrecord.rllib.recording.describe import describe_run
-from rlrecord.rllib.recording.rendering import Renderer
+from rlrecord.rllib.recording.rendering import Renderer, batches_with_frames
 from rlrecord.storage.writer import Writer
 
 logger = logging.getLogger(__name__)
@@ -52,9 +52,9 @@ class RunnerRecorder(Recorder):
         self._catch_up()
         is_plain = not self.is_multi_agent and [part.policy_id for part in parts] == [DEFAULT_POLICY]
         kind, steps = ("SampleBatch", None) if is_plain else ("MultiAgentBatch", env_steps)
-        if self.renderer:
-            parts = [with_frames_reserved(part, len(part.columns["t"])) for part in parts]
-        self.write(Batch(parts, kind, steps, self.phase), f"{self.phase} steps")
+        sample = Batch(parts, kind, steps, self.phase)
+        for batch in batches_with_frames(sample) if self.renderer else [sample]:
+            self.write(batch, f"{self.phase} steps")
         if self.renderer and (failure := self.renderer.failure):
             self.renderer.failure = None
             self.fail(failure)
