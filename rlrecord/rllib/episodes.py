@@ -22,7 +22,6 @@ from rlrecord.spaces.documents import space_from_json, space_to_json
 
 EPISODE_CLASSES = (SingleAgentEpisode, MultiAgentEpisode)
 #: RLlib's name for the agent of a single-agent env.
-DEFAULT_AGENT = "default_agent"
 
 _ATTRIBUTES = (
     *("id_", "agent_id", "module_id", "multi_agent_episode_id"),

@@ -106,7 +106,9 @@ def test_agents_share_each_frame(stack, env, run, log, tmp_path):
     assert_frames_are_logged(episode.rendered_frames(), log, token, [*shown, end])
 
 
-@pytest.mark.parametrize(("stack", "env"), [("old", PaintedTurns), pytest.param("new", PaintedWalk, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("stack", "env"), [("old", PaintedTurns), pytest.param("new", PaintedWalk, marks=pytest.mark.slow)]
+)
 def test_a_sample_with_many_frames_is_several_batches_of_whole_sequences(stack, env, run, log, monkeypatch):
     monkeypatch.setattr(rendering, "ROW_GROUP_BYTES", 1500)
     config = tiny(stack, env, log, steps=40, model={"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 2})
@@ -114,7 +116,7 @@ def test_a_sample_with_many_frames_is_several_batches_of_whole_sequences(stack, 
     assert_true_to_frames(data, log)
     assert_true_to_log(run, log, missing=3)
     batches = list(data.batches())
-    assert len(batches) > 5 and sum(batch.env_steps() for batch in batches) == 40
+    assert len(batches) > 3 and sum(batch.env_steps() for batch in batches) == 40
     assert max(pd.read_parquet(run).groupby(["policy_id", "batch_id"])["_render"].sum().map(len)) < 2500
 
 

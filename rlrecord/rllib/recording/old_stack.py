@@ -29,7 +29,7 @@ from rlrecord.rllib.recording import connectors
 from rlrecord.rllib.recording.collectors import slice_output_columns
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_policy, filter_of_policy
-from rlrecord.rllib.recording.rendering import Moments, Renderer
+from rlrecord.rllib.recording.rendering import EnvMoments, Renderer
 
 _KEY_COLUMNS = ("eps_id", "agent_index", "t")
 _REARRANGED = (
@@ -172,7 +172,7 @@ class OldStackRecorder(ComparingRecorder):
             raise ConfigError(_NO_SUB_ENVS.format(name=type(base_env).__name__))
         return Camera(sub_envs[env_id], self.options.render_size)
 
-    def _moments(self, env_ids: Iterable[Any]) -> Moments:
+    def _moments(self, env_ids: Iterable[Any]) -> EnvMoments:
         return {env_id: (self._logs[env_id], self._logs[env_id].env_t) for env_id in env_ids}
 
     def _new_log(self) -> EnvLog:

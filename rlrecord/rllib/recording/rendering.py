@@ -21,7 +21,7 @@ from rlrecord.recording.rows import rows_of
 from rlrecord.storage.file_plan import ROW_GROUP_BYTES
 
 #: By sub-env, the log of its episode and how many steps the env has taken in it.
-Moments = Mapping[Any, tuple[EnvLog | InfoLog, int]]
+EnvMoments = Mapping[Any, tuple[EnvLog | InfoLog, int]]
 
 
 class Renderer:
@@ -46,7 +46,7 @@ class Renderer:
         self._broken: weakref.WeakSet[Any] = weakref.WeakSet()
         self.failure: ConfigError | None = None
 
-    def before_step(self, moments: Moments, phase: str) -> None:
+    def before_step(self, moments: EnvMoments, phase: str) -> None:
         """Choose among the episodes that are about to take their first step. RLlib also resets without stepping."""
         beginning = {env_id: moment for env_id, moment in moments.items() if moment[0] not in self._frames}
         for log, _ in beginning.values():
@@ -57,7 +57,7 @@ class Renderer:
                 self._episodes_by_phase[phase] += 1
         self.render(beginning)
 
-    def render(self, moments: Moments) -> None:
+    def render(self, moments: EnvMoments) -> None:
         """Take a frame of each of these episodes that is rendered."""
         wanted = {
             env_id: (frames, env_t)
