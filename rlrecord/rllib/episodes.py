@@ -17,11 +17,10 @@ from rlrecord import ray_compat
 from rlrecord.common.trees import map_tree
 from rlrecord.errors import BatchError, QueryError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
-from rlrecord.recording.rows import column_of_output, join_rows, rows_of, stack_rows
+from rlrecord.recording.rows import DEFAULT_AGENT, column_of_output, join_rows, rows_of, stack_rows
 from rlrecord.spaces.documents import space_from_json, space_to_json
 
 EPISODE_CLASSES = (SingleAgentEpisode, MultiAgentEpisode)
-#: RLlib's name for the agent of a single-agent env.
 
 _ATTRIBUTES = (
     *("id_", "agent_id", "module_id", "multi_agent_episode_id"),

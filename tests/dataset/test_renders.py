@@ -133,6 +133,7 @@ def test_no_reader_reads_frames_unasked(run, monkeypatch, tmp_path):
             assert result.exit_code == 0
         assert run_cli("export", run, "-f", "csv", "-o", tmp_path / "steps.csv").exit_code == 0
         shown.append((tmp_path / "steps.csv").read_text())
+        assert run_cli("export", run, "-f", "rllib-json", "-o", tmp_path / "batches.json").exit_code == 0
     assert "obs" in read and not {"_render", "_last_render"} & set(read)
     names = {name for result in results for name in getattr(result, "column_names", getattr(result, "columns", result))}
     assert not [name for name in names if "render" in name] and not [text for text in shown if "_render" in text]

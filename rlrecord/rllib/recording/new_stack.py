@@ -18,8 +18,8 @@ from rlrecord.format.batch import DEFAULT_POLICY, Id, Part
 from rlrecord.recording.env_log import EnvLog, InfoLog, ValueLog, snapshot
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rendering import VectorCamera
-from rlrecord.recording.rows import Fragment, part_of_fragments
-from rlrecord.rllib.episodes import DEFAULT_AGENT, episode_columns
+from rlrecord.recording.rows import DEFAULT_AGENT, Fragment, part_of_fragments
+from rlrecord.rllib.episodes import episode_columns
 from rlrecord.rllib.recording import connectors
 from rlrecord.rllib.recording.comparing import ComparingRecorder, env_shapes
 from rlrecord.rllib.recording.describe import describe_module, env_spaces
