@@ -180,6 +180,19 @@ def test_infos_of_other_lengths(tmp_path, infos_with):
     assert ["--infos-with obs" in text for text in warnings] == ([False] if infos_with else [True, False])
 
 
+def test_what_an_export_put_among_the_infos_is_undone(tmp_path):
+    logs, both = sampled(spaces.Discrete(4), spaces.Discrete(2), [7])
+    numbers = np.arange(8)
+    infos = {
+        "outcome": {"score": numbers},
+        "rlrecord_present": {"outcome": {"score": numbers == 7}},
+        "rlrecord_columns": {"action_logp": -np.float32(numbers)},
+    }
+    found = converted(write_minari(tmp_path, logs, replace=lambda log: {"infos": infos}, **both)).to_numpy()
+    assert list(found["new_infos"]) == [{}] * 6 + [{"outcome": {"score": 7}}]
+    assert_same(found["action_logp"], -np.float32(numbers[1:]))
+
+
 @each_storage
 def test_an_episode_of_40000_steps_and_the_one_after_it(tmp_path, storage, monkeypatch):
     monkeypatch.setattr(arrays, "_MAX_BLOCK_ROWS", 2**13)
