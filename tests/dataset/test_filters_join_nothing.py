@@ -159,7 +159,8 @@ def test_the_end_of_one_episode_and_the_start_of_the_next_stay_apart(tmp_path, r
 
 
 def test_n_step_flags_do_not_end_an_episode_whose_id_is_used_again(tmp_path):
-    assert write_slot(tmp_path, [0, 28, 59, 60], flags=3).summary()["length"].tolist() == [30, 30]
+    with pytest.warns(rlrecord.RLRecordWarning, match="true in 4 steps whose trajectory goes on"):
+        assert write_slot(tmp_path, [0, 28, 59, 60], flags=3).summary()["length"].tolist() == [30, 30]
 
 
 @pytest.mark.parametrize("stack", [None, "old", "new"])

@@ -1,7 +1,8 @@
 """Cutting chunks into fragments: adjacent rows that are consecutive steps of one trajectory."""
 
 import contextlib
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from rlrecord.format.batch import Id
 NO_T = np.iinfo(np.int64).min
 
 _KEY_COLUMNS = ("eps_id", "t", "terminateds", "dones", "truncateds")
+_termination_counts: weakref.WeakKeyDictionary[Chunk, int] = weakref.WeakKeyDictionary()
 
 
 class Actor(NamedTuple):
@@ -122,7 +124,8 @@ class Cutter:
         part = chunk.part_of_rows()
         arrays = chunk.arrow(_KEY_COLUMNS)
         t = _numbers(arrays.get("t"), len(part), NO_T)
-        terminated = _flags(arrays.get("terminateds", arrays.get("dones")), len(part))
+        terminated = _terminations(arrays, len(part))
+        _termination_counts[chunk] = int(np.count_nonzero(terminated))
         truncated = _flags(arrays.get("truncateds"), len(part))
         eps_id = _scalars(arrays.get("eps_id"))
         eps_id = pa.nulls(len(part)) if eps_id is None else eps_id
@@ -223,6 +226,18 @@ def run_bounds(*labels: Array) -> Array:
 def iterations_of_parts(chunk: Chunk) -> Array:
     """For each of a chunk's `all_entries`, its iteration, or -1 for none."""
     return np.array([-1 if entry.iteration is None else entry.iteration for entry in chunk.all_entries], np.int64)
+
+
+def count_terminations(chunk: Chunk) -> int:
+    """How many of a chunk's selected rows are flagged as terminated. One that has been cut is not read again."""
+    if chunk in _termination_counts:
+        return _termination_counts[chunk]
+    return int(np.count_nonzero(_terminations(chunk.arrow(["terminateds", "dones"]), chunk.rows)))
+
+
+def _terminations(arrays: Mapping[str, pa.Array], rows: int) -> Array:
+    """Which rows are flagged as terminated. Old data has only `dones`."""
+    return _flags(arrays.get("terminateds", arrays.get("dones")), rows)
 
 
 def _scalars(array: pa.Array | None) -> pa.Array | None:

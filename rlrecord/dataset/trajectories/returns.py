@@ -13,6 +13,7 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.memo import are_few, remembered
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.trajectories.early_ends import warn_of_early_ends
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Spans, Trajectories, index_trajectories
 from rlrecord.errors import QueryError, RLRecordWarning
@@ -39,6 +40,7 @@ class Returns:
     """Discounted returns, a chunk at a time and in any order. Building it reads `rewards` once or twice."""
 
     def __init__(self, index: Trajectories, gamma: float) -> None:
+        warn_of_early_ends(index)
         self._index, self._gamma = index, checked_gamma(gamma)
         order, stretch = index.order, index.stretch[index.order]
         later = np.searchsorted(stretch, stretch, "right") - np.arange(len(order)) - 1  # Fragments left in the stretch.
@@ -102,6 +104,7 @@ def row_returns(scan: Scan, gamma: float) -> Array:
 def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
     """The rewards that each trajectory has, discounted to its first row. Missing steps count as 0."""
     gamma, returns = checked_gamma(gamma), np.zeros(len(index))
+    warn_of_early_ends(index)
     for spans, sums in _span_sums(index, gamma):
         trajectory = index.trajectory[spans.fragment]
         if gamma != 1:
