@@ -7,15 +7,14 @@ import numpy as np
 from PIL import Image
 from playwright.sync_api import expect
 
-import rlrecord
-from rlrecord.viewer.routes import Routes
 from rlrecord.viewer.server import serving
+from tests.support.viewing import Viewer
 
 
 @contextmanager
-def viewing(page, path):
+def viewing(page, path, **filters):
     """Serves the dataset, following it as it grows, and opens its overview."""
-    with serving(Routes(lambda: rlrecord.open(path))) as url:
+    with serving(Viewer(path, **filters).routes) as url:
         page.goto(url)
         try:
             yield url

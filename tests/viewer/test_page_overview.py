@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 import rlrecord
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.page import go_to_step, numbers, open_row, table_column, track, viewing, wait_for_step
+from tests.support.viewing import run_code
 
 # ruff: noqa: F811
 
@@ -58,9 +59,8 @@ def test_the_copied_code_selects_the_rows_that_are_shown(page, tmp_path):
             assert sorted(shown_ids(page)) == list(expected)
             page.get_by_role("button", name="Copy filter").click()
             expect(page.get_by_role("dialog")).to_contain_text("Copied")
-            names = {}
-            exec(page.evaluate("navigator.clipboard.readText()"), names)
-            assert sorted(names["selected"].summary()["eps_id"]) == list(expected)
+            selected = run_code(page.evaluate("navigator.clipboard.readText()"), "selected")
+            assert sorted(selected.summary()["eps_id"]) == list(expected)
             page.keyboard.press("Escape")
             if filters:
                 page.get_by_role("button", name="Clear filters").click()
@@ -136,12 +136,15 @@ def test_an_unfinished_episode_grows_under_the_cursor(page, tmp_path):
 
 
 def test_an_empty_dataset_and_an_unknown_episode_get_plain_messages(page, tmp_path):
-    with rlrecord.Writer(tmp_path) as writer, viewing(page, tmp_path) as url:
-        expect(page.get_by_role("status")).to_have_text(page.request.get(f"{url}api/overview").json()["message"])
-        write_short_episodes(writer, [0], [1.0])
-        expect(page.locator(".row.episode")).to_have_count(1, timeout=20_000)
+    with rlrecord.Writer(tmp_path) as writer:
+        write_short_episodes(writer, [0], [1.0], iteration=1)
+        with viewing(page, tmp_path, iteration=2) as url:
+            expect(page.get_by_role("status")).to_have_text(page.request.get(f"{url}api/overview").json()["message"])
+            write_short_episodes(writer, [1], [1.0], iteration=2)
+            expect(page.locator(".row.episode")).to_have_count(1, timeout=20_000)
 
-        page.goto(f"{url}#episode={'0' * 16}")
-        expect(page.get_by_role("alert")).to_have_text(page.request.get(f"{url}api/episode/{'0' * 16}").json()["error"])
-        assert ["404" in error for error in page.errors] == [True]
-        page.errors.clear()
+            key = "0" * 16
+            page.goto(f"{url}#episode={key}")
+            expect(page.get_by_role("alert")).to_contain_text("The dataset has no such episode")
+            assert ["404" in error for error in page.errors] == [True]
+            page.errors.clear()

@@ -106,9 +106,11 @@ def test_two_episodes_share_a_cursor_and_each_view_has_its_url(page, tmp_path):
         left, right = page.locator(".player").all()
         assert_shows_step(left, episodes[0], 4)
         assert_shows_step(right, episodes[1], 4)
+        left_axis, right_axis = (screen_pixels(track(side, "Running sum"))[20:, :40] for side in (left, right))
+        assert np.array_equal(left_axis, right_axis)
 
         go_to_step(page, 7)
-        assert left.locator(".status").text_content() == "Ended at step 5terminated"
+        assert left.locator(".status").text_content() == "After the last action, which was at step 4terminated"
         assert left.locator(".age").text_content() == "from step 4"
         assert numbers(track(left, "Reward")) == [None]
         assert_shows_step(right, episodes[1], 7)
@@ -136,7 +138,7 @@ def test_a_continuous_action_stands_against_its_gaussian_in_the_envs_units(page,
             assert numbers(page.locator(".taken")) == pytest.approx([means[step, 0], 0.25, actions[step, 0]])
             pixels = screen_pixels(page.locator(".density canvas")).astype(int)
             values = np.interp(np.arange(pixels.shape[1]), [12, pixels.shape[1] - 12], [-3, 3])
-            peak = (pixels[..., 2] - pixels[..., 0])[:7].sum(axis=0).argmax()  # The curve is blue, and the pin black.
+            peak = np.ptp(pixels[:7], axis=2).sum(axis=0).argmax()  # The curve has a colour, and the pin is black.
             pin = (pixels.max(axis=2) < 90).sum(axis=0).argmax()
             assert [values[peak], values[pin]] == pytest.approx([means[step, 0], actions[step, 0]], abs=0.1)
 
@@ -158,8 +160,8 @@ def test_a_long_episode_keeps_its_spike_and_each_frame_under_its_number(page, tm
     with viewing(page, tmp_path):
         open_row(page)
         for title in ("Reward", "Value"):
-            pixels = screen_pixels(track(page, title).locator("canvas")).astype(int)[8:20]
-            columns = np.flatnonzero((pixels[..., 2] - pixels[..., 0] > 40).all(axis=0))
+            pixels = screen_pixels(track(page, title).locator("canvas")).astype(int)[10:30]
+            columns = np.flatnonzero((np.ptp(pixels, axis=2) > 40).all(axis=0))
             assert (columns.mean() - 44) / (pixels.shape[1] - 60) == pytest.approx(12_345 / 20_000, abs=0.005)
 
         page.evaluate("""() => {
@@ -206,9 +208,10 @@ def test_lanes_show_who_acted_in_a_game_of_turns(page, tmp_path):
         assert agents == ["player_1", "player_2"]
         for step, (actor, move) in enumerate(log):
             go_to_step(page, step)
-            joined = {agent for agent, _ in log[: step + 1]}
-            states = ["acts" if agent == actor else "waits" if agent in joined else "not joined" for agent in agents]
-            assert page.locator(".lane .state").all_text_contents() == states
+            before, after = ({agent for agent, _ in part} for part in (log[:step], log[step:]))
+            states = dict.fromkeys(agents, "not joined") | dict.fromkeys(before, "done")
+            states |= dict.fromkeys(before & after, "waits") | {actor: "acts"}
+            assert page.locator(".lane .state").all_text_contents() == list(states.values())
             assert page.locator(".status b").text_content() == actor
             assert page.locator(".taken .value").text_content() == str(move)
             read_row = "canvas => [...canvas.getContext('2d').getImageData(0, canvas.height / 6, canvas.width, 1).data]"
@@ -220,10 +223,11 @@ def test_lanes_show_who_acted_in_a_game_of_turns(page, tmp_path):
             centres = (44 + (np.arange(len(log)) + 0.5) * (pixels.shape[1] - 60) / (len(log) + 1)).astype(int) + 5
             assert (np.ptp(pixels[6, centres], axis=1) > 100).tolist() == [actor == agent for actor, _ in log]
 
+        go_to_step(page, 2)
         page.get_by_role("button", name="player_2").click()
-        expect(page.locator(".status")).to_have_text("player_2Waits since its action at step 3")
+        expect(page.locator(".status")).to_have_text("player_2Waits since its action at step 1")
         go_to_step(page, len(log))
-        assert page.locator(".lane .state").all_text_contents() == ["left", "left"]
+        assert page.locator(".lane .state").all_text_contents() == ["done", "done"]
         assert numbers(track(page, "Running sum")) == [1, -1]
 
 
@@ -231,7 +235,7 @@ def test_lanes_show_who_acted_in_a_game_of_turns(page, tmp_path):
 def test_a_step_that_is_missing_shows_no_other_steps_values(page, tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         t = np.array([0, 1, 5, 6])
-        writer.write({"obs": t * 1.5, "rewards": [1, np.nan, np.inf, 2], "t": t, "eps_id": 0 * t})
+        writer.write({"obs": t * 1.5, "rewards": [1.0, np.nan, np.inf, 2.0], "t": t, "eps_id": 0 * t})
     with viewing(page, tmp_path):
         open_row(page)
         go_to_step(page, 1)

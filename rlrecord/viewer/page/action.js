@@ -1,8 +1,8 @@
 // A step's action, against all that the policy might have done.
 
 import { chartCanvas, extent, Scale } from "./canvas.js";
-import { componentName, loadBlock } from "./components.js";
-import { element, facts, fill, footnotes, number, section, seriesColour, tinted } from "./dom.js";
+import { colourOf, componentName, loadBlock } from "./components.js";
+import { element, facts, fill, footnote, number, section, tinted } from "./dom.js";
 import { NOTHING, rounded, tickLabel } from "./text.js";
 
 /** More choices than this are drawn as a histogram, in place of a list. */
@@ -21,13 +21,14 @@ const MOST_LISTED = 24;
  */
 export function actionPanel(player, lane) {
   if (!lane.actions.length && !lane.action_notes.length) return null;
+  const colour = colourOf(player, lane, "action");
   const parts = lane.actions.map((action) => {
     const [name, taken] = [componentName(player, lane, "action", action), element("div.taken")];
-    const display = displayFor(action, seriesColour(lane.index));
+    const display = displayFor(action, colour);
     const node = element("div.action-part", {}, element("header", {}, name.node, taken), display?.node);
     return { action, name, taken, display, node };
   });
-  const list = tinted(element("div.action-parts", {}, ...parts.map((part) => part.node)), lane.index);
+  const list = tinted(element("div.action-parts", {}, ...parts.map((part) => part.node)), colour);
 
   async function load(/** @type {number} */ tick, /** @type {number[]} */ ahead) {
     const { block, index, hasEnded } = await loadBlock(lane, "steps", tick, ahead);
@@ -42,7 +43,7 @@ export function actionPanel(player, lane) {
       }
     };
   }
-  return { node: section("action", "Action", list, ...footnotes(lane.action_notes)), load };
+  return { node: section("action", "Action", list, footnote(lane.action_notes)), load };
 }
 
 function describe({ kind, choices, distribution }, { values: value, chosen, probs, mean, std }) {

@@ -1,6 +1,14 @@
-// What the panels of a step's action and observation share.
+// What the panels and the charts of a lane's actions and observations share.
 
-import { element, icon } from "./dom.js";
+import { element, icon, seriesColour, tinted } from "./dom.js";
+
+/** The series whose colour each kind of value has. */
+const HUES = { observation: 0, action: 1, reward: 2, value: 4 };
+
+/** The name of a colour. It tells agents apart if there are several, and otherwise kinds of value. */
+export function colourOf(/** @type {import("./player.js").Player} */ player, lane, /** @type {keyof HUES} */ kind) {
+  return seriesColour(player.hasAgents ? lane.index : HUES[kind]);
+}
 
 /** What names a component's chart, in the address too. */
 export const plotId = (/** @type {"action" | "observation"} */ group, { name }) => `${group}/${name}`;
@@ -17,7 +25,7 @@ export function componentName(player, lane, group, component) {
   const [id, name] = [plotId(group, component), element("span", {}, component.name)];
   if (component.kind === "text") return { node: element("span.name", { title: component.name }, name), show() {} };
   const attributes = { title: `Chart ${component.name} over time`, onclick: () => player.togglePlot(lane, id) };
-  const node = element("button.name", attributes, icon("chart"), name);
+  const node = tinted(element("button.name", attributes, icon("chart"), name), colourOf(player, lane, group));
   return { node, show: (plotted) => (node.ariaPressed = String(plotted.has(id))) };
 }
 

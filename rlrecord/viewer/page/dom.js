@@ -34,9 +34,9 @@ export function number(/** @type {number | string | null | undefined} */ value, 
   return element("data", { value, title: value }, rounded(value, digits));
 }
 
-/** Gives the node the colour of the series with this index, as the CSS variable `--colour`, and returns it. */
-export function tinted(/** @type {HTMLElement} */ node, /** @type {number} */ index) {
-  node.style.setProperty("--colour", `var(--${seriesColour(index)})`);
+/** Gives the node a colour of theme.css as the variable `--colour`, and returns it. */
+export function tinted(/** @type {HTMLElement} */ node, /** @type {string} */ colour) {
+  node.style.setProperty("--colour", `var(--${colour})`);
   return node;
 }
 
@@ -44,7 +44,7 @@ export function tinted(/** @type {HTMLElement} */ node, /** @type {number} */ in
 export const seriesColour = (/** @type {number} */ index) => `series-${index % 8}`;
 
 /** The dot that stands for a series in a legend. */
-export const swatch = (/** @type {number} */ index) => tinted(element("i.swatch"), index);
+export const swatch = (/** @type {number} */ index) => tinted(element("i.swatch"), seriesColour(index));
 
 /** A plain message: an `"error"`, or a `"notice"` of something that the reader should know. */
 export function message(/** @type {"error" | "notice"} */ kind, /** @type {string} */ text) {
@@ -55,7 +55,9 @@ export function message(/** @type {"error" | "notice"} */ kind, /** @type {strin
 export const notices = (/** @type {string[]} */ notes) => notes.map((text) => message("notice", text));
 
 /** The `notes` of an answer about one panel, to stand below it. */
-export const footnotes = (/** @type {string[]} */ notes) => notes.map((text) => element("p.footnote", {}, text));
+export function footnote(/** @type {string[]} */ notes) {
+  return notes.length > 0 && element("p.footnote", {}, notes.join(" "));
+}
 
 /** A line of names, each with its value. */
 export function facts(/** @type {[string, Child][]} */ pairs) {

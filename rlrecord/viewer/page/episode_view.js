@@ -27,8 +27,14 @@ export class EpisodeView {
     this.overview = overview;
   }
 
+  /** What ends the listeners of the players on screen. */
   get closed() {
     return this.#showing.signal;
+  }
+
+  /** The charts of all its players. */
+  get tracks() {
+    return this.#players.flatMap((player) => [...player.shownTracks.values()]);
   }
 
   async open(/** @type {URLSearchParams} */ address) {
@@ -69,6 +75,7 @@ export class EpisodeView {
   /** Has the players show a change of agent or of charts. */
   update() {
     for (const player of this.#players) player.showTracks();
+    for (const track of this.tracks) track.chart.redraw(); // A scale may be shared with one that has gone.
     this.cursor.refresh();
   }
 
@@ -86,8 +93,7 @@ export class EpisodeView {
     const stage = element("div.stage", {}, ...this.#players.map((player) => player.node));
     stage.classList.toggle("side-by-side", episodes.length > 1);
     fill(this.node, stage, transport(this.timeline, this.closed));
-    const { closed } = this;
-    this.cursor.addEventListener("change", () => this.#noteAddress(), { signal: closed });
+    this.cursor.addEventListener("change", () => this.#noteAddress(), { signal: this.closed });
     return this.cursor.seek(step);
   }
 

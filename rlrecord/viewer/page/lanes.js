@@ -3,7 +3,7 @@
 import { element, endingBadge, fill, number, seriesColour, swatch } from "./dom.js";
 import { drawEnding, positionsInView, tickWidth } from "./marks.js";
 
-const STATES = { absent: "not joined", acts: "acts", waits: "waits", missing: "not in the data", ended: "left" };
+const STATES = { absent: "not joined", acts: "acts", waits: "waits", missing: "not in the data", ended: "done" };
 
 /**
  * @param {import("./player.js").Player} player
@@ -11,12 +11,13 @@ const STATES = { absent: "not joined", acts: "acts", waits: "waits", missing: "n
  */
 export function laneChart(player) {
   const { view, episode } = player;
+  const hasPolicies = episode.lanes.some((lane) => lane.policy !== episode.lanes[0].policy);
   const rows = episode.lanes.map((lane) => {
     const attributes = { title: "Show this agent's steps", onclick: () => player.choose(lane) };
     const name = element("button.agent", attributes, swatch(lane.index), element("span", {}, lane.name));
     const state = element("span.state");
     const total = lane.rewards && element("span.reading", {}, "return", element("b", {}, number(lane.return)));
-    const policy = element("span.muted", {}, lane.policy);
+    const policy = hasPolicies && element("span.muted", {}, lane.policy);
     const header = element("header", {}, name, policy, state, total, endingBadge(lane.end));
     const chart = view.timeline.chart(`When ${lane.name} acted`, (surface, x) => drawLane(surface, x, lane));
     return { lane, name, state, node: element("div.lane", {}, header, chart.node) };

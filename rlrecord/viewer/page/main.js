@@ -1,27 +1,22 @@
 // Starts the page: shows the view that the address names, and keeps it up to date while a run goes on.
 
-import { followAddress, link } from "./address.js";
-import { element, facts, fill, message } from "./dom.js";
+import { followAddress } from "./address.js";
+import { fill, message } from "./dom.js";
 import { EpisodeView } from "./episode_view.js";
+import { showMasthead } from "./masthead.js";
 import { Overview } from "./overview.js";
 import { hasOverview, isPlayerOnly, isServed, loadVersion, start } from "./source.js";
-import { printable } from "./text.js";
 
 /** Milliseconds between two looks for new steps. */
 const POLL_INTERVAL = 1500;
 
-const [main, masthead, messages] = ["main", "#masthead", "#messages"].map((name) => document.querySelector(name));
+const main = document.querySelector("main");
+const messages = document.getElementById("messages");
 /** It outlives its showing, so that coming back to it finds it as it was left. */
 const overview = new Overview(showMasthead);
 /** @type {Overview | EpisodeView | null} */
 let view = null;
 let problem = null;
-
-function showMasthead(/** @type {{title: string, facts: string[][]} | null} */ dataset) {
-  const brand = fill(hasOverview ? link("a.brand", new URLSearchParams()) : element("span.brand"), "rlrecord");
-  fill(masthead, brand, dataset && element("h1", {}, dataset.title), dataset && facts(dataset.facts));
-  if (dataset) document.title = printable(`${dataset.title} · rlrecord`);
-}
 
 async function showView(/** @type {URLSearchParams} */ address) {
   const isFirst = view === null;
@@ -54,6 +49,5 @@ async function poll() {
 }
 
 document.body.classList.toggle("player-only", isPlayerOnly);
-showMasthead(null);
 followAddress(showView, start);
 if (isServed) setTimeout(poll, POLL_INTERVAL);

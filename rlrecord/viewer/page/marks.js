@@ -47,7 +47,7 @@ function slotsOf(/** @type {Lane} */ lane, /** @type {Values} */ values, /** @ty
 /** A line through the values. With `holds`, each value stays until the next. */
 export function drawLine({ pen }, /** @type {Scale} */ x, /** @type {Scale} */ y, { lane, values, holds, dashed }) {
   const slots = slotsOf(lane, values, x);
-  Object.assign(pen, { lineWidth: tickWidth(x) < 1 ? 1 : 1.5, lineCap: "round" });
+  Object.assign(pen, { lineWidth: tickWidth(x) < 2 ? 1.2 : 1.5, lineCap: "round" });
   pen.setLineDash(dashed ? [3, 4] : []);
   pen.beginPath();
   for (const [index, { left, first, last, low, high, joins }] of slots.entries()) {
@@ -61,17 +61,21 @@ export function drawLine({ pen }, /** @type {Scale} */ x, /** @type {Scale} */ y
 }
 
 /** A bar from zero to each value. `place` is which of how many bars it is, where several lanes share a tick. */
-export function drawBars({ pen }, /** @type {Scale} */ x, /** @type {Scale} */ y, { lane, values, place: [at, of] }) {
-  const width = Math.min((tickWidth(x) * 0.7) / of, 12);
-  const isDense = tickWidth(x) < 3;
-  for (const { left, low, high } of slotsOf(lane, values, x)) {
+export function drawBars(/** @type {Surface} */ surface, x, y, { lane, values, place: [at, of] }) {
+  const [{ pen }, step, slots] = [surface, tickWidth(x), slotsOf(lane, values, x)];
+  const bars = slots.filter(({ low, high }) => low !== 0 || high !== 0);
+  const isThin = step < 6;
+  // Many thin bars would be a slab, so they become a pale area under a line.
+  const isSlab = isThin && bars.length > slots.length / 2;
+  if (isSlab) drawLine(surface, x, y, { lane, values });
+  pen.globalAlpha = isSlab ? 0.16 : 1;
+  for (const { left, low, high } of bars) {
     const [top, bottom] = [y.pixel(Math.max(high, 0)), y.pixel(Math.min(low, 0))];
-    if (low === 0 && high === 0) continue;
-    // Bars too thin to tell apart fill whole pixels, or they would shimmer.
-    const edge = isDense ? Math.round(left - tickWidth(x) / 2) : left + (at - of / 2) * width;
-    const thickness = isDense ? Math.max(1, Math.round(left + tickWidth(x) / 2) - edge) : width;
-    pen.fillRect(edge, top, thickness, Math.max(1, bottom - top));
+    const [start, end] = step < 1 ? [Math.floor(left), Math.floor(left) + 1] : [left - step / 2, left + step / 2];
+    const width = isThin ? Math.round(end) - Math.round(start) : Math.min((step * 0.7) / of, 12);
+    pen.fillRect(isThin ? Math.round(start) : left + (at - of / 2) * width, top, width, Math.max(1, bottom - top));
   }
+  pen.globalAlpha = 1;
 }
 
 /** A pale band between `lows` and `highs`. */
@@ -103,14 +107,14 @@ export function drawChoices({ pen }, /** @type {Scale} */ x, /** @type {Scale} *
     probs?.[position]?.forEach((share, choice) => (shades[choice] = Math.max(shades[choice] ?? 0, share)));
     if (values[position] != null) chosen.add(values[position]);
   }
-  const markHeight = Math.max(1.5, Math.min(rowHeight * 0.3, 4));
+  const markHeight = Math.max(1.5, Math.min(rowHeight * 0.45, 8));
   for (const [left, { width, shades, chosen }] of columns) {
     for (const [choice, share] of shades.entries()) {
-      pen.globalAlpha = 0.5 * share || 0;
+      pen.globalAlpha = 0.45 * share || 0;
       pen.fillRect(left, y.pixel(choice - 0.5), width, rowHeight > 4 ? rowHeight - 1 : rowHeight);
     }
     pen.globalAlpha = 1;
-    const inset = step > 5 ? width * 0.15 : 0;
+    const inset = step > 5 ? Math.max(width * 0.15, (width - 28) / 2) : 0;
     for (const choice of chosen) {
       pen.fillRect(left + inset, y.pixel(choice) - markHeight / 2 - 0.5, width - 2 * inset, markHeight);
     }

@@ -1,7 +1,7 @@
 // The numbers and texts that an agent observed at a step.
 
 import { componentName, loadBlock } from "./components.js";
-import { element, fill, footnotes, number, section } from "./dom.js";
+import { element, fill, footnote, number, section } from "./dom.js";
 import { NOTHING } from "./text.js";
 
 /**
@@ -27,5 +27,5 @@ export function observationPanel(player, lane) {
       }
     };
   }
-  return { node: section("observation", "Observation", list, ...footnotes(lane.observation_notes)), load };
+  return { node: section("observation", "Observation", list, footnote(lane.observation_notes)), load };
 }

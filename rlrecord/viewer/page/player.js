@@ -22,13 +22,13 @@ export class Player {
   /** @type {Map<Lane, Panel[]>} */
   #panels = new Map();
   /** @type {Lane | null} The lane whose step is on screen. */
-  shownLane = null;
+  #shownLane = null;
   #status = element("div.status");
   #lanePictures = element("div.group");
   #laneDetails = element("div.group");
   #tracks = element("div.group");
   /** @type {Map<string, import("./track.js").Track>} By their ids. */
-  #shownTracks = new Map();
+  shownTracks = new Map();
 
   /**
    * @param {import("./episode_view.js").EpisodeView} view
@@ -80,9 +80,9 @@ export class Player {
   }
 
   showTracks() {
-    const kept = this.#shownTracks;
-    this.#shownTracks = new Map(tracks(this).map(([id, make]) => [id, kept.get(id) ?? make()]));
-    fill(this.#tracks, ...[...this.#shownTracks.values()].map((track) => track.node));
+    const kept = this.shownTracks;
+    this.shownTracks = new Map(tracks(this).map(([id, make]) => [id, kept.get(id) ?? make()]));
+    fill(this.#tracks, ...[...this.shownTracks.values()].map((track) => track.node));
   }
 
   #heading() {
@@ -95,7 +95,7 @@ export class Player {
       ["agents", hasAgents && rounded(episode.lanes.length)],
       ["iteration", lane.iteration !== null && rounded(lane.iteration)],
       ["phase", episode.phase],
-      ["policy", !hasAgents && lane.policy],
+      ["policy", episode.lanes.every((each) => each.policy === lane.policy) && lane.policy],
       ["run", episode.run],
     ];
     const about = facts(known.filter(([, value]) => value));
@@ -122,15 +122,15 @@ export class Player {
     const panels = this.#panelsOf(lane);
     const draws = await Promise.all([this.render, ...panels].map((panel) => panel?.load(tick, ahead)));
     return () => {
-      if (lane !== this.shownLane) {
+      if (lane !== this.#shownLane) {
         const nodes = panels.map((panel) => panel.node);
         fill(this.#lanePictures, ...nodes.slice(0, lane.images.length));
         fill(this.#laneDetails, ...nodes.slice(lane.images.length));
-        this.shownLane = lane;
+        this.#shownLane = lane;
       }
       this.#showStatus(lane, tick);
       for (const draw of draws) draw?.();
-      for (const chart of [this.laneChart, ...this.#shownTracks.values()]) chart?.read(tick);
+      for (const chart of [this.laneChart, ...this.shownTracks.values()]) chart?.read(tick);
     };
   }
 
@@ -143,7 +143,7 @@ export class Player {
       missing: () => ["This step is not in the data"],
       acts: () => [`Step ${when}`, lane.t[position] !== tick && element("span.muted", {}, `t = ${lane.t[position]}`)],
       waits: () => [`Waits since its action at step ${when}`],
-      ended: () => [lane.end === "unfinished" ? `The data stops at step ${when}` : `Ended at step ${when}`],
+      ended: () => [`After the last action, which was at step ${rounded(lane.ticks[position - 1])}`],
     }[state]();
     const who = this.hasAgents && element("b", {}, swatch(lane.index), lane.name);
     fill(this.#status, who, ...said, state === "ended" && endingBadge(lane.end));

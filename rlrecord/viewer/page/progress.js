@@ -8,7 +8,7 @@ import { rounded } from "./text.js";
 export class ProgressChart {
   #canvas = chartCanvas("", (surface) => this.#draw(surface));
   #title = element("h3");
-  #xLabel = element("span.muted");
+  #caption = element("span.muted");
   #ring = element("div.ring", { hidden: "" });
   #tip = element("div.tip", { hidden: "" });
   /** @type {{row: number, left: number, top: number}[]} The dots as they were last drawn. */
@@ -26,7 +26,7 @@ export class ProgressChart {
       },
     };
     const plot = element("div.plot", listeners, this.#canvas.node, this.#ring, this.#tip);
-    this.node = element("section.card.progress", {}, element("header", {}, this.#title, this.#xLabel), plot);
+    this.node = element("section.card.progress", {}, element("header", {}, this.#title, this.#caption), plot);
   }
 
   /**
@@ -35,9 +35,9 @@ export class ProgressChart {
    */
   show(panel, rows) {
     Object.assign(this, { panel, rows });
-    fill(this.#title, panel.y_label);
-    fill(this.#xLabel, `by ${panel.x_label}`);
-    this.#canvas.node.ariaLabel = `${panel.y_label} by ${panel.x_label}. The table has the same episodes.`;
+    fill(this.#title, panel.name);
+    fill(this.#caption, `${panel.y_label}, by ${panel.x_label}`);
+    this.#canvas.node.ariaLabel = `${panel.name} by ${panel.x_label}. The table has the same episodes.`;
     this.#point(undefined);
     this.#canvas.redraw();
   }
@@ -94,7 +94,7 @@ export class ProgressChart {
     const heading = element("b", {}, swatch(index), series.length > 1 ? series[index].label : "Open this episode");
     const place = [[this.panel.name, rounded(value)], [this.panel.x_label, rounded(table.x[dot.row])]];
     fill(this.#tip, heading, facts(place));
-    for (const node of [tinted(this.#ring, index), this.#tip]) {
+    for (const node of [tinted(this.#ring, seriesColour(index)), this.#tip]) {
       Object.assign(node.style, { left: `${dot.left}px`, top: `${dot.top}px` });
     }
     this.#tip.classList.toggle("leftwards", dot.left > this.#canvas.node.clientWidth / 2);

@@ -7,9 +7,11 @@ import { NOTHING } from "./text.js";
 
 /** @typedef {import("./selection.js").Column} Column */
 
+/** These columns come first, so that a narrow window shows them. */
+const LEADING = ["eps_id", "agent_id", "return", "length", "end", "iteration"];
 const HINTS = {
-  number: ["> 0", "Such as 10, >= 10, 5..20, or > 0 < 1"],
-  text: ["contains", "Text that it contains, or after = the whole text"],
+  number: ["any", "Such as 10, >= 10, 5..20, or > 0 < 1"],
+  text: ["search", "Text that it contains, or after = the whole text"],
 };
 
 export class Table {
@@ -51,7 +53,9 @@ export class Table {
     const tellsApart = (/** @type {Column} */ { kind, name, values }) => {
       return kind !== "choice" || name === "end" || name.includes(".") || values.some((value) => value !== values[0]);
     };
+    const rank = (/** @type {Column} */ { name }) => (LEADING.includes(name) ? LEADING.indexOf(name) : LEADING.length);
     this.#columns = table.columns.filter((column) => tellsApart(column) || filters.has(column.name));
+    this.#columns.sort((a, b) => rank(a) - rank(b));
     [this.#table, this.#rows] = [table, rows];
     this.#makeHead();
     for (const [name, { heading, filter }] of this.#controls) {
@@ -78,7 +82,7 @@ export class Table {
     this.#controls = new Map(this.#columns.map((column) => [column.name, this.#columnControls(column)]));
     const controls = [...this.#controls.values()];
     const corner = element("div", { role: "columnheader", "aria-label": "Compare" });
-    const filters = controls.map(({ filter }) => element("div", { role: "cell" }, filter));
+    const filters = this.#columns.map(({ kind }, at) => element(`div.${kind}`, { role: "cell" }, controls[at].filter));
     fill(
       this.#head,
       element("div.row", { role: "row" }, corner, ...controls.map(({ heading }) => heading)),
@@ -140,5 +144,6 @@ function cell(/** @type {Column} */ { name, kind, values, choices }, /** @type {
 function widthOf(/** @type {Column} */ { name, kind, values, choices }) {
   const texts = { number: [], text: values.slice(0, 100), choice: choices?.map(({ text }) => text) }[kind];
   const longestText = texts.reduce((longest, text) => Math.max(longest, text?.length ?? 0), 0);
-  return 48 + 7 * Math.max(6, Math.min(name.length, 30), Math.min(longestText, 16));
+  const characters = Math.max(6, Math.min(name.length, 30), Math.min(longestText, name === "eps_id" ? 10 : 20));
+  return (kind === "number" ? 40 : 64) + 7 * characters;
 }

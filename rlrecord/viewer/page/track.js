@@ -1,7 +1,7 @@
 // A chart over an episode's time, under a line with its values at the cursor.
 
 import { drawValueAxis, extent, Scale } from "./canvas.js";
-import { element, fill, footnotes, message, number } from "./dom.js";
+import { element, fill, footnote, message, number, tinted } from "./dom.js";
 import { drawEnding, drawNonFinite } from "./marks.js";
 import { NOTHING, printable } from "./text.js";
 
@@ -20,7 +20,7 @@ export class Track {
   #failure = element("div");
 
   /**
-   * @param {import("./timeline.js").Timeline} timeline
+   * @param {import("./episode_view.js").EpisodeView} view
    * @param {object} options
    * @param {string} options.title
    * @param {Layer[]} options.layers
@@ -29,19 +29,22 @@ export class Track {
    * @param {string} [options.hint] How to read it.
    * @param {string[]} [options.notes]
    */
-  constructor(timeline, { title, layers, choices, fromZero = false, hint, notes = [] }) {
-    Object.assign(this, { layers, choices, fromZero });
+  constructor(view, { title, layers, choices, fromZero = false, hint, notes = [] }) {
+    Object.assign(this, { view, title, layers, choices, fromZero });
     this.readings = layers.filter((layer) => layer.values).map((layer) => ({ layer, value: element("b") }));
     const readings = this.readings.map(({ layer, value }) => {
-      const key = element(layer.dashed ? "i.key.dashed" : "i.key");
-      key.style.color = `var(--${layer.colour})`;
+      const key = tinted(element(layer.dashed ? "i.key.dashed" : "i.key"), layer.colour);
       return element("span.reading", {}, ...(layer.label ? [key, layer.label] : []), value);
     });
-    this.chart = timeline.chart(`${title} over time`, (surface, x) => this.#draw(surface, x));
+    this.chart = view.timeline.chart(`${title} over time`, (surface, x) => this.#draw(surface, x));
     const heading = element("h3", {}, title, hint && element("span.muted", {}, hint));
     const header = element("header", {}, heading, ...readings);
-    this.node = element("section.track", {}, header, this.chart.node, this.#failure, ...footnotes(notes));
-    if (choices) this.chart.node.style.height = `${Math.max(36, Math.min(12 * choices.length, 108))}px`;
+    this.node = element("section.track", {}, header, this.chart.node, this.#failure, footnote(notes));
+    if (choices) {
+      const height = Math.min(12 * choices.length, 108);
+      this.node.style.setProperty("--track-height", `${Math.max(36, height)}px`);
+      this.node.style.flexGrow = Math.min(1, choices.length / 6);
+    }
   }
 
   /** Shows the values at a tick. */
@@ -57,12 +60,17 @@ export class Track {
 
   /** Shows values that have been added to its layers. */
   update() {
-    this.chart.redraw();
+    for (const twin of this.#twins()) twin.chart.redraw();
     if (this.#tick !== null) this.read(this.#tick);
   }
 
   fail(/** @type {Error} */ error) {
     fill(this.#failure, message("error", error.message));
+  }
+
+  /** It, and the same track of the episode beside it. They share a scale, so that their heights can be compared. */
+  #twins() {
+    return this.view.tracks.filter(({ title }) => title === this.title);
   }
 
   #draw(/** @type {import("./canvas.js").Surface} */ surface, /** @type {Scale} */ x) {
@@ -82,18 +90,22 @@ export class Track {
   }
 
   #drawNumberAxis(surface, /** @type {Scale} */ x) {
-    const lists = this.layers.flatMap(({ values, lows, highs }) => (values ? [values] : [lows, highs]));
+    const layers = this.#twins().flatMap((twin) => twin.layers);
+    const lists = layers.flatMap(({ values, lows, highs }) => (values ? [values] : [lows, highs]));
     const range = extent(...lists, this.fromZero ? [0] : []);
-    const y = new Scale(range, [surface.height - 6, 6]);
-    const ticks = y.ticks(16);
-    drawValueAxis(surface, x, y, ticks.length > 1 ? ticks : [y.low, y.high].map((end) => Number(end.toPrecision(3))));
+    const y = new Scale(range, [surface.height - 7, 8]);
+    const ticks = y.ticks(Math.max(15, surface.height / 6));
+    drawValueAxis(surface, x, y, ticks.length > 1 ? ticks : y.ticks(11));
     return y;
   }
 
   #drawChoiceAxis({ pen, height, colour }, /** @type {Scale} */ x) {
     const y = new Scale([-0.5, this.choices.length - 0.5], [0, height]);
-    Object.assign(pen, { textAlign: "right", fillStyle: colour("muted") });
+    pen.textAlign = "right";
     for (let choice = 0; choice < this.choices.length; choice += Math.ceil((12 * this.choices.length) / height)) {
+      pen.fillStyle = colour("grid");
+      pen.fillRect(x.start, Math.round(y.pixel(choice)) - 1, x.end - x.start, 1);
+      pen.fillStyle = colour("muted");
       pen.fillText(printable(this.choices[choice]), x.start - 7, Math.max(6, y.pixel(choice)), x.start - 8);
     }
     return y;

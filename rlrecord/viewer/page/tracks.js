@@ -1,7 +1,6 @@
 // Which charts a player has: rewards, their sum, the value estimate, and the chosen parts of action and observation.
 
-import { plotId } from "./components.js";
-import { seriesColour } from "./dom.js";
+import { colourOf, plotId } from "./components.js";
 import { drawBand, drawBars, drawChoices, drawLine } from "./marks.js";
 import { Track } from "./track.js";
 
@@ -43,44 +42,44 @@ export function tracks(/** @type {Player} */ player) {
   return found.map(([id, make]) => [`${lane.index} ${id}`, make]);
 }
 
-/** A layer in its lane's colour. */
-function layerOf(/** @type {Lane} */ lane, draw, fields) {
-  return { lane, draw, colour: seriesColour(lane.index), ...fields };
-}
-
 const titleFor = (/** @type {Player} */ player, lane, title) => (player.hasAgents ? `${title} of ${lane.name}` : title);
+
+function rewardLayer(/** @type {Player} */ player, /** @type {Lane} */ lane) {
+  return { lane, colour: colourOf(player, lane, "reward"), label: player.hasAgents && lane.name };
+}
 
 function rewardTrack(/** @type {Player} */ player, /** @type {Lane[]} */ lanes) {
   const layers = lanes.map((lane, at) => {
-    const label = player.hasAgents && lane.name;
-    return layerOf(lane, drawBars, { values: lane.rewards, label, place: [at, lanes.length] });
+    return { ...rewardLayer(player, lane), draw: drawBars, values: lane.rewards, place: [at, lanes.length] };
   });
-  return new Track(player.view.timeline, { title: "Reward", layers, fromZero: true });
+  return new Track(player.view, { title: "Reward", layers, fromZero: true });
 }
 
 function sumTrack(/** @type {Player} */ player, /** @type {Lane[]} */ lanes) {
   const layers = lanes.map((lane) => {
-    return layerOf(lane, drawLine, { values: lane.running_sum, label: player.hasAgents && lane.name, holds: true });
+    return { ...rewardLayer(player, lane), draw: drawLine, values: lane.running_sum, holds: true };
   });
-  return new Track(player.view.timeline, { title: "Running sum", layers, fromZero: true });
+  return new Track(player.view, { title: "Running sum", layers, fromZero: true });
 }
 
 function valueTrack(/** @type {Player} */ player, /** @type {Lane} */ lane) {
   const { estimates, returns, gamma, is_partial: dashed, notes } = lane.value;
-  const layers = [layerOf(lane, drawLine, { values: estimates, label: "estimate" })];
+  const colour = colourOf(player, lane, "value");
+  const layers = [{ lane, draw: drawLine, colour, values: estimates, label: "estimate" }];
   const label = `realised return${gamma === null ? "" : `, γ = ${gamma}`}`;
-  if (returns) layers.push(layerOf(lane, drawLine, { values: returns, label, dashed, colour: "muted" }));
-  return new Track(player.view.timeline, { title: titleFor(player, lane, "Value"), layers, notes });
+  if (returns) layers.push({ lane, draw: drawLine, colour: "muted", values: returns, label, dashed });
+  return new Track(player.view, { title: titleFor(player, lane, "Value"), layers, notes });
 }
 
 function actionTrack(/** @type {Player} */ player, /** @type {Lane} */ lane, /** @type {number} */ index) {
   const { name, choices, distribution } = lane.actions[index];
   const [values, probs, lows, highs] = [[], [], [], []];
-  const layers = [layerOf(lane, choices ? drawChoices : drawLine, { values, probs })];
+  const colour = colourOf(player, lane, "action");
+  const layers = [{ lane, draw: choices ? drawChoices : drawLine, colour, values, probs }];
   const hasBand = distribution && !choices;
-  if (hasBand) layers.unshift(layerOf(lane, drawBand, { lows, highs }));
+  if (hasBand) layers.unshift({ lane, draw: drawBand, colour, lows, highs });
   const hint = hasBand ? "band: mean ± std" : distribution && "shade: probability";
-  const track = new Track(player.view.timeline, { title: titleFor(player, lane, name), layers, choices, hint });
+  const track = new Track(player.view, { title: titleFor(player, lane, name), layers, choices, hint });
   return filledFromBlocks(track, lane, (block) => {
     const { chosen, mean, std, ...lists } = block.actions[index];
     values.push(...(choices ? chosen : lists.values));
@@ -92,7 +91,8 @@ function actionTrack(/** @type {Player} */ player, /** @type {Lane} */ lane, /**
 
 function observationTrack(/** @type {Player} */ player, /** @type {Lane} */ lane, /** @type {number} */ index) {
   const [title, values] = [titleFor(player, lane, lane.components[index].name), []];
-  const track = new Track(player.view.timeline, { title, layers: [layerOf(lane, drawLine, { values })] });
+  const layers = [{ lane, draw: drawLine, colour: colourOf(player, lane, "observation"), values }];
+  const track = new Track(player.view, { title, layers });
   return filledFromBlocks(track, lane, (block) => values.push(...block.components[index]));
 }
 
