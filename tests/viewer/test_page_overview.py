@@ -43,8 +43,10 @@ def test_the_copied_code_selects_the_rows_that_are_shown(page, tmp_path):
         ({"policy_id": QUOTED, "return": ">= 1"}, [2, 6, 7, 8]),
         ({"policy_id": BROKEN, "return": "> 1.5 < 5"}, [4, 5, 9]),
         ({"iteration": "6", "eps_id": "=7"}, [7]),
-        ({"final_info.seed": f"> {2**60 + 7}"}, [8, 10, 11]),
+        ({"final_info.seed": f"={2**60 + 7}"}, [7]),
         ({"final_info.two": QUOTED, "run": QUOTED}, [2, 4]),
+        ({"eps_id": "1"}, [1, 10, 11]),
+        ({"eps_id": QUOTED}, []),
         ({"return": "> 100"}, []),
     ]
     with viewing(page, path):

@@ -106,8 +106,8 @@ def test_two_episodes_share_a_cursor_and_each_view_has_its_url(page, tmp_path):
         left, right = page.locator(".player").all()
         assert_shows_step(left, episodes[0], 4)
         assert_shows_step(right, episodes[1], 4)
-        left_axis, right_axis = (screen_pixels(track(side, "Running sum"))[20:, :40] for side in (left, right))
-        assert np.array_equal(left_axis, right_axis)
+        read_axis = "canvas => canvas.getContext('2d').getImageData(0, 0, 40, canvas.height).data.join()"
+        assert len({canvas.evaluate(read_axis) for canvas in track(page, "Running sum").locator("canvas").all()}) == 1
 
         go_to_step(page, 7)
         assert left.locator(".status").text_content() == "After the last action, which was at step 4terminated"
