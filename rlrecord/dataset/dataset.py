@@ -360,6 +360,30 @@ class Dataset:
 
         return to_ray(self._scan, self._scan.resolve(self._checked(columns), with_run=True))
 
+    def to_tensordict(self, *, one_hot: bool = True) -> Any:
+        """The steps in TorchRL's layout, an episode after another, as the env had them. Imports torch.
+
+        It warns of what it leaves out or changes, such as an unfinished episode that it marks as truncated.
+
+        Args:
+            one_hot: Encode Discrete and MultiDiscrete actions and observations as TorchRL's `GymEnv` does by default.
+                With False they are the env's own numbers, as with its `categorical_action_encoding=True`.
+
+        Returns:
+            A `tensordict.TensorDict` with a row for each step. docs/exporting.md lists its keys.
+
+        Raises:
+            QueryError: The rows are not single steps, the env's own values are not stored, or the spaces differ.
+
+        Example:
+            >>> steps = rlrecord.open("runs/demo").to_tensordict(one_hot=False)
+            >>> steps["collector", "traj_ids"].tolist(), steps["next", "reward"].shape
+            ([0, 0, 0, 1, 1], torch.Size([5, 1]))
+        """
+        from rlrecord.interchange.exporting.torchrl_layout import to_tensordict
+
+        return to_tensordict(self._scan, one_hot=one_hot)
+
     def sampler(
         self,
         batch_size: int,

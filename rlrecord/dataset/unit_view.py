@@ -46,10 +46,28 @@ def in_same_units(scans: Iterable[Scan], *, normalized: bool = False) -> list[Sc
             return None
         if units[1] == normalized and (normalized or not footer.transforms.get("clipped_actions")):
             return None
-        transforms = footer.transforms | {"normalized_actions": normalized}
-        return _ConvertingView(source, replace(footer, policy=footer.policy | {"transforms": transforms}))
+        return _view_in_units(source, normalized=normalized)
 
     return [through_views(scan, view_of) for scan in scans] if in_both else scans
+
+
+def in_env_units(scan: Scan) -> Scan:
+    """The same rows, with the actions of each file as the env got them, if its footer tells how to convert them."""
+
+    def view_of(source: Source) -> SourceView | None:
+        footer, transforms = source.footer, source.footer.transforms
+        if transforms.get("normalized_actions") is None or transforms.get(ACTIONS_FOR_ENV):
+            return None
+        has_box = "Box" in repr(footer.policy.get("action_space"))
+        is_changed = has_box and (transforms["normalized_actions"] or transforms.get("clipped_actions"))
+        return _view_in_units(source, normalized=False) if is_changed else None
+
+    return through_views(scan, view_of)
+
+
+def _view_in_units(source: Source, *, normalized: bool) -> SourceView:
+    transforms = source.footer.transforms | {"normalized_actions": normalized}
+    return _ConvertingView(source, replace(source.footer, policy=source.footer.policy | {"transforms": transforms}))
 
 
 def unconverted_inputs(scan: Scan) -> str | None:
@@ -192,7 +210,7 @@ class _ConvertingView(SourceView):
             message = (
                 f"Some actions of run {self.footer.run_id!r} are given clipped to their bounds, as the env got them, "
                 "but their 'action_logp' is the density of the action that was drawn beyond the bound. "
-                "Give columns=[...] without it, or sample that run by itself for the actions as they were drawn."
+                "Do without that column, or read that run with to_numpy() for the actions as they were drawn."
             )
             warnings.warn(message, RLRecordWarning, stacklevel=2)
 

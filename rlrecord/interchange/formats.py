@@ -22,6 +22,8 @@ class ExportFormat(NamedTuple):
     suffixes: tuple[str, ...] = ()
     #: Set only for a writer of batches: what it writes and where, for the message that refuses other options.
     writes_batches: str | None = None
+    #: Whether such a writer is also given `overwrite=`, and decides by itself what it may replace.
+    checks_destination: bool = False
 
 
 #: Modules that are each a `protocols.SourceFormat`. The first that recognises a source converts it. RLlib's files have
@@ -39,5 +41,15 @@ EXPORT_FORMATS = {
     "rllib-json": ExportFormat(
         "rlrecord.interchange.rllib_files.export:export_rllib_json",
         writes_batches="whole batches to a .json file or a new folder",
+    ),
+    "minari": ExportFormat(
+        "rlrecord.interchange.minari_files.export:export_minari",
+        writes_batches="whole episodes to a folder such as out/name-v0",
+        checks_destination=True,
+    ),
+    "d3rlpy": ExportFormat(
+        "rlrecord.interchange.exporting.d3rlpy_file:export_d3rlpy",
+        writes_batches="whole episodes to an HDF5 file",
+        checks_destination=True,
     ),
 }

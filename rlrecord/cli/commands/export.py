@@ -2,10 +2,8 @@
 
 import contextlib
 import io
-import os
 import pkgutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
@@ -23,7 +21,7 @@ from rlrecord.cli.options import (
     parse_storage_options,
     reads_dataset,
 )
-from rlrecord.errors import ConfigError, ReadError, WriteError
+from rlrecord.errors import ConfigError
 from rlrecord.interchange.formats import EXPORT_FORMATS
 
 if TYPE_CHECKING:
@@ -38,20 +36,22 @@ def run_export(
     data: DatasetArgument,
     output: Annotated[
         str | None,
-        Option("--output", "-o", metavar="PATH", help="A file or URL, or a folder for rllib-json. Else stdout."),
+        Option("--output", "-o", metavar="PATH", help="A file or URL; for minari a folder. Else stdout."),
     ] = None,
     file_format: Annotated[
         FormatName | None, Option("--format", "-f", help="By default what the file's name says, or else csv.")
     ] = None,
     columns: ColumnsOption = None,
     summary: Annotated[bool, Option("--summary", help="A row for each trajectory, not for each step.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file if it exists.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file, or an earlier export.")] = False,
     storage_option: StorageOptions = None,
+    complete: Annotated[bool, Option("--complete", help="Only trajectories that have every step.")] = False,
 ) -> None:
-    """Write steps as CSV or JSON Lines, or as JSON that RLlib's own reader reads."""
+    """Write steps as CSV or JSON Lines, or for Minari, d3rlpy or RLlib's own reader."""
     from rlrecord.dataset.dataset import scan_of
     from rlrecord.dataset.progress import watched_by
     from rlrecord.dataset.tables.blocks import frame_block, step_blocks
+    from rlrecord.interchange.new_files import refuse_to_replace
     from rlrecord.storage.files.location import Location
 
     output = None if output == "-" else output
@@ -60,16 +60,19 @@ def run_export(
     format_name = file_format.value if file_format else _format_of(target)
     export_format = EXPORT_FORMATS[format_name]
     write = pkgutil.resolve_name(export_format.writer)
+    data = data.filter(complete=True) if complete else data
     if export_format.writes_batches:
         if target is None or columns or summary:
             raise ConfigError(
                 f"--format {format_name} writes {export_format.writes_batches}. "
                 "Name it with --output, and leave out --column and --summary."
             )
-        _refuse_to_replace(target, overwrite=overwrite)
+        replacing = {"overwrite": overwrite} if export_format.checks_destination else {}
+        if not replacing:
+            refuse_to_replace(target, overwrite=overwrite)
         with console.progress("Exporting", len(data)) as progress:
             advance = ProgressCounter(progress, len(data)).advance
-            write(scan_of(data), output, storage_options=options, advance=advance)
+            write(scan_of(data), output, storage_options=options, advance=advance, **replacing)
         return
     if summary and columns:
         raise ConfigError("--column chooses among the columns of steps. Leave it out with --summary.")
@@ -105,6 +108,7 @@ def run_plot(
     storage_option: StorageOptions = None,
 ) -> None:
     """Draw returns, lengths or infos over each run's iterations, or the distribution of actions."""
+    from rlrecord.interchange.new_files import new_file
     from rlrecord.report.drawing import draw
     from rlrecord.report.panels import panels_of, settings_by_run
     from rlrecord.storage.files.location import Location
@@ -116,7 +120,7 @@ def run_plot(
         raise ConfigError(f"The name {target.name!r} ends in neither .png nor .svg. Choose one of the two.")
     panels = panels_of(data, show or ["return", "length"])
     if target is not None:
-        with _new_file(target, overwrite=True) as path:
+        with new_file(target, overwrite=True) as path:
             draw(panels, settings_by_run(data), path, _suffix(target).removeprefix("."))
     if as_json:
         console.print_json([panel.to_json() for panel in panels])
@@ -142,66 +146,12 @@ def _format_of(output: "Location | None") -> str:
 @contextlib.contextmanager
 def _opened(output: "Location | None", overwrite: bool) -> Iterator[TextIO]:
     """A new file for UTF-8 text, or standard output if there is no `output`."""
+    from rlrecord.interchange.new_files import new_file
+
     if output is not None:
-        with _new_file(output, overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
+        with new_file(output, overwrite=overwrite) as path, path.open("w", encoding="utf-8", newline="") as file:
             yield file
         return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", newline="")
     yield sys.stdout
-
-
-def _refuse_to_replace(target: "Location", *, overwrite: bool) -> None:
-    from rlrecord.storage.files import store
-
-    with target.driver_errors(ReadError, "look for"):
-        if not overwrite and store.is_file(target):
-            raise ConfigError(f"{target} exists. Choose another name, or add --overwrite.")
-
-
-@contextlib.contextmanager
-def _new_file(target: "Location", *, overwrite: bool) -> Iterator[Path]:
-    """Yields a local path to write what becomes `target` if the block succeeds."""
-    with target.driver_errors(ReadError, "look for"):
-        if target.fs.isdir(target.path):
-            raise ConfigError(f"{target} is a folder; expected the name of a file.")
-    _refuse_to_replace(target, overwrite=overwrite)
-    with (_new_local_file if target.is_local else _uploaded_file)(target) as path:
-        yield path
-
-
-@contextlib.contextmanager
-def _new_local_file(target: "Location") -> Iterator[Path]:
-    """A device or a pipe is written to directly. This needs no locks or syncs, so it also works on Windows."""
-    from rlrecord.storage.destination import check_renames
-
-    path = Path(target.path)
-    if path.exists() and not path.is_file():
-        yield path
-        return
-    path = path.resolve()
-    try:
-        path.parent.stat()  # The check would make a missing folder, which is more likely a slip.
-        check_renames(target.at(str(path.parent)), target)
-    except WriteError:
-        raise
-    except OSError as error:
-        raise WriteError(f"Cannot write {target}: {error.strerror}. Choose a folder that can be written to.") from error
-    temporary = path.with_name(f".{os.urandom(6).hex()}.tmp")
-    try:
-        yield temporary
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _uploaded_file(target: "Location") -> Iterator[Path]:
-    from rlrecord.storage.files import store
-
-    with store.writing(target):
-        store.probe(target.parent)
-    with tempfile.NamedTemporaryFile() as file:
-        yield Path(file.name)
-        with store.writing(target):
-            store.upload(Path(file.name), target)
