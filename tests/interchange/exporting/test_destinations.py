@@ -66,7 +66,8 @@ def test_a_full_disk_is_reported_and_the_earlier_export_stays(tmp_path, out, fil
     output = out / OUTPUTS[file_format]
     export(tmp_path / "run", file_format, output)
     before = contents(out)
-    script = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)); import rlrecord.__main__"
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    script = f"{limit}; from rlrecord.cli.main import main; main()"
     command = [sys.executable, "-c", script, "export", tmp_path / "run", "-f", file_format, "-o", output, "--overwrite"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, len(result.stderr.splitlines())) == (1, 1)

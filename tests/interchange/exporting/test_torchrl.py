@@ -1,5 +1,6 @@
 """`to_tensordict` against what TorchRL itself makes of the same env, and in its samplers and losses."""
 
+import copy
 import sys
 
 import gymnasium as gym
@@ -20,13 +21,13 @@ class Logged(gym.Wrapper):
         observation, info = self.env.reset(seed=0)
         self.log = {name: [] for name in ("actions", "rewards", "terminations", "truncations")}
         self.log |= {"observations": [observation], "infos": [info]}
-        return observation, info
+        return copy.deepcopy(observation), info  # TorchRL changes a Dict in place.
 
     def step(self, action):
         result = self.env.step(action)
         names = ("actions", "observations", "rewards", "terminations", "truncations", "infos")
         for name, value in zip(names, (action, *result), strict=True):
-            self.log[name].append(value)
+            self.log[name].append(copy.deepcopy(value))
         return result
 
 
