@@ -8,7 +8,6 @@ Each query imports its own modules, so that what footers answer, as for `rlrecor
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from rlrecord.common.arguments import ColumnNames
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from rlrecord.dataset.sampling.sampler import Sampler
     from rlrecord.dataset.statistics import Statistics
     from rlrecord.dataset.trajectories.episodes import Trajectory
-    from rlrecord.dataset.trajectories.index import Trajectories
 
 
 def open(
@@ -525,13 +523,6 @@ class Dataset:
                 "Choose one with filter(policy_id=...)."
             )
         return hand_out_plain(self._scan.narrow(policies=self.policies).batches(keys))
-
-    @cached_property
-    def _index(self) -> "Trajectories":
-        """Kept for `episode`, so that a loop over positions reads the key columns once."""
-        from rlrecord.dataset.trajectories.index import index_trajectories
-
-        return index_trajectories(self._scan)
 
     def _checked(self, columns: ColumnNames) -> ColumnNames:
         """The `columns` of a method that gives several files' rows together, after a warning if those disagree."""

@@ -98,7 +98,7 @@ def _of_entries(entries: list[Any], name: str, notices: Notices) -> Dense:
             by_key = {k: _of_entries([each.get(k, _ABSENT) for each in dicts], f"{name}.{k}", notices) for k in keys}
             return joined(by_key, name, notices)
     is_present = np.array([entry is not _ABSENT and (entry is not None or not given) for entry in entries])
-    if (rows := _one_array(given)) is None:
+    if (rows := one_array(given)) is None:
         notices.name("These values fit no one array, so each is exported as JSON text: {}.", name)
         rows = object_array([json.dumps(plain(entry)) for entry in itertools.compress(entries, is_present)])
     if is_present.all():
@@ -108,7 +108,7 @@ def _of_entries(entries: list[Any], name: str, notices: Notices) -> Dense:
     return Dense(filled, is_present)
 
 
-def _one_array(values: list[Any]) -> Array | None:
+def one_array(values: list[Any]) -> Array | None:
     """The values as an array of text or of numbers, if there is one that holds them unchanged."""
     if not values or isinstance(values[0], str):
         return object_array(list(map(str, values))) if values and all(map(is_plain_text, values)) else None

@@ -10,17 +10,15 @@ import numpy as np
 from rlrecord.common.arrays import Array
 from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.actions import INPUTS
-from rlrecord.dataset.meanings import KEYS_IN_ACTION_UNITS
 from rlrecord.dataset.reconciling import of_filled_files
-from rlrecord.dataset.renders import has_renders
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.episodes import Trajectory, columns_by_policy, episodes
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.unit_view import in_env_units, unconverted_inputs
 from rlrecord.errors import QueryError
-from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.leaves import END_FLAGS, ENV_SIDE_COLUMNS, INFO_COLUMNS
-from rlrecord.interchange.exporting.env_side import CHOOSE_ONE, HAS_NEW_OBS, EnvSide, missing_in
+from rlrecord.interchange.exporting import checks
+from rlrecord.interchange.exporting.env_side import HAS_NEW_OBS, EnvSide, missing_in
 from rlrecord.interchange.exporting.notices import Notices
 from rlrecord.recording.rows import same_values
 
@@ -86,12 +84,12 @@ class ExportedEpisodes:
         if not scan.rows:
             raise QueryError(f"No step of {scan.name} is selected, so there is nothing to export. Widen the filters.")
         self.scan, self.target, self.notices, self._advance = of_filled_files(scan), target, Notices(), advance
-        _refuse_unfit(self.scan, target)
+        checks.refuse_unfit(self.scan, target)
         self.observations = EnvSide(self.scan, "observation_space", self.notices)
         self.actions = EnvSide(self.scan, "action_space", self.notices)
         self._in_env_units = of_filled_files(in_env_units(self.scan))
         self._names = self._names_to_read(with_columns)
-        for notice in _lost_meanings(self.scan, target, with_columns):
+        for notice in checks.lost_meanings(self.scan, target, with_columns):
             self.notices.say(notice)
 
     def __iter__(self) -> Iterator[ExportedEpisode]:
@@ -156,9 +154,12 @@ class ExportedEpisodes:
         by_key: dict[Any, dict[str, bool]] = {}
         for column in self.scan.written_columns:
             by_key.setdefault(column.path[0], {})[column.name] = column.per == "step"
+        # Where an env has one agent, `env_t` is `t`. Filters may have left just one of several.
+        whole = Scan(self.scan.groups)
+        is_multi_agent = len(whole.agents) > 1 or any(s.footer.run.get("multi_agent") for s in self.scan.sources)
         names: list[str] = []
         for key, is_per_step in by_key.items():
-            if key in _PLACING_KEYS or (key == "env_t" and len(self.scan.agents) < 2):
+            if key in _PLACING_KEYS or (key == "env_t" and not is_multi_agent):
                 continue
             if key not in _OWN_KEYS:
                 reason = f"{self.target} has no place for" if not with_columns else self._fault(key, is_per_step)
@@ -196,7 +197,7 @@ class ExportedEpisodes:
             rows, stop = slice(start, start + length), start + length
             seen = _rows(observations, rows)
             if following is not None:
-                _check_unbroken(seen, _rows(following, rows), is_known[rows], trajectory)
+                checks.check_unbroken(seen, _rows(following, rows), is_known[rows], trajectory)
             if is_known[stop - 1]:
                 seen = map_tree(lambda *both: np.concatenate(both), seen, _rows(following, slice(stop - 1, stop)))
             yield ExportedEpisode(
@@ -227,45 +228,6 @@ class ExportedEpisodes:
 
 def with_last_row_twice(rows: Array) -> Array:
     return np.concatenate([rows, rows[-1:]])
-
-
-def _refuse_unfit(scan: Scan, target: str) -> None:
-    for footer in (source.footer for source in scan.unlike_sources):
-        subject = f"The rows of policy {footer.policy_id!r} in run {footer.run_id!r}"
-        if footer.origin.batches_are_draws:
-            raise QueryError(
-                f"{subject} are a learner's batches, in which steps recur or are missing, and {target} needs episodes. "
-                "Export a recording of the env runners instead."
-            )
-        if (n_step := footer.transforms.get("n_step") or 1) > 1:
-            raise QueryError(
-                f"{subject} were recorded with n_step={n_step}, so each reward and new_obs spans several steps, and "
-                f"{target} would take them for single ones. Record with n_step=1."
-            )
-        keys = {column.path[0] for column in footer.columns.values()}
-        keys |= {key for key, envs_own in ENV_SIDE_COLUMNS.items() if envs_own in keys}
-        if lacking := [key for key in ("obs", "actions", "rewards") if key not in keys]:
-            raise QueryError(
-                f"{subject} have no {' and no '.join(map(repr, lacking))}, which {target} needs. Record that too, "
-                "or add it with Dataset.save(path, transform)."
-            )
-
-
-def _lost_meanings(scan: Scan, target: str, with_columns: bool) -> Iterator[str]:
-    """What footers say of the rows that the target cannot."""
-    transforms = [source.footer.transforms for source in scan.unlike_sources]
-    if len(scan.policies) > 1:
-        yield f"The episodes of {len(scan.policies):,} policies are exported together. {CHOOSE_ONE}"
-    if any(stated.get("clipped_rewards") for stated in transforms):
-        yield "The rewards were clipped before they were recorded, so they are not the env's. Record without clipping."
-    unconverted = [key for key in KEYS_IN_ACTION_UNITS if key != "actions" and key in scan.written_names]
-    if with_columns and unconverted and any(stated.get(ACTIONS_FOR_ENV) for stated in transforms):
-        yield (
-            "The exported actions are those that a module or a connector chose for the env, but the values of "
-            f"{', '.join(map(repr, unconverted))} are of the policy's own actions. Do not use them together."
-        )
-    if has_renders(scan):
-        yield f"Left out the rendered frames, for which {target} has no place. They stay in the dataset."
 
 
 def _rows(value: Any, rows: slice | Array) -> Any:
@@ -328,23 +290,3 @@ def _are_equal(a: Any, b: Any) -> bool:
         return bool(a == b) or same_values(a, b)
     except ValueError:  # They hold arrays.
         return same_values(a, b)
-
-
-def _check_unbroken(observations: Any, following: Any, is_known: Array, trajectory: Trajectory) -> None:
-    """Raise unless each step's `new_obs` is the next step's `obs`, since an episode has one place for the two."""
-    differs = np.zeros(len(is_known) - 1, bool)
-    after_by_path = dict(tree_leaves(following))
-    for path, rows in tree_leaves(observations):
-        seen, after = rows[1:], after_by_path[path][:-1]
-        if seen.dtype != after.dtype and seen.dtype.kind == after.dtype.kind == "f":
-            seen, after = seen.astype(np.float32), after.astype(np.float32)
-        if (is_other := seen != after).any():
-            is_other &= (seen == seen) | (after == after)  # NaN follows NaN.
-            differs |= is_other.any(axis=tuple(range(1, is_other.ndim)))
-    if len(steps := np.flatnonzero(differs & is_known[:-1])):
-        raise QueryError(
-            f"In episode {trajectory.eps_id!r} of policy {trajectory.policy_id!r}, the 'new_obs' of {len(steps):,} of "
-            f"{len(trajectory):,} steps is not the next step's 'obs', so they are not one run of single steps. The "
-            "usual causes are n-step rows, and a vector env written without 'eps_id' and 't'. Write single steps with "
-            "those two, or filter this episode out."
-        )

@@ -140,7 +140,8 @@ def _further_columns(episodes: Sequence[ExportedEpisode], notices: Notices) -> D
         for key in path[:-1]:
             parent = parent.setdefault(str(key), {})
         parent[str(path[-1])] = np.concatenate(rows) if first.dtype == object else np.ma.concatenate(rows)
-    dense = {_TORCHRL_NAMES.get(key, key): dense_column(column, key, notices) for key, column in nested.items()}
+    names = {ours: theirs for ours, theirs in _TORCHRL_NAMES.items() if theirs not in nested}
+    dense = {names.get(key, key): dense_column(column, key, notices) for key, column in nested.items()}
     return joined({key: column for key, column in dense.items() if column}, "columns", notices)
 
 

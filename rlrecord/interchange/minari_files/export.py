@@ -11,12 +11,18 @@ import numpy as np
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.plain import plain
-from rlrecord.common.trees import map_tree, tree_leaves
+from rlrecord.common.trees import map_tree
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, ReadError
-from rlrecord.format.layout import dotted
 from rlrecord.interchange.exporting import hdf5
-from rlrecord.interchange.exporting.dense import dense_column, dense_infos, is_plain_text, is_usable_key, joined
+from rlrecord.interchange.exporting.dense import (
+    dense_column,
+    dense_infos,
+    is_plain_text,
+    is_usable_key,
+    joined,
+    one_array,
+)
 from rlrecord.interchange.exporting.episodes import ONLY_COMPLETE, ExportedEpisode, ExportedEpisodes
 from rlrecord.interchange.exporting.notices import Notices
 from rlrecord.interchange.minari_files import conventions
@@ -167,7 +173,7 @@ def _write_episode(
             "episode",
         )
     columns = dict(episode.columns)
-    metadata = dict(columns.pop(conventions.EPISODE_METADATA, [None])[0] or {})
+    metadata = _pop_metadata(columns)
     arrays = {
         "observations": episode.observations,
         "actions": episode.actions,
@@ -175,8 +181,6 @@ def _write_episode(
         "terminations": episode.terminated,
         "truncations": episode.truncated,
     }
-    for path, rows in tree_leaves(arrays):
-        _refuse_unfit(path, rows, arrays)
     if infos := _merged(metadata.pop("infos", {}), _infos(episode, columns, notices)):
         arrays["infos"] = infos
     metadata = ({_WHOSE_KEY: episode.whose} if with_whose else {}) | metadata
@@ -186,20 +190,23 @@ def _write_episode(
     _write_tree(file, name, arrays)
 
 
+def _pop_metadata(columns: dict[str, Any]) -> dict[str, Any]:
+    """The metadata that an episode had in Minari. Any other column of that name stays among the columns."""
+    rows = columns.get(conventions.EPISODE_METADATA)
+    if isinstance(rows, np.ndarray) and all(isinstance(row, dict) for row in rows) and not any(rows[1:]):
+        return dict(columns.pop(conventions.EPISODE_METADATA)[0])
+    return {}
+
+
 def _infos(episode: ExportedEpisode, columns: dict[str, Any], notices: Notices) -> dict[str, Any]:
     """An episode's infos as arrays of T + 1 rows, with its further columns and the masks of what is missing."""
     infos = dense_infos(episode.infos, notices)
     values, present = dict(infos.values), dict(infos.present or {})
     by_name = {name: dense for name, column in columns.items() if (dense := dense_column(column, name, notices))}
     further = joined(by_name, "columns", notices)
-    if further.values:
-        values[conventions.COLUMNS_KEY] = _merged(
-            values.get(conventions.COLUMNS_KEY, {}), map_tree(_after_filler, further.values)
-        )
-    if further.present:
-        present[conventions.COLUMNS_KEY] = _merged(
-            present.get(conventions.COLUMNS_KEY, {}), map_tree(_after_filler, further.present)
-        )
+    for tree, of_columns in ((values, further.values), (present, further.present)):
+        if of_columns:
+            tree.update(_merged(tree, {conventions.COLUMNS_KEY: map_tree(_after_filler, of_columns)}))
     return values | ({conventions.PRESENT_KEY: present} if present else {})
 
 
@@ -216,48 +223,35 @@ def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, An
     return {**first, **second, **{key: _merged(first[key], second[key]) for key in both}}
 
 
-def _refuse_unfit(path: tuple[Any, ...], rows: Array, arrays: Any) -> None:
-    for key in path:
-        if isinstance(arrays, Mapping) and not is_usable_key(key):
-            raise QueryError(
-                f"Minari cannot read the key {key!r} of the {path[0]} back: its keys are text without '/'. Rename it "
-                "with Dataset.save(path, transform)."
-            )
-        arrays = arrays[key]
-    if rows.dtype == object and not all(map(is_plain_text, rows)):
-        raise QueryError(
-            f"HDF5 cannot hold a text of {dotted(path)}, which has a NUL or is not valid Unicode. Replace it with "
-            "Dataset.save(path, transform)."
-        )
-
-
 def _attributes(metadata: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """An episode's metadata as HDF5's attributes, with the keys of nested dicts joined as Minari joins them."""
     for key, value in metadata.items():
         if isinstance(value, Mapping):
             yield from _attributes(value, f"{prefix}{key}/")
+        elif isinstance(value, list) and value and all(map(is_plain_text, value)):
+            yield f"{prefix}{key}", value
         else:
-            yield f"{prefix}{key}", value if is_plain_text(value) else _attribute(value)
-
-
-def _attribute(value: Any) -> Any:
-    if (
-        isinstance(value, list | np.ndarray)
-        and len(np.shape(value)) == 1
-        and len(value)
-        and all(map(is_plain_text, value))
-    ):
-        return list(map(str, value))
-    return value if np.asarray(value).dtype.kind in "biufc" else json.dumps(plain(value))
+            yield f"{prefix}{key}", json.dumps(plain(value)) if (rows := one_array([value])) is None else rows[0]
 
 
 def _write_tree(file: hdf5.Hdf5Writer, name: str, tree: Mapping[str, Any] | tuple[Any, ...]) -> None:
-    items = (
-        tree if isinstance(tree, Mapping) else {f"{conventions.TUPLE_PREFIX}{n}": item for n, item in enumerate(tree)}
-    )
-    for key, item in items.items():
+    if isinstance(tree, tuple):
+        tree = {f"{conventions.TUPLE_PREFIX}{number}": item for number, item in enumerate(tree)}
+    for key, item in tree.items():
+        if not is_usable_key(key):  # The keys of infos have been renamed, but a space's must stay as they are.
+            raise QueryError(
+                f"Minari cannot read the key {key!r} of {name} back: its keys are text without '/'. Rename it with "
+                "Dataset.save(path, transform)."
+            )
         if isinstance(item, Mapping | tuple):
             file.add_group(f"{name}/{key}")
             _write_tree(file, f"{name}/{key}", item)
-        else:
-            file.write_array(f"{name}/{key}", np.asarray(item, object if isinstance(item, str) else None))
+            continue
+        rows = np.asarray(item)
+        rows = rows.astype(object) if rows.dtype.kind == "U" else rows
+        if rows.dtype == object and not all(map(is_plain_text, rows.flat)):
+            raise QueryError(
+                f"HDF5 cannot hold a text of {name}/{key}, which has a NUL or is not valid Unicode. Replace it with "
+                "Dataset.save(path, transform)."
+            )
+        file.write_array(f"{name}/{key}", rows)

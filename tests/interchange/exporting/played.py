@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import rlrecord
 from rlrecord.recording.rows import stack_rows
+from tests.support import foreign
 from tests.support.cli import run_cli
 
 IMAGE = spaces.Box(0, 255, (40, 36, 3), np.uint8)
@@ -33,22 +34,8 @@ class Noise(gym.Env):
 
 
 def play(env, episodes):
-    """For each episode of random actions, what the env gave and got, in lists as Minari has them."""
-    env.action_space.seed(0)
-    log = []
-    for seed in range(episodes):
-        observation, info = env.reset(seed=seed)
-        steps, is_over = [], False
-        while not is_over:
-            action = env.action_space.sample()
-            steps.append((action, *env.step(action)))
-            is_over = any(steps[-1][3:5])
-        names = ("actions", "observations", "rewards", "terminations", "truncations", "infos")
-        episode = dict(zip(names, map(list, zip(*steps, strict=True)), strict=True))
-        episode["observations"].insert(0, observation)
-        episode["infos"].insert(0, info)
-        log.append(episode | {"seed": seed})
-    return log
+    """For each episode of random actions, a dict of what the env gave and got."""
+    return [log._asdict() for log in foreign.play(env, episodes)]
 
 
 def columns_of(episode, eps_id):
