@@ -28,7 +28,7 @@ _OWN_KEYS = {*ENV_SIDE_COLUMNS, *ENV_SIDE_COLUMNS.values(), "rewards", *END_FLAG
 _OWN_KEYS |= {"reset_seed", "has_reset_seed"}
 #: The columns that only place a step, as its episode and its position there do.
 _PLACING_KEYS = {"eps_id", "t"}
-_WHOSE = ("run", "eps_id", "policy_id", "agent_id", "phase", "iteration")
+_IDENTITY = ("run", "eps_id", "policy_id", "agent_id", "phase", "iteration")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class ExportedEpisode:
         infos: T + 1 dicts, of which the first came with the first observation.
         columns: Whatever else was written for each step. Missing values are masked or None.
         seed: That of its reset, if it is known and the episode starts there.
-        whose: Its run, `eps_id`, policy, agent, phase and iteration as far as the data names them, and its `first_t`.
+        identity: Its run, `eps_id`, policy, agent, phase and iteration as far as the data names them, and its `first_t`.
+            `has_new_obs` is there, and false, if the last observation only stands in for one that is not known.
     """
 
     observations: Any
@@ -52,7 +53,7 @@ class ExportedEpisode:
     infos: list[Mapping[Any, Any]]
     columns: dict[str, Any]
     seed: int | None
-    whose: dict[str, Any]
+    identity: dict[str, Any]
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -134,7 +135,8 @@ class ExportedEpisodes:
                     "use it, but a model of the env must not learn from it. Record new_obs to have the true one.",
                     "episode",
                 )
-                episode = replace(episode, observations=map_tree(with_last_row_twice, episode.observations))
+                observations = map_tree(with_last_row_twice, episode.observations)
+                episode = replace(episode, observations=observations, identity=episode.identity | {HAS_NEW_OBS: False})
             else:
                 self.notices.tally(
                     f"{lacked} that did not terminate. The last action and reward of each are left out. "
@@ -192,7 +194,7 @@ class ExportedEpisodes:
         truncated, has_seed = _flags(trajectory, "truncateds"), _flags(trajectory, "has_reset_seed")
         infos, new_infos = (_infos(trajectory, key) for key in INFO_COLUMNS)
         columns = {key: value for key, value in trajectory.items() if key not in _OWN_KEYS}
-        whose = {name: value for name in _WHOSE if (value := getattr(trajectory, name)) is not None}
+        identity = {name: value for name in _IDENTITY if (value := getattr(trajectory, name)) is not None}
         for start, length, first_t in parts:
             rows, stop = slice(start, start + length), start + length
             seen = _rows(observations, rows)
@@ -209,7 +211,7 @@ class ExportedEpisodes:
                 self._joined_infos(infos and infos[rows], new_infos and new_infos[rows], length),
                 _rows(columns, rows),
                 int(trajectory["reset_seed"][start]) if has_seed[start] and first_t == 0 else None,
-                whose | ({} if first_t is None else {"first_t": first_t}),
+                identity | ({} if first_t is None else {"first_t": first_t}),
             )
 
     def _joined_infos(self, infos: list[Any] | None, new_infos: list[Any] | None, length: int) -> list[Any]:

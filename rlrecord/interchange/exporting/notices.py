@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from typing import SupportsInt
 
 from rlrecord.common.text import count
 from rlrecord.errors import RLRecordWarning
@@ -20,7 +21,7 @@ class Notices:
     def say(self, message: str) -> None:
         self._messages[message] = None
 
-    def tally(self, message: str, noun: str, number: int = 1) -> None:
+    def tally(self, message: str, noun: str, number: SupportsInt = 1) -> None:
         if number:
             self._totals[message, noun] += int(number)
 

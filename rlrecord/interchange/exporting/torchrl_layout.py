@@ -10,6 +10,7 @@ from rlrecord.common.arrays import Array, object_array, ranges
 from rlrecord.common.extras import import_extra
 from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import tables
 from rlrecord.errors import QueryError
 from rlrecord.format.layout import dotted
 from rlrecord.interchange.exporting.dense import Dense, dense_column, dense_infos, joined
@@ -120,10 +121,12 @@ def _observations_by_key(observations: Any, space: Any) -> dict[Any, Any]:
 
 def _further_columns(episodes: Sequence[ExportedEpisode], notices: Notices) -> Dense:
     """The columns that TorchRL has no keys of its own for, the seeds, and the agent and policy if they vary."""
-    varying = [name for name in ("agent_id", "policy_id") if len({episode.whose.get(name) for episode in episodes}) > 1]
+    varying = [
+        name for name in ("agent_id", "policy_id") if len({episode.identity.get(name) for episode in episodes}) > 1
+    ]
     by_path: dict[tuple[Any, ...], dict[int, Array]] = {}
     for number, episode in enumerate(episodes):
-        constants = {name: episode.whose.get(name) for name in varying}
+        constants = {name: episode.identity.get(name) for name in varying}
         columns = {name: object_array([value] * len(episode)) for name, value in constants.items()} | episode.columns
         if episode.seed is not None:
             columns["reset_seed"] = np.full(len(episode), episode.seed, np.uint64)
@@ -139,7 +142,7 @@ def _further_columns(episodes: Sequence[ExportedEpisode], notices: Notices) -> D
         parent = nested
         for key in path[:-1]:
             parent = parent.setdefault(str(key), {})
-        parent[str(path[-1])] = np.concatenate(rows) if first.dtype == object else np.ma.concatenate(rows)
+        parent[str(path[-1])] = tables.concatenate(rows)
     names = {ours: theirs for ours, theirs in _TORCHRL_NAMES.items() if theirs not in nested}
     dense = {names.get(key, key): dense_column(column, key, notices) for key, column in nested.items()}
     return joined({key: column for key, column in dense.items() if column}, "columns", notices)

@@ -38,7 +38,7 @@ _NAMESPACE_FILE = "namespace_metadata.json"
 #: An export's files. Minari does not open a folder that lacks the last.
 _FILES = tuple(f"{conventions.DATA_FOLDER}/{name}" for name in (conventions.HDF5_FILE, conventions.METADATA_FILE))
 #: The key of an episode's metadata that says which of the dataset's episodes it was.
-_WHOSE_KEY = "rlrecord"
+_IDENTITY_KEY = "rlrecord"
 
 
 def export_minari(
@@ -61,13 +61,13 @@ def export_minari(
     namespace = _namespace_of(target)
     episodes = ExportedEpisodes(scan, _TARGET, advance=advance)
     # An episode that came from Minari has its own metadata, and gets no more.
-    with_whose = not all(conventions.RUN_KEY in source.footer.run for source in episodes.scan.sources)
+    with_identity = not all(conventions.RUN_KEY in source.footer.run for source in episodes.scan.sources)
     steps = number = 0
     with new_folder(target, _FILES) as folder:
         episodes_file, metadata_file = (folder / name for name in _FILES)
         with hdf5.new_hdf5(episodes_file, _TARGET, target) as file:
             for number, episode in enumerate(episodes.with_last_observations()):
-                _write_episode(file, number, episode, episodes.notices, with_whose)
+                _write_episode(file, number, episode, episodes.notices, with_identity)
                 steps += len(episode)
         metadata = _facts_of_runs(episodes) | _spaces(episodes)
         metadata |= {
@@ -164,7 +164,7 @@ def _facts_of_runs(episodes: ExportedEpisodes) -> dict[str, Any]:
 
 
 def _write_episode(
-    file: hdf5.Hdf5Writer, number: int, episode: ExportedEpisode, notices: Notices, with_whose: bool
+    file: hdf5.Hdf5Writer, number: int, episode: ExportedEpisode, notices: Notices, with_identity: bool
 ) -> None:
     if not episode.has_ended:
         notices.tally(
@@ -180,10 +180,10 @@ def _write_episode(
         "rewards": episode.rewards,
         "terminations": episode.terminated,
         "truncations": episode.truncated,
+        # Even if there are none: Minari cannot print an episode without this group.
+        "infos": _merged(metadata.pop("infos", {}), _infos(episode, columns, notices)),
     }
-    if infos := _merged(metadata.pop("infos", {}), _infos(episode, columns, notices)):
-        arrays["infos"] = infos
-    metadata = ({_WHOSE_KEY: episode.whose} if with_whose else {}) | metadata
+    metadata = ({_IDENTITY_KEY: episode.identity} if with_identity else {}) | metadata
     metadata |= {"id": number, "total_steps": len(episode)} | ({} if episode.seed is None else {"seed": episode.seed})
     name = f"{conventions.EPISODE_PREFIX}{number}"
     file.add_group(name, dict(_attributes(metadata, "")))

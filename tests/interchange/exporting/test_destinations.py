@@ -61,6 +61,7 @@ def test_overwrite_destroys_nothing_else(tmp_path, out, file_format, other):
     assert contents(out) == before
 
 
+@pytest.mark.slow
 @each_format
 def test_a_full_disk_is_reported_and_the_earlier_export_stays(tmp_path, out, file_format):
     output = out / OUTPUTS[file_format]
@@ -88,6 +89,7 @@ def test_ctrl_c_inside_hdf5_leaves_nothing(tmp_path, out, file_format, monkeypat
     assert contents(out) == {}
 
 
+@pytest.mark.slow
 @each_format
 def test_a_url_gets_the_same_files_and_keeps_them_if_an_upload_fails(tmp_path, out, file_format, s3, monkeypatch):  # noqa: F811
     monkeypatch.setattr("rlrecord.storage.files.store.RETRY_PAUSES_S", ())

@@ -85,6 +85,7 @@ def test_a_missing_last_observation_is_reported(tmp_path, how):
     assert "1 episode that did not terminate. The last action and reward of each are left out" in said
     np.testing.assert_array_equal(terminated["observations"], np.array(log[0]["observations"])[[0, 1, 2, 2]])
     np.testing.assert_array_equal(truncated["observations"], log[1]["observations"][:4])
+    assert not terminated["rlrecord/has_new_obs"] and "rlrecord/has_new_obs" not in truncated
     assert truncated["truncations"].tolist() == [False, False, True] and metadata(tmp_path)["total_steps"] == 6
 
 
@@ -172,3 +173,16 @@ def test_log_probabilities_follow_the_actions_into_the_envs_units(tmp_path):
     steps = rlrecord.open(tmp_path / "run").to_tensordict()
     np.testing.assert_allclose(steps["action"][:3], 5 + 5 * np.array(log[0]["actions"]), atol=1e-5)
     np.testing.assert_allclose(steps["action_log_prob"], np.log(1 / 100), rtol=1e-6)
+
+
+def test_rendered_frames_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    env = gym.make("CartPole-v1", render_mode="rgb_array", max_episode_steps=3)
+    with rlrecord.record_env(env, tmp_path / "run", render_one_in=1, render_size=32) as env:
+        log = play(env, 2)
+    said, episodes = exported(tmp_path)
+    assert said.splitlines() == [
+        "warning: Left out the rendered frames, for which Minari has no place. They stay in the dataset."
+    ]
+    assert [episode["seed"] for episode in episodes] == [0, 1] and "CartPole-v1" in metadata(tmp_path)["env_spec"]
+    np.testing.assert_array_equal(episodes[1]["observations"], log[1]["observations"])

@@ -56,6 +56,7 @@ def test_minari_loads_it_by_id_recovers_the_env_and_scores_it(tmp_path, root):
     assert minari.namespace.list_local_namespaces() == ["lab", "lab/poles"]
     dataset = minari.load_dataset("lab/poles/random-v2")
     assert_true_to_log(dataset, log)
+    assert dataset[0].infos == {} and "EpisodeData" in repr(dataset[0])
     assert minari.get_normalized_score(dataset, np.array([15.0])) == 0.5
     again = dataset.recover_environment()
     assert again.spec.max_episode_steps == 15
