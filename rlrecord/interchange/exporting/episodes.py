@@ -41,7 +41,7 @@ class ExportedEpisode:
         infos: T + 1 dicts, of which the first came with the first observation.
         columns: Whatever else was written for each step. Missing values are masked or None.
         seed: That of its reset, if it is known and the episode starts there.
-        identity: Its run, `eps_id`, policy, agent, phase and iteration as far as the data names them, and its `first_t`.
+        identity: Its run, `eps_id`, policy, agent, phase and iteration if the data names them, and its `first_t`.
             `has_new_obs` is there, and false, if the last observation only stands in for one that is not known.
     """
 
