@@ -139,7 +139,7 @@ def test_steps_that_cannot_be_stored_are_counted_in_the_error(tmp_path):
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path, strict=True), 2)
     env.attach(thing=object())
     env.step([0])
-    with pytest.raises(BatchError, match="thing holds an object.* 1 step"):
+    with pytest.raises(BatchError, match=r"thing holds an object.* 1 step"):
         env.close()
     assert len(rlrecord.open(tmp_path)) == 2 and not list(tmp_path.rglob("*.journal"))
 

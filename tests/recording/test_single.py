@@ -155,11 +155,10 @@ def test_iterations_label_exactly_their_steps(tmp_path):
 
 def test_one_in_counts_episodes_that_have_steps_and_columns_chooses_leaves(tmp_path):
     logged = Logged(Thrifty())
-    with record_env(logged, tmp_path / "all", one_in=2) as inner:
-        with record_env(inner, tmp_path / "some", columns=["obs.place"]) as env:
-            for seed in range(5):
-                env.reset()
-                play(env, 1, seed)
+    with record_env(record_env(logged, tmp_path / "all", one_in=2), tmp_path / "some", columns=["obs.place"]) as env:
+        for seed in range(5):
+            env.reset()
+            play(env, 1, seed)
     assert_recorded(tmp_path / "all", [episode for episode in logged.log if episode["steps"]][::2])
     steps = rlrecord.open(tmp_path / "some").to_numpy()
     assert list(steps["obs"]) == ["place"] and "actions" not in steps and steps["reset_seed"].tolist() == [*range(5)]

@@ -39,6 +39,7 @@ def play(env, steps, mode="NextStep", seed=10):
     return [episode for log in env.unwrapped.get_attr("log") for episode in log]
 
 
+@pytest.mark.filterwarnings("ignore:An array in an episode's last")  # Its bits are often zeros at both.
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 @pytest.mark.parametrize("mode", MODES)
 def test_rows_are_what_the_sub_envs_logged(mode, kind, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import gymnasium
 from rlrecord.recording.env_log import snapshot
 from rlrecord.recording.envs.describe import AgentSpaces, describe_env
 from rlrecord.recording.envs.recorder import EnvRecorder
-from rlrecord.recording.envs.steps import AgentStep, EnvEpisode, parts_of_steps
+from rlrecord.recording.envs.steps import EnvEpisode, parts_of_steps
 from rlrecord.recording.envs.values import size_of
 from rlrecord.recording.envs.wrapper import OUTSIDE_EPISODE, RecordingWrapper
 from rlrecord.recording.options import RecordOptions
@@ -65,9 +65,10 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
         episode.is_over = bool(terminated or truncated)
         if episode.is_kept:
             obs, info, frames = snapshot(obs), snapshot(info), episode.frames(t, t + 1, episode.is_over)
-            whose = self._policy_id, episode.eps_id, DEFAULT_AGENT, episode.seed
-            outcome = snapshot(reward), obs, info, bool(terminated), bool(truncated), frames
-            step = AgentStep(*whose, t, t, episode.obs, episode.info, given, attached, *outcome)
+            step = (  # The fields of an `AgentStep`, which would take as long to build as all the rest.
+                self._policy_id, episode.eps_id, DEFAULT_AGENT, episode.seed, t, t, episode.obs, episode.info,
+                given, attached, snapshot(reward), obs, info, bool(terminated), bool(truncated), frames,
+            )  # fmt: skip
             episode.obs, episode.info = obs, info
             recorder.gather(step, size_of((obs, given, info, attached, frames)))
         recorder.episode = episode

@@ -1,6 +1,7 @@
 """Single steps of single agents, and the parts that are made of them."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -73,6 +74,9 @@ class AgentStep(NamedTuple):
     frames: dict[str, Any] | None
 
 
+_TRAJECTORY, _ATTACHED = operator.itemgetter(slice(3)), AgentStep._fields.index("attached")
+
+
 def storable_seed(recorder: EnvRecorder, seed: Any) -> int | None:
     if isinstance(seed, int | np.integer) and 0 <= int(seed) < 2**64:
         return int(seed)
@@ -84,11 +88,11 @@ def storable_seed(recorder: EnvRecorder, seed: Any) -> int | None:
 def parts_of_steps(steps: list[AgentStep], spaces: Mapping[Id, AgentSpaces]) -> Iterator[Part]:
     """Parts with each trajectory's steps adjacent and in order. Another set of attached values begins another part."""
     by_policy: dict[Id, dict[Any, list[AgentStep]]] = {}
-    for (policy_id, *trajectory), adjacent in itertools.groupby(steps, lambda step: step[:3]):
+    for (policy_id, *trajectory), adjacent in itertools.groupby(steps, _TRAJECTORY):
         by_policy.setdefault(policy_id, {}).setdefault(tuple(trajectory), []).extend(adjacent)
     for policy_id, trajectories in by_policy.items():
         in_order = itertools.chain.from_iterable(trajectories.values())
-        for _, alike in itertools.groupby(in_order, lambda step: step.attached.keys()):
+        for _, alike in itertools.groupby(in_order, lambda step: step[_ATTACHED].keys()):
             yield _part(list(alike), spaces[policy_id])
 
 

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rlrecord.recording.env_log import snapshot
 from rlrecord.recording.rows import stack_rows
 
 REWARDS = spaces.Box(-np.inf, np.inf, (), np.float64)
+_SMALL = frozenset({type(None), bool, int, float, np.bool_, np.int64, np.float32, np.float64})
 #: `size_of` looks no deeper, since an info may contain itself.
 _MAX_SIZED_DEPTH = 6
 
@@ -40,6 +41,8 @@ def column_in(space: Any, items: Sequence[Any]) -> Any:
 
 def copy_of_batch(space: Any, batch: Any) -> Any:
     """A vector env's values as a column, with a row for each sub-env. `space` is that of one."""
+    if type(batch) is np.ndarray and space.shape is not None:
+        return _in_form(space, batch.copy())
     if isinstance(space, spaces.Dict):
         return {key: copy_of_batch(inner, batch[key]) for key, inner in space.items()}
     if isinstance(space, spaces.Tuple):
@@ -51,14 +54,21 @@ def copy_of_batch(space: Any, batch: Any) -> Any:
     return _in_form(space, to_numpy(batch).copy())
 
 
-def size_of(value: Any, depth: int = 0) -> int:
-    """About how many bytes a value takes."""
-    if type(value) is np.ndarray and value.dtype.kind != "O":
-        return value.nbytes
-    if isinstance(value, dict | list | tuple | np.ndarray) and depth < _MAX_SIZED_DEPTH:
-        items = value.values() if isinstance(value, dict) else value.flat if isinstance(value, np.ndarray) else value
-        return sum([size_of(item, depth + 1) for item in items])
-    return int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
+def size_of(values: Iterable[Any], depth: int = 0) -> int:
+    """About how many bytes these values take, without their single numbers. It runs at every step."""
+    size = 0
+    for value in values:
+        kind = type(value)
+        if kind is np.ndarray and not value.dtype.hasobject:
+            size += value.nbytes
+        elif kind in _SMALL or (kind is dict and not value):
+            continue
+        elif isinstance(value, dict | list | tuple | np.ndarray) and depth < _MAX_SIZED_DEPTH:
+            items = value.values() if isinstance(value, dict) else value.flat if kind is np.ndarray else value
+            size += sys.getsizeof(value) + size_of(items, depth + 1)
+        else:
+            size += int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)
+    return size
 
 
 def _numbers(items: Sequence[Any], shape: tuple[int, ...]) -> Any:
