@@ -4,7 +4,7 @@
 
 Each figure is the best time with a recorder less the best time without, in the same process. A time runs from wrapping
 the env until the finished dataset is on disk: `close()` for rlrecord, and `create_dataset()` and `close()` for Minari.
-Minari stores no infos, as by default, and rlrecord does.
+Minari stores no infos, as by default, so `record_env` is timed with and without them. Ratios are to its faster way.
 """
 
 import argparse
@@ -28,6 +28,8 @@ from benchmarks.measure import best_of, print_table
 SINGLE_ENVS = {"CartPole-v1": 10_000, "Pendulum-v1": 10_000, "HalfCheetah-v5": 5_000}
 #: Each kind of vector env with its number of sub-envs and of steps.
 VECTOR_ENVS = {"vector_entry_point": (1024, 2_000), "sync": (1024, 200)}
+WITHOUT_INFOS = ["obs", "new_obs", "actions", "rewards"]
+MINARI_FORMATS = {"Minari's HDF5": "hdf5", "Minari's Arrow": "arrow"}
 
 
 def step_single(env: Any, actions: list[Any]) -> None:
@@ -44,8 +46,8 @@ def step_vector(env: Any, actions: list[Any]) -> None:
         env.step(action)
 
 
-def with_rlrecord(play: Callable[[Any], None], env: Any, folder: str) -> None:
-    env = rlrecord.record_env(env, folder)
+def with_rlrecord(play: Callable[[Any], None], env: Any, folder: str, **options: Any) -> None:
+    env = rlrecord.record_env(env, folder, **options)
     play(env)
     env.close()
 
@@ -85,9 +87,14 @@ def random_actions(env: Any, steps: int) -> list[Any]:
 def single_row(name: str, steps: int, repeats: int) -> list[str]:
     make = functools.partial(gym.make, name)
     play = functools.partial(step_single, actions=random_actions(make(), steps))
-    recorders = {"rlrecord": with_rlrecord, **{f: functools.partial(with_minari, f) for f in ("hdf5", "arrow")}}
-    alone, ours, *theirs = (times[0] * 1e6 / steps for times in added_seconds(make, play, recorders, repeats).values())
-    return [name, *(f"{micros:.1f}" for micros in (alone, ours, *theirs)), f"{min(theirs) / ours:.1f}x"]
+    recorders = {
+        "rlrecord": with_rlrecord,
+        "no infos": functools.partial(with_rlrecord, columns=WITHOUT_INFOS),
+        **{name: functools.partial(with_minari, key) for name, key in MINARI_FORMATS.items()},
+    }
+    micros = [times[0] * 1e6 / steps for times in added_seconds(make, play, recorders, repeats).values()]
+    ours, theirs = micros[1:3], micros[3:]
+    return [name, *(f"{each:.1f}" for each in micros), ", ".join(f"{min(theirs) / each:.1f}x" for each in ours)]
 
 
 def vector_row(kind: str, count: int, steps: int, repeats: int) -> list[str]:
@@ -110,7 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     print_table(
         "One env, µs a step",
-        ["Env", "Alone", "record_env adds", "Minari's HDF5 adds", "Minari's Arrow adds", "Less than Minari's best"],
+        ["Env", "Alone", "record_env adds", "Without infos", *(f"{name} adds" for name in MINARI_FORMATS), "Ratios"],
         (single_row(name, int(steps * options.scale), options.repeats) for name, steps in SINGLE_ENVS.items()),
     )
     print_table(

@@ -22,7 +22,7 @@ def output_of(name, folder):
 
 
 def test_the_page_shows_the_scripts_own_code():
-    scripts = "".join((EXAMPLES / name).read_text() for name in ("medium_expert.py", "self_play.py"))
+    scripts = "".join(script.read_text() for script in EXAMPLES.glob("*.py"))
     shown = [code for _, code, _ in blocks(REPOSITORY / "docs" / "recipes.md")]
     assert shown and [code for code in shown if code not in scripts] == []
 
@@ -58,3 +58,11 @@ def test_the_student_plays_as_the_winners_did(tmp_path):
     printed = re.search(r"^6 +(\S+) +(\S+)$", output, re.MULTILINE).groups()
     assert list(map(float, printed)) == pytest.approx(rates[["main_v1", "main_v2"]].tolist(), abs=0.006)
     assert rates["main_v1"] > 0.7 and rates["main_v1"] > rates["main_v2"]
+
+
+@pytest.mark.slow
+def test_stable_baselines_ppo_is_recorded_while_it_learns(tmp_path):
+    pytest.importorskip("stable_baselines3")
+    returns = list(map(float, re.findall(r"^\d+ +(\S+)$", output_of("stable_baselines.py", tmp_path), re.MULTILINE)))
+    assert len(returns) == 10 and returns[-1] > 2 * returns[0]
+    assert pd.read_parquet(tmp_path).groupby("iteration").size().tolist() == [4 * 256] * 10

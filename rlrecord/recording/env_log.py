@@ -218,12 +218,10 @@ def info_of(agent_id: Any, infos: Mapping[Any, Any], common: Any) -> Any:
 def snapshot(value: Any, depth: int = 0) -> Any:
     """A copy that the env cannot change later. Objects that are stored as their `repr` are not copied."""
     kind = type(value)
-    if kind is dict and (not value or _SCALARS.issuperset(map(type, value.values()))):
+    if kind is np.ndarray or (kind is dict and (not value or _SCALARS.issuperset(map(type, value.values())))):
         return value.copy()
     if kind in _SCALARS:
         return value
-    if kind is np.ndarray:
-        return value.copy()
     try:
         return _copy_container(value, depth + 1)
     except _TooDeepError:

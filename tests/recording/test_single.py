@@ -73,6 +73,14 @@ def test_actions_get_their_spaces_form_however_they_are_spelled(tmp_path):
     assert actions.tolist() == [[1, 0], [0, 1], [1, 1]] and actions.dtype == np.float32
 
 
+def test_arrays_of_another_dtype_than_their_spaces_are_not_rounded(tmp_path):
+    actions = [np.float32([0.25]), np.float64([0.1]), np.float32([[0.5]])]
+    with play(record_env(gym.wrappers.TransformAction(gym.make("Pendulum-v1"), np.ravel, None), tmp_path), 0) as env:
+        for action in actions:
+            env.step(action)
+    assert rlrecord.open(tmp_path).to_numpy()["actions"].tolist() == [[0.25], [0.1], [0.5]]
+
+
 def test_a_reset_or_close_midway_leaves_an_episode_unfinished(tmp_path):
     env = record_env(gym.make("CartPole-v1"), tmp_path)
     for steps in (2, 3):

@@ -99,6 +99,8 @@ def _filled_rows(rows: Sequence[Any]) -> tuple[bytes, Sequence[Any]]:
         return filled, list(itertools.compress(rows, filled))
     if all(rows):
         return b"\1" * len(rows), rows
+    if not any(rows):
+        return bytes(len(rows)), []
     flags, indices = bytearray(len(rows)), list(itertools.compress(range(len(rows)), rows))
     for index in indices:
         flags[index] = 1

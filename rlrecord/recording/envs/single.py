@@ -4,15 +4,18 @@ from typing import Any
 
 import gymnasium
 
+from rlrecord.format.leaves import INFO_COLUMNS
 from rlrecord.recording.env_log import snapshot
 from rlrecord.recording.envs.describe import AgentSpaces, describe_env
 from rlrecord.recording.envs.recorder import EnvRecorder
 from rlrecord.recording.envs.steps import EnvEpisode, parts_of_steps
-from rlrecord.recording.envs.values import size_of
+from rlrecord.recording.envs.values import ValueCopier, size_of
 from rlrecord.recording.envs.wrapper import OUTSIDE_EPISODE, RecordingWrapper
 from rlrecord.recording.options import RecordOptions
 from rlrecord.recording.rendering import Camera
 from rlrecord.recording.rows import DEFAULT_AGENT
+
+_NO_INFO: dict[str, Any] = {}
 
 
 class _SoloEpisode(EnvEpisode):
@@ -20,6 +23,8 @@ class _SoloEpisode(EnvEpisode):
     obs: Any
     info: Any
     is_over = False
+    #: The size of a step, which stays the same for as long as steps have only an array.
+    step_bytes = 0
 
 
 class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
@@ -28,6 +33,8 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
     def __init__(self, env: Any, options: RecordOptions, policy_id: Any) -> None:
         super().__init__(env)
         self._policy_id, self._autoresets = policy_id, _has_autoreset(env)
+        self._observations, self._actions = ValueCopier(env.observation_space), ValueCopier(env.action_space)
+        self._keeps_infos = any(name.startswith(INFO_COLUMNS) for name in options.columns or INFO_COLUMNS)
         self._camera = Camera(env, options.render_size) if options.render_one_in else None
         run = describe_env(options, type(env.unwrapped).__name__, env.spec)
         self._recorder = EnvRecorder(options, run, {}, parts_of_steps)
@@ -47,8 +54,9 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
         return result
 
     def step(self, action: Any) -> Any:
-        attached = self._before_step()
+        # An env's own step may take ten microseconds, so no call is made here that has nothing to do.
         recorder = self._recorder
+        attached = self._before_step() if recorder.is_due or self._attached else self._attached
         # It is put back after the step. One that raises may have changed the env, and so ends the episode.
         episode, recorder.episode = recorder.episode, None
         if episode is None or episode.is_over:
@@ -58,25 +66,29 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
             else:
                 recorder.warn_once(OUTSIDE_EPISODE)
             return result
-        episode.start()
-        t, given = episode.env_t, snapshot(action) if episode.is_kept else None
+        if not (t := episode.env_t):
+            episode.start()
+        given = self._actions.copy(action) if episode.is_kept else None
         result = obs, reward, terminated, truncated, info = self.env.step(action)
         episode.advance()
-        episode.is_over = bool(terminated or truncated)
+        episode.is_over = is_over = bool(terminated or truncated)
         if episode.is_kept:
-            obs, info, frames = snapshot(obs), snapshot(info), episode.frames(t, t + 1, episode.is_over)
-            step = (  # The fields of an `AgentStep`, which would take as long to build as all the rest.
+            obs, info = self._observations.copy(obs), snapshot(info) if info and self._keeps_infos else _NO_INFO
+            frames = self._camera and episode.frames(t, t + 1, is_over)
+            step = (  # The fields of an `AgentStep`, which takes far longer to build than a tuple.
                 self._policy_id, episode.eps_id, DEFAULT_AGENT, episode.seed, t, t, episode.obs, episode.info,
                 given, attached, snapshot(reward), obs, info, bool(terminated), bool(truncated), frames,
             )  # fmt: skip
             episode.obs, episode.info = obs, info
-            recorder.gather(step, size_of((obs, given, info, attached, frames)))
+            if not t or info or attached or frames or type(obs) is not bytes:
+                episode.step_bytes = size_of((obs, given, info, attached, frames))
+            recorder.gather(step, episode.step_bytes)
         recorder.episode = episode
         return result
 
     def _begin(self, seed: int | None, obs: Any, info: Any) -> None:
         episode = _SoloEpisode(self._recorder, self._camera, seed)
-        episode.obs, episode.info = snapshot(obs), snapshot(info)
+        episode.obs, episode.info = self._observations.copy(obs), snapshot(info)
         self._recorder.begin_episode(episode)
 
 

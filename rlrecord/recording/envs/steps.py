@@ -74,7 +74,8 @@ class AgentStep(NamedTuple):
     frames: dict[str, Any] | None
 
 
-_TRAJECTORY, _ATTACHED = operator.itemgetter(slice(3)), AgentStep._fields.index("attached")
+# Plain tuples may stand for steps.
+_TRAJECTORY, _ATTACHED = operator.itemgetter(slice(3)), operator.itemgetter(AgentStep._fields.index("attached"))
 
 
 def storable_seed(recorder: EnvRecorder, seed: Any) -> int | None:
@@ -91,8 +92,11 @@ def parts_of_steps(steps: list[AgentStep], spaces: Mapping[Id, AgentSpaces]) -> 
     for (policy_id, *trajectory), adjacent in itertools.groupby(steps, _TRAJECTORY):
         by_policy.setdefault(policy_id, {}).setdefault(tuple(trajectory), []).extend(adjacent)
     for policy_id, trajectories in by_policy.items():
-        in_order = itertools.chain.from_iterable(trajectories.values())
-        for _, alike in itertools.groupby(in_order, lambda step: step[_ATTACHED].keys()):
+        in_order = list(itertools.chain.from_iterable(trajectories.values()))
+        if not any(map(_ATTACHED, in_order)):
+            yield _part(in_order, spaces[policy_id])
+            continue
+        for _, alike in itertools.groupby(in_order, lambda step: _ATTACHED(step).keys()):
             yield _part(list(alike), spaces[policy_id])
 
 

@@ -20,11 +20,27 @@ _SMALL = frozenset({type(None), bool, int, float, np.bool_, np.int64, np.float32
 _MAX_SIZED_DEPTH = 6
 
 
+class ValueCopier:
+    """Copies a space's values for `column_in`. An array of a Box's own form becomes bytes, which join far faster."""
+
+    def __init__(self, space: Any) -> None:
+        self._form = (space.dtype, space.shape) if isinstance(space, spaces.Box) else None
+
+    def copy(self, value: Any) -> Any:
+        if type(value) is np.ndarray and (value.dtype, value.shape) == self._form:
+            return value.tobytes()
+        return snapshot(value)
+
+
 def column_in(space: Any, items: Sequence[Any]) -> Any:
     """A column of a space's values. Those that do not fit the space are kept as they are.
 
     Only the space tells a Tuple's value from a vector that was given as a tuple.
     """
+    if isinstance(space, spaces.Box) and bytes in (kinds := set(map(type, items))):
+        if kinds == {bytes}:
+            return np.frombuffer(b"".join(items), space.dtype).reshape(len(items), *space.shape)
+        items = [column_in(space, [item])[0] if type(item) is bytes else item for item in items]
     if isinstance(space, spaces.Dict):
         if all(isinstance(item, Mapping) and item.keys() == items[0].keys() for item in items):
             keys = [*(key for key in space if key in items[0]), *(key for key in items[0] if key not in space.spaces)]

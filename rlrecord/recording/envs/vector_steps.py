@@ -57,8 +57,10 @@ class VectorEpisodes:
         """Note that these sub-envs have been reset. `seeds` has one for each sub-env, or one for all."""
         self.is_live, self.has_ended = self.is_live | is_reset, self.has_ended & ~is_reset
         self._t = np.where(is_reset, 0, self._t)
-        seed, has_seed = seed_columns(seeds).values()
-        self._seed, self._has_seed = np.where(is_reset, seed, self._seed), np.where(is_reset, has_seed, self._has_seed)
+        if any(seed is not None for seed in seeds) or self._has_seed.any():
+            seed, has_seed = seed_columns(seeds).values()
+            self._seed = np.where(is_reset, seed, self._seed)
+            self._has_seed = np.where(is_reset, has_seed, self._has_seed)
         self._frames = {index: log for index, log in self._frames.items() if not is_reset[index]}
 
     def start(self) -> None:
@@ -99,7 +101,7 @@ class VectorEpisodes:
         columns = {
             "obs": self.obs,
             **{name: outcome[name] for name in ("new_obs", "actions", "rewards", "terminateds", "truncateds")},
-            **{"infos": self.infos, "new_infos": outcome["new_infos"], "eps_id": self._eps_id, "t": t, "env_t": t},
+            **{"infos": self.infos, "new_infos": outcome["new_infos"], "eps_id": self._eps_id, "t": t},
             **{RESET_SEED: self._seed, HAS_RESET_SEED: self._has_seed},
         }
         self.has_ended = has_ended = outcome["terminateds"] | outcome["truncateds"]
@@ -131,8 +133,8 @@ def _attached_forms(step: VectorStep) -> dict[Any, Any]:
 
 def _columns(steps: Sequence[VectorStep]) -> dict[str, Any]:
     count = len(steps[0].is_row)
-    env, step = np.nonzero(np.array([step.is_row for step in steps]).T)
-    order = step * count + env  # Each row's place among all steps' rows, end to end.
+    # Each row's place among all steps' rows, end to end.
+    order = np.arange(len(steps) * count).reshape(-1, count).T[np.array([step.is_row for step in steps]).T]
 
     def joined(*leaves: Array) -> Array:
         return np.concatenate(leaves).take(order, axis=0)
@@ -146,6 +148,8 @@ def _columns(steps: Sequence[VectorStep]) -> dict[str, Any]:
     for name in steps[0].columns:
         of_steps = [each.columns[name] for each in steps]
         columns[name] = joined_infos(of_steps) if name in INFO_COLUMNS else map_tree(joined, *of_steps)
+        if name == "t":
+            columns["env_t"] = columns["t"]
     columns |= {name: map_tree(joined, *(each.attached[name] for each in steps)) for name in sorted(steps[0].attached)}
     frames = {number * count + index: row for number, each in enumerate(steps) for index, row in each.frames.items()}
     rendered = np.flatnonzero(np.isin(order, list(frames))).tolist() if frames else []
