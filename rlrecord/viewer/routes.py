@@ -116,7 +116,8 @@ each step of the block.
 api/episode/KEY/LANE/infos/BLOCK
 --------------------------------
 `{start, count, infos, new_infos}`, from position `BLOCK * infos_per_block` on. `infos` came with each step's
-observation and `new_infos` after its action. Each is null if the data lacks it, or has for each step `[[key, text], ...]`.
+observation and `new_infos` after its action. Each is null if the data lacks it, or has for each step
+`[[key, text], ...]`.
 
 api/episode/KEY/LANE/image/IMAGE/POSITION.png
 ---------------------------------------------
