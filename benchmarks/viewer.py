@@ -67,7 +67,9 @@ def write_cartpole(path: Path, steps: int = STEPS, seed: int = 0) -> None:
         writers = [stack.enter_context(rlrecord.Writer(path, run="ppo", **spaces)) for _ in range(WRITERS)]
         for writer in writers:
             policy = {"action_distribution": "TorchCategorical"}
-            writer.describe(run={"source": "env_runner", "config": {"gamma": 0.99}}, policies={"default_policy": policy})
+            writer.describe(
+                run={"source": "env_runner", "config": {"gamma": 0.99}}, policies={"default_policy": policy}
+            )
         sources, written = [cartpole_batches(seed * WRITERS + number) for number in range(WRITERS)], 0
         while written < steps:
             for writer, batches in zip(writers, sources, strict=True):
@@ -134,9 +136,15 @@ def viewing(path: Path) -> Iterator[Server]:
             process.terminate()
 
 
+@contextlib.contextmanager
+def linked_copy(path: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        yield shutil.copytree(path, Path(folder, "run"), copy_function=os.link)
+
+
 def show_episode(page: Any, server: Server, key: str, step: int = 0) -> None:
     page.goto(f"{server.address}#episode={key}&step={step}")
-    page.wait_for_function(f"document.querySelector('.transport .step')?.textContent.replace(',', '').match(/\\b{step}\\b/)")
+    page.wait_for_function("step => document.querySelector('.transport .step')?.textContent === step", arg=f"{step:,}")
 
 
 def shown_step(page: Any) -> int:
@@ -145,24 +153,23 @@ def shown_step(page: Any) -> int:
 
 def large_run(page: Any, original: Path) -> Iterator[tuple[str, str, str]]:
     """Rows of the table. The run goes on in a copy of links."""
-    with tempfile.TemporaryDirectory(dir=CACHE) as folder:
-        with viewing(path := shutil.copytree(original, Path(folder, "run"), copy_function=os.link)) as server:
-            page.goto(server.address)
-            page.wait_for_selector(".row.episode")
-            usable = time.perf_counter() - server.started
-            keys = json.loads(server.get("api/overview"))["table"]["episode"]
-            size = f"{len(rlrecord.open(path)):,} steps in {len(keys):,} episodes"
-            yield f"From the command to a usable overview of {size}", f"{usable:.2f} s", "3 s"
-            times = []
-            for number, key in enumerate(keys[:: len(keys) // OPENED_EPISODES]):
-                times.append(seconds(partial(show_episode, page, server, key, number)))
-            yield "Opening an episode, median and worst", f"{statistics.median(times):.2f}, {max(times):.2f} s", "0.5 s"
-            page.goto("about:blank")
-            yield "A poll that finds nothing new", f"{poll(server):.2f} s", ""
-            write_cartpole(path, 20_000, seed=1)
-            yield "A poll that finds 20,000 new steps", f"{poll(server):.2f} s", ""
-            assert len(json.loads(server.get("api/overview"))["table"]["episode"]) > len(keys)
-            yield "The server's peak memory", server.peak, "500 MB"
+    with linked_copy(original) as path, viewing(path) as server:
+        page.goto(server.address)
+        page.wait_for_function("() => document.querySelector('.row.episode')")
+        usable = time.perf_counter() - server.started
+        keys = json.loads(server.get("api/overview"))["table"]["episode"]
+        size = f"{len(rlrecord.open(path)):,} steps in {len(keys):,} episodes"
+        yield f"From the command to a usable overview of {size}", f"{usable:.2f} s", "3 s"
+        times = []
+        for number, key in enumerate(keys[:: len(keys) // OPENED_EPISODES]):
+            times.append(seconds(partial(show_episode, page, server, key, number)))
+        yield "Opening an episode, median and worst", f"{statistics.median(times):.2f}, {max(times):.2f} s", "0.5 s"
+        page.goto("about:blank")
+        yield "A poll that finds nothing new", f"{poll(server):.2f} s", ""
+        write_cartpole(path, 20_000, seed=1)
+        yield "A poll that finds 20,000 new steps", f"{poll(server):.2f} s", ""
+        assert len(json.loads(server.get("api/overview"))["table"]["episode"]) > len(keys)
+        yield "The server's peak memory", server.peak, "500 MB"
 
 
 def poll(server: Server) -> float:

@@ -1,12 +1,15 @@
 """Remembering what passes work out from each chunk, for a reader that opens a growing dataset again and again."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.dataset_ids import dataset_id
+from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.dataset.trajectories.fragments import Cutter
 
 _T = TypeVar("_T")
@@ -54,6 +57,17 @@ def remembered(
     memo = _in_use.get()
     answer: _T = work() if memo is None else memo.answer((identity_of(chunk), question), work, is_small)
     return answer
+
+
+def map_chunks(work: Callable[[int, Chunk], _T], chunks: Sequence[Chunk], activity: str) -> Iterator[_T]:
+    """`work` of each item of `each_chunk`. With a memo in use, someone waits at a page, so threads share it."""
+    if _in_use.get() is None:
+        yield from itertools.starmap(work, each_chunk(chunks, activity))
+        return
+    numbers, context = {chunk: number for number, chunk in each_chunk(chunks, activity)}, copy_context()
+    reader = ReadAhead(list(numbers), lambda chunk: context.copy().run(work, numbers[chunk], chunk))
+    with contextlib.closing(reader):
+        yield from map(reader.take, numbers)
 
 
 def are_few(count: int, chunk: Chunk) -> bool:

@@ -7,6 +7,7 @@ groups, whatever its selection.
 import itertools
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow.compute as pc
 from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
 from rlrecord.dataset.chunk import Chunk
+from rlrecord.dataset.memo import remembered
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import QueryError
 from rlrecord.format.codecs.base import valid_rows
@@ -78,9 +80,15 @@ def are_rendered(index: "Trajectories") -> Array:
     """For each trajectory, whether it has frames. This reads one column of ids, and no frame."""
     is_rendered = np.zeros(len(index), bool)
     for number, chunk in enumerate(index.chunks):
-        if (has_frame := frame_ids(chunk, RENDER_ID) != NO_FRAME).any():
+        if (bits := remembered(chunk, RENDER_ID, partial(_rendered_rows, chunk))).any():
+            has_frame = np.unpackbits(bits, count=chunk.rows).view(bool)
             is_rendered[index.for_rows(number, index.trajectory)[has_frame]] = True
     return is_rendered
+
+
+def _rendered_rows(chunk: Chunk) -> Array:
+    """A bit for each selected row, which is set if it has a frame."""
+    return np.packbits(frame_ids(chunk, RENDER_ID) != NO_FRAME)
 
 
 def frames_of(scan: Scan, index: "Trajectories", trajectories: Iterable[int]) -> Frames:

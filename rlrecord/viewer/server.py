@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gzip
 import ipaddress
 import logging
 import re
@@ -16,6 +15,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from zlib_ng import gzip_ng
 
 from rlrecord.errors import ConfigError
 from rlrecord.viewer.routes import Answer, Routes, failure
@@ -66,7 +66,7 @@ def application(routes: Routes, host: str = LOOPBACK) -> Starlette:
         (status, media_type, body), headers = answer(request), _HEADERS
         is_large_text = media_type != "image/png" and len(body) > _LEAST_COMPRESSED
         if is_large_text and "gzip" in request.headers.get("accept-encoding", ""):
-            body, headers = gzip.compress(body, 1), headers | {"Content-Encoding": "gzip"}
+            body, headers = gzip_ng.compress(body, 1), headers | {"Content-Encoding": "gzip"}
         return Response(body, status, headers, media_type)
 
     return Starlette(routes=[Route("/{url:path}", respond)])

@@ -63,7 +63,7 @@ def test_code_selects_exactly_the_rows_that_meet_a_condition(sweep, filters):
     overview = Viewer(sweep, **filters).get("api/overview")
     data = run_code(overview["code"], "data")
     summary = data.summary()
-    assert summary.equals(rlrecord.open(sweep).filter(**filters).summary()) and "-1" not in overview["code"][-60:]
+    assert summary.equals(rlrecord.open(sweep).filter(**filters).summary()) and "=-1" not in overview["code"]
 
     def check(code, is_kept):
         kept = eval(code, {"data": data, "summary": summary})

@@ -27,7 +27,7 @@ def sampled(path, algorithm_name, env, stack):
     if algorithm_name == "PPO":
         config.training(train_batch_size=40, minibatch_size=40)
     elif not is_new:
-        config.training(replay_buffer_config={"type": "MultiAgentPrioritizedReplayBuffer"})
+        config.training(replay_buffer_config={"type": "MultiAgentReplayBuffer"})
     with built(rlrecord.record(config, path)) as algorithm:
         algorithm.env_runner.sample()
     return Viewer(path), rlrecord.open(path).episode(0)

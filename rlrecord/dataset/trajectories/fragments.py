@@ -1,6 +1,7 @@
 """Cutting chunks into fragments: adjacent rows that are consecutive steps of one trajectory."""
 
 import contextlib
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -105,11 +106,12 @@ class Fragments:
 
 
 class Cutter:
-    """Cuts chunks by their key columns alone, and numbers the actors and writers that it meets."""
+    """Cuts chunks by their key columns alone, and numbers the actors and writers that it meets, on any thread."""
 
     def __init__(self) -> None:
         self._actors: dict[Actor, int] = {}
         self._writers: dict[tuple[str, int | None], int] = {}
+        self._lock = threading.Lock()
 
     @property
     def actors(self) -> list[Actor]:
@@ -161,6 +163,10 @@ class Cutter:
             eps_id.take(start),
         )
 
+    def _number(self, numbers: dict[Any, int], key: Any) -> int:
+        with self._lock:
+            return numbers.setdefault(key, len(numbers))
+
     def _writers_of(self, chunk: Chunk, part: Array) -> tuple[Array, Array]:
         """Each row's index into `writers`, and when it was written."""
         footer, entries = chunk.footer, chunk.all_entries
@@ -177,11 +183,11 @@ class Cutter:
         else:
             written_at = np.array([entry.written_at for entry in entries], np.int64)[part]
             if not batches_are_draws:
-                writer = self._writers.setdefault((footer.writer_id, None), len(self._writers))
+                writer = self._number(self._writers, (footer.writer_id, None))
                 return np.full(len(part), writer, np.int32), written_at
             batches = [(footer.writer_id, entry.batch_id) for entry in entries]
         keys = ((writer_id, batch_id if batches_are_draws else None) for writer_id, batch_id in batches)
-        return np.array([self._writers.setdefault(key, len(self._writers)) for key in keys], np.int32)[part], written_at
+        return np.array([self._number(self._writers, key) for key in keys], np.int32)[part], written_at
 
     def _actors_of(self, chunk: Chunk, part: Array) -> Array:
         """Each row's index into `actors`."""
@@ -191,7 +197,7 @@ class Cutter:
         agents = list(by_text.values())
         if len(agents) == 1 and None not in by_text and len({entry.phase for entry in entries}) == 1:
             only = Actor(policy_id, entries[0].phase, agents[0], None, *owner)
-            return np.full(len(part), self._actors.setdefault(only, len(self._actors)), np.int32)
+            return np.full(len(part), self._number(self._actors, only), np.int32)
         code_of = {text: code for code, text in enumerate(by_text)}
         if any(len(entry.agents) > 1 for entry in entries):
             agent = pc.index_in(chunk.arrow(["agent_id"])["agent_id"], pa.array(list(by_text), pa.string())).to_numpy()
@@ -212,7 +218,7 @@ class Cutter:
             Actor(policy_id, "eval" if in_eval else "train", agents[code], None if index == NO_T else index, *owner)
             for code, index, in_eval in keys[order[is_new]].tolist()
         ]
-        numbers = np.array([self._actors.setdefault(actor, len(self._actors)) for actor in distinct], np.int32)
+        numbers = np.array([self._number(self._actors, actor) for actor in distinct], np.int32)
         of_run = np.empty(len(keys), np.int32)
         of_run[order] = numbers[np.cumsum(is_new) - 1]
         return np.repeat(of_run, np.diff(bounds))

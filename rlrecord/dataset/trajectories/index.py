@@ -5,7 +5,6 @@ the scan's order. They are adjacent rows of a chunk, unless the data interleaves
 of a trajectory's fragments as follow each other without a gap in `t`.
 """
 
-import itertools
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ import pyarrow as pa
 
 from rlrecord.common.arrays import Array, changes, ranges
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.memo import are_few, remembered, shared_cutter
+from rlrecord.dataset.memo import are_few, map_chunks, remembered, shared_cutter
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories import unfiltered
@@ -280,7 +279,7 @@ def stitch_scan(scan: Scan) -> Trajectories:
         return replace(fragments, chunk=np.full(len(fragments), number, np.int32))
 
     def cuts() -> Iterator[Fragments]:
-        return itertools.starmap(cut, each_chunk(scan.chunks, "Stitching"))
+        return map_chunks(cut, scan.chunks, "Stitching")
 
     index = Trajectories(scan.chunks, cutter, *join_cuts(cuts()))
     if index.interleaving is not None and index.is_contested:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
 from rlrecord.dataset.chunk import Chunk
-from rlrecord.dataset.memo import are_few, remembered
+from rlrecord.dataset.memo import are_few, map_chunks, remembered
 from rlrecord.dataset.progress import each_chunk
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.early_ends import warn_of_early_ends
@@ -116,11 +116,14 @@ def trajectory_returns(index: Trajectories, gamma: float = 1.0) -> Array:
 
 def _span_sums(index: Trajectories, gamma: float) -> Iterator[tuple[Spans, Array]]:
     """The spans of each chunk, and each one's rewards, discounted to its first row."""
-    for number, chunk in each_chunk(index.chunks, "Adding rewards"):
+
+    def with_sums(number: int, chunk: Chunk) -> tuple[Spans, Array]:
         spans = index.spans(number)
         work = partial(_sums_of, chunk, spans, gamma)
         is_remembered = are_few(len(spans.start), chunk)
-        yield spans, remembered(chunk, ("sums", gamma, spans.start.tobytes()), work) if is_remembered else work()
+        return spans, remembered(chunk, ("sums", gamma, spans.start.tobytes()), work) if is_remembered else work()
+
+    return map_chunks(with_sums, index.chunks, "Adding rewards")
 
 
 def _sums_of(chunk: Chunk, spans: Spans, gamma: float) -> Array:

@@ -12,8 +12,7 @@ from rlrecord.common.arguments import ColumnNames
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.dataset_ids import dataset_name, has_several_datasets
-from rlrecord.dataset.memo import remembered
-from rlrecord.dataset.progress import each_chunk
+from rlrecord.dataset.memo import map_chunks, remembered
 from rlrecord.dataset.renders import are_rendered, has_renders
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import infos
@@ -85,15 +84,18 @@ def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -
     prefixes = [root] if keys is None else [f"{root}.{key}" for key in keys]
     is_end = np.zeros(len(index.fragments), bool)
     is_end[index.last] = index.ended
-    by_chunk, limit = [], infos.KeyLimit(None)
-    for number, chunk in each_chunk(index.chunks, "Reading final infos"):
+
+    def expand_ends(number: int, chunk: Chunk) -> tuple[int, infos.Expanded, dict[str, int]]:
         in_chunk = index.in_chunk(number)
         rows = index.fragments.last_row(in_chunk)[is_end[in_chunk]]
-        if len(rows):
-            question = "final infos", tuple(prefixes), rows.tobytes()
-            expanded, rows_with = remembered(chunk, question, partial(_expanded, chunk, prefixes, rows))
-            limit.add(len(rows), rows_with)
-            by_chunk.append((len(rows), expanded))
+        question = FINAL_INFO, tuple(prefixes), rows.tobytes()
+        return remembered(chunk, question, partial(_expanded, chunk, prefixes, rows)) if len(rows) else (0, {}, {})
+
+    by_chunk, limit = [], infos.KeyLimit(None)
+    for count, expanded, rows_with in map_chunks(expand_ends, index.chunks, "Reading final infos"):
+        if count:
+            by_chunk.append((count, expanded))
+            limit.add(count, rows_with)
     types = infos.key_types(expanded for _, expanded in by_chunk)
     most = infos.MOST_RARE_KEYS_HELD, infos.MOST_RARE_SUMMARY_CELLS
     if rare := limit.excess(*most):
@@ -111,10 +113,10 @@ def final_infos(scan: Scan, index: Trajectories, keys: Collection[str] | None) -
     }
 
 
-def _expanded(chunk: Chunk, prefixes: list[str], rows: Array) -> tuple[infos.Expanded, dict[str, int]]:
-    """The infos of some rows, and how many of those have each key that counts towards a `KeyLimit`."""
+def _expanded(chunk: Chunk, prefixes: list[str], rows: Array) -> tuple[int, infos.Expanded, dict[str, int]]:
+    """How many these rows are, their infos, and how many have each key that counts towards a `KeyLimit`."""
     counter = infos.KeyLimit(None)
-    return infos.expand(chunk, prefixes, rows, counter), counter.rows_with
+    return len(rows), infos.expand(chunk, prefixes, rows, counter), counter.rows_with
 
 
 def _take(column: Any, places: Array) -> Any:
