@@ -32,7 +32,7 @@ from tests.support.browser import chromium, watched_page
 
 STEPS, EPISODES, WRITERS, ENVS, FRAGMENT = 10**7, 10**5, 4, 25, 40
 ATARI_STEPS, ATARI_BATCH, PLAYED_SECONDS = 20_000, 200, 10
-OPENED_EPISODES = 10
+ITERATION_STEPS, FOLLOWED_ITERATIONS, OPENED_EPISODES = 20_000, 4, 10
 
 
 def cartpole_batches(seed: int) -> Iterator[dict[str, Any]]:
@@ -73,7 +73,7 @@ def write_cartpole(path: Path, steps: int = STEPS, seed: int = 0) -> None:
         sources, written = [cartpole_batches(seed * WRITERS + number) for number in range(WRITERS)], 0
         while written < steps:
             for writer, batches in zip(writers, sources, strict=True):
-                writer.write(batch := next(batches), agent_id="agent0", iteration=1 + written // 20_000)
+                writer.write(batch := next(batches), agent_id="agent0", iteration=1 + written // ITERATION_STEPS)
                 written += len(batch["t"])
 
 
@@ -166,14 +166,19 @@ def large_run(page: Any, original: Path) -> Iterator[tuple[str, str, str]]:
         yield "Opening an episode, median and worst", f"{statistics.median(times):.2f}, {max(times):.2f} s", "0.5 s"
         page.goto("about:blank")
         yield "A poll that finds nothing new", f"{poll(server):.2f} s", ""
-        write_cartpole(path, 20_000, seed=1)
-        yield "A poll that finds 20,000 new steps", f"{poll(server):.2f} s", ""
-        assert len(json.loads(server.get("api/overview"))["table"]["episode"]) > len(keys)
+        times = []
+        for seed in range(1, 1 + FOLLOWED_ITERATIONS):
+            write_cartpole(path, ITERATION_STEPS, seed)
+            times.append(poll(server))
+            earlier, keys = keys, json.loads(server.get("api/overview"))["table"]["episode"]
+            assert set(keys) > set(earlier)
+        yield f"A poll that finds {ITERATION_STEPS:,} new steps", f"{statistics.median(times):.2f} s", ""
         yield "The server's peak memory", server.peak, "500 MB"
 
 
 def poll(server: Server) -> float:
-    time.sleep(2)  # The server rests after each look at the dataset.
+    """The seconds of a poll that comes after the server's rest."""
+    time.sleep(3)
     return seconds(partial(server.get, "api/version"))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import threading
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,6 +19,9 @@ from rlrecord.dataset.trajectories.returns import warn_of_n_step
 from rlrecord.dataset.trajectories.summary import columns_before_infos, final_info_columns
 from rlrecord.errors import RLRecordWarning
 from rlrecord.viewer.episode_keys import episode_keys
+
+#: Python's filters of warnings belong to the process, so threads have to take turns.
+_catching = threading.RLock()
 
 
 class Catalogue:
@@ -70,8 +74,8 @@ def version_of(scan: Scan) -> str:
 
 @contextlib.contextmanager
 def noting(notes: list[str]) -> Iterator[None]:
-    """Add rlrecord's warnings within this block to `notes`, each once. Only one thread at a time may do so."""
-    with warnings.catch_warnings(record=True) as caught:
+    """Add rlrecord's warnings within this block to `notes`, each once."""
+    with _catching, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RLRecordWarning)
         yield
     messages = (str(warning.message) for warning in caught if issubclass(warning.category, RLRecordWarning))

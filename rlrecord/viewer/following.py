@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from rlrecord.dataset.dataset import Dataset, scan_of
 from rlrecord.dataset.memo import Memo
 from rlrecord.errors import RLRecordError, RLRecordWarning
@@ -56,8 +58,11 @@ class Follower:
         version = version_of(scan)
         if self._newest is not None and self._newest.version == version:
             return self._newest
+        _return_free_memory()
         with self._memo.in_use():
-            return Catalogue(scan, version, notes)
+            catalogue = Catalogue(scan, version, notes)
+        _return_free_memory()
+        return catalogue
 
 
 class Reopener:
@@ -79,3 +84,9 @@ class Reopener:
         for note in notes:
             warnings.warn(note, RLRecordWarning, stacklevel=2)
         return data
+
+
+def _return_free_memory() -> None:
+    """Allocators keep what each thread has freed for that thread, and any thread may make the next catalogue."""
+    pa.default_memory_pool().release_unused()
+    pa.system_memory_pool().release_unused()  # That of NumPy's arrays.

@@ -73,7 +73,7 @@ class Lane:
             "return": None if rewards is None else number(float(self._catalogue.columns["return"][row])),
             "complete": bool(index.complete[row]),
             "end": "terminated" if index.terminated[row] else "truncated" if index.truncated[row] else "unfinished",
-            "notes": self._reward_notes(),
+            "notes": self._reward_notes(rewards),
             "ticks": self.ticks,
             "t": self.t,
             "gaps": self._gaps(),
@@ -145,8 +145,10 @@ class Lane:
     def _n_step(self) -> int:
         return max(file.transforms.get("n_step") or 1 for file in self.steps.files)
 
-    def _reward_notes(self) -> list[str]:
+    def _reward_notes(self, rewards: Array | None) -> list[str]:
         notes = []
+        if rewards is None and self.steps.has("rewards"):
+            notes.append("The column 'rewards' does not have one number of one type for each step, so it is not shown.")
         if any(file.transforms.get("clipped_rewards") for file in self.steps.files):
             notes.append("The rewards were clipped before they were recorded.")
         if self._n_step() > 1:

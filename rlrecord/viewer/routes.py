@@ -130,12 +130,15 @@ The rendered frame at `renders.ticks[NUMBER]`.
 """
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
+from rlrecord.common.arrays import Array
 from rlrecord.dataset.dataset import Dataset
 from rlrecord.dataset.tables.typed import as_text
 from rlrecord.errors import RLRecordError
@@ -161,6 +164,16 @@ class _NoSuchThing(RLRecordError):
     """What a URL names is not in the dataset."""
 
 
+@dataclass
+class _Kept:
+    """What has been worked out from one catalogue, and goes when that does. `lock` keeps it from being done twice."""
+
+    catalogue: Catalogue
+    overview: Answer | None = None
+    episodes: dict[str, Episode] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Routes:
     """Answers the page's URLs. Threads may share it.
 
@@ -172,12 +185,11 @@ class Routes:
     def __init__(self, data: Dataset | Callable[[], Dataset], opening: str | None = None) -> None:
         self._follower = Follower(data if callable(data) else lambda: data)
         self._opening = opening
-        self._episodes: dict[str, Episode] = {}
-        self._overview: tuple[Catalogue, Answer] | None = None
+        self._kept: _Kept | None = None
 
     @property
     def catalogue(self) -> Catalogue:
-        return self._follower.newest()
+        return self._newest().catalogue
 
     def answer(self, url: str) -> Answer:
         """rlrecord's own errors become answers. Any other is a fault, and is raised."""
@@ -188,28 +200,22 @@ class Routes:
 
     def overview(self, keys: Iterable[str] | None = None) -> Answer:
         """The answer of `api/overview`, with only these episodes in its table."""
-        catalogue, known = self.catalogue, self._overview
-        if keys is None and known is not None and known[0] is catalogue:
-            return known[1]
-        rows = np.arange(len(catalogue.index)) if keys is None else np.flatnonzero(np.isin(catalogue.keys, list(keys)))
-        # The code would give the other episodes too.
-        code = self._code(catalogue) if len(rows) == len(catalogue.index) else None
-        answer = _json(overview_answer(catalogue, code, rows))
-        if keys is None:
-            self._overview = catalogue, answer
-        return answer
+        kept = self._newest()
+        if keys is not None:
+            return self._overview(kept.catalogue, np.flatnonzero(np.isin(kept.catalogue.keys, list(keys))))
+        with kept.lock:
+            kept.overview = kept.overview or self._overview(kept.catalogue, np.arange(len(kept.catalogue.index)))
+            return kept.overview
 
     def episode(self, key: str) -> Episode:
-        catalogue, episode = self.catalogue, self._episodes.get(key)
-        if episode is None or episode.catalogue is not catalogue:
-            if not len(rows := catalogue.rows_of(key)):
-                raise _NoSuchThing(
-                    "The dataset has no such episode. Its link may be of another dataset, or of other filters."
-                )
-            episode = Episode(catalogue, key, rows)
-            current = [item for item in self._episodes.items() if item[1].catalogue is catalogue]
-            self._episodes = dict([*current[1 - _OPEN_EPISODES :], (key, episode)])
-        return episode
+        kept = self._newest()
+        with kept.lock:
+            if key not in kept.episodes:
+                if not len(rows := kept.catalogue.rows_of(key)):
+                    raise _NoSuchThing("The dataset has no such episode. The link may be of other paths or filters.")
+                latest = list(kept.episodes.items())[1 - _OPEN_EPISODES :]
+                kept.episodes = dict([*latest, (key, Episode(kept.catalogue, key, rows))])
+            return kept.episodes[key]
 
     def urls_of(self, key: str) -> Iterator[str]:
         """Every URL of an episode, its own first."""
@@ -223,6 +229,17 @@ class Routes:
                     f"{root}/{number}/image/{image}/{position}.png" for position in range(lane.count_pictures())
                 )
         yield from (f"{root}/render/{number}.png" for number in range(len(episode.frames)))
+
+    def _newest(self) -> _Kept:
+        catalogue, kept = self._follower.newest(), self._kept
+        if kept is None or kept.catalogue is not catalogue:
+            kept = self._kept = _Kept(catalogue)
+        return kept
+
+    def _overview(self, catalogue: Catalogue, rows: Array) -> Answer:
+        # The code would give the other episodes too.
+        code = self._code(catalogue) if len(rows) == len(catalogue.index) else None
+        return _json(overview_answer(catalogue, code, rows))
 
     def _answer(self, url: str) -> Answer:
         if url == "api/version":

@@ -1,5 +1,6 @@
 """Reading a few steps of one trajectory at a time, so that a long one is never held whole."""
 
+import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -23,8 +24,13 @@ from rlrecord.viewer.values import holds_numbers
 #: What some rows of a file hold, by what the file says of them.
 ReadRows = Callable[[Meaning, ReadColumns], Any]
 
-#: The columns of the row groups that were read last. Two episodes of Atari can play side by side from them.
-_columns = BoundedCache[dict[str, pa.Array]](112 * 2**20)
+#: The columns that were read last, by whether they have large tensors. Two games can play side by side from those.
+_columns = {
+    True: BoundedCache[dict[str, pa.Array]](100 * 2**20),
+    False: BoundedCache[dict[str, pa.Array]](24 * 2**20),
+}
+_LARGE_ROW_BYTES = 2**10
+_reading = threading.Lock()
 
 
 class StepReader:
@@ -93,7 +99,10 @@ class StepReader:
 
 def _stored(chunk: Chunk, identity: Any, name: str) -> dict[str, pa.Array]:
     """A column of a chunk, with its notes."""
-    if (arrays := _columns.get((identity, name))) is None:
-        arrays = chunk.arrow([name, NOTES_PREFIX + name])
-        _columns.put((identity, name), arrays, sum(array.nbytes for array in arrays.values()))
+    cache = _columns[chunk.footer.columns[name].row_bytes >= _LARGE_ROW_BYTES]
+    if (arrays := cache.get((identity, name))) is None:
+        # The page asks for many frames at once, and each thread would decode their row group for itself.
+        with _reading:
+            arrays = cache.get((identity, name)) or chunk.arrow([name, NOTES_PREFIX + name])
+            cache.put((identity, name), arrays, sum(array.nbytes for array in arrays.values()))
     return arrays
