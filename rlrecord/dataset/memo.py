@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.dataset_ids import dataset_id
 from rlrecord.dataset.progress import each_chunk
@@ -82,7 +84,9 @@ def shared_cutter() -> Cutter:
 
 
 def identity_of(chunk: Chunk) -> Hashable:
-    """Equal for chunks of any two scans that have the same rows. A journal's last row group may have grown."""
-    mask = chunk.mask
-    selected = chunk.rows if mask is None else hash(mask.tobytes())
-    return chunk.source.location.path, dataset_id(chunk.footer), chunk.key, chunk.all_entries[-1].key, selected
+    """Equal for chunks of any two scans that have the same rows in the same types."""
+    source, mask = chunk.source, chunk.mask
+    selected = None if mask is None else np.packbits(mask).tobytes()
+    # A journal's columns may become wider as it grows.
+    columns = tuple(chunk.footer.columns.values()) if source.is_journal else ()
+    return source.location.path, dataset_id(chunk.footer), chunk.key, chunk.rows, selected, columns

@@ -107,7 +107,7 @@ class LaneActions:
         return dict(_leaves_of(self._steps.read(read_rows, positions, "action distributions")))
 
     def _first_rows(self) -> dict[structure.LeafPath, Array]:
-        """A step from each kind of file. This settles whether the env's units are known."""
+        """A step of each kind. This settles whether the env's units are known."""
         try:
             return self._actions(self._steps.samples)
         except QueryError as error:
@@ -163,6 +163,10 @@ class LaneActions:
             yield from (_Component(name, "text", path, column) for column, name in enumerate(names))
             return
         probs = None if isinstance(parameters, Gaussian) else parameters
+        is_shifted = self._in_env_units and self._steps.files[0].transforms.get("normalized_actions")
+        if probs is not None and hasattr(leaf, "low") and leaf.low.any() and not is_shifted:
+            self.notes.append("No distribution is shown, since the policy's choices count from 0 and these do not.")
+            probs = None
         choices = _choices(leaf, probs)
         if len(choices) == len(names) and all(each.stop - each.start <= _MOST_CHOICES for each in choices):
             starts = itertools.accumulate(map(len, choices), initial=0)

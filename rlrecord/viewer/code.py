@@ -39,8 +39,9 @@ def episode_code(dataset: str | None, catalogue: Catalogue, rows: Array) -> str 
     if dataset is None:
         return None
     summary, eps_id = catalogue.summary, catalogue.columns["eps_id"][rows[0]].as_py()
-    namesakes = summary[summary["eps_id"].isna() if eps_id is None else summary["eps_id"] == eps_id]
-    if eps_id is not None and len(namesakes) == len(rows):
+    lacks_id = summary["eps_id"].isna()
+    namesakes = summary[lacks_id if lacks_id[rows[0]] else summary["eps_id"] == eps_id]
+    if not lacks_id[rows[0]] and len(namesakes) == len(rows):
         return f"{dataset}\nepisode = data.filter(eps_id={eps_id!r})"
     names = [name for name in _TELLING if name in summary] + ["first_t", "length", "terminated", "truncated"]
     names += ["return"] if all(map(math.isfinite, summary["return"][rows])) else []

@@ -8,6 +8,7 @@ import numpy as np
 from rlrecord.common.arrays import Array, changes
 from rlrecord.dataset.renders import Frames
 from rlrecord.dataset.tables.typed import as_text
+from rlrecord.dataset.trajectories.joint import agent_of
 from rlrecord.errors import QueryError
 from rlrecord.format.renders import LAST_RENDER_ID, NO_FRAME, RENDER_ID
 from rlrecord.viewer.catalogue import Catalogue
@@ -61,6 +62,10 @@ class Episode:
                 "The steps have no env_t that rises, so each agent's own count stands in for the env's clock. Agents "
                 "that joined late or took turns are not lined up."
             )
+        index = self.catalogue.index
+        agents = [agent for code in index.actor[self.rows] if (agent := agent_of(index.actors[code])) is not None]
+        if len(set(agents)) < len(agents):
+            yield "An agent that changed its policy has a lane for each, with only the steps under that policy."
         if self.catalogue.is_reused[self.rows].any():
             yield "Other episodes have the same eps_id. They are told apart by their writers and the order of writing."
         selection = self.catalogue.scan.selection

@@ -69,10 +69,11 @@ def _episodes(index: Trajectories, place: Array, began: Array) -> tuple[Array, A
 
 def _uses(index: Trajectories, group: Array, seat: Array, began: Array) -> Array:
     """For each trajectory, how often its seat had been taken before under the same id."""
-    order = np.lexsort((index.first_row, began, seat, group))
+    order = np.lexsort((index.first_row, index.first_t, began, seat, group))
     earlier, later = order[:-1], order[1:]
     stop = index.first_t + index.length + index.missing
     goes_on = ~index.ended[earlier] & (index.first_t[later] >= stop[earlier])
+    goes_on &= index.actor[later] != index.actor[earlier]
     uses = np.empty(len(index), np.int64)
     uses[order] = _counted(np.append(True, ~goes_on), changes(group[order], seat[order]))
     return uses

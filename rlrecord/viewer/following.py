@@ -66,7 +66,7 @@ class Follower:
 
 
 class Reopener:
-    """Opens a dataset again only once its files have changed, since `skip_damaged` makes opening read them all."""
+    """Opens a dataset again only once its files have changed. With `skip_damaged`, opening reads all of them."""
 
     def __init__(self, open_data: Callable[[], Dataset], paths: Paths, options: Mapping[str, Any] | None) -> None:
         self._open_data, self._paths, self._options = open_data, paths, options

@@ -9,7 +9,7 @@ import io
 import itertools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,9 @@ _Ints = tuple[int, ...]
 
 _SHORTEST_SIDE = 3
 _MOST_LAYERS = 128
-#: An array is large if its longer side has more cells. It is then a picture, unless its values show a grid.
+#: With a longer side, it takes more than small whole numbers to make a grid.
 _LONGEST_BOARD = 32
-#: Fractions with a shorter side than this are more likely a table of features than a picture.
+#: With a shorter side, what is no grid is more likely a table of features than a picture.
 _SHORTEST_PICTURE = 8
 #: The whole numbers that a grid's cells may hold.
 _LEAST_CELL, _GREATEST_CELL = -8, 23
@@ -60,6 +60,7 @@ class ImageForm:
     Attributes:
         shape, axes: A row in this shape, transposed so, has the axes of its layers, its height, width and any colours.
         scale: None for a grid, whose values are colours of a palette.
+        is_exact: Whether the pixels tell the values.
     """
 
     shape: _Ints
@@ -69,6 +70,7 @@ class ImageForm:
     is_coloured: bool
     layers: list[str]
     scale: _Scale | None
+    is_exact: bool
     legend: list[tuple[str, str]] | None
     notes: list[str]
 
@@ -101,23 +103,23 @@ def image_form(sample: Array, bounds: Bounds | None, is_whole_episode: bool) -> 
     height, width = shape[first_side : first_side + 2]
     if bounds is not None and not bounds[0] <= values[0] <= values[-1] <= bounds[1]:
         bounds = None
-    is_large, are_whole = max(height, width) > _LONGEST_BOARD, bool((values == np.rint(values)).all())
-    is_grid = are_whole and _are_cells(values[0], values[-1])
-    if is_large and sample.dtype != bool and not (bounds and bounds[1] > 1 and _are_cells(*bounds)):
-        # A picture may be all black, or have only pure colours.
-        is_grid &= bounds is None and len(values) > 1 and bool(values[-1] > 1 or sample.dtype.kind in "iu")
-    if not (is_grid or is_large or sample.dtype == np.uint8 or min(height, width) >= _SHORTEST_PICTURE):
+    is_grid = _is_grid(values, sample.dtype, bounds, max(height, width))
+    if not is_grid and min(height, width) < _SHORTEST_PICTURE:
         return None
     notes = [] if is_finite else ["NaN is drawn as 0, and infinity as the darkest or the lightest shade."]
     judged = "" if is_whole_episode else f", going by {len(sample):,} of the steps"
-    scale = legend = None
+    scale, legend, is_exact = None, None, True
     if is_grid:
         low, high = bounds if bounds and _are_cells(*bounds) else (values[0], values[-1])
         legend = [(str(cell), f"#{_palette()[cell].tobytes().hex()}") for cell in range(int(low), int(high) + 1)]
         notes.append(f"Taken for a grid of small whole numbers{judged}. Each number has a colour of its own.")
     else:
-        scale, note = _scale_of(values, bounds, sample.dtype == np.uint8, judged)
-        notes += filter(None, [note])
+        scale, is_exact = (_BYTES, True) if sample.dtype == np.uint8 else _scale_of(values, bounds)
+        if sample.dtype != np.uint8:
+            black, white = (show(float(end)) for end in scale[:2])
+            source = "as its space says" if bounds else f"which is assumed{judged}"
+            rounding = "" if is_exact else " Values are rounded to 256 shades."
+            notes.append(f"Black is {black} and white is {white}, {source}.{rounding}")
     split, axes, is_coloured = _layout(shape, first_side, may_be_coloured=not is_grid)
     count = math.prod(shape) // (height * width * (3 if is_coloured else 1))
     if count > _MOST_LAYERS:
@@ -126,7 +128,7 @@ def image_form(sample: Array, bounds: Bounds | None, is_whole_episode: bool) -> 
         kind = "channel" if is_grid else "colour frame" if is_coloured else "grey frame"
         notes.append(f"The shape {list(shape)} is taken for {counted(count, kind)} of {height} by {width}.")
     layers = [f"{'channel' if is_grid else 'frame'} {number}" for number in range(count)]
-    return ImageForm(split, axes, height, width, is_coloured, layers, scale, legend, notes)
+    return ImageForm(split, axes, height, width, is_coloured, layers, scale, is_exact, legend, notes)
 
 
 def png(pixels: Array) -> bytes:
@@ -140,6 +142,16 @@ def _distinct(sample: Array) -> Array:
     """The sorted values that occur, as doubles. Counting bytes is many times faster than sorting them."""
     values = np.ma.compressed(sample)
     return (np.flatnonzero(np.bincount(values)) if values.dtype == np.uint8 else np.unique(values)).astype(np.float64)
+
+
+def _is_grid(values: Array, dtype: np.dtype[Any], bounds: Bounds | None, longer_side: int) -> bool:
+    if not ((values == np.rint(values)).all() and _are_cells(values[0], values[-1])):
+        return False
+    if longer_side <= _LONGEST_BOARD or dtype.kind == "b":
+        return True
+    # A picture may be dark, all black, or have only the floats 0 and 1.
+    low, high = bounds or (values[0], values[-1])
+    return _are_cells(low, high) and low < high and (high > 1 or dtype.kind in "iu")
 
 
 def _are_cells(least: float, greatest: float) -> bool:
@@ -169,10 +181,8 @@ def _layout(shape: tuple[int, ...], first_side: int, *, may_be_coloured: bool) -
     return shape, (*(axis for axis in others if axis not in colour), first_side, first_side + 1, *colour), bool(colour)
 
 
-def _scale_of(values: Array, bounds: Bounds | None, is_bytes: bool, judged: str) -> tuple[_Scale, str | None]:
-    """The scale for a picture with these distinct values, and what to say of it."""
-    if is_bytes:
-        return _BYTES, None
+def _scale_of(values: Array, bounds: Bounds | None) -> tuple[_Scale, bool]:
+    """The scale for a picture with these distinct values, and whether it makes bytes of them without rounding."""
     low, high = bounds or (values[0], values[-1])
     fitting = [scale for scale in _USUAL_SCALES if scale.black <= low and high <= scale.white]
     if bounds:
@@ -180,10 +190,7 @@ def _scale_of(values: Array, bounds: Bounds | None, is_bytes: bool, judged: str)
     exact = next((scale for scale in fitting if _gives_bytes(scale, values)), None)
     # A few features from 0 to 2 would be all but black on the scale of bytes.
     usual = next((scale for scale in fitting if scale is not _BYTES or high > _GREATEST_CELL), None)
-    scale = exact or usual or _Scale(low, high, 255 / (high - low) if high > low else 0)
-    source = "as its space says" if bounds else f"which is assumed{judged}"
-    rounding = "" if exact else " Values are rounded to 256 shades."
-    return scale, f"Black is {show(float(scale.black))} and white is {show(float(scale.white))}, {source}.{rounding}"
+    return exact or usual or _Scale(low, high, 255 / (high - low) if high > low else 0), exact is not None
 
 
 def _gives_bytes(scale: _Scale, values: Array) -> bool:

@@ -20,6 +20,8 @@ from rlrecord.viewer.values import component_names, holds_numbers, leaf_name, nu
 _MOST_COMPONENTS = 2048
 #: An image with no more numbers than this, such as a board, has them among the components too.
 _LARGEST_LISTED_IMAGE = 256
+#: So has one that is drawn rounded and has a side of at most this, since it may be a stack of feature vectors.
+_NARROW = 32
 #: How much of a trajectory's observations is looked at to tell what its images are.
 _SAMPLE_BYTES = 2**20
 
@@ -54,8 +56,10 @@ class LaneObservations:
 
     def values(self, positions: Array, *, new: bool = False) -> list[Any]:
         """For each component, its value at each of these steps or, with `new`, after it."""
-        leaves = self._read(positions, new=new) if self.components else {}
-        columns = (leaves[path].reshape(len(positions), -1).T[:count] for path, count in self._listed.items())
+        if not self.components:
+            return []
+        leaves = self._read(positions, new=new)
+        columns = (leaves[path].reshape(len(positions), -1).T[:n] for path, n in self._listed.items() if n)
         return list(map(numbers_or_texts, itertools.chain.from_iterable(columns)))
 
     def _read(self, positions: Array, *, new: bool = False) -> dict[structure.LeafPath, Array]:
@@ -63,7 +67,7 @@ class LaneObservations:
         return dict(tree_leaves(self._steps.read(read_rows, positions, "observations")))
 
     def _first_rows(self) -> dict[structure.LeafPath, Array]:
-        """A step from each kind of file. This settles whether the env's own observations are known."""
+        """A step of each kind. This settles whether the env's own observations are known."""
         try:
             return self._read(self._steps.samples)
         except QueryError as error:
@@ -83,9 +87,9 @@ class LaneObservations:
             for path in pictures:
                 if form := image_form(sample[path], bounds.get(path), len(positions) == steps.length):
                     self.images[path] = form
-        for path, rows in first.items():
-            name, size = leaf_name(("obs", *path)), math.prod(rows.shape[1:])
-            if path in self.images and size > _LARGEST_LISTED_IMAGE:
+        for path, rows in sorted(first.items(), key=lambda leaf: leaf[0] in self.images):
+            name, size, form = leaf_name(("obs", *path)), math.prod(rows.shape[1:]), self.images.get(path)
+            if form and size > _LARGEST_LISTED_IMAGE and (form.is_exact or min(form.height, form.width) > _NARROW):
                 continue
             if (count := min(size, _MOST_COMPONENTS - len(self.components))) < size:
                 self.notes.append(f"Only {count:,} of the {size:,} components of {name} are listed.")

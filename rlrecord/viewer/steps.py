@@ -38,22 +38,19 @@ class StepReader:
 
     Attributes:
         files: What each of the files with its steps says of them.
-        samples: The position of a step in each of those files that is unlike the ones before.
+        samples: The position of one step for each way in which its steps are laid out and described.
     """
 
     def __init__(self, scan: Scan, index: Trajectories, number: int) -> None:
         self.length = int(index.length[number])
         self._chunk_of, self._row_of = index.locate(np.full(self.length, number), np.arange(self.length))
-        numbers, firsts = np.unique(self._chunk_of, return_index=True)
-        self._chunks = {number: index.chunks[number] for number in numbers.tolist()}
+        self._chunks = {number: index.chunks[number] for number in np.unique(self._chunk_of).tolist()}
         meanings = describe_sources(scan, self._chunks.values())
         self._files = {number: meanings[id(chunk.source)] for number, chunk in self._chunks.items()}
         self._identities = {number: identity_of(chunk) for number, chunk in self._chunks.items()}
         self.files = list(meanings.values())
         self.footers = list({id(chunk.footer): chunk.footer for chunk in self._chunks.values()}.values())
-        looks = {id(file): repr((file.policy, file.columns)) for file in self.files}
-        unlike = zip(firsts[::-1], (looks[id(file)] for file in reversed(self._files.values())), strict=True)
-        self.samples = np.sort(list({look: first for first, look in unlike}.values()))
+        self.samples = self._unlike_steps()
 
     def has(self, key: str) -> bool:
         """Whether any of its files has this top-level column."""
@@ -86,6 +83,18 @@ class StepReader:
             pieces.append(rows.reshape(count) if rows is not None and is_scalar else np.ma.masked_all(count, bool))
         joined = np.ma.concatenate(pieces)[np.argsort(by_chunk)]
         return joined if joined.count() else None
+
+    def _unlike_steps(self) -> Array:
+        looks = {id(file): repr((file.policy, file.columns)) for file in self.files}
+        positions: dict[tuple[str, str], int] = {}
+        by_chunk = np.argsort(self._chunk_of, kind="stable")
+        for share in np.split(by_chunk, run_bounds(self._chunk_of[by_chunk])[1:-1]):
+            chunk, file = (by_number[self._chunk_of[share[0]]] for by_number in (self._chunks, self._files))
+            parts = chunk.part_of_rows()[self._row_of[share]] if len(chunk.footer.layouts) > 1 else [0]
+            for part, first in zip(*np.unique(parts, return_index=True), strict=True):
+                leaves = chunk.footer.layouts[chunk.all_entries[part].layout].leaves
+                positions.setdefault((looks[id(file)], repr(leaves)), share[first])
+        return np.sort(list(positions.values()))
 
     def _read(self, number: int, rows: Array, names: list[str]) -> dict[str, Array]:
         """As `Chunk.numpy`, but it decodes only these rows."""

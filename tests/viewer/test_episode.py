@@ -21,7 +21,8 @@ def test_agents_are_lanes_on_the_envs_clock(tmp_path):
         ["x", "old", [0, 2, 4, 5], "terminated"],
         ["z", "old", [4, 5], "unfinished"],
     ]
-    assert (episode["first_tick"], episode["last_tick"], episode["notes"]) == (0, 6, [])
+    assert (episode["first_tick"], episode["last_tick"], len(episode["notes"])) == (0, 6, 1)
+    assert "changed its policy" in episode["notes"][0]
     assert episode["lanes"][2]["running_sum"] == [1, -2, -1.5]
 
 
@@ -182,3 +183,9 @@ def test_what_an_episode_lacks_is_not_found(tmp_path, rest):
     viewer = viewer_of(tmp_path, episode_steps(2))
     assert viewer.get(f"api/episode/{viewer.table['episode'][0]}{rest}", 404)["error"]
     assert "no such episode" in viewer.get(f"api/episode/{'0' * 16}", 404)["error"]
+
+
+def test_a_column_that_some_steps_lack_leaves_the_rest_to_be_shown(tmp_path):
+    viewer = viewer_of(tmp_path, episode_steps(1, end=None, obs=[[1.0]]), episode_steps(1, first_t=1))
+    assert "have no 'obs'" in viewer.lane["observation_notes"][0] and viewer.lane["rewards"] == [1, 1]
+    assert viewer.of_episode("/0/steps/0")["components"] == []

@@ -67,11 +67,12 @@ def test_other_values_say_how_they_are_scaled():
         ((7, 7, 3), np.uint8, range(11), 3),
         ((8, 8, 111), bool, [0, 1], 111),
         ((40, 40), np.uint8, range(4), 1),
+        ((40, 40), np.uint8, range(2), 1),
     ],
 )
 def test_a_grids_cells_can_be_read_back_by_its_legend(shape, dtype, values, layers):
     cells = np.random.default_rng(0).choice(values, (20, *shape)).astype(dtype)
-    form = image_form(cells, (0, 255) if shape == (7, 7, 3) else None, True)
+    form = image_form(cells, {(7, 7, 3): (0, 255), (40, 40): (0, max(values))}.get(shape), True)
     value_of = {colour: int(text) for text, colour in form.legend}
     drawn = [[value_of[f"#{pixel.tobytes().hex()}"] for pixel in row] for row in form.pixels(cells[0])]
     planes = cells[0] if shape == (2, 3, 3) else np.atleast_3d(cells[0]).transpose(2, 0, 1)
@@ -81,7 +82,7 @@ def test_a_grids_cells_can_be_read_back_by_its_legend(shape, dtype, values, laye
 
 def test_features_are_no_image_and_a_dark_frame_is_no_grid():
     random = np.random.default_rng(0)
-    assert all(image_form(random.normal(size=(5, *shape)), None, True) is None for shape in [(4, 4), (17,), (2, 99)])
+    assert all(image_form(random.normal(size=(5, *shape)), None, True) is None for shape in [(4, 4), (17,), (4, 376)])
     for bounds, frames in ((None, np.zeros((2, 84, 84, 3))), ((0, 255), random.integers(0, 9, (2, 84, 84, 3)))):
         assert image_form(frames.astype(np.uint8), bounds, True).legend is None
 
@@ -104,3 +105,8 @@ def test_images_inside_a_dict_are_served_to_the_last_observation(tmp_path, is_fl
     urls = [url for url in viewer.routes.urls_of(viewer.table["episode"][0]) if url.endswith(".png")]
     assert np.array_equal(list(map(viewer.get, urls)), camera)
     assert viewer.of_episode("/0/steps/0")["last"] == [3]
+
+
+def test_a_stack_of_features_that_passes_for_an_image_keeps_its_numbers(tmp_path):
+    lane = viewer_of(tmp_path, episode_steps(2, obs=np.random.default_rng(0).normal(size=(2, 16, 20)))).lane
+    assert len(lane["images"]) == 1 and len(lane["components"]) == 320

@@ -51,7 +51,7 @@ def run_view(
     from rlrecord.viewer.following import Reopener
     from rlrecord.viewer.routes import Routes
 
-    reopen = Reopener(open_data, paths, options)
+    reopen = Reopener(open_data, paths, options) if skip_damaged else open_data
     reopen()  # What is wrong with the paths, the filters or a footer ends the command here.
     routes = Routes(reopen, opening_code(paths, options, skip_damaged))
     with contextlib.suppress(KeyboardInterrupt), server.serving(routes, host, port) as address:
