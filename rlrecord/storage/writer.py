@@ -319,7 +319,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
         if self._signals.is_interrupted:
             raise WriteError("A signal handler cannot write to a writer whose write() it interrupted. Use another.")
         try:
-            self._give_notices()
+            if self._sealer.notices:
+                self._give_notices()
             store(*arguments)
         finally:
             if self._signals.deferred:
@@ -455,8 +456,8 @@ class Writer(contextlib.AbstractContextManager["Writer"]):
             )
 
     def _check_usable(self) -> None:
-        self._check_process()
-        if self._is_closing:
+        if self._is_closing or self._pid != os.getpid():
+            self._check_process()
             raise WriteError(f"The writer of {self.location} is closed. Open a new Writer to add to the dataset.")
 
     def _write_error(self, error: OSError) -> WriteError:

@@ -39,19 +39,19 @@ def take_context(table: GivenTable, *, has_own_run: bool) -> TableContext:
         has_own_run: Whether `run` is a column that the user wrote, and so names no run.
     """
     columns = table.columns
-    has_writer_ids = has_writer_id(table)
+    has_writer_ids = _has_writer_id(table)
     names = ["policy_id", "agent_id", "phase", "iteration", *([] if has_own_run else ["run"])]
     # Without the ids of rlrecord's writers, a `batch_id` may be the user's own.
-    if has_writer_ids or table.tokens or EXTRAS_COLUMN in columns:
+    if has_writer_ids or table.tokens or table.is_bare:
         names += ["batch_id", *(["writer_id"] if has_writer_ids else [])]
         # `policy` is from the name of a file's folder.
-        for name in ["written_at", *([EXTRAS_COLUMN, "policy"] if EXTRAS_COLUMN in columns else []), *RENDER_COLUMNS]:
+        for name in ["written_at", *([EXTRAS_COLUMN, "policy"] if table.is_bare else []), *RENDER_COLUMNS]:
             columns.pop(name, None)
     ids = {name: ids_in(name, columns.pop(name)) for name in names if name in columns}
     return TableContext(*map(ids.get, TableContext._fields))
 
 
-def has_writer_id(table: GivenTable) -> bool:
+def _has_writer_id(table: GivenTable) -> bool:
     """Whether a table has the column `writer_id` of a dataset."""
     column = table.columns.get("writer_id")
     return column is not None and any(_WRITER_ID.fullmatch(str(first)) for first in column.filled[:1])

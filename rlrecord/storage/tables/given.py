@@ -1,7 +1,7 @@
 """A table of any library as NumPy columns, each with the rows that have a value."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from rlrecord.common.arrays import Array, object_array
 from rlrecord.errors import BatchError
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import FOOTER_KEY
+from rlrecord.format.layout import EXTRAS_COLUMN
 
 #: The key, in a pandas frame's `attrs` and in an Arrow schema's metadata, of the tokens of the table's handouts.
 TOKENS_KEY = "rlrecord.read_from"
@@ -64,15 +65,28 @@ class GivenTable(NamedTuple):
     """What `Writer.write` was given.
 
     Attributes:
+        is_bare: Whether another program read it from a dataset's files, which a column of theirs shows.
         tokens: Those that a reader of rlrecord left on it, if they have lasted.
         stored: By policy as text, the columns of the file that pyarrow read it from, if any.
     """
 
     columns: dict[str, TableColumn]
     rows: int
-    is_pandas: bool
-    tokens: list[str]
-    stored: dict[str, dict[str, Column]]
+    is_bare: bool
+    is_pandas: bool = False
+    tokens: Sequence[str] = ()
+    stored: Mapping[str, dict[str, Column]] = {}
+
+    @classmethod
+    def of(cls, columns: Iterable[tuple[Any, TableColumn]], rows: int, **facts: Any) -> "GivenTable":
+        columns = list(columns)
+        counts = Counter(name for name, _ in columns)
+        for name, count in counts.items():
+            if not isinstance(name, str):
+                raise BatchError(f"{name!r} cannot be a column name: those are strings. Rename it.")
+            if count > 1:
+                raise BatchError(f"The table has {count} columns named {name!r}. Rename them, or keep one.")
+        return cls(dict(columns), rows, EXTRAS_COLUMN in counts, **facts)
 
 
 def is_table(value: Any) -> bool:
@@ -93,29 +107,19 @@ def read_table(table: Any) -> GivenTable:
 def _read_table(table: Any) -> GivenTable:
     if hasattr(type(table), "iloc"):
         tokens = str(table.attrs.get(TOKENS_KEY, "")).split()
-        return GivenTable(_by_name(_pandas_columns(table)), len(table), True, tokens, {})
+        return GivenTable.of(_pandas_columns(table), len(table), is_pandas=True, tokens=tokens)
     if hasattr(type(table), "collect_schema"):
         frame = table.collect() if hasattr(table, "collect") else table
-        return GivenTable(_by_name(_polars_columns(frame)), len(frame), False, [], {})
+        return GivenTable.of(_polars_columns(frame), len(frame))
     table = table if isinstance(table, pa.Table) else pa.table(table)
     metadata = table.schema.metadata or {}
     footer = orjson.loads(metadata.get(FOOTER_KEY, b"{}"))
     stored = {column["name"]: Column.from_json(column) for column in footer.get("columns", ())}
     # pyarrow gives the name `__index_level_0__` to an index of pandas that has none.
     named = [pair for pair in zip(table.column_names, table.columns, strict=True) if not pair[0].startswith("__index_")]
-    columns = _by_name(leaf for name, array in named for leaf in _arrow_columns(name, array))
+    columns = (leaf for name, array in named for leaf in _arrow_columns(name, array))
     tokens = metadata.get(TOKENS_KEY.encode(), b"").decode().split()
-    return GivenTable(columns, len(table), False, tokens, {str(footer["policy_id"]): stored} if stored else {})
-
-
-def _by_name(columns: Iterable[tuple[Any, TableColumn]]) -> dict[str, TableColumn]:
-    columns = list(columns)
-    for name, count in Counter(name for name, _ in columns).items():
-        if not isinstance(name, str):
-            raise BatchError(f"{name!r} cannot be a column name: those are strings. Rename it.")
-        if count > 1:
-            raise BatchError(f"The table has {count} columns named {name!r}. Rename them, or keep one.")
-    return dict(columns)
+    return GivenTable.of(columns, len(table), tokens=tokens, stored={str(footer.get("policy_id")): stored})
 
 
 def _pandas_columns(frame: Any) -> Iterator[tuple[Any, TableColumn]]:

@@ -1,6 +1,6 @@
 """A table's rows in groups of one policy and one meaning, with their leaves."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from rlrecord.errors import BatchError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
 from rlrecord.format.columns import Column
 from rlrecord.format.footer import run_id_of
-from rlrecord.format.layout import EXTRAS_COLUMN, WIDE_BYTES
+from rlrecord.format.layout import WIDE_BYTES
 from rlrecord.storage.handouts import Provenance
 from rlrecord.storage.stated_spaces import StatedSpaces
 from rlrecord.storage.tables import provenance
@@ -66,7 +66,7 @@ def groups_of(
     Args:
         arguments: Those of `write` that were given. An `agent_id` for each row is taken out.
     """
-    known, is_bare = remembered(), EXTRAS_COLUMN in table.columns
+    known = remembered()
     context = take_context(table, has_own_run=_has_own_run(table, known))
     codes, keys = distinct(table.rows, context.policy_id, context.run, context.writer_id, context.batch_id)
     found = _handouts_of(keys, known, table)
@@ -78,19 +78,15 @@ def groups_of(
     codes = np.array([code_of.setdefault(label, len(code_of)) for label in labels], np.int32)[codes]
     for (policy_id, run_id, has_writer, handouts), rows in zip(code_of, rows_by_code(codes), strict=True):
         columns, of_rows = {name: column.take(rows) for name, column in table.columns.items()}, context.take(rows)
-        is_recorded = has_writer or is_bare or bool(table.tokens or handouts)
+        is_recorded = has_writer or table.is_bare or bool(table.tokens or handouts)
         hints = ColumnHints({}, (), is_recorded, is_recorded and len(code_of) > 1, table.is_pandas)
         sources = provenance.likeliest(handouts, columns, hints)
         # A table may have an id as text that was written as an int.
-        written_id = next(
-            (source.policy_id for source in sources if str(source.policy_id) == str(policy_id)), policy_id
-        )
-        new_id = arguments.get("policy_id", DEFAULT_POLICY if written_id is None else written_id)
+        as_written = {str(source.policy_id): source.policy_id for source in sources}.get(str(policy_id), policy_id)
+        new_id = arguments.get("policy_id", DEFAULT_POLICY if as_written is None else as_written)
         if sources:
             _check_told_apart(sources, columns, of_rows, warn)
-            is_shaped = table.is_pandas and table.tokens
-            as_stored = columns if is_bare else () if is_shaped else set().union(*(s.as_stored for s in sources))
-            hints = hints._replace(columns=provenance.agreed_columns(sources), as_stored=as_stored)
+            hints = hints._replace(columns=provenance.agreed_columns(sources), as_stored=_as_stored(table, sources))
             of_rows = _with_agents_as_written(of_rows, sources)
         elif is_recorded:
             stored = table.stored.get(str(policy_id)) or spaces.columns(new_id)
@@ -106,9 +102,16 @@ def groups_of(
         yield TableGroup(new_id, len(codes[rows]), leaves, nesting_of(leaves, hints.columns), of_rows, source)
 
 
+def _as_stored(table: GivenTable, sources: Sequence[TableHandout]) -> Collection[str]:
+    """The columns that a table may have as files do. A flat vector in any other was flattened by the user."""
+    if table.is_bare:
+        return table.columns.keys()
+    return () if table.is_pandas and table.tokens else {name for source in sources for name in source.as_stored}
+
+
 def _has_own_run(table: GivenTable, known: Sequence[TableHandout]) -> bool:
     """Whether a table's `run` is a column that was written to its dataset. A file stores no other of that name."""
-    if "run" not in table.columns or EXTRAS_COLUMN in table.columns:
+    if "run" not in table.columns or table.is_bare:
         return True
     writers = table.columns.get("writer_id")
     first_writer = str(writers.values[0]) if writers else None

@@ -68,15 +68,16 @@ def to_leaves(columns: Mapping[str, TableColumn], hints: ColumnHints) -> dict[st
 def to_leaf(name: str, column: TableColumn, hints: ColumnHints) -> TableColumn:
     """A column of numbers or arrays as one array if it can be. Text and other objects keep None in their rows."""
     known, is_as_stored = hints.columns.get(name), name in hints.as_stored
-    # A NaN that pandas put where another file's rows had this column is no value of these.
     is_whole = name in _COUNTS or (known is not None and not known.holds_objects and "float" not in known.dtype)
-    if is_whole or (hints.is_pandas and hints.is_mixed and known is None and column.without_nans().is_absent):
-        column = column.without_nans() if hints.is_pandas else column
+    # pandas puts NaN into the gaps of whole numbers, and into a column that only other files' rows have.
+    if hints.is_pandas and (is_whole or (hints.is_mixed and known is None and column.without_nans().is_absent)):
+        column = column.without_nans()
     if column.is_absent:
         return column
     rows = column.filled
     if known is not None and known.is_ragged:
-        return TableColumn.spread(_ragged(rows, known) if is_as_stored or rows.ndim > 1 else rows, column.present)
+        # These rows may have one length after all, once they are padded or those of one agent are chosen.
+        rows, known = _ragged(rows, known) if is_as_stored else rows, None
     if rows.dtype == object:
         if isinstance(rows[0], bytes) and hints.is_recorded and (known is None or not known.holds_objects):
             rows = _from_bytes(name, rows, known)
@@ -84,7 +85,7 @@ def to_leaf(name: str, column: TableColumn, hints: ColumnHints) -> TableColumn:
             rows = _stacked(rows)
         if rows.dtype == object:
             are_arrays = column.present is not None and all(type(row) is np.ndarray for row in rows)
-            return column if are_arrays else TableColumn(column.values)
+            return TableColumn(TableColumn.spread(rows, column.present).values, column.present if are_arrays else None)
     if is_whole and rows.dtype.kind == "f" and (np.abs(rows) >= MAX_EXACT_INT).any():
         if name == "eps_id":
             raise BatchError(
@@ -157,7 +158,7 @@ def _narrowed(rows: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _ragged(rows: Array, known: Column) -> Array:
-    """An array for each row of a column whose rows differ in length, even if these happen not to."""
+    """The rows of a column whose lengths differ, which a file has flat, each in its shape and dtype."""
     item_shape = known.shape[1:]
 
     def restored(row: Any) -> Any:

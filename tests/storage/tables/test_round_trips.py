@@ -181,3 +181,15 @@ def test_states_stay_with_whole_sequences(tmp_path, way):
     pd.testing.assert_frame_equal(written(tmp_path / "b", table).to_pandas(list(steps)), data.to_pandas(list(steps)))
     with pytest.warns(RLRecordWarning, match="seq_lens, state_in_0 are left out"):
         assert written(tmp_path / "c", take(table, [0, 2, 3])).columns[:2] == ["t", "policy_id"]
+
+
+@pytest.mark.parametrize("way", ["pandas", "polars", "arrow"])
+def test_vectors_that_have_one_length_after_an_edit_are_one_array(tmp_path, way):
+    obs = [np.ones((length, 2), np.float16) for length in (1, 3, 3)]
+    written(tmp_path / "a", {"obs": obs, "grid": np.zeros((3, 2, 2))})
+    table = take(OURS[way](tmp_path / "a"), [1, 2])
+    found = written(tmp_path / "b", table).to_numpy()
+    assert_same(found["obs"], np.stack(obs[1:]))
+    if way != "arrow":  # There a tensor is flat already.
+        flattened = written(tmp_path / "c", with_column(table, "grid", np.zeros((2, 4))))
+        assert flattened.to_numpy()["grid"].shape == (2, 4)
