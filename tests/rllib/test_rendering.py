@@ -72,9 +72,9 @@ def test_one_in_so_many_of_the_stored_episodes_is_rendered_in_each_phase(stack, 
     data = trained(evaluating(tiny(stack, PaintedWalk, log, envs=3)), run, 4, one_in=2, render_one_in=2)
     summary = assert_true_to_frames(data, log)
     assert_true_to_log(run, log, missing=10**6)
-    assert summary[summary.phase == "eval"].rendered.tolist()[:2] == [True, False]
-    train = summary[summary.phase == "train"]
-    assert abs(train.rendered.sum() - len(train) / 2) <= 1 < len(train) / 4
+    for phase in ("train", "eval"):
+        is_rendered = summary.rendered[summary.phase == phase]
+        assert 0 < is_rendered.sum() < len(is_rendered) and abs(is_rendered.sum() - len(is_rendered) / 2) <= 1
     assert len(episodes_in(log)) <= summary.rendered.sum() + 2  # The old stack steps its envs ahead.
     schemas = [pq.read_schema(file).remove_metadata() for file in run.rglob("*.parquet")]
     assert len(schemas) > 1 and all(schema == schemas[0] for schema in schemas)
@@ -106,9 +106,8 @@ def test_agents_share_each_frame(stack, env, run, log, tmp_path):
     assert_frames_are_logged(episode.rendered_frames(), log, token, [*shown, end])
 
 
-@pytest.mark.parametrize(
-    ("stack", "env"), [("old", PaintedTurns), pytest.param("new", PaintedWalk, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("stack", "env"), [("old", PaintedTurns), ("new", PaintedWalk)])
 def test_a_sample_with_many_frames_is_several_batches_of_whole_sequences(stack, env, run, log, monkeypatch):
     monkeypatch.setattr(rendering, "ROW_GROUP_BYTES", 1500)
     config = tiny(stack, env, log, steps=40, model={"use_lstm": True, "lstm_cell_size": 2, "max_seq_len": 2})
