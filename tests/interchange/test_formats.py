@@ -62,7 +62,8 @@ def test_an_export_format_gets_all_that_export_does(tmp_path, monkeypatch):
     assert [(tmp_path / name).read_text() for name in ("a.toy", "count")] == ["1.0 2.0\n", "2"]
     assert "--format count writes a number to a file. Name it" in run_cli("export", run, "-f", "count").stderr
     assert "--overwrite" in run_cli("export", run, "-f", "count", "-o", tmp_path / "count").stderr
-    assert "nor .toy. Add --format csv|jsonl|rllib-json|minari|d3rlpy|toy|count." in run_cli("export", run, "-o", "a.txt").stderr
+    refusal = run_cli("export", run, "-o", "a.txt").stderr
+    assert "nor .toy. Add --format csv|jsonl|rllib-json|minari|d3rlpy|toy|count." in refusal
 
 
 def test_help_imports_no_format():

@@ -50,17 +50,12 @@ def to_tensordict(scan: Scan, *, one_hot: bool) -> Any:
     taken = {*root, *after, _PRESENT}
     actions = actions if isinstance(source.actions.space, spaces.Dict) else {"action": actions}
     root |= _under_free_keys(actions, taken, notices)
-    seen = _under_free_keys(observations | ({"info": infos.values} if infos.values else {}), taken, notices)
-    masks = {list(seen)[-1]: infos.present} if infos.present else {}
-    for step, rows in ((root, before), (after, before + 1)):
-        step |= map_tree(lambda leaf, rows=rows: leaf[rows], seen | ({_PRESENT: masks} if masks else {}))
-    columns = _further_columns(episodes, notices)
-    for (key, values), name in zip(
-        _under_free_keys(columns.values, taken, notices).items(), columns.values, strict=True
-    ):
-        root[key] = values
-        if name in (columns.present or {}):
-            root.setdefault(_PRESENT, {})[key] = columns.present[name]
+    seen = _under_free_keys(observations, taken, notices)
+    if infos.values:
+        _add_with_masks(seen, joined({"info": infos}, "infos", notices), taken, notices)
+    root |= map_tree(lambda rows: rows[before], seen)
+    after |= map_tree(lambda rows: rows[before + 1], seen)
+    _add_with_masks(root, _further_columns(episodes, notices), taken, notices)
     result = tensordict.TensorDict(_as_tensors(root, tensordict, (), notices), batch_size=[len(before)])
     notices.warn(stacklevel=3)
     return result
@@ -165,6 +160,15 @@ def _under_free_keys(values: Mapping[Any, Any], taken: set[str], notices: Notice
         taken.add(free)
         renamed[free] = value
     return renamed
+
+
+def _add_with_masks(step: dict[str, Any], dense: Dense, taken: set[str], notices: Notices) -> None:
+    """Add a dict's values under free keys, and their masks under the same keys of `_PRESENT`."""
+    renamed = _under_free_keys(dense.values, taken, notices)
+    step |= renamed
+    for name, key in zip(dense.values, renamed, strict=True):
+        if name in (dense.present or {}):
+            step.setdefault(_PRESENT, {})[key] = dense.present[name]
 
 
 def _as_tensors(value: Any, tensordict: Any, path: tuple[Any, ...], notices: Notices) -> Any:

@@ -111,6 +111,14 @@ def test_infos_columns_seeds_and_agents_are_kept(tmp_path):
     assert steps[[4, 1]]["agent_id"] == ["b", "a"]
 
 
+def test_an_observation_keeps_a_key_that_the_infos_would_take(tmp_path):
+    log = recorded(tmp_path, Noise(spaces.Dict(info=VECTOR), info=lambda t: {"t": t}), 1)
+    with pytest.warns(rlrecord.RLRecordWarning, match="info to info_"):
+        steps = rlrecord.open(tmp_path).to_tensordict()
+    np.testing.assert_array_equal(steps["info"][0], log[0]["observations"][0]["info"])
+    assert steps["info_", "t"].tolist() == [0, 1, 2]
+
+
 def test_actions_without_a_space_cannot_be_one_hot(tmp_path):
     log = recorded(tmp_path, Noise(action_space=spaces.Discrete(5)), 1, stated=False)
     with pytest.warns(rlrecord.RLRecordWarning, match="not one-hot"):
