@@ -169,7 +169,7 @@ def test_a_long_episode_keeps_its_spike_and_each_frame_under_its_number(page, tm
             new MutationObserver(() => {
                 const [high, low] = document.querySelector(".frame").getContext("2d").getImageData(0, 0, 1, 1).data;
                 seen.push([Number(document.querySelector(".step").textContent.replace(",", "")), 256 * high + low]);
-            }).observe(document.body, {subtree: true, childList: true});
+            }).observe(document.body, {subtree: true, childList: true, characterData: true});
         }""")
         page.keyboard.press("Space")
         page.wait_for_function("() => seen.at(-1)?.[0] >= 45")

@@ -2,7 +2,7 @@
 
 import { chartCanvas, extent, Scale } from "./canvas.js";
 import { colourOf, componentName, loadBlock } from "./components.js";
-import { element, facts, fill, footnote, number, section, tinted } from "./dom.js";
+import { element, fill, footnote, number, section, tinted } from "./dom.js";
 import { NOTHING, rounded, tickLabel } from "./text.js";
 
 /** More choices than this are drawn as a histogram, in place of a list. */
@@ -49,8 +49,9 @@ export function actionPanel(player, lane) {
 function describe({ kind, choices, distribution }, { values: value, chosen, probs, mean, std }) {
   const shown = kind === "number" ? number(value) : (choices?.[chosen] ?? String(value ?? NOTHING));
   const taken = element("b.value", {}, shown);
-  if (distribution === "categorical") return [facts([["p", number(probs[chosen], 3)]]), taken];
-  return [distribution && facts([["mean", number(mean, 3)], ["std", number(std, 3)]]), taken];
+  if (distribution === "categorical") return [element("span.muted", {}, "p = ", number(probs[chosen], 3)), taken];
+  const spread = distribution && element("span.muted", { title: "mean ± std" }, number(mean, 2), " ± ", number(std, 2));
+  return [spread, taken];
 }
 
 /** @returns {Display | null} */

@@ -11,7 +11,16 @@ import { tickLabel } from "./text.js";
  * @property {(name: string) => string} colour A colour of theme.css, such as `"muted"`.
  */
 
+/** @type {Map<string, string>} The theme's colours that have been looked up. */
+const colours = new Map();
+
+function colour(/** @type {string} */ name) {
+  if (!colours.has(name)) colours.set(name, getComputedStyle(document.body).getPropertyValue(`--${name}`));
+  return colours.get(name);
+}
+
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  colours.clear();
   for (const canvas of document.querySelectorAll("canvas")) canvas.dispatchEvent(new Event("redraw"));
 });
 
@@ -23,18 +32,22 @@ matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
  */
 export function chartCanvas(label, draw) {
   const node = element("canvas.chart", { role: "img", "aria-label": label, onredraw: redraw });
-  new ResizeObserver(redraw).observe(node);
+  // Asking the node for its size or its style in mid-step would make the browser lay the page out each time.
+  let [width, height, font] = [0, 0, ""];
+  new ResizeObserver(([{ contentRect }]) => {
+    ({ width, height } = contentRect);
+    font = `11px ${getComputedStyle(node).fontFamily}`;
+    redraw();
+  }).observe(node);
 
   function redraw() {
-    const { clientWidth: width, clientHeight: height } = node;
     if (!width || !height) return;
     node.width = Math.round(width * devicePixelRatio);
     node.height = Math.round(height * devicePixelRatio);
-    const style = getComputedStyle(node);
     const pen = node.getContext("2d");
     pen.scale(node.width / width, node.height / height);
-    Object.assign(pen, { font: `11px ${style.fontFamily}`, lineJoin: "round", textBaseline: "middle" });
-    draw({ pen, width, height, colour: (name) => style.getPropertyValue(`--${name}`) });
+    Object.assign(pen, { font, lineJoin: "round", textBaseline: "middle" });
+    draw({ pen, width, height, colour });
   }
   return { node, redraw };
 }

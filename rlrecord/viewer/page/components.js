@@ -26,7 +26,10 @@ export function componentName(player, lane, group, component) {
   if (component.kind === "text") return { node: element("span.name", { title: component.name }, name), show() {} };
   const attributes = { title: `Chart ${component.name} over time`, onclick: () => player.togglePlot(lane, id) };
   const node = tinted(element("button.name", attributes, icon("chart"), name), colourOf(player, lane, group));
-  return { node, show: (plotted) => (node.ariaPressed = String(plotted.has(id))) };
+  const show = (/** @type {Set<string>} */ plotted) => {
+    if (node.ariaPressed !== String(plotted.has(id))) node.ariaPressed = String(plotted.has(id));
+  };
+  return { node, show };
 }
 
 /**

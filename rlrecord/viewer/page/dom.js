@@ -25,13 +25,23 @@ export function element(selector, attributes = {}, ...children) {
 /** Replaces what the node holds, and returns it. */
 export function fill(/** @type {Element} */ node, /** @type {Child[]} */ ...children) {
   const present = children.filter((child) => child);
-  node.replaceChildren(...present.map((child) => (typeof child === "string" ? printable(child) : child)));
+  const contents = present.map((child) => (typeof child === "string" ? printable(child) : child));
+  const [text, isText] = [node.firstChild, contents.length === 1 && typeof contents[0] === "string"];
+  // A player rewrites its texts at every step, and the browser lays a changed text out faster than a new one.
+  if (isText && text instanceof Text && !text.nextSibling) text.data = contents[0];
+  else node.replaceChildren(...contents);
   return node;
 }
 
 /** A rounded number, which shows all its digits under the pointer. */
 export function number(/** @type {number | string | null | undefined} */ value, digits = 5) {
-  return element("data", { value, title: value }, rounded(value, digits));
+  return setNumber(element("data"), value, digits);
+}
+
+/** Changes what `number` made, and returns it. */
+export function setNumber(/** @type {HTMLDataElement} */ node, value, digits = 5) {
+  node.value = node.title = value ?? "";
+  return fill(node, rounded(value, digits));
 }
 
 /** Gives the node a colour of theme.css as the variable `--colour`, and returns it. */

@@ -1,7 +1,7 @@
 // The numbers and texts that an agent observed at a step.
 
 import { componentName, loadBlock } from "./components.js";
-import { element, fill, footnote, number, section } from "./dom.js";
+import { element, fill, footnote, section, setNumber } from "./dom.js";
 import { NOTHING } from "./text.js";
 
 /**
@@ -12,8 +12,10 @@ import { NOTHING } from "./text.js";
 export function observationPanel(player, lane) {
   if (!lane.components.length && !lane.observation_notes.length) return null;
   const names = lane.components.map((component) => componentName(player, lane, "observation", component));
-  const values = lane.components.map(() => element("dd"));
-  const entries = names.map((name, at) => element("div", {}, element("dt", {}, name.node), values[at]));
+  const values = lane.components.map(({ kind }) => element(kind === "number" ? "data" : "span"));
+  const entries = names.map((name, at) => {
+    return element("div", {}, element("dt", {}, name.node), element("dd", {}, values[at]));
+  });
   const list = element("dl.components", {}, ...entries);
 
   async function load(/** @type {number} */ tick, /** @type {number[]} */ ahead) {
@@ -22,7 +24,8 @@ export function observationPanel(player, lane) {
       const { plotted } = player;
       for (const [at, { kind }] of lane.components.entries()) {
         const value = hasEnded ? block.last?.[at] : block?.components[at][index];
-        fill(values[at], kind === "number" ? number(value) : element("span", { title: value }, value ?? NOTHING));
+        if (kind === "number") setNumber(values[at], value);
+        else fill(values[at], value ?? NOTHING).title = values[at].textContent;
         names[at].show(plotted);
       }
     };

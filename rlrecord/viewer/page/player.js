@@ -7,7 +7,7 @@ import { laneChart } from "./lanes.js";
 import { observationPanel } from "./observation.js";
 import { imagePanel, renderPanel } from "./pictures.js";
 import { isPlayerOnly } from "./source.js";
-import { rounded } from "./text.js";
+import { rounded, shortId } from "./text.js";
 import { tracks, usualPlots } from "./tracks.js";
 
 /**
@@ -48,7 +48,8 @@ export class Player {
     const pictures = element("div.pictures", {}, this.render?.node, this.#lanePictures);
     const now = element("div.now", {}, pictures, element("div.card.details", {}, this.#status, this.#laneDetails));
     const charts = element("div.card.tracks", {}, this.laneChart?.node, this.#tracks, view.timeline.axis());
-    const body = element("div.player-body", {}, now, charts);
+    const count = Number(episode.renders !== null) + Math.max(...episode.lanes.map((lane) => lane.images.length));
+    const body = element("div.player-body", { "data-pictures": ["none", "one"][count] ?? "several" }, now, charts);
     this.node = element("article.player", {}, this.heading, ...notices([...episode.notes, ...laneNotes]), body);
     this.showTracks();
     view.cursor.follow((tick, ahead) => this.#load(tick, ahead));
@@ -88,7 +89,7 @@ export class Player {
   #heading() {
     const { episode, lane, hasAgents } = this;
     const name = episode.eps_id ?? episode.key;
-    const title = element("h2", { title: name }, "Episode ", element("span.id", {}, name));
+    const title = element("h2", { title: name }, "Episode ", element("span.id", {}, shortId(name)));
     const known = [
       ["return", !hasAgents && lane.rewards && number(lane.return)],
       ["length", !hasAgents && rounded(lane.length)],

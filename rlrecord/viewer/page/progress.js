@@ -44,34 +44,42 @@ export class ProgressChart {
 
   #draw(/** @type {import("./canvas.js").Surface} */ surface) {
     const { table } = this.overview.answer;
-    const values = this.overview.columns.get(this.panel.name).values.map((value) => Number(value ?? NaN));
+    const column = this.overview.columns.get(this.panel.name);
+    const values = column.values.map((value, row) => (table.x[row] === null ? NaN : Number(value ?? NaN)));
     const { curves } = this.panel;
     const x = new Scale(extent(...curves.map((curve) => curve.x)), [48, surface.width - 12]);
-    const y = new Scale(extent(values.filter((_, row) => table.x[row] !== null)), [surface.height - 24, 8]);
+    const y = new Scale(extent(values), [surface.height - 24, 8]);
     drawValueAxis(surface, x, y, y.ticks(30));
     drawCountAxis(surface, x);
 
-    // Dots that fall on the same two pixels are drawn once, however many episodes there are.
-    const taken = new Set();
+    // Dots of one colour that fall on the same two pixels are drawn once. Each spot has a bit for each colour.
+    const spotsDown = Math.ceil(surface.height / 2);
+    const taken = new Uint8Array(Math.ceil(surface.width / 2) * spotsDown);
     const selectedSeries = new Set();
     this.#dots = [];
     for (const row of this.rows) {
-      if (table.x[row] === null || !Number.isFinite(values[row])) continue;
+      if (!Number.isFinite(values[row])) continue;
       selectedSeries.add(table.series[row]);
-      const [left, top] = [x.pixel(table.x[row]), y.pixel(values[row])];
-      const spot = (left >> 1) * surface.height + (top >> 1);
-      if (!taken.has(spot)) this.#dots.push({ row, left, top });
-      taken.add(spot);
+      const left = x.pixel(table.x[row]);
+      const top = y.pixel(values[row]);
+      const spot = (left >> 1) * spotsDown + (top >> 1);
+      const bit = 1 << table.series[row] % 8;
+      if (!(taken[spot] & bit)) this.#dots.push({ row, left, top });
+      taken[spot] |= bit;
     }
     const { pen } = surface;
     const colours = this.overview.answer.series.map((_, index) => surface.colour(seriesColour(index)));
-    const radius = this.#dots.length > 2000 ? 1.1 : this.#dots.length > 200 ? 1.6 : 2.5;
-    pen.globalAlpha = this.#dots.length > 2000 ? 0.2 : 0.35;
+    const isCrowded = this.#dots.length > 2000;
+    pen.globalAlpha = isCrowded ? 0.16 : 0.35;
     for (const { row, left, top } of this.#dots) {
       pen.fillStyle = colours[table.series[row]];
-      pen.beginPath();
-      pen.arc(left, top, radius, 0, 2 * Math.PI);
-      pen.fill();
+      if (isCrowded) {
+        pen.fillRect(left - 1, top - 1, 2, 2);
+      } else {
+        pen.beginPath();
+        pen.arc(left, top, this.#dots.length > 200 ? 1.6 : 2.5, 0, 2 * Math.PI);
+        pen.fill();
+      }
     }
     for (const curve of curves) {
       pen.fillStyle = pen.strokeStyle = colours[curve.series];
@@ -81,7 +89,8 @@ export class ProgressChart {
 
   #nearestDot(/** @type {MouseEvent} */ { clientX, clientY }) {
     const box = this.#canvas.node.getBoundingClientRect();
-    const distance = (dot) => Math.hypot(box.left + dot.left - clientX, box.top + dot.top - clientY);
+    const [left, top] = [clientX - box.left, clientY - box.top];
+    const distance = (dot) => (dot.left - left) ** 2 + (dot.top - top) ** 2;
     return this.#dots.reduce((nearest, dot) => (distance(dot) < distance(nearest) ? dot : nearest), this.#dots[0]);
   }
 

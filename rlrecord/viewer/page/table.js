@@ -3,7 +3,7 @@
 import { go, link } from "./address.js";
 import { element, endingBadge, fill, iconButton, number, swatch } from "./dom.js";
 import { Scroller } from "./scroller.js";
-import { NOTHING } from "./text.js";
+import { NOTHING, shortId } from "./text.js";
 
 /** @typedef {import("./selection.js").Column} Column */
 
@@ -137,7 +137,8 @@ function cell(/** @type {Column} */ { name, kind, values, choices }, /** @type {
   if (values[row] === null) return element("span.muted", {}, NOTHING);
   if (kind === "number") return number(values[row]);
   const text = kind === "choice" ? choices[values[row]].text : values[row];
-  return name === "end" ? endingBadge(text) : element("span", { title: text }, text);
+  if (name === "end") return endingBadge(text);
+  return element("span", { title: text }, name === "eps_id" ? shortId(text) : text);
 }
 
 /** The least width of a column in pixels, judged by its name and some of its values. */

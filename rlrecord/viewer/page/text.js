@@ -29,10 +29,13 @@ export function rounded(value, digits = 5) {
   return size >= 1000 ? short.toLocaleString("en-US", { maximumFractionDigits: 20 }) : String(short);
 }
 
-/** A number short enough for an axis, such as `20K`. */
+/** A number short enough for an axis, such as `200K`. */
 export function tickLabel(/** @type {number} */ value) {
-  return Math.abs(value) >= 1e4 && Math.abs(value) < 1e15 ? COMPACT.format(value) : rounded(value, 6);
+  return Math.abs(value) >= 1e5 && Math.abs(value) < 1e15 ? COMPACT.format(value) : rounded(value, 6);
 }
+
+/** An id with its middle left out, since ids may differ only at their start or only at their end. */
+export const shortId = (/** @type {string} */ id) => (id.length > 12 ? `${id.slice(0, 5)}…${id.slice(-6)}` : id);
 
 /** Such as `1 step` or `2,000 steps`. */
 export function counted(/** @type {number} */ count, /** @type {string} */ noun, plural = `${noun}s`) {

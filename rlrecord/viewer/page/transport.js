@@ -29,7 +29,8 @@ export function transport(timeline, closed) {
     oninput: () => jump(slider.valueAsNumber),
   });
   const step = element("b.step");
-  step.style.minWidth = `${rounded(cursor.last).length}ch`;
+  const position = element("span.position", {}, "step ", step, ` / ${rounded(cursor.last)}`);
+  position.style.minWidth = `${6 + 2 * rounded(cursor.last).length}ch`; // So that the slider stays still.
   const speed = element(
     "select",
     { "aria-label": "Speed", onchange: () => cursor.setSpeed(Number(speed.value)) },
@@ -78,7 +79,7 @@ export function transport(timeline, closed) {
     iconButton("previous", "Previous step (←)", () => cursor.stepBy(-1)),
     play,
     iconButton("next", "Next step (→)", () => cursor.stepBy(1)),
-    element("span.position", {}, "step ", step, ` / ${rounded(cursor.last)}`),
+    position,
     slider,
     speed,
     element("span.zoom", {}, zoomOut, zoomIn),
