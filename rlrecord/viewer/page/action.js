@@ -50,8 +50,8 @@ function describe({ kind, choices, distribution }, { values: value, chosen, prob
   const shown = kind === "number" ? number(value) : (choices?.[chosen] ?? String(value ?? NOTHING));
   const taken = element("b.value", {}, shown);
   if (distribution === "categorical") return [element("span.muted", {}, "p = ", number(probs[chosen], 3)), taken];
-  const spread = distribution && element("span.muted", { title: "mean ± std" }, number(mean, 2), " ± ", number(std, 2));
-  return [spread, taken];
+  if (!distribution) return [taken];
+  return [element("span.muted", { title: "mean ± std" }, number(mean, 2), " ± ", number(std, 2)), taken];
 }
 
 /** @returns {Display | null} */

@@ -39,8 +39,8 @@ async function poll() {
   try {
     if (document.hidden) return;
     const { version, error } = await loadVersion();
-    showProblem(error);
     await view.catchUp(version);
+    showProblem(error);
   } catch (error) {
     showProblem(error.message);
   } finally {
