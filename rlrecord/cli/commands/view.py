@@ -5,8 +5,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -19,6 +20,7 @@ from rlrecord.cli.options import (
     opens_dataset,
     parse_storage_options,
 )
+from rlrecord.errors import ConfigError
 
 
 @opens_dataset
@@ -35,17 +37,27 @@ def run_view(
     output: Annotated[
         str | None, Option("--output", "-o", metavar="FILE", help="Write a page.html or an episode.gif, and exit.")
     ] = None,
+    episode: Annotated[
+        list[str] | None,
+        Option(
+            "--episode",
+            "-e",
+            metavar="WHICH",
+            help="For --output: best, median, worst, all, an eps_id, or the key in an episode's address. "
+            "Can be repeated. By default a page has all of up to 10 episodes, or else those three; a GIF has the best.",
+        ),
+    ] = None,
+    max_mib: Annotated[int, Option(min=1, metavar="N", help="For --output: refuse to write a larger file.")] = 25,
     storage_option: StorageOptions = None,
     skip_damaged: SkipDamaged = False,
 ) -> None:
     """Watch episodes in a browser: returns over iterations, a table of episodes, and each step's frames and actions."""
     options = parse_storage_options(storage_option)
     if output is not None:
-        from rlrecord.storage.files.location import Location
-        from rlrecord.viewer.sharing.files import share
-
-        share(open_data(), Location.parse(output, options), episodes=None)
+        _write_file(open_data, output, options, episode or [], max_mib * 2**20)
         return
+    if episode:
+        raise ConfigError("--episode chooses what --output writes. Leave it out, and choose in the page's table.")
     from rlrecord.viewer import server
     from rlrecord.viewer.code import opening_code
     from rlrecord.viewer.following import Reopener
@@ -65,6 +77,28 @@ def run_view(
         routes.overview()  # While the browser starts. Damage in the rows that it reads ends the command too.
         while True:
             time.sleep(3600)
+
+
+def _write_file(
+    open_data: Callable[[], DatasetArgument],
+    output: str,
+    options: Mapping[str, Any] | None,
+    names: list[str],
+    max_bytes: int,
+) -> None:
+    from rlrecord.interchange.new_files import new_file, reporting_write_errors
+    from rlrecord.storage.files.location import Location
+    from rlrecord.viewer.routes import Routes
+    from rlrecord.viewer.sharing.files import write_gif, write_page
+
+    target, routes = Location.parse(output, options), Routes(open_data)
+    if not (write := {".html": write_page, ".gif": write_gif}.get(Path(target.name).suffix.lower())):
+        raise ConfigError(f"The name {target.name!r} ends in neither .html nor .gif. Choose one of the two.")
+    for note in routes.catalogue.notes:
+        console.complain("warning", note)
+    with new_file(target, overwrite=True) as path, reporting_write_errors(target), path.open("wb") as file:
+        content = write(routes, names, file, max_bytes)
+    console.say(f"Wrote {output if target.is_local else target}: {content}")
 
 
 def _open_browser(address: str) -> None:

@@ -155,6 +155,12 @@ class Trajectory(NamedArrays):
         state = end if self.complete else f"{end}, incomplete"
         return f"<Trajectory {self.eps_id!r}{agent}: {self.length} steps, {state}; {', '.join(self.columns)}>"
 
+    def _repr_html_(self) -> str | None:
+        """The viewer's player, in a notebook. It plays the steps as the dataset has them."""
+        from rlrecord.viewer.sharing.notebook import player_html
+
+        return None if self._link is None else player_html(self._link, repr(self))
+
     @property
     def run(self) -> str | None:
         """The run that it belongs to.

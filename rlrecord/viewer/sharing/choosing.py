@@ -1,0 +1,75 @@
+"""Which episodes go into a file that is to be shared."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rlrecord.common.text import count
+from rlrecord.errors import QueryError
+from rlrecord.viewer.catalogue import Catalogue
+
+#: Each has its place among the trajectories, once those are sorted by rising return. The page's shortcuts agree.
+_RANKS = {"best": 1.0, "median": 0.5, "worst": 0.0}
+#: A page gets all the episodes of a dataset that has at most so many, unless others are named.
+_FEW_EPISODES = 10
+
+
+class ChosenEpisodes(NamedTuple):
+    #: A row of the catalogue's summary for each episode. Its agent is the one that is shown first.
+    rows: list[int]
+    #: Which those are, in words: "the best episode".
+    text: str
+
+
+def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: bool) -> ChosenEpisodes:
+    """`names` are the values of `--episode`. Without any, all of a few episodes are chosen, or else the notable."""
+    if not (total := len(set(catalogue.keys))):
+        raise QueryError("There is no episode to show: the dataset has no steps, or none meets the filters.")
+    if not names and total <= (1 if only_one else _FEW_EPISODES):
+        names = ["all"]
+    names = list(dict.fromkeys(names or (["best"] if only_one else _RANKS)))
+    first_rows: dict[str, int] = {}
+    for name in names:
+        for row in _rows_named(catalogue, name):
+            first_rows.setdefault(catalogue.keys[row], row)
+    if only_one and len(first_rows) > 1:
+        raise QueryError(f"An animation shows one episode, but --episode names {len(first_rows):,}.")
+    text = count(len(first_rows), "episode")
+    if len(first_rows) < total:
+        text = f"{len(first_rows):,} of {count(total, 'episode')} ({', '.join(names)})"
+    return ChosenEpisodes(list(first_rows.values()), text)
+
+
+def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
+    if name == "all":
+        return list(range(len(catalogue.keys)))
+    if name in _RANKS:
+        return [_ranked_row(catalogue, name)]
+    if name in catalogue.keys:
+        return [int(catalogue.rows_of(name)[0])]
+    ids = catalogue.columns["eps_id"].to_pylist()
+    rows = [row for row, eps_id in enumerate(ids) if eps_id is not None and str(eps_id) == name]
+    if not rows:
+        raise QueryError(
+            f"--episode is {name!r}; expected best, median, worst, all, an eps_id that `rlrecord episodes` lists, "
+            "or the key in the address of an episode's page."
+        )
+    if len(keys := list(dict.fromkeys(catalogue.keys[row] for row in rows))) > 1:
+        raise QueryError(
+            f"{len(keys):,} episodes have the eps_id {name!r}. Narrow them with a filter such as --run, or name one by "
+            f"its key, such as {keys[0]} or {keys[1]}."
+        )
+    return rows[:1]
+
+
+def _ranked_row(catalogue: Catalogue, name: str) -> int:
+    """An episode that was cut off has too small or too large a return, so it counts only if none is complete."""
+    returns = catalogue.summary["return"].to_numpy(np.float64, na_value=np.nan)
+    is_scored = ~np.isnan(returns)
+    if not is_scored.any():
+        raise QueryError(f"No episode is the {name}, since the steps have no rewards. Name one with --episode.")
+    is_complete = is_scored & catalogue.index.complete
+    rows = np.flatnonzero(is_complete if is_complete.any() else is_scored)
+    wanted = np.sort(returns[rows])[int(_RANKS[name] * (len(rows) - 1))]
+    return int(rows[returns[rows] == wanted][0])
