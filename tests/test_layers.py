@@ -31,7 +31,7 @@ CALLS_UPWARD = {
     "evaluating/evaluate.py": {"rllib"},
 }
 LIBRARIES = {
-    "format": {"numpy", "pyarrow", "orjson", "ml_dtypes"},
+    "format": {"numpy", "pyarrow", "orjson", "ml_dtypes", "PIL"},
     "storage": {"numpy", "pyarrow", "orjson", "fsspec", "zlib_ng"},
 }
 FILES = sorted(str(path.relative_to(PACKAGE)) for layer in LAYERS for path in (PACKAGE / layer).rglob("*.py"))
