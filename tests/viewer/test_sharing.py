@@ -125,16 +125,21 @@ def test_a_gif_has_each_observation_and_the_last_one(tmp_path):
     assert np.array_equal(gif_frames(tmp_path / "e.gif"), frames.repeat(4, axis=1).repeat(4, axis=2))
 
 
-def test_a_gif_of_a_rendered_episode_has_the_envs_own_frames(tmp_path):
-    env = rlrecord.record_env(gym.make("CartPole-v1", render_mode="rgb_array"), tmp_path / "data", render_one_in=1)
-    env.reset(seed=0)
-    frames, has_ended = [env.render()], False
-    while not has_ended:
-        has_ended = env.step(0)[2]
-        frames.append(env.render())
+def test_a_gif_is_of_the_best_rendered_episode_and_has_the_envs_own_frames(tmp_path):
+    env = rlrecord.record_env(gym.make("CartPole-v1", render_mode="rgb_array"), tmp_path / "data", render_one_in=2)
+    films = []
+    for wiggles in (0, 12, 4):  # The longest is not rendered.
+        env.reset(seed=0)
+        frames, has_ended = [env.render()], False
+        while not has_ended:
+            has_ended = env.step(len(frames) % 2 if len(frames) <= wiggles else 0)[2]
+            frames.append(env.render())
+        films.append(frames)
     env.close()
-    run_cli("view", tmp_path / "data", "-o", tmp_path / "e.gif")
-    assert np.array_equal(gif_frames(tmp_path / "e.gif"), frames)
+    assert len(films[0]) < len(films[2]) < len(films[1])
+    assert "(best-rendered)" in run_cli("view", tmp_path / "data", "-o", tmp_path / "e.gif").stdout
+    assert np.array_equal(gif_frames(tmp_path / "e.gif"), films[2])
+    assert "nothing to animate" in refusal(tmp_path / "data", "-o", tmp_path / "e.gif", "-e", "best")
 
 
 def test_a_notebook_says_what_its_player_lacks(tmp_path, monkeypatch):

@@ -43,8 +43,8 @@ def run_view(
             "--episode",
             "-e",
             metavar="WHICH",
-            help="For --output: best, median, worst, all, an eps_id, or the key in an episode's address. "
-            "Can be repeated. By default a page has all of up to 10 episodes, or else those three; a GIF has the best.",
+            help="For --output: best, median, worst, best-rendered, all, an eps_id, or the key in an episode's "
+            "address. Can be repeated. By default a few notable ones, which the command names.",
         ),
     ] = None,
     max_mib: Annotated[int, Option(min=1, metavar="N", help="For --output: refuse to write a larger file.")] = 25,

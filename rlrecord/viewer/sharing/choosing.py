@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
 from rlrecord.errors import QueryError
 from rlrecord.viewer.catalogue import Catalogue
 
 #: Each has its place among the trajectories, once those are sorted by rising return. The page's shortcuts agree.
 _RANKS = {"best": 1.0, "median": 0.5, "worst": 0.0}
+#: With `render_one_in`, the best episode of all seldom has frames.
+_BEST_RENDERED = "best-rendered"
 #: A page gets all the episodes of a dataset that has at most so many, unless others are named.
 _FEW_EPISODES = 10
 
@@ -28,7 +31,9 @@ def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: boo
         raise QueryError("There is no episode to show: the dataset has no steps, or none meets the filters.")
     if not names and total <= (1 if only_one else _FEW_EPISODES):
         names = ["all"]
-    names = list(dict.fromkeys(names or (["best"] if only_one else _RANKS)))
+    if not names:
+        rendered = [_BEST_RENDERED] if _are_rendered(catalogue).any() else []
+        names = (rendered or ["best"]) if only_one else [*_RANKS, *rendered]
     first_rows: dict[str, int] = {}
     for name in names:
         for row in _rows_named(catalogue, name):
@@ -37,7 +42,7 @@ def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: boo
         raise QueryError(f"An animation shows one episode, but --episode names {len(first_rows):,}.")
     text = count(len(first_rows), "episode")
     if len(first_rows) < total:
-        text = f"{len(first_rows):,} of {count(total, 'episode')} ({', '.join(names)})"
+        text = f"{len(first_rows):,} of {count(total, 'episode')} ({', '.join(dict.fromkeys(names))})"
     return ChosenEpisodes(list(first_rows.values()), text)
 
 
@@ -45,15 +50,19 @@ def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
     if name == "all":
         return list(range(len(catalogue.keys)))
     if name in _RANKS:
-        return [_ranked_row(catalogue, name)]
+        return [_ranked_row(catalogue, name, np.ones(len(catalogue.keys), bool))]
+    if name == _BEST_RENDERED:
+        if not _are_rendered(catalogue).any():
+            raise QueryError(f"--episode is {name!r}, but no episode was rendered. Record with render_one_in.")
+        return [_ranked_row(catalogue, "best", _are_rendered(catalogue))]
     if name in catalogue.keys:
         return [int(catalogue.rows_of(name)[0])]
     ids = catalogue.columns["eps_id"].to_pylist()
     rows = [row for row, eps_id in enumerate(ids) if eps_id is not None and str(eps_id) == name]
     if not rows:
         raise QueryError(
-            f"--episode is {name!r}; expected best, median, worst, all, an eps_id that `rlrecord episodes` lists, "
-            "or the key in the address of an episode's page."
+            f"--episode is {name!r}; expected best, median, worst, {_BEST_RENDERED}, all, an eps_id that "
+            "`rlrecord episodes` lists, or the key in the address of an episode's page."
         )
     if len(keys := list(dict.fromkeys(catalogue.keys[row] for row in rows))) > 1:
         raise QueryError(
@@ -63,10 +72,14 @@ def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
     return rows[:1]
 
 
-def _ranked_row(catalogue: Catalogue, name: str) -> int:
+def _are_rendered(catalogue: Catalogue) -> Array:
+    return np.asarray(catalogue.summary.get("rendered", False), bool)
+
+
+def _ranked_row(catalogue: Catalogue, name: str, among: Array) -> int:
     """An episode that was cut off has too small or too large a return, so it counts only if none is complete."""
     returns = catalogue.summary["return"].to_numpy(np.float64, na_value=np.nan)
-    is_scored = ~np.isnan(returns)
+    is_scored = among & ~np.isnan(returns)
     if not is_scored.any():
         raise QueryError(f"No episode is the {name}, since the steps have no rewards. Name one with --episode.")
     is_complete = is_scored & catalogue.index.complete

@@ -18,7 +18,7 @@ _FRAME = (
     'style="width:100%;height:640px;border:1px solid rgba(128,128,128,.3);resize:vertical"></iframe>'
 )
 # The classes keep notebooks from reading a user's `$` as TeX.
-_TEXT = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">{text}</pre>'
+_TEXT = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap;line-height:18px">{text}</pre>'
 
 
 def player_html(link: ScanLink, caption: str) -> str:
