@@ -1,5 +1,6 @@
 """Gathers an env's steps, and writes them when they are many, large or old."""
 
+import copy
 import os
 import threading
 import warnings
@@ -71,7 +72,8 @@ class EnvRecorder(Recorder):
 
     def add_policy(self, policy_id: Any, agent_id: Any, spaces: AgentSpaces) -> None:
         """Note the spaces of an agent's policy. Raises `ConfigError` if another of its agents has others."""
-        if isinstance(policy_id, bool) or not isinstance(policy_id, str | int | np.integer):
+        is_id = isinstance(policy_id, str | int | np.integer) and not isinstance(policy_id, bool)
+        if not is_id:
             raise ConfigError(f"policy_id is {policy_id!r} for the agent {agent_id!r}; expected a string or an int.")
         for own, shared in zip(spaces, self._spaces.setdefault(policy_id, spaces), strict=True):
             if own is not shared and not same_space(own, shared, bounds=True):
@@ -181,10 +183,11 @@ class EnvRecorder(Recorder):
             self._error = self._error or type(error)(f"{error} The recording lacks that batch of {rows:,} step(s).")
         self._unwritten.popleft()
 
-    def _start_afresh(self) -> None:
-        notice = self.notice
-        EnvRecorder.__init__(self, self.options, self.run, self._spaces, self._to_parts)
-        self.notice = notice
+
+def _start_afresh() -> None:
+    """Make each recorder a copy of itself. Its steps, its writer and its locks are the parent process's."""
+    for recorder in list(_recorders):
+        vars(recorder).update(vars(copy.copy(recorder)))
 
 
-after_fork(lambda: [recorder._start_afresh() for recorder in list(_recorders)])
+after_fork(_start_afresh)

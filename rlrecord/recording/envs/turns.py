@@ -139,9 +139,10 @@ class TurnLog(EnvEpisode):
         assert agent.open_step is not None and agent.latest is not None
         (before, action, attached), after = agent.open_step, agent.latest
         frames = self.frames(before.env_t, after.env_t, terminated or truncated)
-        whose = agent.policy_id, self.eps_id, agent_id, self.seed
-        outcome = agent.reward, after.obs, after.info, terminated, truncated, frames
-        step = AgentStep(*whose, agent.t, before.env_t, before.obs, before.info, action, attached, *outcome)
+        step = AgentStep(
+            agent.policy_id, self.eps_id, agent_id, self.seed, agent.t, before.env_t, before.obs, before.info,
+            action, attached, agent.reward, after.obs, after.info, terminated, truncated, frames,
+        )  # fmt: skip
         agent.open_step, agent.reward, agent.t = None, 0.0, agent.t + 1
         return step
 

@@ -80,7 +80,7 @@ def size_of(values: Iterable[Any], depth: int = 0) -> int:
         elif kind in _SMALL or (kind is dict and not value):
             continue
         elif isinstance(value, dict | list | tuple | np.ndarray) and depth < _MAX_SIZED_DEPTH:
-            items = value.values() if isinstance(value, dict) else value.flat if kind is np.ndarray else value
+            items = value.values() if isinstance(value, dict) else getattr(value, "flat", value)
             size += sys.getsizeof(value) + size_of(items, depth + 1)
         else:
             size += int(getattr(value, "nbytes", 0)) or sys.getsizeof(value)

@@ -136,7 +136,7 @@ def _columns(steps: Sequence[VectorStep]) -> dict[str, Any]:
     # Each row's place among all steps' rows, end to end.
     order = np.arange(len(steps) * count).reshape(-1, count).T[np.array([step.is_row for step in steps]).T]
 
-    def joined(*leaves: Array) -> Array:
+    def joined(*leaves: Array) -> Any:
         return np.concatenate(leaves).take(order, axis=0)
 
     def joined_infos(of_steps: list[Any]) -> Any:
