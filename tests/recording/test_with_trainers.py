@@ -80,3 +80,18 @@ for _ in range(50):
     assert data.runs.steps.tolist() == [100]
     logged = pd.concat(pd.read_csv(file, skiprows=1) for file in (tmp_path / "monitor").iterdir())
     assert sorted(data.filter(complete=True).summary()["return"]) == sorted(logged.r)
+
+
+def test_tensors_are_copied_as_arrays(tmp_path):
+    import torch
+
+    env = rlrecord.record_env(gym.make_vec("Pendulum-v1", 2), tmp_path)
+    env.reset()
+    actions = torch.tensor([[0.5], [-1.0]])
+    env.attach(value=torch.tensor([1.0, 2.0], requires_grad=True))
+    env.env.unwrapped.step = lambda given, step=env.env.unwrapped.step: step(given.numpy())
+    env.step(actions)
+    actions.zero_()
+    env.close()
+    steps = rlrecord.open(tmp_path).to_numpy()
+    assert steps["actions"].tolist() == [[0.5], [-1.0]] and steps["value"].tolist() == [1, 2]

@@ -25,7 +25,12 @@ class AgentSpaces(NamedTuple):
     def describe(self) -> dict[str, Any]:
         """What footers say of a policy with these spaces, whose rows are what the env gave and was given."""
         untouched = ("normalized_actions", "clipped_actions", "flattened_actions", "flattened_observations")
-        transforms: dict[str, Any] = {"observation_filter": None, "clipped_rewards": False, "n_step": 1, "connectors": []}
+        transforms: dict[str, Any] = {
+            "observation_filter": None,
+            "clipped_rewards": False,
+            "n_step": 1,
+            "connectors": [],
+        }
         return {
             "observation_space": space_to_json(self.observations),
             "action_space": space_to_json(self.actions),
