@@ -1,6 +1,7 @@
 """`SampleBatch` and `MultiAgentBatch` to and from the batches that the core stores."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 from rlrecord import ray_compat
 from rlrecord.common.trees import tree_leaves
-from rlrecord.errors import BatchError
+from rlrecord.errors import BatchError, QueryError
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Id, Padding, Part
 from rlrecord.format.leaves import is_sequence_state
+from rlrecord.recording.rows import join_rows
 from rlrecord.storage import handouts
 
 #: What the constructor gives an empty `SampleBatch`, and the names of those that each batch needs its own copy of.
@@ -38,7 +40,7 @@ def to_rllib(batch: Batch) -> Any:
         from rlrecord.rllib.episodes import to_episodes
 
         return to_episodes(batch)
-    parts = [] if batch.extras.get("no_policies") else batch.parts
+    parts = [] if batch.extras.get("no_policies") else _with_a_part_for_each_policy(batch).parts
     if batch.kind != "MultiAgentBatch" and len(parts) == 1 and parts[0].policy_id == DEFAULT_POLICY:
         return sample_batch_of(parts[0])
     policy_batches = {part.policy_id: sample_batch_of(part) for part in parts}
@@ -49,6 +51,7 @@ def to_rllib(batch: Batch) -> Any:
 
 def hand_out(batch: Batch) -> Any:
     """`to_rllib` for a user, who may give the result to a writer. That then knows the batch's description."""
+    batch = _with_a_part_for_each_policy(batch)
     result = to_rllib(batch)
     if not batch.kind.endswith("Episode"):
         handouts.remember(batch)
@@ -93,6 +96,31 @@ def sample_batch_of(part: Part) -> SampleBatch:
         if name in ray_compat.SAMPLE_BATCH_ATTRIBUTES:
             setattr(batch, name, value)
     return batch
+
+
+def _with_a_part_for_each_policy(batch: Batch) -> Batch:
+    """RLlib's batches hold each policy once, so the parts that share one are joined."""
+    by_policy: dict[Id, list[Part]] = {}
+    for part in batch.parts:
+        by_policy.setdefault(part.policy_id, []).append(part)
+    if len(by_policy) == len(batch.parts) or batch.kind.endswith("Episode"):
+        return batch
+    return replace(batch, parts=[parts[0] if len(parts) == 1 else _joined(parts) for parts in by_policy.values()])
+
+
+def _joined(parts: list[Part]) -> Part:
+    first = parts[0]
+    forms = {
+        frozenset((path, getattr(rows, "dtype", None), getattr(rows, "shape", ())[1:]) for path, rows in leaves)
+        for leaves in (tree_leaves(part.columns) for part in parts)
+    }
+    if len(forms) > 1 or any(part.padding != first.padding for part in parts):
+        raise QueryError(
+            f"A batch has parts of the policy {first.policy_id!r} that differ in their columns, dtypes or shapes, and "
+            "so cannot be one SampleBatch. Read each part by itself, with batches(plain=True)."
+        )
+    columns = {name: join_rows([part.columns[name] for part in parts]) for name in first.columns}
+    return replace(first, columns=columns, agent_id=None)
 
 
 def _empty_sample_batch() -> SampleBatch:

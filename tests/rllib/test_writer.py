@@ -8,6 +8,7 @@ from ray.rllib.offline import IOContext, JsonWriter, OutputWriter
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
 
 import rlrecord
+from rlrecord.format.batch import Batch, Part
 from tests.support.algorithms import built
 from tests.support.logging_envs import Walk
 from tests.support.recordings import assert_true_to_log, tiny
@@ -34,6 +35,21 @@ def test_by_itself_it_stores_exactly_what_it_is_given(tmp_path):
     assert_same(list(rlrecord.open(tmp_path).batches()), given)
     with pytest.raises(rlrecord.WriteError, match="closed"):
         writer.write(batch())
+
+
+def test_parts_that_share_a_policy_all_come_back(tmp_path):
+    def part(policy_id, *obs):
+        return Part({"obs": {"x": np.array(obs)}, "infos": [{"x": x} for x in obs]}, policy_id)
+
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write_batch(Batch([part("a", 1, 2), part("b", 3), part("a", 4)]))
+        writer.write_batch(Batch([part("a", 5), part("a", 6.5)]))
+    batches = rlrecord.open(tmp_path).batches()
+    first = next(batches).policy_batches
+    assert first["a"]["obs"]["x"].tolist() == [info["x"] for info in first["a"]["infos"]] == [1, 2, 4]
+    assert (first["a"].count, first["b"].count) == (3, 1)
+    with pytest.raises(rlrecord.QueryError, match=r"policy 'a' that differ .* batches\(plain=True\)"):
+        next(batches)
 
 
 def test_a_refused_batch_leaves_the_writer_usable(tmp_path):

@@ -35,8 +35,8 @@ def animation_of(episode: Episode, lane_number: int) -> Animation:
     lane = episode.lanes[lane_number]
     if not lane.observations.images:
         raise QueryError(
-            "This episode has nothing to animate: it was not rendered, and its observations are not images. Record with "
-            "render_one_in and choose --episode best-rendered, or write a .html file."
+            "This episode has nothing to animate: it was not rendered, and its observations are not images. Record "
+            "with render_one_in and choose --episode best-rendered, or write a .html file."
         )
     path, length = next(iter(lane.observations.images)), lane.count_pictures()
     text = f"{count(length, 'frame')} of {leaf_name(('obs', *path))}"
