@@ -18,14 +18,14 @@ _BEST_RENDERED = "best-rendered"
 _FEW_EPISODES = 10
 
 
-class ChosenEpisodes(NamedTuple):
+class SharedEpisodes(NamedTuple):
     #: A row of the catalogue's summary for each episode. Its agent is the one that is shown first.
     rows: list[int]
     #: Which those are, in words: "the best episode".
     text: str
 
 
-def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: bool) -> ChosenEpisodes:
+def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: bool) -> SharedEpisodes:
     """`names` are the values of `--episode`. Without any, all of a few episodes are chosen, or else the notable."""
     if not (total := len(set(catalogue.keys))):
         raise QueryError("There is no episode to show: the dataset has no steps, or none meets the filters.")
@@ -43,7 +43,7 @@ def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: boo
     text = count(len(first_rows), "episode")
     if len(first_rows) < total:
         text = f"{len(first_rows):,} of {count(total, 'episode')} ({', '.join(dict.fromkeys(names))})"
-    return ChosenEpisodes(list(first_rows.values()), text)
+    return SharedEpisodes(list(first_rows.values()), text)
 
 
 def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
