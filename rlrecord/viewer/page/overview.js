@@ -12,6 +12,7 @@ import { counted, rounded } from "./text.js";
 
 /** In the address, a filter's name is this and its column's. */
 const FILTER_PREFIX = "where.";
+const CHART_KEY = "Line and band: mean and 10th to 90th percentile, unfiltered · Dots: the table's rows";
 
 export class Overview {
   node = element("div.overview", {}, element("p.loading", {}, "Loading…"));
@@ -28,6 +29,9 @@ export class Overview {
   /** @type {number[]} All rows, in the order of the sort. */
   #order = [];
   #isOpen = false;
+  #isLoading = false;
+  /** Of the data that was asked for last. */
+  #version = null;
   /** The scrolling of the table when the overview was left. */
   #place;
   #notices = element("div.notices");
@@ -61,22 +65,22 @@ export class Overview {
   }
 
   async catchUp(/** @type {string} */ version) {
-    if (version === this.version) return;
-    this.version = version; // So a failure is tried again only when the data has changed.
+    if (version === this.#version) return;
+    this.#version = version; // So a failure is tried again only when the data has changed.
     await this.refresh();
   }
 
   async refresh() {
-    if (this.isLoading) return;
-    this.isLoading = true;
+    if (this.#isLoading) return;
+    this.#isLoading = true;
     try {
       this.answer = await loadOverview();
     } catch (error) {
       return fill(this.node, message("error", error.message));
     } finally {
-      this.isLoading = false;
+      this.#isLoading = false;
     }
-    this.version = this.answer.version;
+    this.#version = this.answer.version;
     this.columns = new Map(this.answer.table?.columns.map((column) => [column.name, column]));
     this.onAnswer(this.answer);
     if (this.#isOpen) this.#showAnswer(this.#table.place);
@@ -136,7 +140,7 @@ export class Overview {
     fill(this.#notices, ...notices(notes));
     if (nothingToShow) return fill(this.node, this.#notices, element("p.loading", { role: "status" }, nothingToShow));
     const entries = series.map(({ label }, index) => element("span", {}, swatch(index), label));
-    const key = element("span.muted", {}, "Line: mean · Band: 10th to 90th percentile · Dot: an episode");
+    const key = element("span.muted", {}, CHART_KEY);
     fill(this.#legend, ...(series.length > 1 ? entries : []), key).hidden = !panels.length;
     fill(this.#chartRow, ...panels.map((_, index) => this.#charts[index].node));
     // Putting the table in again would take the focus from it.

@@ -6,7 +6,6 @@ import { infosPanel } from "./infos.js";
 import { laneChart } from "./lanes.js";
 import { observationPanel } from "./observation.js";
 import { imagePanel, renderPanel } from "./pictures.js";
-import { isPlayerOnly } from "./source.js";
 import { rounded, shortId } from "./text.js";
 import { tracks, usualPlots } from "./tracks.js";
 
@@ -62,7 +61,7 @@ export class Player {
 
   /** The ids of the components that have a chart. */
   get plotted() {
-    return this.view.plotted ?? usualPlots(this.lane, isPlayerOnly);
+    return this.view.plotted ?? usualPlots(this.lane);
   }
 
   /** Shows this lane's steps, whoever acts. */

@@ -15,8 +15,8 @@ const MOST_LANES = 8;
 const MOST_BLOCKS_UNASKED = 16;
 
 /** The ids of the components that have a chart until the reader chooses. */
-export function usualPlots(/** @type {Lane} */ lane, /** @type {boolean} */ isCompact) {
-  if (isCompact || lane.length > MOST_BLOCKS_UNASKED * lane.steps_per_block) return new Set();
+export function usualPlots(/** @type {Lane} */ lane) {
+  if (lane.length > MOST_BLOCKS_UNASKED * lane.steps_per_block) return new Set();
   const firstOf = (components, count) => components.filter(({ kind }) => kind !== "text").slice(0, count);
   const actions = firstOf(lane.actions, 2).map((action) => plotId("action", action));
   // The first few of many components, or of a board's cells, would be an arbitrary choice.
