@@ -59,17 +59,21 @@ def infos(scope, column):
     return dict(zip(keys, values, strict=True))
 
 
-def screen_pixels(locator):
-    return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"))
+def screen_pixels(target, **options):
+    """A screenshot of a locator or a page."""
+    return np.asarray(Image.open(io.BytesIO(target.screenshot(**options))).convert("RGB"))
 
 
 def assert_shows_frame(canvas, frame):
     """The screen has the frame with each pixel enlarged to a square of exactly its colour."""
-    shown = screen_pixels(canvas)
-    scale = round(canvas.bounding_box()["width"]) // frame.shape[1]
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    # The box may begin within a pixel, and leaves out an iframe's border, so the frame is looked for around it.
+    around = {"x": box["x"] - 2, "y": box["y"] - 2, "width": box["width"] + 5, "height": box["height"] + 5}
+    shown = screen_pixels(canvas.page, clip=around)
+    scale = round(box["width"]) // frame.shape[1]
     enlarged = frame.repeat(scale, axis=0).repeat(scale, axis=1)
     height, width = enlarged.shape[:2]
-    # A screenshot of a box that begins within a pixel has a line of its surroundings too.
     corners = np.ndindex(shown.shape[0] - height + 1, shown.shape[1] - width + 1)
     assert scale > 1
     assert any(np.array_equal(shown[top : top + height, left : left + width], enlarged) for top, left in corners)
