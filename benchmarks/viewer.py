@@ -5,6 +5,7 @@ fragments by several writers, as env runners write. Making the two datasets take
 build/workloads.
 """
 
+import compileall
 import contextlib
 import http.client
 import json
@@ -33,6 +34,8 @@ from tests.support.browser import chromium, watched_page
 STEPS, EPISODES, WRITERS, ENVS, FRAGMENT = 10**7, 10**5, 4, 25, 40
 ATARI_STEPS, ATARI_BATCH, PLAYED_SECONDS = 20_000, 200, 10
 ITERATION_STEPS, FOLLOWED_ITERATIONS, OPENED_EPISODES = 20_000, 4, 10
+#: By default Playwright looks in each animation frame, which keeps the browser drawing while the server works.
+POLLING_MS = 20
 
 
 def cartpole_batches(seed: int) -> Iterator[dict[str, Any]]:
@@ -155,7 +158,7 @@ def large_run(page: Any, original: Path) -> Iterator[tuple[str, str, str]]:
     """Rows of the table. The run goes on in a copy of links."""
     with linked_copy(original) as path, viewing(path) as server:
         page.goto(server.address)
-        page.wait_for_function("() => document.querySelector('.row.episode')")
+        page.wait_for_function("() => document.querySelector('.row.episode')", polling=POLLING_MS)
         usable = time.perf_counter() - server.started
         keys = json.loads(server.get("api/overview"))["table"]["episode"]
         size = f"{len(rlrecord.open(path)):,} steps in {len(keys):,} episodes"
@@ -204,6 +207,7 @@ def long_episode(page: Any, path: Path) -> Iterator[tuple[str, str, str]]:
 
 def main() -> None:
     run, atari = prepared("viewed-cartpole", write_cartpole), prepared("viewed-pong", write_atari)
+    compileall.compile_dir(Path(rlrecord.__file__).parent, quiet=1)  # As pip does when it installs the package.
     with chromium() as browser:
         for title, measure, path in (("A large run", large_run, run), ("A long episode", long_episode, atari)):
             with watched_page(browser) as page:

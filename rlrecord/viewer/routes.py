@@ -133,7 +133,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -144,10 +144,12 @@ from rlrecord.dataset.tables.typed import as_text
 from rlrecord.errors import RLRecordError
 from rlrecord.viewer.catalogue import Catalogue
 from rlrecord.viewer.code import dataset_code, episode_code
-from rlrecord.viewer.episode import Episode
 from rlrecord.viewer.following import Follower
 from rlrecord.viewer.images import png
 from rlrecord.viewer.overview import overview_answer
+
+if TYPE_CHECKING:
+    from rlrecord.viewer.episode import Episode
 
 _EPISODE_URL = re.compile(r"api/episode/([0-9a-f]{16})((?:/[a-z]+|/[0-9]{1,9})*(?:\.png)?)")
 #: How many of the episodes that were asked for last stay open.
@@ -170,7 +172,7 @@ class _Kept:
 
     catalogue: Catalogue
     overview: Answer | None = None
-    episodes: dict[str, Episode] = field(default_factory=dict)
+    episodes: dict[str, "Episode"] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -207,7 +209,9 @@ class Routes:
             kept.overview = kept.overview or self._overview(kept.catalogue, np.arange(len(kept.catalogue.index)))
             return kept.overview
 
-    def episode(self, key: str) -> Episode:
+    def episode(self, key: str) -> "Episode":
+        from rlrecord.viewer.episode import Episode  # It imports Gymnasium, for which the overview need not wait.
+
         kept = self._newest()
         with kept.lock:
             if key not in kept.episodes:
@@ -252,7 +256,7 @@ class Routes:
             return answer
         raise _NoSuchThing("There is nothing at this address.")
 
-    def _of_episode(self, episode: Episode, rest: str) -> Answer | None:
+    def _of_episode(self, episode: "Episode", rest: str) -> Answer | None:
         """The answer for what follows an episode's key in a URL, if that names anything."""
         shape, places = re.sub(r"\d+", "N", rest), list(map(int, re.findall(r"\d+", rest)))
         lane = episode.lanes[places[0]] if places and places[0] < len(episode.lanes) else None
@@ -281,7 +285,8 @@ def failure(status: int, message: str) -> Answer:
 
 
 def _json(document: Any) -> Answer:
-    return Answer(200, "application/json", orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY))
+    # The copy is without the spare room of orjson's buffer, which is several times a large answer's size.
+    return Answer(200, "application/json", bytes(memoryview(orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY))))
 
 
 def _png(file: bytes) -> Answer:

@@ -1,5 +1,6 @@
 """The page's files and the dataset's answers over HTTP, and nothing else."""
 
+import asyncio
 import contextlib
 import errno
 import ipaddress
@@ -8,6 +9,7 @@ import re
 import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import uvicorn
@@ -49,27 +51,35 @@ def application(routes: Routes, host: str = LOOPBACK) -> Starlette:
     """`host` is what the server listens on."""
     files = {path.name: path for path in PAGE_FOLDER.glob("*") if path.suffix in _MEDIA_TYPES}
 
-    def answer(request: Request) -> Answer:
+    # Few threads, since the allocator keeps memory for each. Catching up with a run must not hold up a frame.
+    for_dataset, for_episodes = ThreadPoolExecutor(1, "rlrecord-dataset"), ThreadPoolExecutor(2, "rlrecord-episode")
+
+    async def respond(request: Request) -> Response:
         url = request.path_params["url"] or "index.html"
         if not is_own_host(request.headers.get("host", ""), host):
-            return failure(403, "This viewer answers only to its own address. Open the one that it printed.")
+            return _response(failure(403, "This viewer answers only to its own address. Open the one that it printed."))
         if url in files:
-            return Answer(200, _MEDIA_TYPES[files[url].suffix], files[url].read_bytes())
-        try:
-            return routes.answer(url)
-        except Exception as error:  # Its text might have a driver's credentials, so only the terminal gets that.
-            _log.exception("Cannot answer %r", url)
-            return failure(500, f"Unexpected {type(error).__name__}. The terminal that runs the viewer shows where.")
-
-    def respond(request: Request) -> Response:
-        """Not a coroutine, so that Starlette runs it on a thread."""
-        (status, media_type, body), headers = answer(request), _HEADERS
-        is_large_text = media_type != "image/png" and len(body) > _LEAST_COMPRESSED
-        if is_large_text and "gzip" in request.headers.get("accept-encoding", ""):
-            body, headers = gzip_ng.compress(body, 1), headers | {"Content-Encoding": "gzip"}
-        return Response(body, status, headers, media_type)
+            return _response(Answer(200, _MEDIA_TYPES[files[url].suffix], files[url].read_bytes()))
+        threads = for_episodes if url.startswith("api/episode/") else for_dataset
+        takes_gzip = "gzip" in request.headers.get("accept-encoding", "")
+        return await asyncio.wrap_future(threads.submit(lambda: _response(_answer(routes, url), takes_gzip)))
 
     return Starlette(routes=[Route("/{url:path}", respond)])
+
+
+def _answer(routes: Routes, url: str) -> Answer:
+    try:
+        return routes.answer(url)
+    except Exception as error:  # Its text might have a driver's credentials, so only the terminal gets that.
+        _log.exception("Cannot answer %r", url)
+        return failure(500, f"Unexpected {type(error).__name__}. The terminal that runs the viewer shows where.")
+
+
+def _response(answer: Answer, takes_gzip: bool = False) -> Response:
+    status, media_type, body = answer
+    if takes_gzip and media_type != "image/png" and len(body) > _LEAST_COMPRESSED:
+        return Response(gzip_ng.compress(body, 1), status, _HEADERS | {"Content-Encoding": "gzip"}, media_type)
+    return Response(body, status, _HEADERS, media_type)
 
 
 def is_own_host(header: str, host: str) -> bool:

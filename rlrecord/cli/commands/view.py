@@ -1,6 +1,7 @@
 """The command `view`."""
 
 import contextlib
+import importlib
 import os
 import sys
 import threading
@@ -75,6 +76,7 @@ def run_view(
             # With a browser in $BROWSER, `open` returns only when that is closed.
             threading.Thread(target=_open_browser, args=(address,), daemon=True).start()
         routes.overview()  # While the browser starts. Damage in the rows that it reads ends the command too.
+        importlib.import_module("rlrecord.viewer.episode")  # So that the first click does not wait for it.
         while True:
             time.sleep(3600)
 
