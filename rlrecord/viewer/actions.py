@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.trees import tree_leaves
@@ -58,14 +59,15 @@ class LaneActions:
         self._steps, self._in_env_units = steps, True
         self.notes: list[str] = []
         self.components: list[_Component] = []
+        document = steps.files[0].policy.get("action_space")
+        #: The space of each leaf, if the files state it.
+        self._spaces = dict(structure.leaves(documents.partial_space_from_json(document))) if document else {}
         if not (steps.has("actions") or steps.has(ACTIONS_FOR_ENV)):
             self.notes.append("The steps have no actions.")
         elif first := self._first_rows():
-            document = steps.files[0].policy.get("action_space")
-            leaves = dict(structure.leaves(documents.partial_space_from_json(document))) if document else {}
             parameters = self._first_distributions()
             for path, rows in first.items():
-                self.components += self._components(path, rows, leaves.get(path), parameters.get(path))
+                self.components += self._components(path, rows, self._spaces.get(path), parameters.get(path))
 
     @property
     def row_numbers(self) -> int:
@@ -141,19 +143,17 @@ class LaneActions:
     def _agrees_with_logp(self) -> bool | None:
         """Whether the first steps' `action_logp` is what their distributions give. None if that cannot be told."""
         steps, policy = self._steps, self._steps.files[0].policy
-        stated = steps.scalars("action_logp")
-        # Without exploration, `action_logp` is 0 whatever the distribution.
-        positions = np.flatnonzero(np.ma.filled(stated != 0, False))[:_CHECKED_STEPS] if stated is not None else []
-        if stated is None or not len(positions) or _is_squashed(policy):
+        if (stated := steps.scalars("action_logp")) is None or _is_squashed(policy):
             return None
-        actions = dict(tree_leaves(steps.read(_stored_actions, np.asarray(positions), "actions")))
-        document = policy.get("action_space")
-        leaves = dict(structure.leaves(documents.partial_space_from_json(document))) if document else {}
+        # Without exploration, `action_logp` is 0 whatever the distribution.
+        if not len(positions := np.flatnonzero(np.ma.filled(stated != 0, False))[:_CHECKED_STEPS]):
+            return None
+        actions = dict(tree_leaves(steps.read(_stored_actions, positions, "actions")))
         logp = np.zeros(len(positions))
-        for path, parameters in self._distributions(np.asarray(positions), env_units=False).items():
+        for path, parameters in self._distributions(positions, env_units=False).items():
             if path not in actions or not holds_numbers(actions[path]):
                 return None
-            logp += _log_probability(actions[path], parameters, leaves.get(path))
+            logp += _log_probability(actions[path], parameters, self._spaces.get(path))
         return bool(np.isclose(logp, stated[positions].astype(np.float64), _TOLERANCE, _TOLERANCE).all())
 
     def _components(self, path: structure.LeafPath, rows: Array, leaf: Any, parameters: Any) -> Iterator[_Component]:
@@ -164,7 +164,7 @@ class LaneActions:
             return
         probs = None if isinstance(parameters, Gaussian) else parameters
         is_shifted = self._in_env_units and self._steps.files[0].transforms.get("normalized_actions")
-        if probs is not None and hasattr(leaf, "low") and leaf.low.any() and not is_shifted:
+        if probs is not None and isinstance(leaf, spaces.Box) and leaf.low.any() and not is_shifted:
             self.notes.append("No distribution is shown, since the policy's choices count from 0 and these do not.")
             probs = None
         choices = _choices(leaf, probs)
@@ -175,7 +175,7 @@ class LaneActions:
                 yield _Component(name, "choice", path, column, own, start, distribution=distribution)
             return
         bounds = [(-math.inf, math.inf)] * len(names)
-        if self._in_env_units and hasattr(leaf, "low") and leaf.low.size == len(names):
+        if self._in_env_units and structure.is_continuous(leaf) and leaf.low.size == len(names):
             # Through text, so that a float32's 0.4 stays 0.4.
             lows, highs = (map(float, bound.ravel().astype(str)) for bound in (leaf.low, leaf.high))
             bounds = list(zip(lows, highs, strict=True))
@@ -224,10 +224,10 @@ def _choices(leaf: Any, probs: Array | None) -> list[range]:
         return [] if probs is None else [range(probs.shape[1])]
     if discrete := flattening.discrete_choices(leaf):
         return [range(start, start + count) for start, count in discrete]
-    if hasattr(leaf, "low") and not structure.is_continuous(leaf):
+    if isinstance(leaf, spaces.Box) and not structure.is_continuous(leaf):
         pairs = zip(leaf.low.ravel().tolist(), leaf.high.ravel().tolist(), strict=True)
         return [range(low, high + 1) for low, high in pairs]
-    return [range(2)] * math.prod(leaf.shape) if type(leaf).__name__ == "MultiBinary" else []
+    return [range(2)] * math.prod(leaf.shape) if isinstance(leaf, spaces.MultiBinary) else []
 
 
 def _log_probability(actions: Array, parameters: Any, leaf: Any) -> Array:
@@ -239,7 +239,7 @@ def _log_probability(actions: Array, parameters: Any, leaf: Any) -> Array:
             return np.asarray((-(((rows - mean) / std) ** 2) / 2 - np.log(std * math.sqrt(math.tau))).sum(axis=1))
         choices = _choices(leaf, parameters)
         # A policy counts the values of a Box of ints from 0.
-        firsts = 0 if hasattr(leaf, "low") else np.array([each.start for each in choices])
+        firsts = 0 if isinstance(leaf, spaces.Box) else np.array([each.start for each in choices])
         places = rows - firsts + np.cumsum([0, *map(len, choices[:-1])])
         places = np.clip(np.nan_to_num(places), 0, parameters.shape[1] - 1).astype(np.int64)
         return np.asarray(np.log(np.take_along_axis(parameters, places, axis=1)).sum(axis=1))

@@ -202,7 +202,7 @@ def _gives_bytes(scale: _Scale, values: Array) -> bool:
 def _palette() -> Array:
     """A colour for each whole number from -128 to 255, as an index. No two are the same."""
     hues = (colorsys.hsv_to_rgb(cell * 0.618034 % 1, 0.45 + cell % 3 / 5, 0.9 - cell % 5 / 10) for cell in range(384))
-    palette = np.rint(255 * np.array(list(hues))).astype(np.uint8)
+    palette: Array = np.rint(255 * np.array(list(hues))).astype(np.uint8)
     for place, colours in (
         (slice(len(_FIRST_COLOURS)), _FIRST_COLOURS),
         (slice(-len(_LAST_COLOURS), None), _LAST_COLOURS),

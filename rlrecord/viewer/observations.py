@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from rlrecord.common.arrays import Array
+from rlrecord.common.arrays import Array, ranges
 from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.described import Meaning, ReadColumns, lacks_rows
 from rlrecord.dataset.observations import own_observations
@@ -123,7 +124,7 @@ def _sample_positions(length: int, count: int) -> Array:
     if length <= count:
         return np.arange(length)
     each = count // 3
-    return (np.array([0, (length - each) // 2, length - each])[:, None] + np.arange(each)).ravel()
+    return ranges(np.array([0, (length - each) // 2, length - each]), np.full(3, each))
 
 
 def _bounds(file: Meaning, is_own: bool) -> dict[structure.LeafPath, Bounds]:
@@ -132,7 +133,7 @@ def _bounds(file: Meaning, is_own: bool) -> dict[structure.LeafPath, Bounds]:
     if not is_own or document is None:
         return {}
     leaves = structure.leaves(documents.partial_space_from_json(document))
-    boxes = {path: leaf for path, leaf in leaves if hasattr(leaf, "low") and leaf.low.size}
+    boxes = {path: leaf for path, leaf in leaves if isinstance(leaf, spaces.Box) and leaf.low.size}
     bounds = {path: (float(box.low.min()), float(box.high.max())) for path, box in boxes.items()}
     # Envs write the largest float32 for no bound.
     return {path: pair for path, pair in bounds.items() if max(map(abs, pair)) < 2**31 - 1}

@@ -19,7 +19,7 @@ from rlrecord.format.dtypes import MAX_EXACT_INT
 from rlrecord.report.facts import headline_fields
 from rlrecord.report.panels import plotted_rows, series_rows, settings_by_run, trajectory_panel
 from rlrecord.viewer.catalogue import Catalogue, noting
-from rlrecord.viewer.values import numbers
+from rlrecord.viewer.values import all_masked, numbers
 
 #: The columns that say whose a trajectory is, each with the argument of `filter` that keeps whole ones by it.
 _ACTOR_COLUMNS = {
@@ -82,7 +82,7 @@ def _has_rewards(catalogue: Catalogue) -> bool:
 
 def _charts(catalogue: Catalogue, notes: list[str]) -> tuple[list[Any], list[Any], Array, Array]:
     """The answer's `series` and `panels`, and for each row of the summary its series and its x."""
-    series_of_rows, x_of_rows = (np.ma.masked_all(len(catalogue.index), np.int64) for _ in range(2))
+    series_of_rows, x_of_rows = (all_masked(len(catalogue.index), np.int64) for _ in range(2))
     if not len(catalogue.index):
         return [], [], series_of_rows, x_of_rows
     needed = ["run", "policy_id", "phase", "iteration", "complete", "length", "return"]

@@ -17,7 +17,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from zlib_ng import gzip_ng
+from zlib_ng import zlib_ng
 
 from rlrecord.errors import ConfigError
 from rlrecord.viewer.routes import Answer, Routes, failure
@@ -42,6 +42,7 @@ _HEADERS = {
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::\d+)?")
 #: Answers of more bytes are compressed, since a tunnel may be slow.
 _LEAST_COMPRESSED = 2**15
+_GZIP_FORMAT = 16 + zlib_ng.MAX_WBITS
 _SHUTDOWN_SECONDS = 1
 
 _log = logging.getLogger(__name__)
@@ -78,7 +79,7 @@ def _answer(routes: Routes, url: str) -> Answer:
 def _response(answer: Answer, takes_gzip: bool = False) -> Response:
     status, media_type, body = answer
     if takes_gzip and media_type != "image/png" and len(body) > _LEAST_COMPRESSED:
-        return Response(gzip_ng.compress(body, 1), status, _HEADERS | {"Content-Encoding": "gzip"}, media_type)
+        return Response(zlib_ng.compress(body, 1, _GZIP_FORMAT), status, _HEADERS | {"Content-Encoding": "gzip"}, media_type)
     return Response(body, status, _HEADERS, media_type)
 
 

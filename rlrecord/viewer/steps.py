@@ -14,12 +14,13 @@ from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.described import Meaning, ReadColumns, describe_sources, join_values
 from rlrecord.dataset.memo import identity_of
 from rlrecord.dataset.scan import Scan
+from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.format.decode import decode_column
 from rlrecord.format.layout import NOTES_PREFIX
 from rlrecord.storage.cache import BoundedCache
-from rlrecord.viewer.values import holds_numbers
+from rlrecord.viewer.values import all_masked, holds_numbers
 
 #: What some rows of a file hold, by what the file says of them.
 ReadRows = Callable[[Meaning, ReadColumns], Any]
@@ -80,16 +81,17 @@ class StepReader:
         for _, read_columns, count in self.shares(by_chunk):
             rows = read_columns([name]).get(name)
             is_scalar = rows is not None and holds_numbers(rows) and rows.size == count
-            pieces.append(rows.reshape(count) if rows is not None and is_scalar else np.ma.masked_all(count, bool))
-        joined = np.ma.concatenate(pieces)[np.argsort(by_chunk)]
-        return joined if joined.count() else None
+            pieces.append(rows.reshape(count) if rows is not None and is_scalar else all_masked(count, bool))
+        joined = tables.concatenate(pieces)[np.argsort(by_chunk)]
+        return None if np.ma.getmaskarray(joined).all() else joined
 
     def _unlike_steps(self) -> Array:
         looks = {id(file): repr((file.policy, file.columns)) for file in self.files}
         positions: dict[tuple[str, str], int] = {}
         by_chunk = np.argsort(self._chunk_of, kind="stable")
         for share in np.split(by_chunk, run_bounds(self._chunk_of[by_chunk])[1:-1]):
-            chunk, file = (by_number[self._chunk_of[share[0]]] for by_number in (self._chunks, self._files))
+            number = self._chunk_of[share[0]]
+            chunk, file = self._chunks[number], self._files[number]
             parts = chunk.part_of_rows()[self._row_of[share]] if len(chunk.footer.layouts) > 1 else [0]
             for part, first in zip(*np.unique(parts, return_index=True), strict=True):
                 leaves = chunk.footer.layouts[chunk.all_entries[part].layout].leaves

@@ -19,6 +19,10 @@ def holds_numbers(rows: Array) -> bool:
     return is_number(rows.dtype) and rows.dtype.kind != "c" and rows.dtype.itemsize <= 8
 
 
+def all_masked(count: int, dtype: type) -> Array:
+    return np.ma.MaskedArray(np.zeros(count, dtype), True)
+
+
 def numbers(rows: Array) -> Any:
     """An array, perhaps masked, as the `number`s of `routes`. Where none needs care it stays an array, for orjson."""
     data = np.ma.getdata(rows)
