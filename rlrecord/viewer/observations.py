@@ -101,11 +101,17 @@ class LaneObservations:
         transforms = steps.files[0].transforms
         if (frames := transforms.get("frame_stack") or 1) != 1:
             self.notes.append(f"The policy saw a stack of the last {frames} of these observations.")
+        self.has_last = self._last_shapes() == _shapes(first)
+
+    def _last_shapes(self) -> dict[structure.LeafPath, tuple[int, ...]] | None:
+        """Those of the observation after the last step, if there is a real one."""
+        # A conversion that derives `new_obs` marks the steps for which it had only a stand-in.
+        is_real = self._steps.scalars("has_new_obs")
         try:
-            last = self._read(np.array([steps.length - 1]), new=True)
+            is_known = is_real is None or np.ma.filled(is_real, True)[-1]
+            return _shapes(self._read(np.array([self._steps.length - 1]), new=True)) if is_known else None
         except QueryError:
-            return
-        self.has_last = _shapes(last) == _shapes(first)
+            return None
 
 
 def _stored_observations(file: Meaning, read_columns: ReadColumns, *, new: bool) -> Any:

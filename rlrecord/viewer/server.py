@@ -79,7 +79,9 @@ def _answer(routes: Routes, url: str) -> Answer:
 def _response(answer: Answer, takes_gzip: bool = False) -> Response:
     status, media_type, body = answer
     if takes_gzip and media_type != "image/png" and len(body) > _LEAST_COMPRESSED:
-        return Response(zlib_ng.compress(body, 1, _GZIP_FORMAT), status, _HEADERS | {"Content-Encoding": "gzip"}, media_type)
+        return Response(
+            zlib_ng.compress(body, 1, _GZIP_FORMAT), status, _HEADERS | {"Content-Encoding": "gzip"}, media_type
+        )
     return Response(body, status, _HEADERS, media_type)
 
 

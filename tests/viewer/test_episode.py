@@ -189,3 +189,8 @@ def test_a_column_that_some_steps_lack_leaves_the_rest_to_be_shown(tmp_path):
     viewer = viewer_of(tmp_path, episode_steps(1, end=None, obs=[[1.0]]), episode_steps(1, first_t=1))
     assert "have no 'obs'" in viewer.lane["observation_notes"][0] and viewer.lane["rewards"] == [1, 1]
     assert viewer.of_episode("/0/steps/0")["components"] == []
+
+
+def test_a_stand_in_is_not_shown_as_the_last_observation(tmp_path):
+    viewer = viewer_of(tmp_path, episode_steps(2, obs=[1, 2], new_obs=[2, 2], has_new_obs=[True, False]))
+    assert viewer.of_episode("/0/steps/0")["last"] is None

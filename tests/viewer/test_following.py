@@ -117,3 +117,25 @@ def test_skipping_damage_checks_the_files_again_only_once_they_change(tmp_path):
         assert reopen() is reopen() and b"Skipped: " in Routes(reopen).overview().body and len(opened) == 1
         viewer_of(tmp_path, episode_steps(3, 2))
         assert len(reopen()) == 5
+
+
+def test_a_run_whose_envs_take_turns_row_by_row_is_followed(tmp_path):
+    envs, length = 64, 1100
+    eps_id, t = np.tile(np.arange(envs), length), np.arange(length).repeat(envs)
+    with rlrecord.Writer(tmp_path) as writer:
+        viewer = Viewer(tmp_path)
+        for half in (0, 1):
+            writer.write({"eps_id": eps_id, "t": t + half * length, "rewards": eps_id + t / 4096}, iteration=half)
+            viewer.poll()
+            assert viewer.routes.catalogue.summary.equals(rlrecord.open(tmp_path).summary())
+        assert viewer.routes.catalogue.index.interleaving is not None
+        assert viewer.of_episode(row=5)["lanes"][0]["rewards"] == [5 + step / 4096 for step in range(length)] * 2
+
+
+def test_an_episode_at_a_url_is_one_across_its_files_and_its_spool(tmp_path):
+    url = f"memory://{tmp_path.name}/run"
+    with rlrecord.Writer(url) as writer:
+        writer.write(episode_steps(2), agent_id="sealed")
+        writer.flush()
+        writer.write(episode_steps(2), agent_id="spooled")
+        assert [lane["agent"] for lane in Viewer(url).of_episode()["lanes"]] == ["sealed", "spooled"]

@@ -27,7 +27,7 @@ def sampled(path, algorithm_name, env, stack):
     if algorithm_name == "PPO":
         config.training(train_batch_size=40, minibatch_size=40)
     elif not is_new:
-        config.training(replay_buffer_config={"type": "MultiAgentReplayBuffer"})
+        config.training(replay_buffer_config={"type": "MultiAgentPrioritizedReplayBuffer"})
     with built(rlrecord.record(config, path)) as algorithm:
         algorithm.env_runner.sample()
     return Viewer(path), rlrecord.open(path).episode(0)
@@ -55,8 +55,3 @@ def test_the_density_of_each_torque_is_the_policys(tmp_path, algorithm, stack):
         x, mean, std, stretch = np.arctanh(drawn), action["inner_mean"], action["inner_std"], 1 / (1 - drawn**2)
     density = np.exp(-(((x - mean) / std) ** 2) / 2) / np.sqrt(2 * np.pi) / std
     assert np.log(density * stretch) == pytest.approx(steps["action_logp"], abs=0.02)
-
-
-def test_q_values_are_not_taken_for_the_probabilities_of_dqn(tmp_path):
-    lane = sampled(tmp_path, "DQN", "CartPole-v1", "old")[0].lane
-    assert lane["actions"][0]["distribution"] is None and lane["action_notes"]

@@ -1,5 +1,6 @@
 """The server and the command, over real connections on loopback."""
 
+import gzip
 import http.client
 import json
 import os
@@ -48,6 +49,13 @@ def test_the_pages_files_are_served_under_a_strict_policy(address):
         response = fetch(address, f"/{file.name}")
         policy = response.headers["Content-Security-Policy"]
         assert response.body == file.read_bytes() and "default-src 'none'" in policy and "unsafe" not in policy
+
+
+def test_a_large_answer_is_compressed(tmp_path):
+    routes = viewer_of(tmp_path, {"eps_id": list(range(2000)), "t": [0] * 2000}).routes
+    with serving(routes) as address:
+        response = fetch(address, "/api/overview", **{"Accept-Encoding": "gzip"})
+    assert response.headers["Content-Encoding"] == "gzip" and gzip.decompress(response.body) == routes.overview().body
 
 
 def test_nothing_else_is_served_and_nothing_is_written(address, path):
