@@ -58,11 +58,10 @@ class Follower:
         version = version_of(scan)
         if self._newest is not None and self._newest.version == version:
             return self._newest
-        _return_free_memory()
+        # The last catalogue's temporary arrays may have been another thread's, which this one could not reuse.
+        pa.system_memory_pool().release_unused()
         with self._memo.in_use():
-            catalogue = Catalogue(scan, version, notes)
-        _return_free_memory()
-        return catalogue
+            return Catalogue(scan, version, notes)
 
 
 class Reopener:
@@ -84,9 +83,3 @@ class Reopener:
         for note in notes:
             warnings.warn(note, RLRecordWarning, stacklevel=2)
         return data
-
-
-def _return_free_memory() -> None:
-    """Allocators keep what each thread has freed for that thread, and any thread may make the next catalogue."""
-    pa.default_memory_pool().release_unused()
-    pa.system_memory_pool().release_unused()  # That of NumPy's arrays.

@@ -59,6 +59,8 @@ def run_view(
         return
     if episode:
         raise ConfigError("--episode chooses what --output writes. Leave it out, and choose in the page's table.")
+    # Before pyarrow is imported. Its own allocator keeps what each thread frees, which adds up as a run is followed.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from rlrecord.viewer import server
     from rlrecord.viewer.code import opening_code
     from rlrecord.viewer.following import Reopener
