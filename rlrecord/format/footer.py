@@ -26,6 +26,12 @@ UNNAMED_RUN = "unnamed"
 DERIVED_FROM = "derived_from"
 #: The key of `policy.transforms` that is true once a save has changed the actions, in units that it cannot know.
 CHANGED_ACTIONS = "changed_actions"
+#: A transform's `observation_filter` where nobody knows what was done to `obs`.
+UNKNOWN_FILTER = "unknown"
+#: This key of `run` is false where the env went on after a step that is flagged as terminated.
+TERMINALS_RESET = "terminals_reset"
+#: The keys of `run` with the returns that count as 0 and 1 in a normalised score.
+REFERENCE_SCORES = ("ref_min_score", "ref_max_score")
 
 
 class Origin(NamedTuple):

@@ -17,6 +17,8 @@ from rlrecord.format.objects.values import MAX_DEPTH
 
 INFO_COLUMNS = ("infos", "new_infos")
 END_FLAGS = ("terminateds", "truncateds", "dones")
+#: False where `new_obs` only stands in for an observation that the source of a conversion lacked.
+HAS_NEW_OBS = "has_new_obs"
 #: For each column of observations, the one that has them as the env gave them, where a connector rewrote them for good.
 ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
 #: The same for the actions too. Where a part has both columns of a pair, `replay` reads the env's.

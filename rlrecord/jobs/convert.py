@@ -12,6 +12,7 @@ from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
 from rlrecord.interchange.d4rl.names import renames
+from rlrecord.format.footer import TERMINALS_RESET
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.formats import SOURCE_FORMATS
 from rlrecord.interchange.protocols import ConversionTask, SourceFormat
@@ -125,7 +126,8 @@ def convert(
     digest = _digest(files, skip_bad, infos_with, tuple_names, *whole.d4rl_options.items())
     if (steps := _steps_already_converted(destination, storage_options, digest, files)) is not None:
         return Conversion(steps, len(files), already_done=True)
-    whole = whole._replace(run={"source": "converted", "converted_from": {"files": len(files), "digest": digest}})
+    run = {"source": "converted", "converted_from": {"files": len(files), "digest": digest}}
+    whole = whole._replace(run=run if terminals_reset else {**run, TERMINALS_RESET: False})
     with build_dataset(destination, storage_options, choose_runner(ray, ConversionError), progress) as builder:
         converted = source_format.convert_files(whole, builder)
         if not converted.steps:

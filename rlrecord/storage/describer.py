@@ -12,7 +12,7 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
 from rlrecord.format.batch import Batch, Description, Part
 from rlrecord.format.encode import EncodedPart
-from rlrecord.format.footer import CHANGED_ACTIONS
+from rlrecord.format.footer import CHANGED_ACTIONS, UNKNOWN_FILTER
 from rlrecord.format.leaves import ENV_SIDE_COLUMNS
 from rlrecord.format.renders import RENDERS_KEY
 from rlrecord.storage import handouts
@@ -132,7 +132,7 @@ class Describer:
         transforms = dict(facts.get("transforms") or {})
         unknown = []
         if "obs" in source.doubted and "observation_space" not in facts and "observation_filter" not in transforms:
-            transforms["observation_filter"] = "unknown"
+            transforms["observation_filter"] = UNKNOWN_FILTER
             unknown.append("observation_space")
         if "actions" in source.doubted and "normalized_actions" not in transforms:
             transforms[CHANGED_ACTIONS] = True
@@ -168,8 +168,8 @@ class Describer:
         self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
         if "action_space" in source and is_rescaled(source["action_space"]):
             self.warn(
-                f"The actions of the policy {part.policy_id!r} look like normalised ones from batches(), but were "
-                "copied, joined or changed, so the new files cannot state their units. Write each batch with the "
+                f"The actions of the policy {part.policy_id!r} look like normalised ones from a dataset, but are not "
+                "as batches() gave them, so the new files cannot state their units. Write each batch with the "
                 "actions that batches() gave it, or write the dataset's env_actions() to a writer with an action_space."
             )
 

@@ -13,6 +13,7 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.described import Meaning, ReadColumns, lacks_rows
 from rlrecord.dataset.observations import own_observations
 from rlrecord.errors import QueryError
+from rlrecord.format.leaves import HAS_NEW_OBS
 from rlrecord.spaces import documents, structure
 from rlrecord.viewer.images import Bounds, ImageForm, image_form, may_be_image
 from rlrecord.viewer.steps import StepReader
@@ -106,7 +107,7 @@ class LaneObservations:
     def _last_shapes(self) -> dict[structure.LeafPath, tuple[int, ...]] | None:
         """Those of the observation after the last step, if there is a real one."""
         # A conversion that derives `new_obs` marks the steps for which it had only a stand-in.
-        is_real = self._steps.scalars("has_new_obs")
+        is_real = self._steps.scalars(HAS_NEW_OBS)
         try:
             is_known = is_real is None or np.ma.filled(is_real, True)[-1]
             return _shapes(self._read(np.array([self._steps.length - 1]), new=True)) if is_known else None

@@ -281,3 +281,17 @@ def test_a_missing_h5py_is_named(tmp_path, monkeypatch):
     with pytest.raises(rlrecord.ConfigError, match=r"needs h5py.*rlrecord\[hdf5\]"):
         rlrecord.convert(source, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_the_limit_counts_beside_timeouts_that_are_never_set(tmp_path):
+    arrays = d4rl_arrays(LOGS, ["next_observations"]) | {"timeouts": np.zeros(sum(LENGTHS), bool)}
+    data, warnings = convert(tmp_path, "hdf5", arrays, max_episode_steps=LIMIT)
+    assert_episodes(data)
+    assert not any("--max-episode-steps" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(("absent", "evidence"), [("timeouts", "env went on"), ("next_observations", "own timeouts")])
+def test_a_limit_that_the_source_contradicts_is_doubted(tmp_path, absent, evidence):
+    _, warnings = convert(tmp_path, "hdf5", d4rl_arrays(LOGS, [absent]), max_episode_steps=LIMIT - 1)
+    cut = sum(length == LIMIT for length in LENGTHS)
+    assert any(f"--max-episode-steps ended {cut} episode" in warning and evidence in warning for warning in warnings)

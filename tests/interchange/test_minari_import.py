@@ -272,6 +272,7 @@ def test_an_episode_that_lost_rows_is_refused(cartpole):
 
 def test_parquet_episodes_are_not_taken_for_tables(cartpole, tmp_path):
     folder, _ = cartpole("parquet", name="group/played-v0")
+    (folder.parent / "namespace_metadata.json").unlink()
     assert_refused(folder.parent, "one episode of a Minari dataset. Name each dataset's own folder")
     (folder / "data/metadata.json").unlink()
     assert_refused(folder, "which must have its metadata.json")

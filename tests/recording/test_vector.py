@@ -182,3 +182,17 @@ def test_what_cannot_be_known_is_refused(tmp_path):
     with pytest.raises(ConfigError, match="lack 'final_obs'"):
         env.step(np.array([0, 0]))
     env.close()
+
+
+@pytest.mark.parametrize("kind", ["rescaled", "unlike"])
+def test_no_spec_is_stated_that_would_make_another_env(tmp_path, kind):
+    gravities = (10.0, 10.0 if kind == "rescaled" else 3.0)
+    inner = gym.vector.SyncVectorEnv([lambda g=g: gym.make("Pendulum-v1", g=g) for g in gravities])
+    if kind == "rescaled":
+        inner = gym.wrappers.vector.RescaleAction(inner, np.float32([-1]), np.float32([1]))
+    env = record_env(inner, tmp_path)
+    env.reset(seed=0)
+    env.step(env.action_space.sample())
+    env.close()
+    metadata = rlrecord.open(tmp_path).metadata
+    assert metadata["env"] == "Pendulum-v1" and "env_spec" not in metadata

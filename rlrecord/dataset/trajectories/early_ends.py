@@ -10,7 +10,7 @@ from rlrecord.dataset.memo import remembered
 from rlrecord.dataset.trajectories.fragments import count_terminations
 from rlrecord.dataset.trajectories.index import Trajectories
 from rlrecord.errors import RLRecordWarning
-from rlrecord.format.footer import Footer
+from rlrecord.format.footer import TERMINALS_RESET, Footer
 
 
 def warn_of_early_ends(index: Trajectories) -> None:
@@ -27,8 +27,9 @@ def warn_of_early_ends(index: Trajectories) -> None:
         warnings.warn(
             f"'terminateds' is true in {steps:,} steps whose trajectory goes on under the same eps_id and the next t, "
             f"as in {max(early, key=early.__getitem__).source.location}. Lengths and returns run past those steps. "
-            "Give the later steps an eps_id of their own, or drop them with filter(where=...).save(path). If each row "
-            "spans several steps, say so with writer.describe(policies={POLICY: {'transforms': {'n_step': N}}}).",
+            "If the env was reset there, give the later steps an eps_id of their own, or drop them with "
+            "filter(where=...).save(path). If each row spans several steps, say so with "
+            "writer.describe(policies={POLICY: {'transforms': {'n_step': N}}}).",
             RLRecordWarning,
             stacklevel=level_of_caller(),
         )
@@ -38,4 +39,4 @@ def _flags_only_last_steps(footer: Footer) -> bool:
     """N-step learning flags the last n steps, and converted files may not say that they are of that kind."""
     n_step = footer.transforms.get("n_step")
     may_span_steps = footer.origin.units_may_be_unknown if n_step is None else n_step > 1
-    return not (may_span_steps or footer.origin.batches_are_draws)
+    return not (may_span_steps or footer.origin.batches_are_draws or footer.run.get(TERMINALS_RESET) is False)

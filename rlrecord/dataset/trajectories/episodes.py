@@ -30,10 +30,11 @@ from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories
 from rlrecord.dataset.trajectories.interleaving import Tally
 from rlrecord.dataset.trajectories.unfinished import Files, Unfinished
 from rlrecord.errors import QueryError
-from rlrecord.format.batch import Id
+from rlrecord.format.batch import Id, Part
 from rlrecord.format.columns import Column
 from rlrecord.format.decode import nest
 from rlrecord.format.layout import dotted
+from rlrecord.storage.handouts import note_if_normalized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -298,6 +299,8 @@ def make_trajectory(
     object.__setattr__(trajectory, "_files", files)
     object.__setattr__(trajectory, "_stored", stored)
     object.__setattr__(trajectory, "_link", link)
+    if files and (file := files[0][0]).transforms.get("normalized_actions"):
+        note_if_normalized(Part(steps, file.policy_id), file.policy)
     return trajectory
 
 

@@ -15,6 +15,7 @@ from rlrecord.common.arrays import Array, changes
 from rlrecord.dataset.chunk import Chunk
 from rlrecord.dataset.dataset_ids import dataset_id
 from rlrecord.format.batch import Id
+from rlrecord.format.leaves import END_FLAGS
 
 #: The `t` of rows that have none.
 NO_T = np.iinfo(np.int64).min
@@ -238,12 +239,14 @@ def count_terminations(chunk: Chunk) -> int:
     """How many of a chunk's selected rows are flagged as terminated. One that has been cut is not read again."""
     if chunk in _termination_counts:
         return _termination_counts[chunk]
-    return int(np.count_nonzero(_terminations(chunk.arrow(["terminateds", "dones"]), chunk.rows)))
+    return int(np.count_nonzero(_terminations(chunk.arrow(END_FLAGS), chunk.rows)))
 
 
 def _terminations(arrays: Mapping[str, pa.Array], rows: int) -> Array:
-    """Which rows are flagged as terminated. Old data has only `dones`."""
-    return _flags(arrays.get("terminateds", arrays.get("dones")), rows)
+    """Which rows are flagged as terminated. Old data has `dones` instead, which a timeout sets too."""
+    if "terminateds" in arrays:
+        return _flags(arrays["terminateds"], rows)
+    return np.asarray(_flags(arrays.get("dones"), rows) & ~_flags(arrays.get("truncateds"), rows))
 
 
 def _scalars(array: pa.Array | None) -> pa.Array | None:

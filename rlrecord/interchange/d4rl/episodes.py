@@ -6,6 +6,7 @@ import numpy as np
 
 from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
+from rlrecord.format.leaves import HAS_NEW_OBS
 from rlrecord.interchange.arrays import as_flags, one_per_step
 from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.columns.derive import UNKNOWN_T
@@ -20,8 +21,8 @@ _FLAG_NAMES = {"terminateds": "terminals", "truncateds": "timeouts", "dones": "d
 class EpisodeCutter:
     """Gives consecutive blocks of rows their `eps_id` and `t`. The blocks have a dataset's names for D4RL's columns.
 
-    An episode ends at a flag, at the task's `max_episode_steps` where there are no `timeouts`, and wherever `new_obs`
-    is not the next row's `obs`.
+    An episode ends at a flag, at the task's `max_episode_steps`, and wherever `new_obs` is not
+    the next row's `obs`.
 
     Attributes:
         episodes: How many episodes have ended, and so the id of the next.
@@ -60,7 +61,7 @@ class EpisodeCutter:
         flag_names = {_FLAG_NAMES[key] for key in flags}
         if "terminateds" in flags and "dones" in flags:
             flags.setdefault("truncateds", flags["dones"] & ~flags["terminateds"])
-        limit = None if "truncateds" in flags else task.max_episode_steps
+        limit = task.max_episode_steps
         derives = task.derive_new_obs and not _leaves_of(leaves, "new_obs")
         if derives and not _leaves_of(leaves, "obs"):
             raise BadRecord("it has no observations to derive new_obs from")
@@ -96,7 +97,11 @@ class EpisodeCutter:
         t = self._count_steps(ends)
         if limit:
             t %= limit
-            flags["truncateds"] = t == limit - 1
+            at_limit, timeouts = t == limit - 1, flags.get("truncateds", nowhere)
+            self.counts["timeouts"] += int(timeouts.sum())
+            self.counts["cut"] += int((at_limit & ~flagged).sum())
+            self.counts["cuts that lead on"] += 0 if leads_on is None else int((at_limit & ~ends).sum())
+            flags["truncateds"] = timeouts | at_limit
             flagged, ends = flagged | flags["truncateds"], ends | flags["truncateds"]
         if leads_on is not None:
             self.counts["unflagged"] += int((ends & has_next & ~flagged).sum())
@@ -126,7 +131,7 @@ class EpisodeCutter:
         for path, obs in _leaves_of(leaves, "obs").items():
             next_obs[path][ends] = obs[ends]
         leaves |= {("new_obs", *path): rows for path, rows in next_obs.items()}
-        leaves["has_new_obs",] = ~ends
+        leaves[HAS_NEW_OBS,] = ~ends
         is_kept = ~ends | leaves.get(("terminateds",), False)
         self.counts["stand-ins"] += int((ends & is_kept).sum())
         self.counts["left out"] += int((~is_kept).sum())
@@ -173,6 +178,12 @@ def episode_notices(counts: Counter[str]) -> list[str]:
         notices.append(
             "The source has no timeouts, so it does not say where a time limit ended an episode. Several episodes may "
             f"have become one, and n_step refuses the dataset. Convert it again with the env's limit: {_LIMIT_OPTION}."
+        )
+    if counts["cuts that lead on"] or (counts["cut"] and counts["timeouts"]):
+        evidence = "its own timeouts do not" if counts["timeouts"] else "next_observations shows that the env went on"
+        notices.append(
+            f"--max-episode-steps ended {count(counts['cut'], 'episode')} where {evidence}. Check that it is the "
+            "env's limit, or leave it out."
         )
     if repeated := counts["repeated terminals"]:
         notices.append(

@@ -14,16 +14,15 @@ from rlrecord.dataset.policy_text import space_text
 from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.trajectories.episodes import Trajectory
 from rlrecord.errors import QueryError
+from rlrecord.format.footer import UNKNOWN_FILTER
 from rlrecord.format.layout import ACTIONS_FOR_ENV, dotted
-from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, HAS_NEW_OBS
 from rlrecord.interchange.exporting.notices import Notices
 from rlrecord.spaces.documents import UnknownLeaf, partial_space_from_json
 from rlrecord.spaces.precision import in_dtypes_of
 from rlrecord.spaces.structure import LeafPath, leaves
 
 CHOOSE_ONE = "Choose one with --policy, --agent or --run, or in Python with filter(...)."
-#: False where `new_obs` only stands in for an observation that the source of a conversion lacked.
-HAS_NEW_OBS = "has_new_obs"
 _COLUMN_OF_SPACE = {"observation_space": "obs", "action_space": "actions"}
 
 
@@ -155,6 +154,8 @@ def _doubt(file: Meaning, key: str) -> str | None:
     elif ENV_OBSERVATION_COLUMNS[key] not in stored_keys:
         if "save(" in str(file.transforms.get("observation_filter")):
             return f"was rewritten by {file.transforms['observation_filter']}"
+        if file.transforms.get("observation_filter") == UNKNOWN_FILTER:
+            return "came from a table in which it was changed, or of which nothing was known"
         if "observation_filter" not in file.transforms and file.origin.units_may_be_unknown:
             return "was converted from files that do not say whether a filter or a preprocessor rewrote it"
     return None

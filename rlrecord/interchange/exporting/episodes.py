@@ -16,9 +16,9 @@ from rlrecord.dataset.trajectories.episodes import Trajectory, columns_by_policy
 from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.unit_view import in_env_units, unconverted_inputs
 from rlrecord.errors import QueryError
-from rlrecord.format.leaves import END_FLAGS, ENV_SIDE_COLUMNS, INFO_COLUMNS
+from rlrecord.format.leaves import END_FLAGS, ENV_SIDE_COLUMNS, HAS_NEW_OBS, INFO_COLUMNS
 from rlrecord.interchange.exporting import checks
-from rlrecord.interchange.exporting.env_side import HAS_NEW_OBS, EnvSide, missing_in
+from rlrecord.interchange.exporting.env_side import EnvSide, missing_in
 from rlrecord.interchange.exporting.notices import Notices
 from rlrecord.recording.rows import same_values
 
@@ -190,8 +190,10 @@ class ExportedEpisodes:
         observations, actions = self.observations.read(trajectory), self.actions.read(trajectory)
         following, is_known = self.observations.read_following(trajectory)
         rewards = _number_of_each_step(trajectory, "rewards")
-        terminated = _flags(trajectory, "terminateds" if "terminateds" in trajectory.columns else "dones")
         truncated, has_seed = _flags(trajectory, "truncateds"), _flags(trajectory, "has_reset_seed")
+        terminated = _flags(trajectory, "terminateds")
+        if "terminateds" not in trajectory.columns:
+            terminated = _flags(trajectory, "dones") & ~truncated
         infos, new_infos = (_infos(trajectory, key) for key in INFO_COLUMNS)
         columns = {key: value for key, value in trajectory.items() if key not in _OWN_KEYS}
         identity = {name: value for name in _IDENTITY if (value := getattr(trajectory, name)) is not None}

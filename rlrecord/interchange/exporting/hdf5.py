@@ -18,6 +18,8 @@ from rlrecord.storage.files.location import Location
 
 #: The attribute of an export's file that says what it is, and which release wrote it.
 _MARK = "rlrecord"
+#: The attribute with the number of its groups and arrays, which shows whether another program has added episodes.
+_MEMBERS = "rlrecord_members"
 #: Frames are compressed in blocks of about this size. Smaller arrays would not repay the index of their blocks.
 _BLOCK_BYTES, _LEAST_COMPRESSED_BYTES = 2**19, 2**14
 
@@ -87,6 +89,10 @@ class Hdf5Writer:
         with self._content.used_by_hdf5():
             self._file.create_dataset(name, data=rows, **options)
 
+    def count_members(self) -> int:
+        with self._content.used_by_hdf5():
+            return len(self._file)
+
     def close(self) -> None:
         with self._content.used_by_hdf5():
             self._file.close()
@@ -102,14 +108,16 @@ def new_hdf5(path: Path, library: str, target: Location) -> Iterator[Hdf5Writer]
     ):
         writer.add_group("/", {_MARK: f"{library} export by rlrecord {__version__}"})
         yield writer
+        writer.add_group("/", {_MEMBERS: writer.count_members()})
 
 
 def is_export(file: Location, library: str) -> bool:
-    """Whether a file is one that `new_hdf5` made for this library."""
+    """Whether a file is one that `new_hdf5` made for this library, and has no more episodes than it was given."""
     h5py = import_h5py(library)
     with file.driver_errors(ReadError, "read"), file.fs.open(file.path, "rb") as content:
         try:
             with h5py.File(content, "r") as opened:
-                return str(opened.attrs.get(_MARK)).startswith(f"{library} export")
+                is_ours = str(opened.attrs.get(_MARK)).startswith(f"{library} export")
+                return is_ours and bool(opened.attrs.get(_MEMBERS) == len(opened))
         except OSError:  # It is not HDF5.
             return False

@@ -13,6 +13,7 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.errors import QueryError
 from rlrecord.format.layout import dotted
+from rlrecord.format.leaves import HAS_NEW_OBS
 from rlrecord.interchange.exporting.dense import Dense, dense_column, dense_infos, joined
 from rlrecord.interchange.exporting.episodes import ONLY_COMPLETE, ExportedEpisode, ExportedEpisodes
 from rlrecord.interchange.exporting.notices import Notices
@@ -119,12 +120,15 @@ def _further_columns(episodes: Sequence[ExportedEpisode], notices: Notices) -> D
     varying = [
         name for name in ("agent_id", "policy_id") if len({episode.identity.get(name) for episode in episodes}) > 1
     ]
+    has_stand_ins = any(HAS_NEW_OBS in episode.identity for episode in episodes)
     by_path: dict[tuple[Any, ...], dict[int, Array]] = {}
     for number, episode in enumerate(episodes):
         constants = {name: episode.identity.get(name) for name in varying}
         columns = {name: object_array([value] * len(episode)) for name, value in constants.items()} | episode.columns
         if episode.seed is not None:
             columns["reset_seed"] = np.full(len(episode), episode.seed, np.uint64)
+        if has_stand_ins:
+            columns[HAS_NEW_OBS] = np.append(np.ones(len(episode) - 1, bool), episode.identity.get(HAS_NEW_OBS, True))
         for path, rows in tree_leaves(columns):
             by_path.setdefault(path, {})[number] = rows
     nested: dict[Any, Any] = {}

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord.format.footer import REFERENCE_SCORES
+
 DATA_FOLDER = "data"
 METADATA_FILE = "metadata.json"
 HDF5_FILE = "main_data.hdf5"
@@ -19,7 +21,11 @@ TUPLE_PREFIX = "_index_"
 #: Under this key, a footer's `run` keeps the dataset's metadata, except for the keys in the two lists below.
 RUN_KEY = "minari"
 #: The keys that a footer's `run` has under the same names.
-SHARED_KEYS = ("env_spec", "ref_min_score", "ref_max_score")
+SHARED_KEYS = ("env_spec", *REFERENCE_SCORES)
+#: The key of an exported episode's metadata that says which of the dataset's episodes it was.
+IDENTITY_KEY = "rlrecord"
+#: In each folder of a namespace.
+NAMESPACE_FILE = "namespace_metadata.json"
 #: The keys that describe Minari's files, and so are not true of a copy.
 STORAGE_KEYS = (
     "observation_space",

@@ -9,7 +9,13 @@ from rlrecord.common.text import count
 from rlrecord.errors import ConversionError, ReadError
 from rlrecord.interchange.files import FileNames, SourceFile, natural_key, run_ids
 from rlrecord.interchange.finding import find_files
-from rlrecord.interchange.minari_files.conventions import DATA_FOLDER, EPISODE_METADATA, HDF5_FILE, METADATA_FILE
+from rlrecord.interchange.minari_files.conventions import (
+    DATA_FOLDER,
+    EPISODE_METADATA,
+    HDF5_FILE,
+    METADATA_FILE,
+    NAMESPACE_FILE,
+)
 from rlrecord.interchange.protocols import ConversionTask, Converted
 from rlrecord.interchange.rllib_files.parsing.archives import RLLIB_FILES
 from rlrecord.storage.files.globs import expand_glob
@@ -23,7 +29,13 @@ _EPISODE_FILE = re.compile(r"(?P<folder>.*)/[0-9]+/(?:part-[0-9]+\.(?:arrow|parq
 
 
 def recognises(source: Location) -> bool:
-    return _data_folder(_matches(source)[0]) is not None
+    """Raises `ConversionError` for a namespace, whose datasets may be of different envs."""
+    if _data_folder(_matches(source)[0]) is not None:
+        return True
+    with source.driver_errors(ReadError, "list"):
+        if not RLLIB_FILES.accepts(source.name) and source.fs.isfile((source / NAMESPACE_FILE).path):
+            raise ConversionError(f"{source} is a namespace of Minari's. Name a dataset in it, or all by '{source}/*'.")
+    return False
 
 
 def source_files(sources: list[Location], destination: Location) -> list[SourceFile]:

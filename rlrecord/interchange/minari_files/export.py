@@ -14,6 +14,7 @@ from rlrecord.common.plain import plain
 from rlrecord.common.trees import map_tree
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, ReadError
+from rlrecord.format.footer import REFERENCE_SCORES
 from rlrecord.interchange.exporting import hdf5
 from rlrecord.interchange.exporting.dense import (
     dense_column,
@@ -27,6 +28,7 @@ from rlrecord.interchange.exporting.episodes import ONLY_COMPLETE, ExportedEpiso
 from rlrecord.interchange.exporting.notices import Notices
 from rlrecord.interchange.minari_files import conventions
 from rlrecord.interchange.new_files import new_folder, reporting_write_errors
+from rlrecord.recording.rows import same_values
 from rlrecord.storage.files import store
 from rlrecord.storage.files.location import Location, PathLike
 
@@ -34,11 +36,12 @@ _TARGET = "Minari"
 #: The release that exports are tested with. An earlier one refuses them, rather than take their images for JPEG.
 _MINARI_VERSION = "0.5.4"
 _NAME, _NAMESPACE = re.compile(r"[-\w]+-v(0|[1-9]\d*)"), re.compile(r"[-\w][-\w/]*[-\w]")
-_NAMESPACE_FILE = "namespace_metadata.json"
 #: An export's files. Minari does not open a folder that lacks the last.
 _FILES = tuple(f"{conventions.DATA_FOLDER}/{name}" for name in (conventions.HDF5_FILE, conventions.METADATA_FILE))
-#: The key of an episode's metadata that says which of the dataset's episodes it was.
-_IDENTITY_KEY = "rlrecord"
+#: What Minari notes of each episode's rewards.
+_REWARD_STATISTICS: dict[str, Callable[[Array], Any]] = {
+    f"rewards_{name}": getattr(np, name) for name in ("sum", "mean", "std", "max", "min")
+}
 
 
 def export_minari(
@@ -85,8 +88,8 @@ def export_minari(
     for _ in namespace:
         level = level.parent
         with store.writing(level):
-            if not store.exists(level / _NAMESPACE_FILE):
-                store.put(level / _NAMESPACE_FILE, [b"{}"])
+            if not store.exists(level / conventions.NAMESPACE_FILE):
+                store.put(level / conventions.NAMESPACE_FILE, [b"{}"])
     episodes.notices.warn()
 
 
@@ -117,7 +120,7 @@ def _namespace_of(target: Location) -> list[str]:
     else:
         level = target.parent
         with target.driver_errors(ReadError, "look for"):
-            while level.name and store.is_file(level / _NAMESPACE_FILE):
+            while level.name and store.is_file(level / conventions.NAMESPACE_FILE):
                 levels, level = [level.name, *levels], level.parent
     if levels and not _NAMESPACE.fullmatch("/".join(levels)):
         raise ConfigError(
@@ -149,7 +152,7 @@ def _facts_of_runs(episodes: ExportedEpisodes) -> dict[str, Any]:
     saves = [save for source in episodes.scan.sources for save in source.footer.saves]
     outdated = set()
     if any("rewards" in (save.get("replaced") or ()) for save in saves):
-        outdated |= {"ref_min_score", "ref_max_score"}
+        outdated |= set(REFERENCE_SCORES)
     if episodes.observations.is_as_stored or episodes.actions.is_as_stored:
         outdated |= {"env_spec", "eval_env_spec"}
     common = {}
@@ -183,11 +186,18 @@ def _write_episode(
         # Even if there are none: Minari cannot print an episode without this group.
         "infos": _merged(metadata.pop("infos", {}), _infos(episode, columns, notices)),
     }
-    metadata = ({_IDENTITY_KEY: episode.identity} if with_identity else {}) | metadata
+    metadata |= _outdated_statistics(metadata, episode.rewards)
+    metadata = ({conventions.IDENTITY_KEY: episode.identity} if with_identity else {}) | metadata
     metadata |= {"id": number, "total_steps": len(episode)} | ({} if episode.seed is None else {"seed": episode.seed})
     name = f"{conventions.EPISODE_PREFIX}{number}"
     file.add_group(name, dict(_attributes(metadata, "")))
     _write_tree(file, name, arrays)
+
+
+def _outdated_statistics(metadata: Mapping[str, Any], rewards: Array) -> dict[str, float]:
+    """The true value of each of Minari's statistics that an edit or a cut has made untrue."""
+    true = {key: float(of(rewards)) for key, of in _REWARD_STATISTICS.items() if key in metadata}
+    return {key: value for key, value in true.items() if not same_values(metadata[key], value, 1e-6)}
 
 
 def _pop_metadata(columns: dict[str, Any]) -> dict[str, Any]:

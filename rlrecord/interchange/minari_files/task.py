@@ -11,10 +11,11 @@ import numpy as np
 from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.trees import map_tree
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
+from rlrecord.format.leaves import HAS_NEW_OBS
 from rlrecord.interchange.arrays import AS_IN_THE_ENV, as_flags, converting, one_per_step
 from rlrecord.interchange.files import SourceFile, open_file
 from rlrecord.interchange.hdf5 import member, open_hdf5
-from rlrecord.interchange.minari_files.conventions import EPISODE_METADATA, EPISODE_PREFIX
+from rlrecord.interchange.minari_files.conventions import EPISODE_METADATA, EPISODE_PREFIX, IDENTITY_KEY
 from rlrecord.interchange.minari_files.exported_infos import info_columns
 from rlrecord.interchange.minari_files.stored_episodes import EpisodeBlock, Hdf5Episode, table_blocks
 from rlrecord.interchange.minari_files.values import SpaceDecoder
@@ -124,5 +125,8 @@ def _columns(
     known = ("id", "total_steps", "seed") if has_seed or str(seed) == "None" else ("id", "total_steps")
     if others := {key: value for key, value in metadata.items() if key not in known}:
         columns[EPISODE_METADATA] = [others if t + row == 0 else {} for row in range(rows)]
+    identity = metadata.get(IDENTITY_KEY)
+    if isinstance(identity, dict) and not identity.get(HAS_NEW_OBS, True):  # An export put a stand-in there.
+        columns[HAS_NEW_OBS] = columns["t"] + 1 != metadata.get("total_steps")
     from_infos = info_columns(block.infos) if block.infos else {}
     return columns | {key: values for key, values in from_infos.items() if key not in columns}

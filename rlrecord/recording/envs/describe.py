@@ -16,6 +16,8 @@ from rlrecord.storage.files.location import redact
 
 #: What `make_vec` adds to the keyword arguments in a spec.
 _VECTOR_KWARGS = ("num_envs", "vectorization_mode", "vector_kwargs", "max_episode_steps")
+#: Gymnasium's wrappers of vector envs that leave observations, actions and rewards as they are.
+_NEUTRAL_WRAPPERS = ("RecordEpisodeStatistics", "DictInfoToList", "RecordVideo", "HumanRendering", "NumpyToTorch")
 
 
 class AgentSpaces(NamedTuple):
@@ -68,6 +70,16 @@ def sub_env_spec(env: Any) -> Any:
     kwargs = {key: value for key, value in spec.kwargs.items() if key not in _VECTOR_KWARGS}
     limit = spec.kwargs.get("max_episode_steps", spec.max_episode_steps)
     return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit)
+
+
+def is_like_its_sub_envs(env: Any) -> bool:
+    """Whether one sub-env's spec makes an env that gives and takes what each of this vector env's does."""
+    while env is not env.unwrapped:
+        if type(env).__name__ not in _NEUTRAL_WRAPPERS:
+            return False
+        env = env.env
+    texts = [sub_env.spec and _spec_text(sub_env.spec) for sub_env in getattr(env, "envs", ())]
+    return len(set(texts)) <= 1
 
 
 def _spec_text(spec: Any) -> str | None:

@@ -12,7 +12,7 @@ from rlrecord.common.arrays import Array, object_array
 from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.errors import BatchError, ConfigError
 from rlrecord.recording.env_log import snapshot
-from rlrecord.recording.envs.describe import AgentSpaces, describe_env, sub_env_spec
+from rlrecord.recording.envs.describe import AgentSpaces, describe_env, is_like_its_sub_envs, sub_env_spec
 from rlrecord.recording.envs.recorder import EnvRecorder
 from rlrecord.recording.envs.steps import storable_seed
 from rlrecord.recording.envs.values import REWARDS, column_in, copy_of_batch, size_of
@@ -53,7 +53,10 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
         self._may_reset_again: Array | None = None
         inner = getattr(env.unwrapped, "envs", [env])[0].unwrapped
         name = None if isinstance(inner, AsyncVectorEnv) else type(inner).__name__
-        self._recorder = EnvRecorder(options, describe_env(options, name, sub_env_spec(env)), {}, parts_of_vector_steps)
+        run = describe_env(options, name, sub_env_spec(env))
+        if not is_like_its_sub_envs(env):
+            run.pop("env_spec", None)
+        self._recorder = EnvRecorder(options, run, {}, parts_of_vector_steps)
         self._recorder.add_policy(policy_id, DEFAULT_AGENT, self._spaces)
         self._recorder.writer()
 

@@ -19,14 +19,15 @@ from rlrecord.common.arrays import Array
 from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
 from rlrecord.format.dtypes import is_number
+from rlrecord.format.footer import REFERENCE_SCORES
 from rlrecord.storage.cache import BoundedCache
 from rlrecord.storage.handouts import DESCRIBED_COLUMNS
 
 #: A mark takes 4 bytes, so this is enough for the observations and actions of 16 million steps.
 _MOST_BYTES = 128 * 2**20
 _HANDOUT_BYTES, _BATCH_BYTES = 2**14, 100
-#: A mark is made of up to this many of a row's numbers. A change of units or form reaches them all.
-_MARKED_NUMBERS = 16
+#: A mark is made of up to this many of a row's numbers: all of a vector of features, and a sample of an image.
+_MARKED_NUMBERS = 512
 _WEIGHTS = np.frombuffer(hashlib.shake_128().digest(8 * _MARKED_NUMBERS), np.uint64) | np.uint64(1)
 
 
@@ -93,7 +94,8 @@ class TableHandout:
     def marked_columns(self) -> list[Column]:
         """The leaves of numbers of one shape whose meaning the footers may give."""
         has_clipped_rewards = (self.policy.get("transforms") or {}).get("clipped_rewards")
-        keys = {*DESCRIBED_COLUMNS, *(["rewards"] if has_clipped_rewards else [])} if self.policy else ()
+        describes_rewards = has_clipped_rewards or not self.run.keys().isdisjoint(REFERENCE_SCORES)
+        keys = {*DESCRIBED_COLUMNS, *(["rewards"] if describes_rewards else [])} if self.policy else ()
         return [c for c in self.columns.values() if c.path[0] in keys and not (c.holds_objects or c.is_ragged)]
 
     def add(self, leaves: Mapping[str, Array], batches: Iterable[tuple[str, int]]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlrecord.errors import BatchError
 from rlrecord.format.columns import Column
+from rlrecord.format.footer import REFERENCE_SCORES
 from rlrecord.storage.handouts import ABOUT_COLUMN, Provenance, facts_about
 from rlrecord.storage.tables.given import TableColumn
 from rlrecord.storage.tables.handouts import TableHandout, marks_of
@@ -92,6 +93,8 @@ def provenance_of(
     at_stake = {_key_of(n) for n, leaf in leaves.items() if _key_of(n) == "obs" or leaf.values.dtype.kind not in "biu"}
     was_described = {key for key, facts in said.items() if any(facts) or (hints.is_recorded and not handouts)}
     run = agreed([handout.run for handout in handouts])
+    if "rewards" not in unchanged:
+        run = {key: value for key, value in run.items() if key not in REFERENCE_SCORES}
     return Provenance(run, policy, frozenset(unchanged), frozenset(at_stake & was_described - unchanged))
 
 

@@ -187,3 +187,68 @@ def test_minari_to_ours_and_back_is_exact(tmp_path, root, is_long):
     for after, before in zip(copy, original, strict=True):
         for name in (*FIELDS, "infos"):
             assert_same(getattr(after, name), getattr(before, name))
+
+
+def test_overwrite_spares_an_export_that_minari_has_added_to(tmp_path):
+    recorded(tmp_path / "run")
+    _, dataset = loaded(tmp_path)
+    first = dataset[0]
+    buffer = minari.data_collector.EpisodeBuffer(**{name: getattr(first, name) for name in FIELDS})
+    dataset.update_dataset_from_buffer([buffer])
+    said = export(tmp_path / "run", "minari", tmp_path / "out/name-v0", "--overwrite", fails=True)
+    assert "holds something other than" in said
+    assert minari.MinariDataset(tmp_path / "out/name-v0/data").total_episodes == 3
+
+
+def test_edited_rewards_leave_no_stale_statistics_or_scores(tmp_path):
+    def with_statistics(columns):
+        statistics = {"rewards_sum": columns["rewards"].sum(), "rewards_max": columns["rewards"].max()}
+        return columns | {"episode_metadata": [statistics] + [{}] * (len(columns["t"]) - 1)}
+
+    recorded(tmp_path / "run", edit=with_statistics, run={"ref_min_score": 0.0, "ref_max_score": 9.0})
+    frame = rlrecord.open(tmp_path / "run").to_pandas()
+    for name, table in (("same", frame.assign(note=1)), ("edited", frame.assign(rewards=2.0))):
+        with rlrecord.Writer(tmp_path / name) as writer:
+            writer.write(table)
+    assert rlrecord.open(tmp_path / "same").metadata["ref_max_score"] == 9.0
+    _, dataset = loaded(tmp_path, "edited")
+    statistics = [(each["rewards_sum"], each["rewards_max"]) for each in dataset.storage.get_episode_metadata([0, 1])]
+    assert statistics == [(6.0, 2.0), (8.0, 2.0)] and "ref_max_score" not in dataset.storage.metadata
+
+
+def test_a_stand_in_for_a_last_observation_stays_marked(tmp_path):
+    recorded(tmp_path / "run", episodes=1, edit=lambda steps: {k: v for k, v in steps.items() if k != "new_obs"})
+    loaded(tmp_path)
+    rlrecord.convert(tmp_path / "out/name-v0", tmp_path / "back")
+    data = rlrecord.open(tmp_path / "back")
+    assert data.to_numpy()["has_new_obs"].tolist() == [True, True, False]
+    with pytest.warns(rlrecord.RLRecordWarning, match="The one before it is repeated"):
+        assert data.to_tensordict()["has_new_obs"].tolist() == [True, True, False]
+
+
+def test_dones_at_a_timeout_is_no_termination(tmp_path):
+    def with_dones(columns):
+        columns["dones"] = columns.pop("terminateds") | columns["truncateds"]
+        return columns
+
+    log = recorded(tmp_path / "run", edit=with_dones)
+    assert rlrecord.open(tmp_path / "run").summary()["terminated"].tolist() == [True, False]
+    assert_true_to_log(loaded(tmp_path)[1], log)
+
+
+def test_observations_that_were_edited_in_a_table_go_out_as_stored(tmp_path):
+    log = recorded(tmp_path / "run")
+    frame = rlrecord.open(tmp_path / "run").to_pandas()
+    with pytest.warns(rlrecord.RLRecordWarning, match="not as they were read"), rlrecord.Writer(tmp_path / "b") as out:
+        out.write(frame.assign(obs=frame["obs"] * 2, new_obs=frame["new_obs"] * 2))
+    said, dataset = loaded(tmp_path, "b")
+    assert "came from a table in which it was changed" in said
+    assert_same(dataset[0].observations, 2 * stack_rows(log[0]["observations"]))
+
+
+def test_a_namespace_is_not_taken_for_a_dataset(tmp_path, root):
+    recorded(tmp_path / "run")
+    export(tmp_path / "run", "minari", root / "lab/random-v0")
+    with pytest.raises(rlrecord.ConversionError, match=r"is a namespace of Minari's.*/lab/\*"):
+        rlrecord.convert(root / "lab", tmp_path / "back")
+    assert rlrecord.convert(root / "lab/*", tmp_path / "back").steps == 7

@@ -212,3 +212,21 @@ def test_a_learners_batches_stay_batches(tmp_path):
             writer.write({name: rows[steps] for name, rows in episode(0, 4).items()}, iteration=1)
     copy = written(tmp_path / "b", rlrecord.open(tmp_path / "a").to_pandas())
     assert copy.to_pandas()["batch_id"].tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("feature", [0, 7, 16])
+def test_an_edit_of_any_one_feature_is_noticed(tmp_path, feature):
+    obs = np.random.default_rng(0).random((4, 17), np.float32)
+    with rlrecord.Writer(tmp_path / "a", observation_space=spaces.Box(0, 1, (17,))) as writer:
+        writer.write(episode(0, 4) | {"obs": obs})
+    frame = rlrecord.open(tmp_path / "a").to_pandas()
+    with pytest.warns(RLRecordWarning, match="'obs' .* not as they were read"):
+        written(tmp_path / "b", frame.assign(obs=list(obs * (np.arange(17) != feature))))
+
+
+@pytest.mark.parametrize(("seed", "read"), [(71, lambda data: data.to_numpy()), (72, lambda data: data.episode(1))])
+def test_normalised_actions_that_are_copied_as_arrays_are_noticed(tmp_path, seed, read):
+    record(tmp_path / "a", seed=seed)
+    actions = read(rlrecord.open(tmp_path / "a"))["actions"]
+    with pytest.warns(RLRecordWarning, match="look like normalised ones"), rlrecord.Writer(tmp_path / "b") as writer:
+        writer.write({"actions": actions})
