@@ -11,8 +11,8 @@ from rlrecord.building.builder import build_dataset
 from rlrecord.common.arguments import whole_number
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, ConversionError, RLRecordError, RLRecordWarning
-from rlrecord.interchange.d4rl.names import renames
 from rlrecord.format.footer import TERMINALS_RESET
+from rlrecord.interchange.d4rl.names import renames
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.formats import SOURCE_FORMATS
 from rlrecord.interchange.protocols import ConversionTask, SourceFormat

@@ -12,9 +12,10 @@ from rlrecord.dataset.filters import as_list
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError
 from rlrecord.format.batch import DEFAULT_POLICY, Id
+from rlrecord.format.layout import dotted
 from rlrecord.replaying.checks import listed, subject_of
-from rlrecord.spaces.documents import space_from_json
-from rlrecord.spaces.structure import same_space
+from rlrecord.spaces.documents import UnknownLeaf, partial_space_from_json, space_from_json
+from rlrecord.spaces.structure import leaves, same_space
 
 #: For some of a config's policies, the recorded policies whose steps each learns from. Any other takes its own name's.
 Pools = Mapping[Id, tuple[Id, ...]]
@@ -55,11 +56,28 @@ def require_spaces(scan: Scan, *configured: SpacePair) -> SpacePair:
     """The `configured` spaces, with the dataset's in place of unknown ones. Raises unless that gives both."""
     pair = first_known(*configured, dataset_spaces(scan))
     if not pair.is_complete:
+        fault, remedy = "does not state its spaces", ""
+        if parts := _unknown_parts(scan):
+            fault = f"has {', '.join(parts)} in a kind of space that cannot be rebuilt"
+            remedy = " Or record without that, by columns=[...]."
         raise ConfigError(
-            f"Expected an env or spaces in the config, since {subject_of(scan)} does not state its spaces; found "
-            "neither. Call config.environment(env) or config.environment(observation_space=..., action_space=...)."
+            f"Expected an env or spaces in the config, since {subject_of(scan)} {fault}; found neither. Call "
+            f"config.environment(env) or config.environment(observation_space=..., action_space=...).{remedy}"
         )
     return pair
+
+
+def _unknown_parts(scan: Scan) -> list[str]:
+    """The columns whose stated space is of a class of the env's own, such as MiniGrid's mission."""
+    parts = (
+        repr(dotted((column, *path)))
+        for source in scan.unlike_sources
+        for key, column in zip(SpacePair._fields, ("obs", "actions"), strict=True)
+        if (document := source.footer.policy.get(key))
+        for path, leaf in leaves(partial_space_from_json(document, with_text=True))
+        if isinstance(leaf, UnknownLeaf)
+    )
+    return list(dict.fromkeys(parts))
 
 
 def checked_pools(policies: Any) -> Pools:

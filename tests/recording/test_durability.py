@@ -144,7 +144,7 @@ def test_steps_that_cannot_be_stored_are_counted_in_the_error(tmp_path):
     assert len(rlrecord.open(tmp_path)) == 2 and not list(tmp_path.rglob("*.journal"))
 
 
-def test_ctrl_c_during_a_write_neither_loses_nor_doubles_a_step(tmp_path, monkeypatch):
+def test_ctrl_c_during_a_write_neither_loses_nor_doubles_a_step(tmp_path, monkeypatch, ctrl_c):
     env = play(record_env(gym.make("Pendulum-v1"), tmp_path), 1)
     env.flush()
     env.step([0])
@@ -183,3 +183,20 @@ def test_large_values_are_written_by_their_bytes(place, is_vector, tmp_path, mon
         env.step(env.action_space.sample())
     assert len(rlrecord.open(tmp_path)) >= 5
     env.close()
+
+
+@pytest.mark.slow
+def test_a_pool_that_ends_its_exiting_workers_loses_nothing(tmp_path):
+    script = """
+import multiprocessing, sys, gymnasium, rlrecord
+def work(path):
+    env = rlrecord.record_env(gymnasium.make("Pendulum-v1"), path)
+    env.reset(seed=0)
+    for _ in range(200):
+        env.step([0.0])
+for _ in range(6):  # The signal comes at another moment each time.
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(work, [sys.argv[1]] * 4)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert len(rlrecord.open(tmp_path)) == 6 * 4 * 200

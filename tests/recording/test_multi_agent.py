@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -115,9 +116,11 @@ def test_a_game_that_is_left_early_keeps_its_last_moves(moves, tmp_path):
     for move in moves:
         env.attach(echo=move)
         env.step(move)
-    env.close()
-    x, o = (rlrecord.open(tmp_path).filter(policy_id=policy).episode(0) for policy in "xo")
     is_won = len(moves) == 5
+    with nullcontext() if is_won else pytest.warns(rlrecord.RLRecordWarning, match="left before an agent's next turn"):
+        env.close()
+    x, o = (rlrecord.open(tmp_path).filter(policy_id=policy).episode(0) for policy in "xo")
+    assert (x["new_infos"][-1], o["new_infos"][-1]) == ({} if is_won else {"__cut_short__": True}, {})
     assert x["actions"].tolist() == x["echo"].tolist() == moves[::2] and o["actions"].tolist() == moves[1::2]
     assert (x["rewards"][-1], o["rewards"][-1]) == ((1, -1) if is_won else (0, 0))
     assert x["terminateds"][-1] == o["terminateds"][-1] == is_won and not x["truncateds"].any()
@@ -233,3 +236,20 @@ def test_frames_are_those_of_render(is_parallel, tmp_path):
     frames = np.array(data.joint(summary.eps_id.iloc[0]).rendered_frames())
     assert frames.shape[1:] == (4, 2, 3)
     assert frames[:, 0, 0, 0].tolist() == ([0, 1, 2, 3] if is_parallel else [0, 1, 1, 2, 2, 3])
+
+
+def test_a_step_has_the_iteration_of_its_action_and_a_flush_has_a_decided_games_last_moves(tmp_path):
+    game = rlrecord.record_env(tictactoe_v3.env(), tmp_path)
+    for iteration in range(2):
+        game.set_iteration(iteration)
+        game.reset()
+        for move in (0, 3, 1, 4, 2):
+            game.attach(truth=iteration)
+            game.step(move)
+    game.flush()
+    steps = rlrecord.open(tmp_path).to_pandas()
+    assert sorted(steps["iteration"]) == [0] * 5 + [1] * 5 and (steps["iteration"] == steps["truth"]).all()
+    game.step(None), game.step(None)
+    game.close()
+    data = rlrecord.open(tmp_path)
+    assert len(data) == 10 and sorted(data.filter(iteration=0).summary()["return"]) == [-1, 1]

@@ -211,3 +211,17 @@ def test_what_cannot_work_is_refused_at_the_start(env, arguments, message, tmp_p
     with pytest.raises(ConfigError, match=message):
         record_env(env, tmp_path / "new", **arguments)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_folder_in_which_only_some_envs_render_gets_a_warning(tmp_path):
+    train = rlrecord.record_env(gym.make("CartPole-v1"), tmp_path)
+    with pytest.warns(rlrecord.RLRecordWarning, match="Only some of the envs .* have render_one_in"):
+        watched = rlrecord.record_env(gym.make("CartPole-v1", render_mode="rgb_array"), tmp_path, render_one_in=1)
+    for env in (train, watched):
+        env.reset(), env.step(0), env.close()
+    assert "'_render'" in rlrecord.verify(tmp_path).problems[0].message
+
+
+def test_a_space_is_not_taken_as_an_option(tmp_path):
+    with pytest.raises(rlrecord.ConfigError, match="takes no action_space"):
+        rlrecord.record_env(gym.make("CartPole-v1"), tmp_path, action_space=gym.spaces.Discrete(3))

@@ -196,3 +196,50 @@ def test_no_spec_is_stated_that_would_make_another_env(tmp_path, kind):
     env.close()
     metadata = rlrecord.open(tmp_path).metadata
     assert metadata["env"] == "Pendulum-v1" and "env_spec" not in metadata
+
+
+class Censor(gym.vector.VectorWrapper):
+    """Scales observations, also the last ones, and edits the infos."""
+
+    def reset(self, **options):
+        return self.env.reset(**options)[0] * 10, {}
+
+    def step(self, actions):
+        obs, *outcome, infos = self.env.step(actions)
+        for index in np.flatnonzero(infos.get("_final_obs", ())):
+            infos["final_obs"][index] = infos["final_obs"][index] * 10
+        for level in (infos, infos.get("final_info", {})):
+            if level.pop("_secret", None) is not None:
+                del level["secret"]
+                level["t"] = level["t"] * 100
+        return obs * 10, *outcome, infos
+
+
+class Counter(gym.Env):
+    """Ends after two steps. Its `share` is an int in one sub-env and a float in the other."""
+
+    observation_space, action_space = gym.spaces.Box(0, 99, (1,)), gym.spaces.Discrete(1)
+
+    def __init__(self, share):
+        self.share = share
+
+    def reset(self, **_):
+        self.t = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.t += 1
+        return np.float32([self.t]), 1.0, self.t == 2, False, {"t": self.t, "secret": 7, "share": self.share}
+
+
+@pytest.mark.skipif(not hasattr(gym.vector, "AutoresetMode"), reason="Gymnasium 1.0 has only next-step resets")
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_what_a_vector_wrapper_does_to_infos_and_last_observations_counts(tmp_path, mode):
+    inner = gym.vector.SyncVectorEnv([lambda: Counter(1), lambda: Counter(0.5)], autoreset_mode=mode)
+    env = record_env(Censor(inner), tmp_path)
+    env.reset()
+    env.step([0, 0]), env.step([0, 0])
+    env.close()
+    steps = rlrecord.open(tmp_path).to_numpy(order="episode")
+    assert steps["new_obs"].ravel().tolist() == [10, 20, 10, 20]
+    assert steps["new_infos"].tolist() == [{"t": t, "share": share} for share in (1, 0.5) for t in (100, 200)]

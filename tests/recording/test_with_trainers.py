@@ -95,3 +95,12 @@ def test_tensors_are_copied_as_arrays(tmp_path):
     env.close()
     steps = rlrecord.open(tmp_path).to_numpy()
     assert steps["actions"].tolist() == [[0.5], [-1.0]] and steps["value"].tolist() == [1, 2]
+
+
+def test_replay_names_the_part_of_a_space_that_it_cannot_rebuild(tmp_path):
+    from ray.rllib.algorithms.bc import BCConfig
+
+    env = rlrecord.record_env(gym.make("minigrid:MiniGrid-Empty-5x5-v0"), tmp_path)
+    env.reset(seed=0), env.step(0), env.close()
+    with pytest.raises(rlrecord.ConfigError, match=r"has 'obs\.mission' in a kind of space that cannot be rebuilt"):
+        rlrecord.replay(BCConfig(), tmp_path)

@@ -82,7 +82,8 @@ def check_schemas(scan: Scan) -> Iterator[Finding]:
     for policy, of_policy in schemas.items():
         first, *others = of_policy
         if others:
-            shown = sorted({name for other in others for name, _ in first ^ other if not name.startswith("_")})
+            names = sorted({name for other in others for name, _ in first ^ other})
+            shown = [name for name in names if not name.startswith("_")] or names
             problem = f"The files of policy {policy!r} differ in {shown}, first {of_policy[others[0]].location}."
             yield Finding("schema", f"{problem} rlrecord reads them all; for other programs, run rlrecord compact.")
     fields_of = {repr(policy): frozenset().union(*of_policy) for policy, of_policy in schemas.items()}

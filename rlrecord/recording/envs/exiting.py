@@ -6,7 +6,8 @@ import multiprocessing
 import signal
 import sys
 import threading
-from typing import Any
+import traceback
+from types import FrameType
 
 from rlrecord.common.forks import after_fork
 from rlrecord.recording.recorder import Recorder
@@ -17,6 +18,8 @@ logger = logging.getLogger("rlrecord")
 _unclosed: set[Recorder] = set()
 #: For each of those, the thread that steps its env.
 _threads: dict[Recorder, threading.Thread] = {}
+#: Those that came while the process was exiting. They take effect once the recordings are finished.
+_waiting_signals: list[int] = []
 
 
 def close_at_exit(recorder: Recorder) -> None:
@@ -33,10 +36,16 @@ def forget(recorder: Recorder) -> None:
     _threads.pop(recorder, None)
 
 
-def _exit(signal_number: int, _: Any) -> None:
-    """A program that exits without closing its vector env ends the workers by SIGTERM, which would run no hook."""
+def _exit(signal_number: int, frame: FrameType | None) -> None:
+    """A program that exits without closing its vector env ends the workers by SIGTERM, which would run no hook.
+
+    A pool sends it to workers that are exiting already. Raising then would cut the hook short, so the signal waits.
+    """
     signal.signal(signal_number, signal.SIG_DFL)
-    sys.exit(128 + signal_number)
+    work = type(multiprocessing.current_process()).run.__code__
+    if any(caller.f_code is work for caller, _ in traceback.walk_stack(frame)):
+        sys.exit(128 + signal_number)
+    _waiting_signals.append(signal_number)
 
 
 def _close_before_threads_end() -> None:
@@ -47,6 +56,10 @@ def _close_before_threads_end() -> None:
                 recorder.close()
             except Exception:  # Raised here, it would keep the writers' own hook from running.
                 logger.exception("An env's recording could not be finished at exit.")
+    if signal.getsignal(signal.SIGTERM) is _exit:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for signal_number in _waiting_signals:
+        signal.raise_signal(signal_number)
 
 
 # Hooks run in the reverse order of these calls, and so before those of the writers.

@@ -33,7 +33,7 @@ class _RecordedGame(RecordingWrapper):
         if not callable(self._policy_id):  # A function may draw, and so is called only for agents that act.
             for agent_id in agents:
                 self._policy_of(agent_id)
-        self._recorder.writer()
+        self._recorder.open()
 
     def _spaces_of(self, agent_id: Any) -> AgentSpaces:
         return AgentSpaces(self.env.observation_space(agent_id), self.env.action_space(agent_id))
@@ -157,6 +157,13 @@ class RecordedAECEnv(_RecordedGame, BaseWrapper):
         if not (is_step or is_last_turn):
             self._recorder.warn_once(_CANNOT_ACT)
 
+    def flush(self) -> None:
+        """As for any wrapper. A game that is decided has its last moves then, before the agents' last turns."""
+        env, log = self.env, self._recorder.episode
+        if log is not None and all(env.terminations[agent] or env.truncations[agent] for agent in env.agents):
+            self._catch_up(log)
+        super().flush()
+
     def _note_turn(self, log: TurnLog, agent_id: Any) -> bool:
         """Tell the log what an agent observes now and whether it has ended, and return the latter."""
         if agent_id not in self._shown and log.is_kept:
@@ -172,8 +179,9 @@ class RecordedAECEnv(_RecordedGame, BaseWrapper):
     def _catch_up(self, log: TurnLog) -> None:
         """Many loops leave a game as soon as it is decided, without the agents' last turns."""
         for agent_id in log.waiting:
-            if agent_id in self.env.agents:
-                self._note_turn(log, agent_id)
+            is_open = agent_id in self.env.agents and not self._note_turn(log, agent_id)
+            if is_open and agent_id != self.env.agent_selection:
+                log.mark_cut_short(agent_id)
 
 
 def _note(log: TurnLog, obs: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any) -> None:

@@ -67,6 +67,8 @@ def record_env(
     """
     if phase not in PHASES:
         raise ConfigError(f"phase is {phase!r}; expected 'train' or 'eval'.")
+    if spaces := [name for name in ("observation_space", "action_space") if name in writer_options]:
+        raise ConfigError(f"record_env takes no {spaces[0]}, as it stores the env's own. Wrap the env to change that.")
     rendering = {"render_one_in": render_one_in, "render_size": render_size}
     options = RecordOptions.checked(path, writer_options, phases=phase, columns=columns, one_in=one_in, **rendering)
     if isinstance(env, gymnasium.Env | gymnasium.vector.VectorEnv):

@@ -1,6 +1,8 @@
 """Gathers an env's steps, and writes them when they are many, large or old."""
 
 import copy
+import itertools
+import operator
 import os
 import threading
 import warnings
@@ -12,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from rlrecord.common.callers import level_of_caller
 from rlrecord.common.forks import after_fork
 from rlrecord.common.threads import begin
 from rlrecord.errors import BatchError, ConfigError, RLRecordWarning
@@ -19,9 +22,10 @@ from rlrecord.format.batch import Batch, Id, Part
 from rlrecord.recording.envs import exiting
 from rlrecord.recording.envs.describe import AgentSpaces
 from rlrecord.recording.options import RecordOptions
-from rlrecord.recording.recorder import Recorder
+from rlrecord.recording.recorder import Notice, Recorder
 from rlrecord.recording.rendering import with_frames_reserved
 from rlrecord.spaces.structure import same_space
+from rlrecord.storage.files.location import redact
 
 #: Gathered steps are written at the first of these limits, which therefore bound what a kill loses.
 MAX_STEPS, MAX_BYTES, MAX_AGE_S = 1000, 16 * 2**20, 1.0
@@ -38,6 +42,7 @@ class EnvRecorder(Recorder):
     Attributes:
         run: What footers say of the run.
         episode: What the wrapper knows of the episodes under way, or None. It has a method `finish`.
+        iteration: What `set_iteration` said last. Each gathered step has, as its last item, that of its action.
         is_due: Whether the wrapper has to call `write_gathered` before it steps the env again.
     """
 
@@ -47,14 +52,15 @@ class EnvRecorder(Recorder):
         super().__init__(options, None)
         self.run, self._spaces, self._to_parts = run, spaces, to_parts
         self.episode: Any = None
+        self.iteration: int | None = None
         self.is_due = False
         # Ids stay under 2**53, so that they survive as floats. The global generators belong to the caller.
         self._first_id = int.from_bytes(os.urandom(8), "little") >> 12
         self._episodes = 0
         self._gathered: list[Any] = []
         self._gathered_bytes = 0
-        #: Parts that have been made of gathered steps. They stay here while the file system refuses them.
-        self._unwritten: deque[Part] = deque()
+        #: The parts that were made of gathered steps, with their iterations, while the file system refuses them.
+        self._unwritten: deque[tuple[Part, int | None]] = deque()
         self._timer: threading.Timer | None = None
         #: What went wrong on another thread, until the caller's raises it.
         self._error: Exception | None = None
@@ -62,7 +68,19 @@ class EnvRecorder(Recorder):
         _recorders.add(self)
 
     def __reduce__(self) -> Any:
-        return EnvRecorder, (self.options, self.run, self._spaces, self._to_parts), {"notice": self.notice}
+        return EnvRecorder, (self.options, self.run, self._spaces, self._to_parts), {"iteration": self.iteration}
+
+    def open(self) -> None:
+        """Open the writer, so that a bad path shows at once. Warns if only some of the folder's recorders render."""
+        self.writer()
+        path, renders = self.options.path, self.options.render_one_in is not None
+        neighbours = [other for other in list(_recorders) if other.options.path == path and other._writer is not None]
+        if any(renders != (other.options.render_one_in is not None) for other in neighbours):
+            self.warn_once(
+                f"Only some of the envs that record to {redact(path)} have render_one_in, so their files differ in "
+                "their columns, which pandas, polars and DuckDB do not expect. Give it to all of them (a large one "
+                "renders little), or give those envs a folder of their own."
+            )
 
     def describe_run(self) -> dict[str, Any]:
         return self.run
@@ -130,7 +148,7 @@ class EnvRecorder(Recorder):
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, RLRecordWarning, stacklevel=3)
+            warnings.warn(message, RLRecordWarning, stacklevel=level_of_caller())
 
     def close(self) -> None:
         """Write and seal everything. After a `WriteError` it can be called again. A later step opens a new writer."""
@@ -164,7 +182,8 @@ class EnvRecorder(Recorder):
             try:
                 steps, self._gathered_bytes = self._gathered[:], 0
                 del self._gathered[: len(steps)]
-                self._unwritten.extend(self._to_parts(steps, self._spaces))
+                for iteration, alike in itertools.groupby(steps, operator.itemgetter(-1)):
+                    self._unwritten.extend((part, iteration) for part in self._to_parts(list(alike), self._spaces))
                 steps.clear()  # The parts hold copies.
                 while self._unwritten:
                     self._write_first()
@@ -173,7 +192,8 @@ class EnvRecorder(Recorder):
             self.is_due = self._error is not None
 
     def _write_first(self) -> None:
-        part, (phase,) = self._unwritten[0], self.options.phases
+        (part, iteration), (phase,) = self._unwritten[0], self.options.phases
+        self.notice = Notice(iteration)
         rows = len(part.columns["t"])
         if self.options.render_one_in is not None:
             part = with_frames_reserved(part, rows)

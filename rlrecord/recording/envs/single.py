@@ -39,7 +39,7 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
         run = describe_env(options, type(env.unwrapped).__name__, env.spec)
         self._recorder = EnvRecorder(options, run, {}, parts_of_steps)
         self._recorder.add_policy(policy_id, DEFAULT_AGENT, AgentSpaces(env.observation_space, env.action_space))
-        self._recorder.writer()
+        self._recorder.open()
 
     @property
     def spec(self) -> Any:
@@ -78,6 +78,7 @@ class RecordedEnv(RecordingWrapper, gymnasium.Wrapper):
             step = (  # The fields of an `AgentStep`, which takes far longer to build than a tuple.
                 self._policy_id, episode.eps_id, DEFAULT_AGENT, episode.seed, t, t, episode.obs, episode.info,
                 given, attached, snapshot(reward), obs, info, bool(terminated), bool(truncated), frames,
+                recorder.iteration,
             )  # fmt: skip
             episode.obs, episode.info = obs, info
             if not t or info or attached or frames or type(obs) is not bytes:

@@ -72,6 +72,7 @@ class AgentStep(NamedTuple):
     terminated: bool
     truncated: bool
     frames: dict[str, Any] | None
+    iteration: int | None
 
 
 # Plain tuples may stand for steps.

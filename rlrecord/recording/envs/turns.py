@@ -19,6 +19,12 @@ _UNCLAIMED = (
     "An agent earned a reward that no row can hold, as it never acted in the episode or had ended. Such "
     f"rewards are kept by agent under {UNCLAIMED_REWARDS!r}, in the new_infos of another agent's last row, if any."
 )
+#: The key of `new_infos` that is true in a step whose agent's next turn never came.
+CUT_SHORT = "__cut_short__"
+_CUT_SHORT = (
+    "A game was left before an agent's next turn, so its last step may lack the reward and the observation that its "
+    f"action would have led to. Such steps have {CUT_SHORT!r} in their new_infos; filter(complete=True) has none."
+)
 
 
 class _Observed(NamedTuple):
@@ -33,12 +39,12 @@ class _AgentState:
 
     Attributes:
         latest: What it observed last.
-        open_step: What it had observed when it last acted, that action, and the attached values.
+        open_step: What it had observed when it last acted, that action, the attached values and the iteration.
         reward: What it has earned since then. Its first step also gets what it earned before it.
     """
 
     latest: _Observed | None = None
-    open_step: tuple[_Observed, Any, dict[str, Any]] | None = None
+    open_step: tuple[_Observed, Any, dict[str, Any], int | None] | None = None
     reward: Any = 0.0
     policy_id: Id = ""
     t: int = 0
@@ -70,6 +76,7 @@ class TurnLog(EnvEpisode):
         self._agents: dict[Any, _AgentState] = {}
         #: The last steps of agents, while another's reward may yet have to go into one of them.
         self._held: list[AgentStep] = []
+        self._is_cut_short = False
 
     @property
     def waiting(self) -> list[Any]:
@@ -89,6 +96,13 @@ class TurnLog(EnvEpisode):
         if (latest := self._agent(agent_id).latest) is not None:
             self.observe(agent_id, latest.obs, info)
 
+    def mark_cut_short(self, agent_id: Any) -> None:
+        """Say of an agent's open step, which is about to be closed, that the env may not have played it out."""
+        agent = self._agents[agent_id]
+        assert agent.latest is not None
+        agent.latest = agent.latest._replace(info={**(agent.latest.info or {}), CUT_SHORT: True})
+        self._is_cut_short = True
+
     def earn(self, agent_id: Any, reward: Any) -> None:
         agent = self._agent(agent_id)
         agent.reward = agent.reward + reward  # Unlike `+=`, this keeps no array of the env's.
@@ -106,7 +120,7 @@ class TurnLog(EnvEpisode):
         """Open a step, once the env has taken its action and before anything else is noted."""
         agent = self._agents[agent_id]
         assert agent.latest is not None
-        agent.open_step = agent.latest, action, attached
+        agent.open_step = agent.latest, action, attached, self.recorder.iteration
 
     def end(self, agent_id: Any, terminated: bool, truncated: bool) -> None:
         """Close an agent's last step."""
@@ -130,6 +144,8 @@ class TurnLog(EnvEpisode):
             self._gather_held()
         if unclaimed and self.is_kept:
             self.recorder.warn_once(_UNCLAIMED)
+        if self._is_cut_short and self.is_kept:
+            self.recorder.warn_once(_CUT_SHORT)
 
     def _agent(self, agent_id: Any) -> _AgentState:
         return self._agents.get(agent_id) or self._agents.setdefault(agent_id, _AgentState())
@@ -137,11 +153,11 @@ class TurnLog(EnvEpisode):
     def _close(self, agent_id: Any, terminated: bool, truncated: bool) -> AgentStep:
         agent = self._agents[agent_id]
         assert agent.open_step is not None and agent.latest is not None
-        (before, action, attached), after = agent.open_step, agent.latest
+        (before, action, attached, iteration), after = agent.open_step, agent.latest
         frames = self.frames(before.env_t, after.env_t, terminated or truncated)
         step = AgentStep(
             agent.policy_id, self.eps_id, agent_id, self.seed, agent.t, before.env_t, before.obs, before.info,
-            action, attached, agent.reward, after.obs, after.info, terminated, truncated, frames,
+            action, attached, agent.reward, after.obs, after.info, terminated, truncated, frames, iteration,
         )  # fmt: skip
         agent.open_step, agent.reward, agent.t = None, 0.0, agent.t + 1
         return step

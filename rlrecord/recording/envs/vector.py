@@ -58,7 +58,7 @@ class RecordedVectorEnv(RecordingWrapper, VectorWrapper):
             run.pop("env_spec", None)
         self._recorder = EnvRecorder(options, run, {}, parts_of_vector_steps)
         self._recorder.add_policy(policy_id, DEFAULT_AGENT, self._spaces)
-        self._recorder.writer()
+        self._recorder.open()
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         self._before_step()

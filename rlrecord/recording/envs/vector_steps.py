@@ -33,6 +33,7 @@ class VectorStep(NamedTuple):
     attached: dict[str, Any]
     is_row: Array
     frames: dict[int, dict[str, Any]]
+    iteration: int | None
 
 
 class VectorEpisodes:
@@ -109,7 +110,7 @@ class VectorEpisodes:
         rendered = [index for index in self._frames if is_step[index]]
         self._render([index for index in rendered if not (resets_at_once and has_ended[index])], self._t)
         frames = {index: self._frames[index].take((t[index], t[index] + 1), has_ended[index]) for index in rendered}
-        return VectorStep(columns, attached, is_step & self._is_kept, frames)
+        return VectorStep(columns, attached, is_step & self._is_kept, frames, self._recorder.iteration)
 
     def finish(self) -> None:
         """No step is held back."""

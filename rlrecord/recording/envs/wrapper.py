@@ -50,9 +50,7 @@ class RecordingWrapper:
         """Label the steps from here on with an iteration, by which queries filter and plots show progress."""
         if iteration is not None:
             iteration = whole_number("iteration", iteration, 0, hint=", or None")
-        if iteration != self._recorder.notice.iteration:
-            self._recorder.write_gathered()
-            self._recorder.notice = self._recorder.notice._replace(iteration=iteration)
+        self._recorder.iteration = iteration
 
     def flush(self) -> None:
         """Seal the steps so far into Parquet files, which survive the machine and which other programs can read."""

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rlrecord.common.callers import level_of_caller
 from rlrecord.errors import RLRecordWarning, WriteError
 from rlrecord.format.arrays import CONVERSION_ERRORS
 from rlrecord.format.batch import Batch
@@ -155,7 +156,7 @@ class Staging:
             f"the background ({cause.strip().rstrip('.')}). Later batches try again. To wait without this warning, "
             "write tensors that are on the CPU.",
             RLRecordWarning,
-            stacklevel=6,
+            stacklevel=level_of_caller(),
         )
 
     @property

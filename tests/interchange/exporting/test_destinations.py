@@ -76,7 +76,7 @@ def test_a_full_disk_is_reported_and_the_earlier_export_stays(tmp_path, out, fil
 
 
 @each_format
-def test_ctrl_c_inside_hdf5_leaves_nothing(tmp_path, out, file_format, monkeypatch):
+def test_ctrl_c_inside_hdf5_leaves_nothing(tmp_path, out, file_format, monkeypatch, ctrl_c):
     write = hdf5._ErrorKeepingFile.write
 
     def interrupted(file, data):
