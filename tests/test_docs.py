@@ -11,6 +11,8 @@ import pytest
 from tools.local_ray import REPOSITORY
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+#: Their examples train several algorithms.
+SLOW_PAGES = {"tutorial", "replay", "observations", "fine-tuning"}
 
 
 def blocks(page):
@@ -19,7 +21,14 @@ def blocks(page):
         yield match[1], match[2], text.count("\n", 0, match.start(2))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] if page.stem in SLOW_PAGES else [])
+        for page in PAGES
+        if any(blocks(page))
+    ],
+)
 def test_examples_run(page, tmp_path, monkeypatch, request):
     if re.search(r"^(from|import) ray\b|to_ray\(|--ray", "".join(code for _, code, _ in blocks(page)), re.MULTILINE):
         request.getfixturevalue("ray_cluster")

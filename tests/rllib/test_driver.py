@@ -89,6 +89,7 @@ def test_asynchronous_algorithms(make, tmp_path):
 
 
 @stacks(quick="new")
+@pytest.mark.slow
 def test_a_killed_runner_loses_nothing_and_its_successor_knows_the_iteration(stack, tmp_path):
     run, log = tmp_path / "run", tmp_path / "log"
     with built(rlrecord.record(tiny(stack, Walk, log, runners=1).debugging(seed=1), run)) as algorithm:

@@ -100,6 +100,7 @@ def test_several_policies_in_any_order(stack, how, tmp_path):
 
 @both_stacks
 @pytest.mark.parametrize(("training", "evaluation"), [("a", "b"), (None, "b"), ("a", None)])
+@pytest.mark.slow
 def test_evaluation_has_an_output_of_its_own(stack, training, evaluation, tmp_path):
     outputs = [name and output_to(tmp_path / name) for name in (training, evaluation)]
     with built(evaluating(tiny(stack, Walk), output=outputs[1]).offline_data(output=outputs[0])) as algorithm:

@@ -297,6 +297,7 @@ def test_trying_a_module_both_ways_leaves_the_random_state_alone(run):
 
 
 @pytest.mark.parametrize("algorithm", ["dqn", "sac"])
+@pytest.mark.slow
 def test_off_policy_algorithms(algorithm, run, log):
     config = {"dqn": DQNConfig, "sac": SACConfig}[algorithm]()
     config.training(num_steps_sampled_before_learning_starts=8, train_batch_size_per_learner=4, n_step=2)
@@ -363,6 +364,7 @@ def test_transforms_say_what_the_old_stack_did_to_observations_and_rewards(run):
         ),
     ],
 )
+@pytest.mark.slow
 def test_transforms_say_what_connectors_did_to_observations(nested, connectors, flat, filters, shape, run):
     train(tiny("new", Walk, nested=nested).env_runners(env_to_module_connector=lambda *_: connectors()), run, 1)
     policy = footer(run)["policy"]
@@ -521,6 +523,7 @@ def test_a_second_record_replaces_the_first(stack, run, tmp_path):
     assert (len(rlrecord.open(run)), list((tmp_path / "first").iterdir())) == (20, [])
 
 
+@pytest.mark.slow
 def test_offline_training_records_its_evaluation(run, log, tmp_path):
     train(tiny("new", Walk), tmp_path / "teacher", 1)
     config = evaluating(tiny("new", Walk, log, config=BCConfig().training(train_batch_size_per_learner=8)), episodes=1)

@@ -218,6 +218,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("options", CASES)
+@pytest.mark.slow
 def test_training_sees_what_evaluation_sees(recorded, options):
     env_config = {key: options[key] for key in ("obs", "steers", "turns") if key in options}
     with built(rlrecord.replay(student(**options), recorded(options.get("env", Script), **env_config))) as algorithm:

@@ -94,6 +94,7 @@ def test_marwil_learns_the_rewarded_actions_from_random_play(tmp_path):
 
 
 @pytest.mark.parametrize("iterations", [1, 120])
+@pytest.mark.slow
 def test_cql_learns_to_steer(tmp_path, iterations):
     config = small(CQLConfig(), iterations=iterations, batch=64).training(num_actions=2, gamma=0.5)
     with built(rlrecord.replay(config, teach(tmp_path, SteeringLesson))) as algorithm:

@@ -241,6 +241,7 @@ def test_a_trial_that_goes_on_from_the_first_release_is_told_where_its_steps_are
 
 
 @pytest.mark.parametrize("stack", ["old", "new"])
+@pytest.mark.slow
 def test_a_trial_on_one_of_several_nodes_is_warned_of_that_nodes_disk(stack, tmp_path, monkeypatch):
     storage = storage_on(arrow_fs.LocalFileSystem(), str(tmp_path))
     monkeypatch.setattr(ray_compat, "trial_storage", lambda *_: storage)

@@ -114,6 +114,7 @@ def test_one_policy_of_several(tmp_path):
         (lambda: ppo().environment(normalize_actions=False), "normalize_actions=True; found False"),
     ],
 )
+@pytest.mark.slow
 def test_a_policy_that_would_act_differently_is_refused(data, config, message):
     with built(offline(data)) as bc, built(config()) as algorithm:
         before = outputs(learners_module(algorithm))

@@ -358,6 +358,7 @@ def test_a_forked_child_does_not_keep_its_dead_parent_alive(tmp_path):
 
 
 @pytest.mark.parametrize("rows", [1_000_000, pytest.param(10_000_000, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_soak_holds_memory_and_open_files_flat(tmp_path, rows):
     from benchmarks.measure import in_new_process
     from benchmarks.soak import soak

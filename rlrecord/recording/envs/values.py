@@ -79,6 +79,8 @@ def size_of(values: Iterable[Any], depth: int = 0) -> int:
             size += value.nbytes
         elif kind in _SMALL or (kind is dict and not value):
             continue
+        elif kind is dict and _SMALL.issuperset(map(type, value.values())):  # Most infos are like this.
+            size += sys.getsizeof(value)
         elif isinstance(value, dict | list | tuple | np.ndarray) and depth < _MAX_SIZED_DEPTH:
             items = value.values() if isinstance(value, dict) else getattr(value, "flat", value)
             size += sys.getsizeof(value) + size_of(items, depth + 1)
