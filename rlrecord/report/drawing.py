@@ -16,6 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from rlrecord.common.text import safe
 from rlrecord.report.panels import Panel, Series
+from rlrecord.report.recordings import Recording
 
 _STYLE: Any = {
     # Names from a dataset are text, whatever dollar signs they hold.
@@ -41,14 +42,14 @@ class _Look(NamedTuple):
     marker: Any = "o"
 
 
-def draw(panels: Sequence[Panel], runs: Mapping[str, str], path: Path, file_format: str) -> None:
+def draw(panels: Sequence[Panel], runs: Mapping[Recording, str], path: Path, file_format: str) -> None:
     """Save the panels as a grid in one picture, with a line style for each phase.
 
     Each policy has a color. With several runs each run has one instead, and each policy a marker, so that the
     legend grows with the runs plus the policies and not with their product.
 
     Args:
-        runs: The ids of the runs in their order, each with a text that tells it from the others.
+        runs: The recordings in their order, each with a text that tells it from the others.
     """
     columns = min(len(panels), 2 if len(panels) == 4 else 3)
     rows = math.ceil(len(panels) / columns)
@@ -63,7 +64,9 @@ def draw(panels: Sequence[Panel], runs: Mapping[str, str], path: Path, file_form
             axes = figure.add_subplot(rows, columns, number)
             artist = {"curve": _curve, "bars": _bars, "histogram": _histogram}[panel.kind]
             looks = (
-                _Look(colors[series.run], markers[series.policy_id]) if by_run else _Look(colors[series.policy_id])
+                _Look(colors[series.recording], markers[series.policy_id])
+                if by_run
+                else _Look(colors[series.policy_id])
                 for series in panel.series
             )
             handles = [artist(axes, panel, series, look) for series, look in zip(panel.series, looks, strict=True)]
@@ -89,13 +92,16 @@ def draw(panels: Sequence[Panel], runs: Mapping[str, str], path: Path, file_form
 
 
 def _legend_of_runs(
-    all_series: Sequence[Series], runs: Mapping[str, str], colors: Mapping[str, str], markers: Mapping[Any, Any]
+    all_series: Sequence[Series],
+    runs: Mapping[Recording, str],
+    colors: Mapping[Recording, str],
+    markers: Mapping[Any, Any],
 ) -> list[tuple[Line2D, str]]:
     """An entry for each run's color, and for each policy's marker and each phase's line where they vary."""
     entries = []
     for number, (run, settings) in enumerate(runs.items(), 1):
         # Generated ids may differ only at either end.
-        label = _label(run, keep_end=True) + (f" ({_label(settings)})" if settings else "")
+        label = _label(str(run), keep_end=True) + (f" ({_label(settings)})" if settings else "")
         label = f"{number}: {label}" if len(runs) > _MOST_COLORS else label
         entries.append((Line2D([], [], color=colors[run], linewidth=3), label))
     for policy_id, marker in markers.items() if len(markers) > 1 else ():
@@ -141,7 +147,7 @@ def _markers() -> Iterator[Any]:
 
 def _curve(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:
     """The mean as a line. Of a policy's phases, only the main one gets a band for its percentiles."""
-    lines = {(other.run, other.policy_id) for other in panel.series}
+    lines = {(other.recording, other.policy_id) for other in panel.series}
     if _is_main(panel, series) and len(lines) <= _MOST_BANDS:
         axes.fill_between(series.x, series.low, series.high, color=look.color, alpha=0.13, linewidth=0)
     run_count, policy_count = (len(set(ids)) for ids in zip(*lines, strict=True))
@@ -161,13 +167,13 @@ def _curve(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:
     )[0]
 
 
-def _number_curves(axes: Any, panel: Panel, runs: list[str], colors: Mapping[str, str]) -> None:
+def _number_curves(axes: Any, panel: Panel, runs: list[Recording], colors: Mapping[Recording, str]) -> None:
     """Put each run's number on its main curves, each run further along, so that curves that meet keep theirs apart."""
     for series in panel.series:
         if _is_main(panel, series):
-            place = runs.index(series.run)
+            place = runs.index(series.recording)
             point = int(len(series.x) * (0.2 + 0.8 * place / len(runs)))
-            box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colors[series.run]}
+            box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": colors[series.recording]}
             axes.text(series.x[point], series.y[point], str(place + 1), size=6, ha="center", va="center", bbox=box)
 
 
@@ -177,7 +183,7 @@ def _is_main(panel: Panel, series: Series) -> bool:
 
 def _bars(axes: Any, panel: Panel, series: Series, look: _Look) -> Any:
     width = 0.8 / len(panel.series)
-    place = [(other.run, other.phase) for other in panel.series].index((series.run, series.phase))
+    place = [(other.recording, other.phase) for other in panel.series].index((series.recording, series.phase))
     shift = (place + 0.5) * width - 0.4
     return axes.bar(series.x + shift, series.y, width, color=look.color, alpha=1 if series.phase == "train" else 0.45)
 

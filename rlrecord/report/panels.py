@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from rlrecord.common.arrays import Array, object_array
+from rlrecord.common.arrays import Array
 from rlrecord.common.text import show
 from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.dataset import Dataset, scan_of
-from rlrecord.dataset.runs import differing_settings, facts_of, listed, runs_of
+from rlrecord.dataset.runs import differing_settings, facts_of, listed
+from rlrecord.dataset.trajectories.index import index_trajectories
 from rlrecord.dataset.trajectories.summary import FINAL_INFO, LAST_INFO
 from rlrecord.errors import QueryError, RLRecordWarning
+from rlrecord.report.recordings import Recording, Recordings
 
 _MOST_POINTS = 100
 _BINS = 40
@@ -26,9 +28,9 @@ _MOST_SETTINGS = 2
 
 
 class Series(NamedTuple):
-    """One run's policy in one phase. A curve's `y` is the mean, `low` and `high` the 10th and 90th percentiles."""
+    """A recording's policy in one phase. A curve's `y` is the mean, `low` and `high` its 10th and 90th percentiles."""
 
-    run: str
+    recording: Recording
     policy_id: Any
     phase: str
     x: Array
@@ -47,7 +49,8 @@ class Panel(NamedTuple):
     series: list[Series]
 
     def to_json(self) -> dict[str, Any]:
-        series = [{key: value for key, value in each._asdict().items() if value is not None} for each in self.series]
+        fields = (each.recording._asdict() | each._asdict() | {"recording": None} for each in self.series)
+        series = [{key: value for key, value in each.items() if value is not None} for each in fields]
         return self._asdict() | {"series": series}
 
 
@@ -55,34 +58,35 @@ def panels_of(data: Dataset, names: Sequence[str]) -> list[Panel]:
     """A curve for each name of a column of the summary or of the steps, and distributions for `actions`."""
     if not len(data):
         raise QueryError("No step meets the filters, so there is nothing to plot.")
-    summary = functools.cache(lambda: plotted_rows(data.summary()))
-    runs = list(runs_of(scan_of(data)))
+    scan = scan_of(data)
+    recordings = Recordings(scan)
+    summary = functools.cache(
+        lambda: plotted_rows(data.summary(), recordings.of_trajectories(index_trajectories(scan)))
+    )
     panels: list[Panel] = []
     for name in dict.fromkeys(names):
         if name == "actions":
-            panels += _action_panels(data)
+            panels += _action_panels(data, recordings)
         elif name in ("return", "length") or name.partition(".")[0] in (FINAL_INFO, LAST_INFO):
-            panels.append(trajectory_panel(summary(), runs, name))
+            panels.append(trajectory_panel(summary(), recordings.all, name))
         else:
-            # Not the frame's column `run`, as the steps may have one of their own.
-            chunks = scan_of(data).chunks
-            of_rows = np.repeat(object_array([chunk.footer.run_id for chunk in chunks]), [c.rows for c in chunks])
-            panels.append(_curve(_steps(data, name), of_rows, runs, name, "step"))
+            of_rows = np.repeat(recordings.of_chunks(scan.chunks), [chunk.rows for chunk in scan.chunks])
+            panels.append(_curve(_steps(data, name), of_rows, recordings.all, name, "step"))
     return panels
 
 
-def trajectory_panel(plotted: Any, runs: list[str], name: str) -> Panel:
-    """The curve of a column of `plotted_rows`. `runs` are the dataset's, oldest first."""
-    return _curve(plotted, plotted["run"].to_numpy(), runs, name, "trajectory")
+def trajectory_panel(plotted: Any, recordings: list[Recording], name: str) -> Panel:
+    """The curve of a column of `plotted_rows`."""
+    return _curve(plotted, plotted["recording"].to_numpy(), recordings, name, "trajectory")
 
 
-def series_rows(frame: Any, run_of_rows: Array) -> Iterator[tuple[tuple[Any, ...], Any, Array]]:
-    """For each run, policy and phase, its rows and the x of each.
+def series_rows(frame: Any, recording_of_rows: Array) -> Iterator[tuple[tuple[Any, ...], Any, Array]]:
+    """For each number of a recording, policy and phase, its rows and the x of each.
 
     That is its iteration or, if there are not several, the number of the first in its group of consecutive rows.
     """
     has_iterations = _has_iterations(frame)
-    for whose, rows in frame.groupby([run_of_rows, "policy_id", "phase"]):
+    for whose, rows in frame.groupby([recording_of_rows, "policy_id", "phase"]):
         if has_iterations:
             yield whose, rows, rows["iteration"].to_numpy(np.float64, na_value=np.nan)
         else:
@@ -90,9 +94,14 @@ def series_rows(frame: Any, run_of_rows: Array) -> Iterator[tuple[tuple[Any, ...
             yield whose, rows, np.arange(len(rows)) // size * size
 
 
-def settings_by_run(data: Dataset) -> dict[str, str]:
-    """For each run, oldest first, a few settings that tell it from the others, such as `lr=0.001`."""
-    runs = [facts_of(*item) for item in runs_of(scan_of(data)).items()]
+def settings_by_run(data: Dataset) -> dict[Recording, str]:
+    """`telling_settings` of a dataset's recordings."""
+    return telling_settings(Recordings(scan_of(data)))
+
+
+def telling_settings(recordings: Recordings) -> dict[Recording, str]:
+    """For each recording, oldest first, a few settings that tell it from the others, such as `lr=0.001`."""
+    runs = [facts_of(recording.run, scan) for recording, scan in recordings.scans.items()]
     names = [name for name in ("env", "algorithm") if len({run[name] for run in runs} - {None}) > 1]
     names += differing_settings(runs)
     names += ["seed"] if len({show(run["seed"]) for run in runs}) > 1 else []
@@ -101,11 +110,12 @@ def settings_by_run(data: Dataset) -> dict[str, str]:
         stated = (name for name in names[:_MOST_SETTINGS] if run.get(name) is not None)
         return ", ".join(f"{name.removeprefix('config.')}={show(run[name])}" for name in stated)
 
-    return {run["run"]: settings(run) for run in runs}
+    return dict(zip(recordings.all, map(settings, runs), strict=True))
 
 
-def plotted_rows(summary: Any) -> Any:
-    """The complete trajectories, if there are any. One that was cut off would pull the mean down."""
+def plotted_rows(summary: Any, recording_of_rows: Array) -> Any:
+    """The complete trajectories if there are any, with their `recording`. One that was cut off would skew the mean."""
+    summary = summary.assign(recording=recording_of_rows)
     if summary["complete"].any():
         return summary[summary["complete"]]
     warnings.warn("No trajectory is complete, so the plot shows parts of episodes.", RLRecordWarning, stacklevel=2)
@@ -123,7 +133,7 @@ def _steps(data: Dataset, name: str) -> Any:
         raise QueryError(f"{error} A plot can also show return, length and {FINAL_INFO}.KEY.") from error
 
 
-def _curve(frame: Any, run_of_rows: Array, runs: list[str], name: str, row_kind: str) -> Panel:
+def _curve(frame: Any, recording_of_rows: Array, recordings: list[Recording], name: str, row_kind: str) -> Panel:
     """A column of `frame` over the x of `series_rows`."""
     numeric = [column for column in frame if pd.api.types.is_numeric_dtype(frame[column]) and column != "iteration"]
     if name not in numeric:
@@ -131,18 +141,18 @@ def _curve(frame: Any, run_of_rows: Array, runs: list[str], name: str, row_kind:
         hint = f" The numeric ones are: {', '.join(others)}." if others else ""
         raise QueryError(f"There is no column {name!r} with one number for each {row_kind}.{hint}")
     has_iterations, series = _has_iterations(frame), []
-    for (run, policy_id, phase), rows, x in series_rows(frame, run_of_rows):
+    for (number, policy_id, phase), rows, x in series_rows(frame, recording_of_rows):
         values = rows[name].to_numpy(np.float64, na_value=np.nan)
         is_usable = np.isfinite(values) & np.isfinite(x)
         if is_usable.any():
             groups = pd.Series(values[is_usable]).groupby(x[is_usable].astype(np.int64))
             mean, low, high = groups.mean(), groups.quantile(0.1), groups.quantile(0.9)
             ys = (each.to_numpy() for each in (mean, low, high))
-            series.append(Series(run, policy_id, phase, mean.index.to_numpy(), *ys))
-    series.sort(key=lambda curve: (runs.index(curve.run), str(curve.policy_id), curve.phase == "eval"))
+            series.append(Series(recordings[number], policy_id, phase, mean.index.to_numpy(), *ys))
+    series.sort(key=lambda curve: (recordings.index(curve.recording), str(curve.policy_id), curve.phase == "eval"))
     if not series:
         raise QueryError(f"{name!r} has no finite value to plot.")
-    if missing := [run for run in runs if all(curve.run != run for curve in series)]:
+    if missing := [str(each) for each in recordings if all(curve.recording != each for curve in series)]:
         needed = ("complete " if row_kind == "trajectory" else "") + f"{row_kind} with a value"
         needed += " and an iteration" if has_iterations else ""
         message = f"The plot of {name!r} lacks the runs that have no {needed}: {listed(missing)}."
@@ -150,18 +160,17 @@ def _curve(frame: Any, run_of_rows: Array, runs: list[str], name: str, row_kind:
     return Panel(name, "curve", "iteration" if has_iterations else row_kind, f"mean per {row_kind}", series)
 
 
-def _action_panels(data: Dataset) -> Iterator[Panel]:
+def _action_panels(data: Dataset, recordings: Recordings) -> Iterator[Panel]:
     """A panel for each component of each policy's actions, as policies may have nothing in common."""
-    by_run = runs_of(scan_of(data))
     for policy_id in data.policies:
-        components: dict[str, dict[tuple[str, str], Array]] = {}
+        components: dict[str, dict[tuple[Recording, str], Array]] = {}
         runs_by_units: dict[bool, dict[str, None]] = {}
-        for (run, scan), phase in itertools.product(by_run.items(), ("train", "eval")):
+        for (recording, scan), phase in itertools.product(recordings.scans.items(), ("train", "eval")):
             if len(steps := Dataset(scan.narrow(policies=[policy_id], phases=[phase]))):
                 actions, in_env_units = _actions(steps)
-                runs_by_units.setdefault(in_env_units, {})[run] = None
+                runs_by_units.setdefault(in_env_units, {})[str(recording)] = None
                 for name, values in _components(actions):
-                    components.setdefault(name, {})[run, phase] = values
+                    components.setdefault(name, {})[recording, phase] = values
         if len(runs_by_units) > 1:
             message = (
                 f"The actions of policy {policy_id!r} are shown in the env's units, but as they are stored for the "
@@ -195,14 +204,14 @@ def _components(actions: Any) -> Iterator[tuple[str, Array]]:
             yield name if len(columns) == 1 else f"{name}[{number}]", values[np.isfinite(values)]
 
 
-def _distribution(name: str, policy_id: Any, by_series: dict[tuple[str, str], Array]) -> Panel:
+def _distribution(name: str, policy_id: Any, by_series: dict[tuple[Recording, str], Array]) -> Panel:
     """A bar for each value if they are a few whole numbers, and else a histogram. All series share their bins."""
     pooled = np.concatenate(list(by_series.values()))
     distinct = np.unique(pooled)
     is_discrete = len(distinct) <= _MOST_BARS and (distinct == distinct.round()).all()
     x = distinct if is_discrete else np.histogram_bin_edges(pooled, _BINS)
     series = []
-    for (run, phase), values in by_series.items():
+    for (recording, phase), values in by_series.items():
         counts = np.bincount(x.searchsorted(values), minlength=len(x)) if is_discrete else np.histogram(values, x)[0]
-        series.append(Series(run, policy_id, phase, x, counts / max(len(values), 1)))
+        series.append(Series(recording, policy_id, phase, x, counts / max(len(values), 1)))
     return Panel(name, "bars" if is_discrete else "histogram", "action", "share of steps", series)

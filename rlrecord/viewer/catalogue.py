@@ -19,7 +19,10 @@ from rlrecord.dataset.trajectories.returns import warn_of_n_step
 from rlrecord.dataset.trajectories.summary import columns_before_infos, final_info_columns
 from rlrecord.errors import RLRecordWarning
 from rlrecord.viewer.episode_keys import episode_keys
+from rlrecord.viewer.values import natural_order
 
+#: Each has its place among the trajectories, once those are sorted by rising return. The page's shortcuts agree.
+RANKS = {"best": 1.0, "median": 0.5, "worst": 0.0}
 #: Python's filters of warnings belong to the process, so threads have to take turns.
 _catching = threading.RLock()
 
@@ -56,10 +59,23 @@ class Catalogue:
         rows = np.flatnonzero(self._keys == np.uint64(int(key, 16)))
         return rows[np.argsort(self.lane[rows])]
 
+    def rows_ranked(self, rank: str, among: Array | bool = True) -> Array:
+        """The rows that have the return of one of `RANKS`. There is none if no row has a return.
+
+        An episode that was cut off has too small or too large a return, so it counts only if none is complete.
+        """
+        returns = self.columns["return"]
+        is_scored = among & ~np.isnan(returns)
+        is_complete = is_scored & self.index.complete
+        if not len(rows := np.flatnonzero(is_complete if is_complete.any() else is_scored)):
+            return rows
+        return np.asarray(rows[returns[rows] == np.sort(returns[rows])[int(RANKS[rank] * (len(rows) - 1))]])
+
     def _lanes(self) -> Array:
         """Lanes are numbered by agent and then by time, so that the table can name them without reading a step."""
         index, agents = self.index, list(map(agent_of, self.index.actors))
-        places = {agent: place for place, agent in enumerate(sorted(set(agents), key=agent_order))}
+        in_order = sorted(set(agents), key=lambda agent: tuple(map(natural_order, agent_order(agent))))
+        places = {agent: place for place, agent in enumerate(in_order)}
         agent = np.array([places[agent] for agent in agents], np.int64)[index.actor]
         order = np.lexsort((index.first_t, agent, self._keys))
         lanes = np.empty(len(index), np.int64)

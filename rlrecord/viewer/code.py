@@ -25,13 +25,13 @@ def opening_code(paths: Paths, storage_options: Mapping[str, Any] | None, skip_d
 
 
 def dataset_code(opening: str | None, selection: Selection) -> str | None:
-    """A line that sets `data`. It has the ids and numbers that a -1 stood for, since those move as a run grows."""
+    """Code that sets `data`. It has the ids and numbers that a -1 stood for, since those move as a run grows."""
     if opening is None or selection.row_filters or selection.unwanted_parts:
         return None
     ids = {"run": selection.runs, "policy_id": selection.policies, "agent_id": selection.agents}
     chosen = ids | {"phase": selection.phases, "iteration": selection.iterations}
     arguments = [f"{name}={_literal(values)}" for name, values in chosen.items() if values is not None]
-    return f"data = {opening}" + (f".filter({', '.join(arguments)})" if arguments else "")
+    return f"import rlrecord\n\ndata = {opening}" + (f".filter({', '.join(arguments)})" if arguments else "")
 
 
 def episode_code(dataset: str | None, catalogue: Catalogue, rows: Array) -> str | None:

@@ -126,7 +126,7 @@ def image_form(sample: Array, bounds: Bounds | None, is_whole_episode: bool) -> 
         return None
     if count > 1 or is_coloured:
         kind = "channel" if is_grid else "colour frame" if is_coloured else "grey frame"
-        notes.append(f"The shape {list(shape)} is taken for {counted(count, kind)} of {height} by {width}.")
+        notes.append(f"The shape {list(shape)} is taken for {counted(count, kind)}, {width} wide and {height} high.")
     layers = [f"{'channel' if is_grid else 'frame'} {number}" for number in range(count)]
     return ImageForm(split, axes, height, width, is_coloured, layers, scale, is_exact, legend, notes)
 

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from rlrecord.common.arrays import Array, ranges
+from rlrecord.common.text import count
 from rlrecord.common.trees import tree_leaves
+from rlrecord.dataset.chunk import Selection
 from rlrecord.dataset.tables.typed import as_text
 from rlrecord.dataset.trajectories.joint import CLOCK_COLUMNS, agent_of
 from rlrecord.format.leaves import INFO_COLUMNS
+from rlrecord.format.renders import LAST_RENDER_ID, NO_FRAME, RENDER_ID
 from rlrecord.viewer.actions import LaneActions
 from rlrecord.viewer.catalogue import Catalogue
 from rlrecord.viewer.observations import LaneObservations
@@ -28,7 +31,7 @@ class Lane:
     """The trajectory at a row of a catalogue's summary.
 
     Attributes:
-        t, ticks: As in the contract.
+        t, ticks: As in the contract. The last tick is the earliest possible, until its episode has settled it.
         has_clock: Whether the ticks are the env's, and not just the agent's own count.
     """
 
@@ -48,6 +51,26 @@ class Lane:
         self.steps_per_block = max(1, min(_MOST_STEPS, *fitting))
         self.infos_per_block = _INFOS_PER_BLOCK if any(map(steps.has, INFO_COLUMNS)) else None
 
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._catalogue.index.ended[self._row])
+
+    def waits(self) -> Array:
+        """The distinct numbers of ticks from one of its actions to the next, rising."""
+        return np.unique(np.diff(self.ticks[:-1])[np.diff(self.t) == 1])
+
+    def frame_ids(self, name: str) -> Array | None:
+        """One of the two columns that name rendered frames, if its recording has them."""
+        ids = self.steps.scalars(name) if any(footer.render_names for footer in self.steps.footers) else None
+        return None if ids is None else np.ma.filled(ids, NO_FRAME)
+
+    def rendered_end(self) -> int | None:
+        """The tick of its last observation, if a frame was rendered with that. Ids count the env's steps."""
+        ids, last_ids = self.frame_ids(RENDER_ID), self.frame_ids(LAST_RENDER_ID)
+        if ids is None or last_ids is None or not NO_FRAME < ids[-1] < last_ids[-1]:
+            return None
+        return int(self.ticks[-2] + (last_ids[-1] - ids[-1]))
+
     def picture(self, image: int, position: int) -> Array:
         """One of its images at a position, as `uint8` of `[height, layers * width]` or that by 3."""
         return self.observations.pixels(image, position)
@@ -65,6 +88,7 @@ class Lane:
         doubles = None if rewards is None else np.ma.filled(rewards.astype(np.float64), np.nan)
         with np.errstate(invalid="ignore", over="ignore"):
             running_sum = None if doubles is None else numbers(np.cumsum(doubles))
+        value = self._value(doubles)
         return {
             "agent": None if agent_of(actor) is None else as_text(agent_of(actor)),
             "policy": as_text(actor.policy_id),
@@ -73,13 +97,14 @@ class Lane:
             "return": None if rewards is None else number(float(self._catalogue.columns["return"][row])),
             "complete": bool(index.complete[row]),
             "end": "terminated" if index.terminated[row] else "truncated" if index.truncated[row] else "unfinished",
-            "notes": self._reward_notes(rewards),
+            "notes": [*self._gap_notes(), *self._reward_notes(rewards)],
             "ticks": self.ticks,
             "t": self.t,
             "gaps": self._gaps(),
             "rewards": None if rewards is None else numbers(rewards),
             "running_sum": running_sum,
-            "value": self._value(doubles),
+            "value": value,
+            "chart_notes": [] if value else self._why_no_value(),
             "actions": [component.to_json() for component in self.actions.components],
             "action_notes": list(map(as_text, dict.fromkeys(self.actions.notes))),
             "components": observations.components,
@@ -115,11 +140,11 @@ class Lane:
 
     def _infos(self, key: str, positions: Array) -> list[list[tuple[str, str]]]:
         infos: list[list[tuple[str, str]]] = []
-        for file, read_columns, count in self.steps.shares(positions):
+        for file, read_columns, row_count in self.steps.shares(positions):
             # Infos that were written as a dict of arrays have a leaf for each key.
             stored = file.read(key, read_columns)
             leaves = [] if stored is None else [(leaf_name(path), rows) for path, rows in tree_leaves(stored)]
-            for row in range(count):
+            for row in range(row_count):
                 present = [(name, rows[row]) for name, rows in leaves if not _is_missing(rows[row])]
                 infos.append([pair for name, value in present for pair in named_texts(value, name)])
         return infos
@@ -142,6 +167,21 @@ class Lane:
             [{"position": 0, "steps": None}, *gaps] if index.fragments.began_earlier[index.first[self._row]] else gaps
         )
 
+    def _gap_notes(self) -> list[str]:
+        if not (missing := [gap["steps"] for gap in self._gaps()]):
+            return []
+        steps = "some steps" if None in missing else count(sum(filter(None, missing)), "step")
+        cause = (
+            "the data lacks" if self._catalogue.scan.selection == Selection() else "the filters or the data leave out"
+        )
+        return [f"This is only a part: {cause} {steps}. The return and the length are of the steps that are shown."]
+
+    def _why_no_value(self) -> list[str]:
+        runs = [footer.run for footer in self.steps.footers]
+        if all((run.get("api_stack"), run.get("source")) == ("new", "env_runner") for run in runs):
+            return [f"No value chart: the env runners of RLlib's default API stack do not compute {_VALUE_COLUMN}."]
+        return []
+
     def _n_step(self) -> int:
         return max(file.transforms.get("n_step") or 1 for file in self.steps.files)
 
@@ -161,9 +201,12 @@ class Lane:
         index, gamma, returns = self._catalogue.index, self._gamma(), None
         is_partial, notes = not index.terminated[self._row], []
         if gamma is None:
-            notes.append("The files state no one gamma, so the return that was estimated is not known.")
+            notes.append(
+                "The realised return is not drawn, since the recording states no gamma, or several. State it when "
+                'recording, as with metadata={"gamma": 0.99}.'
+            )
         elif rewards is None or self._n_step() > 1:
-            notes.append("The steps do not have their own rewards, so the return that was estimated is not known.")
+            notes.append("The realised return is not drawn, since the steps do not each have their own reward.")
         else:
             sums = itertools.accumulate(rewards[::-1].tolist(), lambda later, reward: reward + gamma * later)
             steps_left = self.t[-1] - self.t
@@ -180,10 +223,15 @@ class Lane:
         }
 
     def _gamma(self) -> float | None:
-        configs = [footer.run.get("config") for footer in self.steps.footers]
-        first, *others = (config.get("gamma") if isinstance(config, dict) else None for config in configs)
+        first, *others = (_stated_gamma(footer.run) for footer in self.steps.footers)
         is_known = isinstance(first, int | float) and 0 <= first <= 1 and all(other == first for other in others)
         return first if is_known else None
+
+
+def _stated_gamma(run: dict[str, Any]) -> Any:
+    """That of a run's config, or else that of its user's metadata."""
+    gammas = (facts.get("gamma") for facts in map(run.get, ("config", "user")) if isinstance(facts, dict))
+    return next((gamma for gamma in gammas if gamma is not None), None)
 
 
 def _is_missing(value: Any) -> bool:

@@ -42,7 +42,7 @@ class LaneObservations:
         self._steps, self._is_own = steps, True
         self.notes: list[str] = []
         self.images: dict[structure.LeafPath, ImageForm] = {}
-        self.components: list[dict[str, str]] = []
+        self.components: list[dict[str, Any]] = []
         #: By the path of each leaf that has components, how many.
         self._listed: dict[structure.LeafPath, int] = {}
         self.has_last, self.row_bytes = False, 0
@@ -97,7 +97,7 @@ class LaneObservations:
                 self.notes.append(f"Only {count:,} of the {size:,} components of {name} are listed.")
             kind, self._listed[path] = "number" if holds_numbers(rows) else "text", count
             names = itertools.islice(component_names(name, rows.shape[1:]), count)
-            self.components += [{"name": name, "kind": kind} for name in names]
+            self.components += [{"name": name, "kind": kind, "is_drawn": form is not None} for name in names]
         self.row_bytes = row_bytes if self.components else 0
         transforms = steps.files[0].transforms
         if (frames := transforms.get("frame_stack") or 1) != 1:

@@ -22,6 +22,10 @@ api/version
 and for any open episode that is unfinished. `error` says why the dataset can no longer be read, while the other answers
 still describe it as it last was.
 
+api/facts
+---------
+`{title, facts}` of the overview, for a page that shows an episode while the run goes on.
+
 api/overview
 ------------
     version     as above
@@ -29,9 +33,13 @@ api/overview
     facts       [[name, text], ...], as `rlrecord info` has them
     message     text to show in place of charts and table if there is no step, else null
     notes       [text]
-    series      [{run, policy, phase, label}]: the lines of the charts. `label` has what tells one from the others
+    series      [{run, policy, phase, label, pair}]: the lines of the charts. `label` has what tells one from the
+                others. `pair` counts from 0, and is the same for the two phases of one policy in one recording
     panels      [{name: "return" | "length", x_label, y_label, curves: [{series: index, x, y, low, high}]}]
                 The curves of `rlrecord plot`: `y` is the mean, `low` and `high` the 10th and 90th percentiles
+    chart_notes [text], to stand below the charts
+    excerpt     null, or for a table of only some episodes {rows: how many there are in all, ranks: [[text, row]]}.
+                `ranks` has those of the best, median and worst of all that the table has. Offer no others
     code        code that sets `data` to all that the table has, or null if none can. Then offer no copying
     table       {rows: how many, episode: [key], lane: [int], series: [index | null], x: [int | null], columns}
 
@@ -66,17 +74,20 @@ and otherwise, with a term for each condition,
 
 api/episode/KEY
 ---------------
+An episode that was asked for lately is served as it last was, even once a moving filter has left it behind.
+
     key, eps_id (text | null), run, phase
     code        code that sets `episode` to a dataset of just this episode, or null
     notes       [text]
     first_tick, last_tick
-                The cursor's range. The last tick is the one after the last action, where last observations are
+                The cursor's range. The last tick is after the last action, where last observations are
     renders     null, or {width, height, ticks: [int]}: rendered frames. Show the latest at or before the cursor
     lanes       in the order of their agents:
         agent (text | null), policy, iteration (int | null), length, return (number), complete (bool), notes
         end         "terminated" | "truncated" | "unfinished"
         ticks       [int], rising, `length + 1` of them: the tick of each position. The lane joined at the first, acted
-                    at all but the last, and left at the last unless it is unfinished
+                    at all but the last, and left at the last unless it is unfinished. For an agent that takes turns,
+                    the last may be later than the truth, which the data seldom has
         t           [int], `length` of them: the agent's own count of its steps
         gaps        [{position, steps}]: so many steps (null if unknown) are missing before a position, even 0
         rewards, running_sum
@@ -84,12 +95,14 @@ api/episode/KEY
         value       null, or {estimates: [number], returns: [number] | null, gamma: number | null, is_partial, notes}
                     `returns` is the discounted return from each step on, and null at steps where a gap follows. With
                     `is_partial` the episode did not terminate, so it lacks what would have come later: draw it dashed
+        chart_notes [text]: why a chart is missing
         actions     a list with an item for each component of an action:
                     {name, kind: "choice", choices: [text], distribution: "categorical" | null}
                     {name, kind: "number", low, high (null if unbounded), distribution: "gaussian" | "squashed" | null}
                     {name, kind: "text", distribution: null}
         action_notes
-        components  [{name, kind: "number" | "text"}]: the parts of an observation, apart from large images
+        components  [{name, kind: "number" | "text", is_drawn}]: the parts of an observation, apart from large images.
+                    With `is_drawn` it is a cell of one of the `images`
         observation_notes
         images      [{name, width, height, layers: [text], legend: [[text, "#rrggbb"]] | null, has_last, notes}]
                     `layers` names each frame of a stack, or each channel of a grid; a plain image has one. `legend`
@@ -146,7 +159,7 @@ from rlrecord.viewer.catalogue import Catalogue
 from rlrecord.viewer.code import dataset_code, episode_code
 from rlrecord.viewer.following import Follower
 from rlrecord.viewer.images import png
-from rlrecord.viewer.overview import overview_answer
+from rlrecord.viewer.overview import facts_answer, overview_answer
 
 if TYPE_CHECKING:
     from rlrecord.viewer.episode import Episode
@@ -168,9 +181,13 @@ class _NoSuchThing(RLRecordError):
 
 @dataclass
 class _Kept:
-    """What has been worked out from one catalogue, and goes when that does. `lock` keeps it from being done twice."""
+    """What has been worked out from one catalogue, and goes when that does. `lock` keeps it from being done twice.
+
+    `homes` has, for each episode that was asked for lately, the newest catalogue that has it.
+    """
 
     catalogue: Catalogue
+    homes: dict[str, Catalogue] = field(default_factory=dict)
     overview: Answer | None = None
     episodes: dict[str, "Episode"] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -215,10 +232,13 @@ class Routes:
         kept = self._newest()
         with kept.lock:
             if key not in kept.episodes:
-                if not len(rows := kept.catalogue.rows_of(key)):
+                home = kept.homes.get(key, kept.catalogue)
+                if not len(rows := home.rows_of(key)):
                     raise _NoSuchThing("The dataset has no such episode. The link may be of other paths or filters.")
-                latest = list(kept.episodes.items())[1 - _OPEN_EPISODES :]
-                kept.episodes = dict([*latest, (key, Episode(kept.catalogue, key, rows))])
+                others = [item for item in kept.homes.items() if item[0] != key]
+                kept.homes = dict([*others[1 - _OPEN_EPISODES :], (key, home)])
+                still_open = {other: episode for other, episode in kept.episodes.items() if other in kept.homes}
+                kept.episodes = still_open | {key: Episode(home, key, rows)}
             return kept.episodes[key]
 
     def urls_of(self, key: str) -> Iterator[str]:
@@ -237,19 +257,21 @@ class Routes:
     def _newest(self) -> _Kept:
         catalogue, kept = self._follower.newest(), self._kept
         if kept is None or kept.catalogue is not catalogue:
-            kept = self._kept = _Kept(catalogue)
+            earlier = kept.homes if kept else {}
+            homes = {key: catalogue if len(catalogue.rows_of(key)) else home for key, home in earlier.items()}
+            kept = self._kept = _Kept(catalogue, homes)
         return kept
 
     def _overview(self, catalogue: Catalogue, rows: Array) -> Answer:
-        # The code would give the other episodes too.
-        code = self._code(catalogue) if len(rows) == len(catalogue.index) else None
-        return _json(overview_answer(catalogue, code, rows))
+        return _json(overview_answer(catalogue, self._code(catalogue), rows))
 
     def _answer(self, url: str) -> Answer:
         if url == "api/version":
             self._follower.look_again()
             version, error = self.catalogue.version, self._follower.error
             return _json({"version": version, "error": error and as_text(error)})
+        if url == "api/facts":
+            return _json(facts_answer(self.catalogue))
         if url == "api/overview":
             return self.overview()
         if (match := _EPISODE_URL.fullmatch(url)) and (answer := self._of_episode(self.episode(match[1]), match[2])):
@@ -263,7 +285,10 @@ class Routes:
         match shape, places:
             case "", _:
                 code = episode_code(self._code(episode.catalogue), episode.catalogue, episode.rows)
-                return _json(episode.to_json() | {"code": code})
+                answer = episode.to_json()
+                if episode.catalogue is not self.catalogue and not len(self.catalogue.rows_of(episode.key)):
+                    answer["notes"].append("The selection has moved on from this episode. It is shown as it last was.")
+                return _json(answer | {"code": code})
             case "/render/N.png", [number] if number < len(episode.frames):
                 return _png(episode.frames.png(number))
             case "/N/steps/N", [_, block] if lane and block < lane.count_blocks(lane.steps_per_block):

@@ -1,6 +1,7 @@
 """Numbers and text as the page gets them: exactly, in what JSON can hold."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -72,6 +73,11 @@ def named_texts(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
             yield from named_texts(inner, f"{name}.{as_text(key)}" if name else as_text(key) or '""')
     else:
         yield name, text(value)
+
+
+def natural_order(name: Any) -> Any:
+    """A key for sorting, by which `car_2` comes before `car_10`. What is no text is its own key."""
+    return (re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), name), name) if isinstance(name, str) else name
 
 
 def component_names(name: str, shape: tuple[int, ...]) -> Iterator[str]:

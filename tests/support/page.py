@@ -68,8 +68,10 @@ def assert_shows_frame(canvas, frame):
     """The screen has the frame with each pixel enlarged to a square of exactly its colour."""
     canvas.scroll_into_view_if_needed()
     box = canvas.bounding_box()
-    # The box may begin within a pixel, and leaves out an iframe's border, so the frame is looked for around it.
-    around = {"x": box["x"] - 2, "y": box["y"] - 2, "width": box["width"] + 5, "height": box["height"] + 5}
+    # The box may begin within a pixel, and is a little off inside an iframe, so the frame is looked for around it.
+    margin = 8
+    around = {side: max(0, int(box[side]) - margin) for side in "xy"}
+    around |= {side: int(box[side]) + 2 * margin for side in ("width", "height")}
     shown = screen_pixels(canvas.page, clip=around)
     scale = round(box["width"]) // frame.shape[1]
     enlarged = frame.repeat(scale, axis=0).repeat(scale, axis=1)

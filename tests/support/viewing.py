@@ -64,6 +64,6 @@ def viewer_of(path, *batches, run=None, policy=None, **options):
 
 
 def run_code(code, name):
-    namespace = {"rlrecord": rlrecord}
+    namespace = {}
     exec(code, namespace)
     return namespace[name]

@@ -16,14 +16,57 @@ def test_agents_are_lanes_on_the_envs_clock(tmp_path):
         writer.write(episode_steps(1, 7, None, env_t=[4]), agent_id="z", policy_id="old")
     episode = Viewer(tmp_path).of_episode()
     assert [[lane[key] for key in ("agent", "policy", "ticks", "end")] for lane in episode["lanes"]] == [
-        ["o", "old", [1, 3, 4], "unfinished"],
+        ["o", "old", [1, 3, 5], "unfinished"],
         ["o", "new", [5, 6], "truncated"],
-        ["x", "old", [0, 2, 4, 5], "terminated"],
+        ["x", "old", [0, 2, 4, 6], "terminated"],
         ["z", "old", [4, 5], "unfinished"],
     ]
     assert (episode["first_tick"], episode["last_tick"], len(episode["notes"])) == (0, 6, 1)
     assert "changed its policy" in episode["notes"][0]
     assert episode["lanes"][2]["running_sum"] == [1, -2, -1.5]
+
+
+@pytest.mark.parametrize(
+    ("turns", "ends"),
+    [
+        ([[0, 2, 4], [1, 3]], [5, 5]),
+        ([[0], [1]], [2, 2]),
+        ([[0, 3], [1, 4, 6, 8], [2, 5, 7]], [6, 9, 9]),
+        ([[0, 1], [0, 1, 2, 3]], [2, 4]),
+    ],
+    ids=["two players", "one turn each", "one drops out", "at the same time"],
+)
+def test_a_last_observation_is_not_shown_before_the_moves_that_it_has(tmp_path, turns, ends):
+    with rlrecord.Writer(tmp_path) as writer:
+        for agent, ticks in zip(("car_2", "car_10", "car_11"), turns, strict=False):
+            writer.write(episode_steps(len(ticks), env_t=ticks), agent_id=agent)
+    assert [lane["ticks"][-1] for lane in Viewer(tmp_path).of_episode()["lanes"]] == ends
+
+
+def test_an_episode_that_a_filter_has_cut_says_so(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write(episode_steps(5, end=None), iteration=1)
+        writer.write(episode_steps(2, first_t=5), iteration=2)
+    assert "leave out 5 steps" in Viewer(tmp_path, iteration=2).lane["notes"][0]
+    assert Viewer(tmp_path).lane["notes"] == []
+
+
+def test_gamma_is_the_configs_or_else_the_users(tmp_path):
+    steps, metadata = episode_steps(2, vf_preds=np.zeros(2)), {"gamma": 0.5}
+    assert viewer_of(tmp_path / "a", steps, metadata=metadata).lane["value"]["returns"] == [1.5, 1]
+    assert viewer_of(tmp_path / "b", steps, metadata=metadata, run={"config": {"gamma": 1}}).lane["value"]["gamma"] == 1
+
+
+def test_rllibs_default_stack_says_why_it_has_no_value_chart(tmp_path):
+    run = {"api_stack": "new", "source": "env_runner"}
+    assert "vf_preds" in viewer_of(tmp_path / "a", episode_steps(1), run=run).lane["chart_notes"][0]
+    assert viewer_of(tmp_path / "b", episode_steps(1)).lane["chart_notes"] == []
+
+
+@pytest.mark.parametrize("rewards", [[0, 0.5, 2], [1, float("inf"), 3.0]])
+def test_rewards_in_a_list_of_ints_and_floats_have_a_chart_or_a_note(tmp_path, rewards):
+    lane = viewer_of(tmp_path, episode_steps(3, rewards=rewards)).lane
+    assert list(map(float, lane["rewards"])) == rewards if lane["rewards"] else "'rewards'" in lane["notes"][0]
 
 
 def test_agents_without_a_clock_are_not_said_to_line_up(tmp_path):

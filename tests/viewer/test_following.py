@@ -80,6 +80,19 @@ def test_twins_in_one_batch_have_keys_of_their_own_and_no_code(tmp_path):
     assert viewer.of_episode()["code"] is None
 
 
+def test_an_open_episode_is_still_served_once_the_filter_has_moved_on(tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        writer.write(episode_steps(2, 0, obs=[3, 4]), iteration=0)
+        viewer = Viewer(tmp_path, iteration=-1)
+        url = f"api/episode/{viewer.of_episode()['key']}"
+        for eps_id, iteration in ((1, 0), (2, 1), (3, 2)):
+            writer.write(episode_steps(1, eps_id, obs=[0]), iteration=iteration)
+            viewer.poll()
+    viewer.poll()
+    assert viewer.table["eps_id"] == ["3"] and viewer.get(f"{url}/0/steps/0")["components"] == [[3, 4]]
+    assert "moved on" in viewer.get(url)["notes"][0]
+
+
 def test_catching_up_reads_only_what_is_new(tmp_path, monkeypatch):
     def write(eps_id):
         viewer_of(tmp_path, episode_steps(3, eps_id, new_infos=[{"score": eps_id}] * 3))
@@ -139,3 +152,4 @@ def test_an_episode_at_a_url_is_one_across_its_files_and_its_spool(tmp_path):
         writer.flush()
         writer.write(episode_steps(2), agent_id="spooled")
         assert [lane["agent"] for lane in Viewer(url).of_episode()["lanes"]] == ["sealed", "spooled"]
+        assert len(Viewer(url).get("api/overview")["series"]) == 1

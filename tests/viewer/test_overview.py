@@ -51,7 +51,10 @@ def test_facts_and_curves_are_those_of_info_and_plot(sweep):
     assert [line.split(None, 1) for line in printed[1 : 1 + len(overview["facts"])]] == overview["facts"]
     for shown, panel in zip(overview["panels"], panels_of(rlrecord.open(sweep), ["return", "length"]), strict=True):
         for curve, series in zip(shown["curves"], panel.series, strict=True):
-            assert overview["series"][curve["series"]]["label"] == f"{series.run}, {series.policy_id}, {series.phase}"
+            assert (
+                overview["series"][curve["series"]]["label"]
+                == f"{series.recording.run}, {series.policy_id}, {series.phase}"
+            )
             assert (curve["x"], curve["y"]) == (series.x.tolist(), series.y.tolist())
             for x, y in zip(curve["x"], curve["y"], strict=True):
                 points = zip(table["series"], table["x"], table[panel.name], strict=True)
@@ -94,6 +97,31 @@ def test_a_table_of_some_episodes_has_no_code(sweep):
     assert overview["table"]["episode"] == [key, key] and overview["code"] is None
 
 
+def test_folders_whose_runs_have_no_name_are_curves_of_their_own(tmp_path):
+    folders = [str(tmp_path / name) for name in "ab"]
+    for folder, reward in zip(folders, (30.0, 0.0), strict=True):
+        with rlrecord.Writer(folder) as writer:
+            for number in range(2):
+                writer.write(episode_steps(1, number, rewards=[reward], actions=[int(reward)]), iteration=number)
+    viewer = Viewer(folders)
+    overview = viewer.get("api/overview")
+    assert [curve["y"] for curve in overview["panels"][0]["curves"]] == [[30, 30], [0, 0]]
+    assert [series["label"] for series in overview["series"]] == [f"unnamed in {folder}" for folder in folders]
+    assert set(zip(viewer.table["dataset"], viewer.table["return"], strict=True)) == {(folders[0], 30), (folders[1], 0)}
+    (column,) = (column for column in overview["table"]["columns"] if column["name"] == "dataset")
+    code = f"{overview['code']}\nsummary = data.summary()\nkept = data.filter(trajectories=summary[{{}}])"
+    assert run_code(code.format(column["choices"][0]["code"]), "kept").summary()["return"].tolist() == [30, 30]
+
+    shows = ["-s", "return", "-s", "rewards", "-s", "actions"]
+    panels = json.loads(run_cli("plot", *folders, *shows, "--json", "-o", tmp_path / "p.svg").stdout)
+    assert [[series["y"] for series in panel["series"]] for panel in panels] == [[[30, 30], [0, 0]]] * 2 + [
+        [[0, 1], [1, 0]]
+    ]
+    assert [series["dataset"] for series in panels[0]["series"]] == folders
+    (united,) = panels_of(rlrecord.open([rlrecord.open(folder) for folder in folders]), ["return"])
+    assert [series.y.tolist() for series in united.series] == [[30, 30], [0, 0]]
+
+
 def test_filters_that_leave_nothing_get_a_message(sweep):
     overview = Viewer(sweep, iteration=99).get("api/overview")
     assert (overview["message"], overview["panels"]) == ("No step meets the filters yet.", [])
@@ -103,7 +131,8 @@ def test_filters_that_leave_nothing_get_a_message(sweep):
 def test_data_without_ids_rewards_or_iterations_says_so_and_can_be_watched(tmp_path):
     viewer = viewer_of(tmp_path, {"obs": [1, 2, 3], "terminateds": [False, True, True]})
     overview = viewer.get("api/overview")
-    assert all(any(word in note for note in overview["notes"]) for word in ("eps_id", "'rewards'", "no iteration"))
+    assert all(any(word in note for note in overview["notes"]) for word in ("eps_id", "'rewards'"))
+    assert "no iteration" in overview["chart_notes"][0]
     assert [(panel["name"], panel["x_label"]) for panel in overview["panels"]] == [("length", "trajectory")]
     assert "return" not in viewer.table and viewer.table["length"] == [2, 1]
     assert viewer.lane["rewards"] is None and viewer.of_episode("/0/steps/0", row=1)["components"] == [[3]]

@@ -35,13 +35,17 @@ def test_the_copied_code_selects_the_rows_that_are_shown(page, tmp_path):
                 new_infos = [{BROKEN: [QUOTED, "plain"][i % 2], "seed": 2**60 + int(i)} for i in ids]
                 new_infos[0] = {}
                 policy_id = [QUOTED, BROKEN][ids[0] % 2]
-                write_short_episodes(writer, ids, ids / 2, new_infos, iteration=int(ids[0]), policy_id=policy_id)
+                write_short_episodes(
+                    writer, ids, np.float32(ids / 10), new_infos, iteration=int(ids[0]), policy_id=policy_id
+                )
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     cases = [
         ({}, range(12)),
-        ({"run": BROKEN, "return": "3.5..5"}, [7, 8, 9, 10]),
-        ({"policy_id": QUOTED, "return": ">= 1"}, [2, 6, 7, 8]),
-        ({"policy_id": BROKEN, "return": "> 1.5 < 5"}, [4, 5, 9]),
+        ({"run": BROKEN, "return": "0.7..1"}, [7, 8, 9, 10]),
+        ({"policy_id": QUOTED, "return": ">= 0.2"}, [2, 6, 7, 8]),
+        ({"policy_id": BROKEN, "return": "> 0.3 < 1"}, [4, 5, 9]),
+        ({"return": "0.7"}, [7]),
+        ({"return": "<=0.3"}, [0, 1, 2, 3]),
         ({"iteration": "6", "eps_id": "=7"}, [7]),
         ({"final_info.seed": f"={2**60 + 7}"}, [7]),
         ({"final_info.two": QUOTED, "run": QUOTED}, [2, 4]),
@@ -104,6 +108,24 @@ def test_a_click_on_a_chart_opens_the_nearest_episode(page, tmp_path):
         expect(page.locator(".heading h2")).to_have_text("Episode 4")
 
 
+def test_many_curves_look_different_and_the_legend_hides_them(page, tmp_path):
+    with rlrecord.Writer(tmp_path) as writer:
+        for number in range(20):
+            whose = {"policy_id": f"p{number // 2}", "phase": ("train", "eval")[number % 2]}
+            write_short_episodes(writer, [number], [float(number)], **whose)
+    with viewing(page, tmp_path):
+        entries, shown = page.locator(".legend button"), page.locator(".legend [aria-pressed=true]")
+        expect(entries).to_have_count(20)
+        look = "all => all.map(path => getComputedStyle(path)).map(style => style.stroke + style.strokeDasharray)"
+        assert len(set(entries.locator("path").evaluate_all(look))) == 20
+        entries.first.click()
+        expect(shown).to_have_count(19)
+        entries.nth(7).dblclick()
+        expect(shown).to_have_text(["p3, eval"])
+        page.locator(".plot").first.click()
+        expect(page.locator(".heading h2")).to_have_text("Episode 7")
+
+
 def test_following_a_run_keeps_the_sort_the_filter_and_the_scroll(page, tmp_path):
     with rlrecord.Writer(tmp_path) as writer:
         write_short_episodes(writer, np.arange(200), np.arange(200.0), iteration=1)
@@ -135,6 +157,7 @@ def test_an_unfinished_episode_grows_under_the_cursor(page, tmp_path):
             expect(page.locator(".heading .ending")).to_have_text("terminated", timeout=20_000)
             wait_for_step(page, 4)
             assert numbers(page.locator(".components")) == [8]
+            expect(page.locator(".headlines")).to_contain_text("steps 10")
 
 
 def test_an_empty_dataset_and_an_unknown_episode_get_plain_messages(page, tmp_path):

@@ -208,9 +208,7 @@ def test_lanes_show_who_acted_in_a_game_of_turns(page, tmp_path):
         assert agents == ["player_1", "player_2"]
         for step, (actor, move) in enumerate(log):
             go_to_step(page, step)
-            before, after = ({agent for agent, _ in part} for part in (log[:step], log[step:]))
-            states = dict.fromkeys(agents, "not joined") | dict.fromkeys(before, "done")
-            states |= dict.fromkeys(before & after, "waits") | {actor: "acts"}
+            states = dict.fromkeys(agents, "not joined") | {agent: "waits" for agent, _ in log[:step]} | {actor: "acts"}
             assert page.locator(".lane .state").all_text_contents() == list(states.values())
             assert page.locator(".status b").text_content() == actor
             assert page.locator(".taken .value").text_content() == str(move)
@@ -229,6 +227,11 @@ def test_lanes_show_who_acted_in_a_game_of_turns(page, tmp_path):
         go_to_step(page, len(log))
         assert page.locator(".lane .state").all_text_contents() == ["done", "done"]
         assert numbers(track(page, "Running sum")) == [1, -1]
+        expect(page.locator(".observation details dl")).to_be_hidden()
+
+        page.get_by_role("link", name="Episodes").click()
+        page.get_by_role("link", name="Worst").click()
+        expect(page.locator(".status")).to_contain_text("player_2Step 1")
 
 
 @pytest.mark.slow
@@ -238,6 +241,7 @@ def test_a_step_that_is_missing_shows_no_other_steps_values(page, tmp_path):
         writer.write({"obs": t * 1.5, "rewards": [1.0, np.nan, np.inf, 2.0], "t": t, "eps_id": 0 * t})
     with viewing(page, tmp_path):
         open_row(page)
+        expect(page.locator(".heading")).to_contain_text(re.compile("incomplete.*partial return.*steps shown 4"))
         go_to_step(page, 1)
         assert track(page, "Reward").locator("data").text_content() == "NaN"
         go_to_step(page, 3)
@@ -245,6 +249,9 @@ def test_a_step_that_is_missing_shows_no_other_steps_values(page, tmp_path):
         assert set(numbers(page.locator(".player-body"))) == {None}
         go_to_step(page, 5)
         assert numbers(page.locator(".components")) == [7.5]
+        page.locator(".components button").click()
+        page.keyboard.press("Space")
+        wait_for_step(page, 7)
 
 
 @pytest.mark.slow
@@ -279,4 +286,5 @@ def test_the_page_fits_a_phone_and_follows_the_dark_setting(browser, tmp_path):
         open_row(page)
         assert page.evaluate("document.documentElement.scrollWidth") == 360
         assert screen_pixels(page.locator(".tracks")).mean() < 60
+        assert page.locator(".probabilities").bounding_box()["y"] < page.locator(".tracks").bounding_box()["y"]
         assert_shows_step(page, episodes[0], 0)

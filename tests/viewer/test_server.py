@@ -119,7 +119,7 @@ def test_the_command_prints_its_address_opens_a_browser_and_ends_on_ctrl_c(path,
             address = process.stdout.readline().strip()
             assert address.startswith("http://127.0.0.1:") and process.stdout.readline() == f"opened {address}\n"
             overview = json.loads(fetch(address, "/api/overview").body)
-            assert overview["code"] == f"data = rlrecord.open({str(path)!r}).filter(phase='train')"
+            assert overview["code"] == f"import rlrecord\n\ndata = rlrecord.open({str(path)!r}).filter(phase='train')"
             assert fetch(address, f"/api/episode/{overview['table']['episode'][0]}").status == 200
             process.send_signal(signal.SIGINT)
             assert (*process.communicate(timeout=60), process.returncode) == ("[]\n", "", 0)

@@ -16,7 +16,7 @@ import rlrecord
 from rlrecord.viewer.sharing import notebook
 from tests.support.browser import browser, page  # noqa: F401
 from tests.support.cli import run_cli
-from tests.support.page import go_to_step, open_row, table_column, wait_for_step
+from tests.support.page import go_to_step, numbers, open_row, table_column, wait_for_step
 from tests.support.viewing import episode_steps
 from tests.viewer.test_page_player import MARKUP, assert_shows_step, write_episodes
 
@@ -67,6 +67,13 @@ def test_a_page_has_the_chosen_episodes_and_says_so(tmp_path, names, ids, said):
     result = run_cli("view", data, "-o", tmp_path / "p.html", *(f"--episode={name}" for name in names))
     assert said in " ".join(result.stdout.split())
     assert shared_ids(tmp_path / "p.html") == ids
+
+
+def test_a_page_of_episodes_without_rewards_has_the_first_few(tmp_path):
+    with rlrecord.Writer(tmp_path / "data") as writer:
+        writer.write({"eps_id": np.arange(12), "t": np.zeros(12, int), "obs": np.arange(12)})
+    assert "3 of 12 episodes (the first" in run_cli("view", tmp_path / "data", "-o", tmp_path / "p.html").stdout
+    assert shared_ids(tmp_path / "p.html") == [0, 1, 2]
 
 
 def test_an_id_of_several_episodes_is_refused_with_keys_that_work(tmp_path):
@@ -170,6 +177,17 @@ def test_a_shared_page_shows_the_datasets_values_without_it(page, tmp_path):
     page.reload()
     wait_for_step(page, 6)
     assert {url.partition(":")[0] for url in page.urls} <= {"file", "data"}
+
+
+@pytest.mark.slow
+def test_a_page_of_some_episodes_says_so_and_offers_only_true_ranks(page, tmp_path):
+    data = write_returns(tmp_path / "data", np.arange(15.0))
+    run_cli("view", data, "-o", tmp_path / "p.html", "-e", "median", "-e", "worst", "-e", "1", "-e", "2")
+    page.goto((tmp_path / "p.html").as_uri())
+    expect(page.locator(".count")).to_have_text("4 of 15 episodes")
+    assert page.locator(".shortcuts a").all_text_contents() == ["Median7", "Worst0"]
+    page.get_by_label("Filter by return").fill("> 0")
+    assert numbers(page.locator(".shortcuts")) == []
 
 
 @pytest.mark.slow

@@ -101,7 +101,10 @@ export function drawValueAxis(/** @type {Surface} */ { pen, colour }, x, y, /** 
 }
 
 /** The whole numbers of `x`, labelled along the bottom edge. */
-export function drawCountAxis(/** @type {Surface} */ { pen, height, colour }, /** @type {Scale} */ x) {
+export function drawCountAxis(/** @type {Surface} */ { pen, width, height, colour }, /** @type {Scale} */ x) {
   Object.assign(pen, { textAlign: "center", fillStyle: colour("muted") });
-  for (const tick of x.ticks(56, 1)) pen.fillText(tickLabel(tick), x.pixel(tick), height - 8);
+  for (const tick of x.ticks(56, 1)) {
+    const label = tickLabel(tick);
+    pen.fillText(label, Math.min(x.pixel(tick), width - pen.measureText(label).width / 2), height - 8);
+  }
 }

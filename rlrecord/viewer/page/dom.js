@@ -50,8 +50,11 @@ export function tinted(/** @type {HTMLElement} */ node, /** @type {string} */ co
   return node;
 }
 
+/** How many colours theme.css has for series. */
+export const SERIES_COLOURS = 8;
+
 /** The name of a series' colour in theme.css. */
-export const seriesColour = (/** @type {number} */ index) => `series-${index % 8}`;
+export const seriesColour = (/** @type {number} */ index) => `series-${index % SERIES_COLOURS}`;
 
 /** The dot that stands for a series in a legend. */
 export const swatch = (/** @type {number} */ index) => tinted(element("i.swatch"), seriesColour(index));

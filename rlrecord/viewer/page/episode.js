@@ -32,6 +32,8 @@ export class Lane {
   constructor(/** @type {string} */ key, /** @type {number} */ index, /** @type {any} */ answer) {
     Object.assign(this, answer, { key, index });
     this.name = answer.agent ?? `agent ${index}`;
+    /** What to call the sum of its rewards. */
+    this.returnName = answer.complete ? "return" : "partial return";
     /** The positions that do not follow on from the one before. */
     this.breaks = new Set(answer.gaps.map((gap) => gap.position));
     this.frames = answer.images.map(() => new RecentCache(FRAMES_KEPT));
@@ -77,9 +79,9 @@ export class Episode {
     return this.lanes.some((lane) => !lane.complete);
   }
 
-  /** Text that changes when it has grown. */
+  /** Text that changes when it has grown, or has a new note. */
   get extent() {
-    return JSON.stringify([this.lanes.map((lane) => [lane.length, lane.end]), this.renders?.ticks.length]);
+    return JSON.stringify([this.lanes.map((lane) => [lane.length, lane.end]), this.renders?.ticks.length, this.notes]);
   }
 
   render(/** @type {number} */ index) {

@@ -48,7 +48,9 @@ export class EpisodeView {
     } catch (error) {
       return fill(this.node, element("div.stage", {}, this.#backLink(), message("error", error.message)));
     }
-    if (!this.closed.aborted) this.#show(episodes, choices, Number(address.get("step")) || 0);
+    // An agent that joins late is shown from then on, or the player would open on another's step.
+    const joined = episodes.length === 1 ? episodes[0].lanes[choices[0].lane]?.ticks[0] : 0;
+    if (!this.closed.aborted) this.#show(episodes, choices, Number(address.get("step") ?? joined) || 0);
   }
 
   close() {

@@ -16,7 +16,7 @@ export function laneChart(player) {
     const attributes = { title: "Show this agent's steps", onclick: () => player.choose(lane) };
     const name = element("button.agent", attributes, swatch(lane.index), element("span", {}, lane.name));
     const state = element("span.state");
-    const total = lane.rewards && element("span.reading", {}, "return", element("b", {}, number(lane.return)));
+    const total = lane.rewards && element("span.reading", {}, lane.returnName, element("b", {}, number(lane.return)));
     const policy = hasPolicies && element("span.muted", {}, lane.policy);
     const header = element("header", {}, name, policy, state, total, endingBadge(lane.end));
     const chart = view.timeline.chart(`When ${lane.name} acted`, (surface, x) => drawLane(surface, x, lane));

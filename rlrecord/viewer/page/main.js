@@ -5,7 +5,7 @@ import { fill, message } from "./dom.js";
 import { EpisodeView } from "./episode_view.js";
 import { showMasthead } from "./masthead.js";
 import { Overview } from "./overview.js";
-import { hasOverview, isPlayerOnly, isServed, loadVersion, start } from "./source.js";
+import { hasOverview, isPlayerOnly, isServed, loadFacts, loadVersion, start } from "./source.js";
 
 /** Milliseconds between two looks for new steps. */
 const POLL_INTERVAL = 1500;
@@ -17,6 +17,8 @@ const overview = new Overview(showMasthead);
 /** @type {Overview | EpisodeView | null} */
 let view = null;
 let problem = null;
+/** Of the data at the last look. */
+let lastVersion = null;
 
 async function showView(/** @type {URLSearchParams} */ address) {
   const isFirst = view === null;
@@ -40,6 +42,8 @@ async function poll() {
     if (document.hidden) return;
     const { version, error } = await loadVersion();
     await view.catchUp(version);
+    if (view !== overview && version !== lastVersion) showMasthead(await loadFacts());
+    lastVersion = version;
     showProblem(error);
   } catch (error) {
     showProblem(error.message);

@@ -2,7 +2,7 @@
 
 import { componentName, loadBlock } from "./components.js";
 import { element, fill, footnote, section, setNumber } from "./dom.js";
-import { NOTHING } from "./text.js";
+import { counted, NOTHING } from "./text.js";
 
 /**
  * @param {import("./player.js").Player} player
@@ -14,9 +14,15 @@ export function observationPanel(player, lane) {
   const names = lane.components.map((component) => componentName(player, lane, "observation", component));
   const values = lane.components.map(({ kind }) => element(kind === "number" ? "data" : "span"));
   const entries = names.map((name, at) => {
-    return element("div", {}, element("dt", {}, name.node), element("dd", {}, values[at]));
+    return element(`div.${lane.components[at].kind}`, {}, element("dt", {}, name.node), element("dd", {}, values[at]));
   });
-  const list = element("dl.components", {}, ...entries);
+  const [own, cells] = [false, true].map((isDrawn) => {
+    return entries.filter((_, at) => lane.components[at].is_drawn === isDrawn);
+  });
+  const list = element("dl.components", {}, ...own);
+  // A picture shows these already, and they would push the infos off the screen.
+  const summary = element("summary.muted", {}, `${counted(cells.length, "value")} of the picture`);
+  const folded = cells.length > 0 && element("details", {}, summary, element("dl.components", {}, ...cells));
 
   async function load(/** @type {number} */ tick, /** @type {number[]} */ ahead) {
     const { block, index, hasEnded } = await loadBlock(lane, "steps", tick, ahead);
@@ -30,5 +36,5 @@ export function observationPanel(player, lane) {
       }
     };
   }
-  return { node: section("observation", "Observation", list, footnote(lane.observation_notes)), load };
+  return { node: section("observation", "Observation", list, folded, footnote(lane.observation_notes)), load };
 }

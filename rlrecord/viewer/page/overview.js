@@ -2,7 +2,8 @@
 
 import { amend, episodeAddress, link } from "./address.js";
 import { copyButton } from "./copy.js";
-import { element, fill, icon, message, notices, number, swatch } from "./dom.js";
+import { element, fill, icon, message, notices, number } from "./dom.js";
+import { Legend } from "./legend.js";
 import { ProgressChart } from "./progress.js";
 import { filterCode } from "./python.js";
 import { notableRows, parseFilter, rowsMeeting, sortedRows } from "./selection.js";
@@ -12,7 +13,6 @@ import { counted, rounded } from "./text.js";
 
 /** In the address, a filter's name is this and its column's. */
 const FILTER_PREFIX = "where.";
-const CHART_KEY = "Line and band: mean and 10th to 90th percentile, unfiltered · Dots: the table's rows";
 
 export class Overview {
   node = element("div.overview", {}, element("p.loading", {}, "Loading…"));
@@ -24,6 +24,7 @@ export class Overview {
   filters = new Map();
   /** @type {{name: string, descending: boolean} | null} */
   sort = null;
+  legend = new Legend(() => this.#showSelection(this.#table.place));
   /** @type {import("./address.js").Choice | null} The episode that waits for a second one to stand beside it. */
   #pinned = null;
   /** @type {number[]} All rows, in the order of the sort. */
@@ -35,7 +36,6 @@ export class Overview {
   /** The scrolling of the table when the overview was left. */
   #place;
   #notices = element("div.notices");
-  #legend = element("div.legend");
   #chartRow = element("div.charts");
   #toolbar = element("header.toolbar");
   #prompts = element("div.prompts");
@@ -136,15 +136,14 @@ export class Overview {
   }
 
   #showAnswer(place) {
-    const { message: nothingToShow, notes, panels, series } = this.answer;
+    const { message: nothingToShow, notes, panels, series, chart_notes: chartNotes } = this.answer;
     fill(this.#notices, ...notices(notes));
     if (nothingToShow) return fill(this.node, this.#notices, element("p.loading", { role: "status" }, nothingToShow));
-    const entries = series.map(({ label }, index) => element("span", {}, swatch(index), label));
-    const key = element("span.muted", {}, CHART_KEY);
-    fill(this.#legend, ...(series.length > 1 ? entries : []), key).hidden = !panels.length;
+    this.legend.show(series, chartNotes);
+    this.legend.node.hidden = !panels.length;
     fill(this.#chartRow, ...panels.map((_, index) => this.#charts[index].node));
     // Putting the table in again would take the focus from it.
-    if (!this.#tableCard.parentNode) fill(this.node, this.#notices, this.#chartRow, this.#legend, this.#tableCard);
+    if (!this.#tableCard.parentNode) fill(this.node, this.#notices, this.#chartRow, this.legend.node, this.#tableCard);
     this.#sortRows();
     this.#showSelection(place);
   }
@@ -168,10 +167,11 @@ export class Overview {
   }
 
   #showToolbar(/** @type {number[]} */ rows, conditions, /** @type {Set<string>} */ invalid) {
-    const { table, code } = this.answer;
+    const { table, code, excerpt } = this.answer;
     const hasAgents = table.lane.some((lane) => lane > 0);
-    const all = hasAgents ? counted(table.rows, "trajectory", "trajectories") : counted(table.rows, "episode");
-    const count = element("h2.count", {}, rows.length < table.rows ? `${rounded(rows.length)} of ${all}` : all);
+    const total = (excerpt ?? table).rows;
+    const all = hasAgents ? counted(total, "trajectory", "trajectories") : counted(total, "episode");
+    const count = element("h2.count", {}, rows.length < total ? `${rounded(rows.length)} of ${all}` : all);
     const onclick = () => {
       this.filters.clear();
       this.#showChange();
@@ -179,7 +179,9 @@ export class Overview {
     const clear = this.filters.size > 0 && element("button", { onclick }, icon("close"), "Clear filters");
     const unread = [...invalid].map((name) => `${name} “${this.filters.get(name)}”`).join(", ");
     const complaint = unread && element("span.invalid", { role: "status" }, `Not understood or applied: ${unread}`);
-    const shortcuts = notableRows(rows, this.columns).map(([name, row]) => {
+    // Of an excerpt, only the ranks among all episodes are known, and not those among all that meet a filter.
+    const ranks = !excerpt ? notableRows(rows, this.columns) : conditions.length ? [] : excerpt.ranks;
+    const shortcuts = ranks.map(([name, row]) => {
       return link("a.button", this.addressOf(row), name, number(this.columns.get("return").values[row], 4));
     });
     const copy = code && copyButton("Copy filter", () => filterCode(code, conditions));

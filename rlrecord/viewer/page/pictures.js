@@ -23,8 +23,9 @@ export function imagePanel(/** @type {import("./episode.js").Lane} */ lane, imag
     return position === lane.length && !image.has_last ? position - 1 : (position ?? -1);
   };
   const picture = { ...image, name: namesAgent ? `${image.name} of ${lane.name}` : image.name };
-  // The data does not say at which step an agent that waits for its turn got its last observation.
-  const ageOf = (position, tick) => (position === lane.length ? "the last" : ageText(lane.ticks[position], tick));
+  const ageOf = (position, tick) => {
+    return position === lane.length ? "after the last action" : ageText(lane.ticks[position], tick);
+  };
   return picturePanel(picture, positionAt, (position) => lane.frame(imageIndex, position), ageOf);
 }
 

@@ -1,11 +1,12 @@
 // One episode's player: what happened at the cursor's step, beside charts of the whole episode.
 
 import { actionPanel } from "./action.js";
-import { element, endingBadge, facts, fill, message, notices, number, swatch } from "./dom.js";
+import { element, endingBadge, facts, fill, footnote, icon, message, notices, number, swatch } from "./dom.js";
 import { infosPanel } from "./infos.js";
 import { laneChart } from "./lanes.js";
 import { observationPanel } from "./observation.js";
 import { imagePanel, renderPanel } from "./pictures.js";
+import { isServed } from "./source.js";
 import { rounded, shortId } from "./text.js";
 import { tracks, usualPlots } from "./tracks.js";
 
@@ -39,14 +40,15 @@ export class Player {
     /** The chosen lane, which the charts describe. */
     this.lane = episode.lanes[laneIndex] ?? episode.lanes[0];
     this.heading = this.#heading();
-    this.render = episode.renders && guarded(renderPanel(episode));
+    this.render = episode.renders && guarded(renderPanel(episode), view);
     this.laneChart = this.hasAgents ? laneChart(this) : null;
     const laneNotes = episode.lanes.flatMap((lane) => {
       return lane.notes.map((note) => (this.hasAgents ? `${lane.name}: ${note}` : note));
     });
     const pictures = element("div.pictures", {}, this.render?.node, this.#lanePictures);
     const now = element("div.now", {}, pictures, element("div.card.details", {}, this.#status, this.#laneDetails));
-    const charts = element("div.card.tracks", {}, this.laneChart?.node, this.#tracks, view.timeline.axis());
+    const lacking = footnote([...new Set(episode.lanes.flatMap((lane) => lane.chart_notes))]);
+    const charts = element("div.card.tracks", {}, this.laneChart?.node, this.#tracks, view.timeline.axis(), lacking);
     const count = Number(episode.renders !== null) + Math.max(...episode.lanes.map((lane) => lane.images.length));
     const body = element("div.player-body", { "data-pictures": ["none", "one"][count] ?? "several" }, now, charts);
     this.node = element("article.player", {}, this.heading, ...notices([...episode.notes, ...laneNotes]), body);
@@ -90,8 +92,8 @@ export class Player {
     const name = episode.eps_id ?? episode.key;
     const title = element("h2", { title: name }, "Episode ", element("span.id", {}, shortId(name)));
     const known = [
-      ["return", !hasAgents && lane.rewards && number(lane.return)],
-      ["length", !hasAgents && rounded(lane.length)],
+      [lane.returnName, !hasAgents && lane.rewards && number(lane.return)],
+      [lane.complete ? "length" : "steps shown", !hasAgents && rounded(lane.length)],
       ["agents", hasAgents && rounded(episode.lanes.length)],
       ["iteration", lane.iteration !== null && rounded(lane.iteration)],
       ["phase", episode.phase],
@@ -99,7 +101,9 @@ export class Player {
       ["run", episode.run],
     ];
     const about = facts(known.filter(([, value]) => value));
-    return element("header.heading", {}, title, !hasAgents && endingBadge(lane.end), about);
+    const isCut = episode.lanes.some((each) => each.gaps.length);
+    const cut = isCut && element("span.incomplete", {}, icon("notice"), "incomplete");
+    return element("header.heading", {}, title, cut, !hasAgents && endingBadge(lane.end), about);
   }
 
   /** The chosen lane if it acts at the tick. Otherwise one that does, if the player follows the turn. */
@@ -112,7 +116,8 @@ export class Player {
     if (!this.#panels.has(lane)) {
       const pictures = lane.images.map((_, index) => imagePanel(lane, index, this.hasAgents));
       const details = [actionPanel(this, lane), observationPanel(this, lane), infosPanel(lane)];
-      this.#panels.set(lane, [...pictures, ...details.filter((panel) => panel)].map(guarded));
+      const panels = [...pictures, ...details.filter((panel) => panel)];
+      this.#panels.set(lane, panels.map((panel) => guarded(panel, this.view)));
     }
     return this.#panels.get(lane);
   }
@@ -146,13 +151,14 @@ export class Player {
       ended: () => [`After the last action, which was at step ${rounded(lane.ticks[position - 1])}`],
     }[state]();
     const who = this.hasAgents && element("b", {}, swatch(lane.index), lane.name);
-    fill(this.#status, who, ...said, state === "ended" && endingBadge(lane.end));
+    const charted = lane !== this.lane && element("span.charted", {}, `Its turn. The charts are of ${this.lane.name}`);
+    fill(this.#status, who, ...said, state === "ended" && endingBadge(lane.end), charted);
     this.node.dataset.state = state;
   }
 }
 
 /** The panel, which shows a plain message in place of an earlier step if its own cannot be loaded. */
-function guarded(/** @type {Panel} */ panel) {
+function guarded(/** @type {Panel} */ panel, /** @type {import("./episode_view.js").EpisodeView} */ view) {
   const failure = element("div.failure");
   panel.node.append(failure);
   const showFailure = (/** @type {string} */ text) => {
@@ -167,6 +173,7 @@ function guarded(/** @type {Panel} */ panel) {
         draw();
       };
     } catch (error) {
+      if (isServed) view.cursor.pause(); // Playing on would ask for every later step in vain.
       return () => showFailure(error.message);
     }
   };

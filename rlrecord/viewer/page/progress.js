@@ -2,7 +2,7 @@
 
 import { go } from "./address.js";
 import { chartCanvas, drawCountAxis, drawValueAxis, extent, Scale } from "./canvas.js";
-import { element, facts, fill, seriesColour, swatch, tinted } from "./dom.js";
+import { element, facts, fill, tinted } from "./dom.js";
 import { rounded } from "./text.js";
 
 export class ProgressChart {
@@ -36,19 +36,22 @@ export class ProgressChart {
   show(panel, rows) {
     Object.assign(this, { panel, rows });
     fill(this.#title, panel.name);
-    fill(this.#caption, `${panel.y_label}, by ${panel.x_label}`);
+    fill(this.#caption, panel.x_label === "iteration" ? "mean of each iteration" : "in the order of recording");
     this.#canvas.node.ariaLabel = `${panel.name} by ${panel.x_label}. The table has the same episodes.`;
     this.#point(undefined);
     this.#canvas.redraw();
   }
 
   #draw(/** @type {import("./canvas.js").Surface} */ surface) {
-    const { table } = this.overview.answer;
+    const { legend, answer: { table } } = this.overview;
     const column = this.overview.columns.get(this.panel.name);
-    const values = column.values.map((value, row) => (table.x[row] === null ? NaN : Number(value ?? NaN)));
-    const { curves } = this.panel;
+    const isShown = legend.looks.map((_, series) => legend.isShown(series));
+    const values = column.values.map((value, row) => (isShown[table.series[row]] ? Number(value ?? NaN) : NaN));
+    const curves = this.panel.curves.filter((curve) => isShown[curve.series]);
     const x = new Scale(extent(...curves.map((curve) => curve.x)), [48, surface.width - 12]);
-    const y = new Scale(extent(values), [surface.height - 24, 8]);
+    // A shared page has the curves of more episodes than its table.
+    const range = extent(values, ...curves.flatMap(({ low, y, high }) => [low, y, high]));
+    const y = new Scale(range, [surface.height - 24, 8]);
     drawValueAxis(surface, x, y, y.ticks(30));
     drawCountAxis(surface, x);
 
@@ -68,7 +71,7 @@ export class ProgressChart {
       taken[spot] |= bit;
     }
     const { pen } = surface;
-    const colours = this.overview.answer.series.map((_, index) => surface.colour(seriesColour(index)));
+    const colours = legend.looks.map((look) => surface.colour(look.colour));
     const isCrowded = this.#dots.length > 2000;
     pen.globalAlpha = isCrowded ? 0.16 : 0.35;
     for (const { row, left, top } of this.#dots) {
@@ -83,6 +86,7 @@ export class ProgressChart {
     }
     for (const curve of curves) {
       pen.fillStyle = pen.strokeStyle = colours[curve.series];
+      pen.setLineDash(legend.looks[curve.series].dashes);
       drawCurve(pen, x, y, curve, selectedSeries.has(curve.series));
     }
   }
@@ -98,12 +102,13 @@ export class ProgressChart {
   #point(dot) {
     this.#ring.hidden = this.#tip.hidden = !dot;
     if (!dot) return;
-    const { table, series } = this.overview.answer;
+    const { legend, answer: { table, series } } = this.overview;
     const [index, value] = [table.series[dot.row], this.overview.columns.get(this.panel.name).values[dot.row]];
-    const heading = element("b", {}, swatch(index), series.length > 1 ? series[index].label : "Open this episode");
+    const label = series.length > 1 ? series[index].label : "Open this episode";
+    const heading = element("b", {}, legend.swatch(index), label);
     const place = [[this.panel.name, rounded(value)], [this.panel.x_label, rounded(table.x[dot.row])]];
     fill(this.#tip, heading, facts(place));
-    for (const node of [tinted(this.#ring, seriesColour(index)), this.#tip]) {
+    for (const node of [tinted(this.#ring, legend.looks[index].colour), this.#tip]) {
       Object.assign(node.style, { left: `${dot.left}px`, top: `${dot.top}px` });
     }
     this.#tip.classList.toggle("leftwards", dot.left > this.#canvas.node.clientWidth / 2);

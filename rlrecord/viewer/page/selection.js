@@ -1,5 +1,7 @@
 // Which rows of the table meet the reader's conditions, and in what order they stand.
 
+import { rounded } from "./text.js";
+
 /**
  * @typedef {object} Column A column of `api/overview`.
  * @property {string} name
@@ -22,6 +24,7 @@ const TESTS = {
   contains: (value, operand) => value.includes(operand),
   among: (value, operand) => operand.includes(value),
 };
+const NATURAL = new Intl.Collator("en", { numeric: true });
 const NUMBER = String.raw`[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?`;
 const RANGE = new RegExp(String.raw`^\s*(${NUMBER})\s*\.\.\s*(${NUMBER})\s*$`, "i");
 const COMPARISON = new RegExp(String.raw`\s*(<=|>=|==?|<|>)?\s*(${NUMBER})(?:\s+|$)`, "giy");
@@ -52,7 +55,26 @@ export function parseFilter(column, text) {
   const conditions = [...comparisons.matchAll(COMPARISON)].map(([, operator = "=", digits]) => {
     return { column, operator: operator === "=" ? "==" : operator, operand: comparable(digits) };
   });
-  return conditions.some(({ operand }) => Math.abs(Number(operand)) === Infinity) ? null : conditions;
+  return conditions.some(({ operand }) => Math.abs(Number(operand)) === Infinity) ? null : conditions.flatMap(asShown);
+}
+
+/**
+ * A comparison for which the values that are shown as its number count as that number, as 0.69999999 does for 0.7.
+ * Its bounds move to those values, so that code with the same bounds selects the same rows.
+ * @returns {Condition[]}
+ */
+function asShown(/** @type {Condition} */ condition) {
+  const { column, operator, operand } = condition;
+  const shown = typeof operand === "number" && rounded(operand);
+  if (!shown || Number(shown.replaceAll(",", "")) !== operand) return [condition];
+  let [low, high] = [operand, operand];
+  for (const value of column.values) {
+    const isNear = typeof value === "number" && Math.abs(value - operand) <= Math.abs(operand) / 1000;
+    if (!isNear || (low <= value && value <= high) || rounded(value) !== shown) continue;
+    [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  const bound = (operator) => ({ column, operator, operand: ["<", ">="].includes(operator) ? low : high });
+  return operator === "==" && low < high ? [bound(">="), bound("<=")] : [bound(operator)];
 }
 
 /** Those of the rows that meet every condition, in their order. */
@@ -79,8 +101,10 @@ function sortKeys(/** @type {Column} */ { kind, values, choices }) {
   if (kind === "number") return values.map(comparable);
   const texts = kind === "text" ? values : choices.map(({ text }) => text);
   const areInts = texts.every((text) => text === null || /^-?\d+$/.test(text));
-  const keys = areInts ? texts.map(comparable) : texts;
-  return kind === "text" ? keys : values.map((index) => (index === null ? null : keys[index]));
+  if (kind === "text") return areInts ? texts.map(comparable) : texts;
+  const places = new Map([...texts].sort(NATURAL.compare).map((text, place) => [text, place]));
+  const keys = texts.map((text) => (areInts ? comparable(text) : places.get(text)));
+  return values.map((index) => (index === null ? null : keys[index]));
 }
 
 /**

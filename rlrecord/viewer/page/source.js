@@ -12,6 +12,7 @@ export const isPlayerOnly = embedded?.player_only ?? false;
 export const hasOverview = isServed || (!isPlayerOnly && Object.hasOwn(embedded.answers, "api/overview"));
 
 export const loadVersion = () => loadJson("api/version");
+export const loadFacts = () => loadJson("api/facts");
 export const loadOverview = () => loadJson("api/overview");
 export const loadEpisode = (key) => loadJson(episodeUrl(key));
 export const loadSteps = (key, lane, block) => loadJson(episodeUrl(key, lane, "steps", block));

@@ -1,7 +1,7 @@
 // The table of episodes: a header that sorts and filters, over rows that open their episode.
 
 import { go, link } from "./address.js";
-import { element, endingBadge, fill, iconButton, number, swatch } from "./dom.js";
+import { element, endingBadge, fill, iconButton, number } from "./dom.js";
 import { Scroller } from "./scroller.js";
 import { NOTHING, shortId } from "./text.js";
 
@@ -120,7 +120,8 @@ export class Table {
     const address = overview.addressOf(row);
     const cells = this.#columns.map((column) => element(`div.${column.kind}`, { role: "cell" }, cell(column, row)));
     const series = this.#table.series[row];
-    fill(cells[0], link("a", address, series === null ? element("i.swatch") : swatch(series), ...cells[0].childNodes));
+    const mark = series === null ? element("i.swatch") : overview.legend.swatch(series);
+    fill(cells[0], link("a", address, mark, ...cells[0].childNodes));
     const isPinned = overview.isPinned(row);
     const pin = iconButton("compare", "Compare with another episode", (event) => {
       event.stopPropagation();

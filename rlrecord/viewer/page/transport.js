@@ -72,6 +72,8 @@ export function transport(timeline, closed) {
     keys.get(event.key)(event);
   };
   addEventListener("keydown", onKey, { signal: closed });
+  // A button that kept the focus after a click would take the next Space. One that a key pressed has no `detail`.
+  addEventListener("click", (event) => event.detail && event.target.closest("button")?.blur(), { signal: closed });
 
   return element(
     "div.transport",

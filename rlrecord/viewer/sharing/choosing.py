@@ -8,10 +8,8 @@ import numpy as np
 from rlrecord.common.arrays import Array
 from rlrecord.common.text import count
 from rlrecord.errors import QueryError
-from rlrecord.viewer.catalogue import Catalogue
+from rlrecord.viewer.catalogue import RANKS, Catalogue
 
-#: Each has its place among the trajectories, once those are sorted by rising return. The page's shortcuts agree.
-_RANKS = {"best": 1.0, "median": 0.5, "worst": 0.0}
 #: With `render_one_in`, the best episode of all seldom has frames.
 _BEST_RENDERED = "best-rendered"
 #: A page gets all the episodes of a dataset that has at most so many, unless others are named.
@@ -31,9 +29,13 @@ def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: boo
         raise QueryError("There is no episode to show: the dataset has no steps, or none meets the filters.")
     if not names and total <= (1 if only_one else _FEW_EPISODES):
         names = ["all"]
+    if not names and not len(catalogue.rows_ranked("best")):
+        rows = _first_episodes(catalogue, 1 if only_one else len(RANKS))
+        which = "the first, rendered ones before others" if _are_rendered(catalogue).any() else "the first"
+        return SharedEpisodes(rows, f"{len(rows)} of {count(total, 'episode')} ({which}, as none has a return)")
     if not names:
         rendered = [_BEST_RENDERED] if _are_rendered(catalogue).any() else []
-        names = (rendered or ["best"]) if only_one else [*_RANKS, *rendered]
+        names = (rendered or ["best"]) if only_one else [*RANKS, *rendered]
     first_rows: dict[str, int] = {}
     for name in names:
         for row in _rows_named(catalogue, name):
@@ -49,8 +51,8 @@ def choose_episodes(catalogue: Catalogue, names: Sequence[str], *, only_one: boo
 def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
     if name == "all":
         return list(range(len(catalogue.keys)))
-    if name in _RANKS:
-        return [_ranked_row(catalogue, name, np.ones(len(catalogue.keys), bool))]
+    if name in RANKS:
+        return [_ranked_row(catalogue, name)]
     if name == _BEST_RENDERED:
         if not _are_rendered(catalogue).any():
             raise QueryError(f"--episode is {name!r}, but no episode was rendered. Record with render_one_in.")
@@ -73,16 +75,17 @@ def _rows_named(catalogue: Catalogue, name: str) -> list[int]:
 
 
 def _are_rendered(catalogue: Catalogue) -> Array:
-    return np.asarray(catalogue.summary.get("rendered", False), bool)
+    return np.asarray(catalogue.columns.get("rendered", np.zeros(len(catalogue.index))), bool)
 
 
-def _ranked_row(catalogue: Catalogue, name: str, among: Array) -> int:
-    """An episode that was cut off has too small or too large a return, so it counts only if none is complete."""
-    returns = catalogue.summary["return"].to_numpy(np.float64, na_value=np.nan)
-    is_scored = among & ~np.isnan(returns)
-    if not is_scored.any():
+def _first_episodes(catalogue: Catalogue, how_many: int) -> list[int]:
+    """The first row of each, with those that were rendered before the others."""
+    first_rows = np.sort(np.unique(catalogue.keys, return_index=True)[1])
+    rows: list[int] = first_rows[np.argsort(~_are_rendered(catalogue)[first_rows], kind="stable")][:how_many].tolist()
+    return rows
+
+
+def _ranked_row(catalogue: Catalogue, name: str, among: Array | bool = True) -> int:
+    if not len(rows := catalogue.rows_ranked(name, among)):
         raise QueryError(f"No episode is the {name}, since the steps have no rewards. Name one with --episode.")
-    is_complete = is_scored & catalogue.index.complete
-    rows = np.flatnonzero(is_complete if is_complete.any() else is_scored)
-    wanted = np.sort(returns[rows])[int(_RANKS[name] * (len(rows) - 1))]
-    return int(rows[returns[rows] == wanted][0])
+    return int(rows[0])
