@@ -41,8 +41,8 @@ _NAMES = {
     "dataset.sampling.mix": ["Mix", "mix"],
     "dataset.sampling.sampler": ["Sampler"],
     "dataset.statistics": ["Statistics"],
-    "dataset.trajectories.episodes": ["Trajectory"],
     "dataset.trajectories.joint": ["JointEpisode"],
+    "dataset.trajectories.trajectory": ["Trajectory"],
     "evaluating.evaluate": ["evaluate"],
     "evaluating.report": ["Estimate", "Evaluation"],
     "jobs.compaction.compact": ["Compaction", "compact"],
@@ -70,8 +70,8 @@ if TYPE_CHECKING:  # Type checkers take `name as name` for a public name, and ca
     from rlrecord.dataset.sampling.mix import Mix as Mix, mix as mix
     from rlrecord.dataset.sampling.sampler import Sampler as Sampler
     from rlrecord.dataset.statistics import Statistics as Statistics
-    from rlrecord.dataset.trajectories.episodes import Trajectory as Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode as JointEpisode
+    from rlrecord.dataset.trajectories.trajectory import Trajectory as Trajectory
     from rlrecord.errors import *  # noqa: F403
     from rlrecord.evaluating.evaluate import evaluate as evaluate
     from rlrecord.evaluating.report import Estimate as Estimate, Evaluation as Evaluation

@@ -27,7 +27,7 @@ ADAPTERS = ("ray_data", "rllib")
 #: Files with a method that hands its work to a higher package, which it imports only then.
 CALLS_UPWARD = {
     "dataset/dataset.py": {*ADAPTERS, "jobs", "interchange"},
-    "dataset/trajectories/episodes.py": {"viewer"},
+    "dataset/trajectories/trajectory.py": {"viewer"},
     "evaluating/evaluate.py": {"rllib"},
 }
 LIBRARIES = {

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from rlrecord.dataset.sampling.sampler import Sampler
     from rlrecord.dataset.statistics import Statistics
-    from rlrecord.dataset.trajectories.episodes import Trajectory
+    from rlrecord.dataset.trajectories.trajectory import Trajectory
 
 
 def open(

@@ -16,8 +16,9 @@ from rlrecord.dataset.read_ahead import ReadAhead
 from rlrecord.errors import DamageError, OnDamage, RLRecordWarning
 from rlrecord.format.batch import Batch, Description, Id
 from rlrecord.format.columns import Column
+from rlrecord.format.footer import MINARI_KEY
 from rlrecord.format.layout import CONTEXT_COLUMNS
-from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, INFO_COLUMNS
+from rlrecord.format.leaves import ENV_OBSERVATION_COLUMNS, EPISODE_METADATA, INFO_COLUMNS
 from rlrecord.format.parts import DecodedPart, join_slices
 from rlrecord.storage.footers import Source, open_files
 from rlrecord.storage.journal.overlap import stale_journals, torn_segments
@@ -181,7 +182,9 @@ class Scan:
     def step_names(self) -> list[str]:
         """The default of windows and samplers: the columns of each step, but no infos, metadata or `env_obs`."""
         per_step = (column for column in self.written_columns if column.per == "step")
-        unasked = {*INFO_COLUMNS, "episode_metadata", *ENV_OBSERVATION_COLUMNS.values()}
+        unasked = {*INFO_COLUMNS, *ENV_OBSERVATION_COLUMNS.values()}
+        if any(MINARI_KEY in source.footer.run for source in self.sources):  # Elsewhere it is a user's own column.
+            unasked.add(EPISODE_METADATA)
         return list(dict.fromkeys(column.name for column in per_step if column.path[0] not in unasked))
 
     @cached_property

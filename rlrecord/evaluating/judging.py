@@ -11,7 +11,8 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.described import lacks_rows
 from rlrecord.dataset.env_view import with_env_actions, with_env_observations
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory, episodes
+from rlrecord.dataset.trajectories.episodes import episodes
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.dataset.unit_view import in_same_units
 from rlrecord.errors import ConfigError
 from rlrecord.evaluating.estimators import JudgedSteps

@@ -15,7 +15,7 @@ import numpy as np
 from rlrecord.common.arrays import Array
 from rlrecord.dataset.actions import INPUTS
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.errors import ConfigError
 from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.replaying import checks

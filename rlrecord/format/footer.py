@@ -30,6 +30,8 @@ CHANGED_ACTIONS = "changed_actions"
 UNKNOWN_FILTER = "unknown"
 #: This key of `run` is false where the env went on after a step that is flagged as terminated.
 TERMINALS_RESET = "terminals_reset"
+#: The key of `run` with what else a Minari dataset said of itself.
+MINARI_KEY = "minari"
 #: The keys of `run` with the returns that count as 0 and 1 in a normalised score.
 REFERENCE_SCORES = ("ref_min_score", "ref_max_score")
 

@@ -19,6 +19,9 @@ INFO_COLUMNS = ("infos", "new_infos")
 END_FLAGS = ("terminateds", "truncateds", "dones")
 #: False where `new_obs` only stands in for an observation that the source of a conversion lacked.
 HAS_NEW_OBS = "has_new_obs"
+#: In data from Minari, the column with a dict on each episode's first row: its metadata, such as the reset's `options`,
+#: without `id`, `total_steps` and `seed`. Its other rows have `{}`, and episodes without such metadata lack the column.
+EPISODE_METADATA = "episode_metadata"
 #: For each column of observations, the one that has them as the env gave them, where a connector rewrote them for good.
 ENV_OBSERVATION_COLUMNS = {"obs": "env_obs", "new_obs": "new_env_obs"}
 #: The same for the actions too. Where a part has both columns of a pair, `replay` reads the env's.

@@ -13,10 +13,10 @@ from rlrecord.dataset.scan import Scan
 from rlrecord.dataset.tables import tables
 from rlrecord.dataset.tables.frames import as_cells
 from rlrecord.dataset.trajectories import unfiltered
-from rlrecord.dataset.trajectories.episodes import NamedArrays, ScanLink
 from rlrecord.dataset.trajectories.fragments import Actor
 from rlrecord.dataset.trajectories.index import Trajectories, index_trajectories, narrow_index, stitch_scan
 from rlrecord.dataset.trajectories.stitching import episode_codes
+from rlrecord.dataset.trajectories.trajectory import NamedArrays, ScanLink
 from rlrecord.dataset.trajectories.windows import spread
 from rlrecord.dataset.value_filters import by_eps_id
 from rlrecord.errors import QueryError

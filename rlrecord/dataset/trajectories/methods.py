@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from rlrecord.dataset.dataset import Dataset
-    from rlrecord.dataset.trajectories.episodes import Trajectory
     from rlrecord.dataset.trajectories.joint import JointEpisode
+    from rlrecord.dataset.trajectories.trajectory import Trajectory
 
 
 def summary(self: "Dataset", *, gamma: float | None = None, info_keys: ColumnNames = None) -> "pd.DataFrame":

@@ -10,6 +10,7 @@ from rlrecord.dataset.tables import tables
 from rlrecord.dataset.trajectories import episodes
 from rlrecord.dataset.trajectories.fragments import run_bounds
 from rlrecord.dataset.trajectories.index import kept_index
+from rlrecord.dataset.trajectories.trajectory import ScanLink, Trajectory, make_trajectory
 from rlrecord.errors import QueryError
 from rlrecord.format.decode import nest
 
@@ -20,7 +21,7 @@ class _NoSuchTrajectory(QueryError, IndexError):
     """Also an `IndexError`, as a list would raise."""
 
 
-def read_episode(scan: Scan, position: int, columns: ColumnNames) -> episodes.Trajectory:
+def read_episode(scan: Scan, position: int, columns: ColumnNames) -> Trajectory:
     """What `episodes` gives at a position. The scan's index tells which row groups hold its steps."""
     position = whole_number("position", position, None, QueryError, f", a row of summary(). {_BY_ID}")
     index = kept_index(scan)
@@ -42,5 +43,5 @@ def read_episode(scan: Scan, position: int, columns: ColumnNames) -> episodes.Tr
     meanings = describe_sources(scan, steps_in)
     files = [(meanings[id(chunk.source)], share) for chunk, share in steps_in.items()]
     (attributes,) = episodes.attributes_of(index, np.array([number]))
-    steps_by_name, link = nest(arrays, stored), episodes.ScanLink(scan, number)
-    return episodes.make_trajectory(steps_by_name, attributes, files, stored, episodes.has_text_ids(scan), link)
+    steps_by_name, link = nest(arrays, stored), ScanLink(scan, number)
+    return make_trajectory(steps_by_name, attributes, files, stored, episodes.has_text_ids(scan), link)

@@ -10,7 +10,7 @@ from rlrecord.common.trees import tree_leaves
 from rlrecord.dataset.meanings import KEYS_IN_ACTION_UNITS
 from rlrecord.dataset.renders import has_renders
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.errors import QueryError
 from rlrecord.format.layout import ACTIONS_FOR_ENV
 from rlrecord.format.leaves import ENV_SIDE_COLUMNS

@@ -12,7 +12,7 @@ from rlrecord.dataset.described import Meaning, lacks_rows
 from rlrecord.dataset.env_spaces import SpaceName, stated_spaces
 from rlrecord.dataset.policy_text import space_text
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.errors import QueryError
 from rlrecord.format.footer import UNKNOWN_FILTER
 from rlrecord.format.layout import ACTIONS_FOR_ENV, dotted

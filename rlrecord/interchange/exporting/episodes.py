@@ -12,20 +12,21 @@ from rlrecord.common.trees import map_tree, tree_leaves
 from rlrecord.dataset.actions import INPUTS
 from rlrecord.dataset.reconciling import of_filled_files
 from rlrecord.dataset.scan import Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory, columns_by_policy, episodes
+from rlrecord.dataset.trajectories.episodes import columns_by_policy, episodes
 from rlrecord.dataset.trajectories.index import index_trajectories
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.dataset.unit_view import in_env_units, unconverted_inputs
 from rlrecord.errors import QueryError
 from rlrecord.format.leaves import END_FLAGS, ENV_SIDE_COLUMNS, HAS_NEW_OBS, INFO_COLUMNS
 from rlrecord.interchange.exporting import checks
 from rlrecord.interchange.exporting.env_side import EnvSide, missing_in
 from rlrecord.interchange.exporting.notices import Notices
-from rlrecord.recording.rows import same_values
+from rlrecord.recording.rows import HAS_RESET_SEED, RESET_SEED, same_values
 
 ONLY_COMPLETE = "To leave out incomplete episodes, add --complete, or in Python filter(complete=True)."
 #: The columns that an episode has fields for.
 _OWN_KEYS = {*ENV_SIDE_COLUMNS, *ENV_SIDE_COLUMNS.values(), "rewards", *END_FLAGS, *INFO_COLUMNS, HAS_NEW_OBS}
-_OWN_KEYS |= {"reset_seed", "has_reset_seed"}
+_OWN_KEYS |= {RESET_SEED, HAS_RESET_SEED}
 #: The columns that only place a step, as its episode and its position there do.
 _PLACING_KEYS = {"eps_id", "t"}
 _IDENTITY = ("run", "eps_id", "policy_id", "agent_id", "phase", "iteration")
@@ -190,7 +191,7 @@ class ExportedEpisodes:
         observations, actions = self.observations.read(trajectory), self.actions.read(trajectory)
         following, is_known = self.observations.read_following(trajectory)
         rewards = _number_of_each_step(trajectory, "rewards")
-        truncated, has_seed = _flags(trajectory, "truncateds"), _flags(trajectory, "has_reset_seed")
+        truncated, has_seed = _flags(trajectory, "truncateds"), _flags(trajectory, HAS_RESET_SEED)
         terminated = _flags(trajectory, "terminateds")
         if "terminateds" not in trajectory.columns:
             terminated = _flags(trajectory, "dones") & ~truncated
@@ -212,7 +213,7 @@ class ExportedEpisodes:
                 truncated[rows],
                 self._joined_infos(infos and infos[rows], new_infos and new_infos[rows], length),
                 _rows(columns, rows),
-                int(trajectory["reset_seed"][start]) if has_seed[start] and first_t == 0 else None,
+                int(trajectory[RESET_SEED][start]) if has_seed[start] and first_t == 0 else None,
                 identity | ({} if first_t is None else {"first_t": first_t}),
             )
 

@@ -17,6 +17,7 @@ from rlrecord.format.leaves import HAS_NEW_OBS
 from rlrecord.interchange.exporting.dense import Dense, dense_column, dense_infos, joined
 from rlrecord.interchange.exporting.episodes import ONLY_COMPLETE, ExportedEpisode, ExportedEpisodes
 from rlrecord.interchange.exporting.notices import Notices
+from rlrecord.recording.rows import RESET_SEED
 from rlrecord.spaces.flattening import discrete_choices
 
 #: TorchRL's names for columns that RLlib names otherwise.
@@ -126,7 +127,7 @@ def _further_columns(episodes: Sequence[ExportedEpisode], notices: Notices) -> D
         constants = {name: episode.identity.get(name) for name in varying}
         columns = {name: object_array([value] * len(episode)) for name, value in constants.items()} | episode.columns
         if episode.seed is not None:
-            columns["reset_seed"] = np.full(len(episode), episode.seed, np.uint64)
+            columns[RESET_SEED] = np.full(len(episode), episode.seed, np.uint64)
         if has_stand_ins:
             columns[HAS_NEW_OBS] = np.append(np.ones(len(episode) - 1, bool), episode.identity.get(HAS_NEW_OBS, True))
         for path, rows in tree_leaves(columns):

@@ -18,9 +18,7 @@ HDF5_FILE = "main_data.hdf5"
 EPISODE_PREFIX = "episode_"
 TUPLE_PREFIX = "_index_"
 
-#: Under this key, a footer's `run` keeps the dataset's metadata, except for the keys in the two lists below.
-RUN_KEY = "minari"
-#: The keys that a footer's `run` has under the same names.
+#: The keys that a footer's `run` has under the same names. It has the others under `minari`, but for `STORAGE_KEYS`.
 SHARED_KEYS = ("env_spec", *REFERENCE_SCORES)
 #: The key of an exported episode's metadata that says which of the dataset's episodes it was.
 IDENTITY_KEY = "rlrecord"
@@ -37,9 +35,6 @@ STORAGE_KEYS = (
     "jpeg_encoding",
     "minari_version",
 )
-#: The column with a dict on each episode's first row: its metadata, such as the reset's `options`, without `id`,
-#: `total_steps` and `seed`. Its other rows have `{}`, and episodes without such metadata lack the column.
-EPISODE_METADATA = "episode_metadata"
 #: Two keys of the infos that an export writes, and a conversion undoes. The first mirrors the infos that only some
 #: entries have, with a bool for each. The second has the columns that Minari has no place for, after a filler.
 PRESENT_KEY = "rlrecord_present"

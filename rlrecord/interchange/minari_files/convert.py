@@ -7,11 +7,11 @@ from collections import Counter
 from rlrecord.building.builder import DatasetBuilder
 from rlrecord.common.text import count
 from rlrecord.errors import ConversionError, ReadError
+from rlrecord.format.leaves import EPISODE_METADATA
 from rlrecord.interchange.files import FileNames, SourceFile, natural_key, run_ids
 from rlrecord.interchange.finding import find_files
 from rlrecord.interchange.minari_files.conventions import (
     DATA_FOLDER,
-    EPISODE_METADATA,
     HDF5_FILE,
     METADATA_FILE,
     NAMESPACE_FILE,

@@ -14,7 +14,8 @@ from rlrecord.common.plain import plain
 from rlrecord.common.trees import map_tree
 from rlrecord.dataset.scan import Scan
 from rlrecord.errors import ConfigError, QueryError, ReadError
-from rlrecord.format.footer import REFERENCE_SCORES
+from rlrecord.format.footer import MINARI_KEY, REFERENCE_SCORES
+from rlrecord.format.leaves import EPISODE_METADATA
 from rlrecord.interchange.exporting import hdf5
 from rlrecord.interchange.exporting.dense import (
     dense_column,
@@ -64,7 +65,7 @@ def export_minari(
     namespace = _namespace_of(target)
     episodes = ExportedEpisodes(scan, _TARGET, advance=advance)
     # An episode that came from Minari has its own metadata, and gets no more.
-    with_identity = not all(conventions.RUN_KEY in source.footer.run for source in episodes.scan.sources)
+    with_identity = not all(MINARI_KEY in source.footer.run for source in episodes.scan.sources)
     steps = number = 0
     with new_folder(target, _FILES) as folder:
         episodes_file, metadata_file = (folder / name for name in _FILES)
@@ -146,7 +147,7 @@ def _facts_of_runs(episodes: ExportedEpisodes) -> dict[str, Any]:
     """What every run says of its env and of itself, as far as it is true of the export."""
     stated = []
     for footer in (source.footer for source in episodes.scan.sources):
-        facts = {"algorithm_name": footer.run.get("algorithm")} | dict(footer.run.get(conventions.RUN_KEY) or {})
+        facts = {"algorithm_name": footer.run.get("algorithm")} | dict(footer.run.get(MINARI_KEY) or {})
         facts |= {key: footer.run.get(key) for key in conventions.SHARED_KEYS}
         stated.append({key: value for key, value in facts.items() if value is not None and key != "dataset_id"})
     saves = [save for source in episodes.scan.sources for save in source.footer.saves]
@@ -202,9 +203,9 @@ def _outdated_statistics(metadata: Mapping[str, Any], rewards: Array) -> dict[st
 
 def _pop_metadata(columns: dict[str, Any]) -> dict[str, Any]:
     """The metadata that an episode had in Minari. Any other column of that name stays among the columns."""
-    rows = columns.get(conventions.EPISODE_METADATA)
+    rows = columns.get(EPISODE_METADATA)
     if isinstance(rows, np.ndarray) and all(isinstance(row, dict) for row in rows) and not any(rows[1:]):
-        return dict(columns.pop(conventions.EPISODE_METADATA)[0])
+        return dict(columns.pop(EPISODE_METADATA)[0])
     return {}
 
 

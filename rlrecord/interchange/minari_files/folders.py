@@ -4,6 +4,7 @@ import itertools
 import json
 from typing import Any
 
+from rlrecord.format.footer import MINARI_KEY
 from rlrecord.interchange.arrays import converting
 from rlrecord.interchange.files import SourceFile
 from rlrecord.interchange.hdf5 import open_hdf5
@@ -95,7 +96,7 @@ class MinariFolder:
         metadata = self._metadata
         run = {key: metadata[key] for key in conventions.SHARED_KEYS if metadata.get(key) is not None}
         left_out = (*conventions.SHARED_KEYS, *conventions.STORAGE_KEYS)
-        run[conventions.RUN_KEY] = {key: value for key, value in metadata.items() if key not in left_out}
+        run[MINARI_KEY] = {key: value for key, value in metadata.items() if key not in left_out}
         with converting(f"the env_spec of {self.name}"):
             match json.loads(str(run.get("env_spec", "null"))):
                 case {"id": str(env_id)}:

@@ -11,16 +11,17 @@ import numpy as np
 from rlrecord.building.tasks import OnAdvance
 from rlrecord.common.trees import map_tree
 from rlrecord.format.batch import DEFAULT_POLICY, Batch, Part
-from rlrecord.format.leaves import HAS_NEW_OBS
+from rlrecord.format.leaves import EPISODE_METADATA, HAS_NEW_OBS
 from rlrecord.interchange.arrays import AS_IN_THE_ENV, as_flags, converting, one_per_step
 from rlrecord.interchange.files import SourceFile, open_file
 from rlrecord.interchange.hdf5 import member, open_hdf5
-from rlrecord.interchange.minari_files.conventions import EPISODE_METADATA, EPISODE_PREFIX, IDENTITY_KEY
+from rlrecord.interchange.minari_files.conventions import EPISODE_PREFIX, IDENTITY_KEY
 from rlrecord.interchange.minari_files.exported_infos import info_columns
 from rlrecord.interchange.minari_files.stored_episodes import EpisodeBlock, Hdf5Episode, table_blocks
 from rlrecord.interchange.minari_files.values import SpaceDecoder
 from rlrecord.interchange.protocols import ConversionTask
 from rlrecord.interchange.rllib_files.limits import BadRecord, Budget
+from rlrecord.recording.rows import HAS_RESET_SEED, RESET_SEED
 from rlrecord.spaces.documents import space_to_json
 from rlrecord.storage.files.location import Location
 
@@ -118,8 +119,8 @@ def _columns(
         "rewards": rewards,
         "terminateds": as_flags("terminations", stored["terminations"]),
         "truncateds": as_flags("truncations", stored["truncations"]),
-        "reset_seed": np.full(rows, seed if has_seed else 0, np.uint64),
-        "has_reset_seed": np.full(rows, has_seed),
+        RESET_SEED: np.full(rows, seed if has_seed else 0, np.uint64),
+        HAS_RESET_SEED: np.full(rows, has_seed),
     }
     # Some releases wrote the text "None" for a reset without a seed.
     known = ("id", "total_steps", "seed") if has_seed or str(seed) == "None" else ("id", "total_steps")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlrecord.common.trees import map_tree, tree_leaves
-from rlrecord.dataset.trajectories.episodes import Trajectory
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.format.layout import dotted
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlrecord.dataset.described import lacks_rows
 from rlrecord.dataset.scan import RUN_COLUMN, Scan
-from rlrecord.dataset.trajectories.episodes import Trajectory
+from rlrecord.dataset.trajectories.trajectory import Trajectory
 from rlrecord.errors import BatchError, ConfigError, QueryError
 from rlrecord.format.codecs.base import LeafBuffers
 from rlrecord.format.columns import Column, columns_of

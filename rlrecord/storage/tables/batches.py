@@ -65,7 +65,7 @@ class TableSplitter:
     def _by_dataset(self, group: TableGroup, run: dict[str, Any]) -> Iterator[tuple[str | None, TableGroup]]:
         """The rows that keep the `run` that they are described with, and those that need a dataset of their own.
 
-        StepRange of different datasets never share an episode, so that keeps equal ids apart without changing them.
+        Steps of different datasets never share an episode, so that keeps equal ids apart without changing them.
         """
         source, context = group.provenance.run, group.context
         origin = ORIGINS.get(str(source.get("source")), Origin())

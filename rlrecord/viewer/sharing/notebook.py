@@ -5,7 +5,7 @@ import re
 
 from rlrecord.common.text import show_bytes
 from rlrecord.dataset.dataset import Dataset
-from rlrecord.dataset.trajectories.episodes import ScanLink
+from rlrecord.dataset.trajectories.trajectory import ScanLink
 from rlrecord.errors import RLRecordError
 from rlrecord.viewer.routes import Routes
 from rlrecord.viewer.sharing.embedding import address_of, bytes_in_page, embedded, page_with
