@@ -168,8 +168,8 @@ class Describer:
         self._refuse_contradiction(str(part.policy_id), {"transforms": {"normalized_actions": True}})
         if "action_space" in source and is_rescaled(source["action_space"]):
             self.warn(
-                f"The actions of the policy {part.policy_id!r} look like normalised ones from a dataset, but are not "
-                "as batches() gave them, so the new files cannot state their units. Write each batch with the "
+                f"The actions of the policy {part.policy_id!r} look like normalised ones from batches(), but were "
+                "copied, joined or changed, so the new files cannot state their units. Write each batch with the "
                 "actions that batches() gave it, or write the dataset's env_actions() to a writer with an action_space."
             )
 

@@ -85,17 +85,8 @@ def remember(batch: Batch, of_episode: Any = None) -> None:
                 handout.description, handout.policy = description, policy
                 handout.place, handout.checksum = (path, len(leaves)), _checksum(rows)
                 _handouts[handout.key] = handout
-        note_if_normalized(part, policy)
-
-
-def note_if_normalized(part: Part, policy: Mapping[str, Any]) -> None:
-    """Note rows that were read, if their actions are normalised, so that `normalized_source_of` knows those again."""
-    if (policy.get("transforms") or {}).get("normalized_actions") and (numbers := _action_numbers(part)) is not None:
-        if len(_openings) >= _MOST_OPENINGS:  # The earliest stay, since a whole dataset that is joined begins there.
-            for key in list(_openings)[_MOST_OPENINGS // 4 : -_MOST_OPENINGS // 4]:
-                _openings.pop(key, None)
-        _openings[numbers[:_OPENING_SIZE].tobytes()] = policy
-        _latest_actions[str(part.policy_id)] = numbers, policy
+        if (transforms := policy.get("transforms")) and transforms.get("normalized_actions"):
+            _note_normalized(part, policy)
 
 
 def facts_about(policy: Mapping[str, Any], column: str) -> dict[str, Any]:
@@ -197,3 +188,12 @@ def _action_numbers(part: Part) -> Array | None:
         if rows.dtype.kind == "f":
             return rows.reshape(-1)[:_MOST_NUMBERS].copy() if rows.flags.c_contiguous else rows.flat[:_MOST_NUMBERS]
     return None
+
+
+def _note_normalized(part: Part, policy: Mapping[str, Any]) -> None:
+    if (numbers := _action_numbers(part)) is not None:
+        if len(_openings) >= _MOST_OPENINGS:  # The earliest stay, since a whole dataset that is joined begins there.
+            for key in list(_openings)[_MOST_OPENINGS // 4 : -_MOST_OPENINGS // 4]:
+                _openings.pop(key, None)
+        _openings[numbers[:_OPENING_SIZE].tobytes()] = policy
+        _latest_actions[str(part.policy_id)] = numbers, policy

@@ -198,5 +198,32 @@ for _ in range(6):  # The signal comes at another moment each time.
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(work, [sys.argv[1]] * 4)
 """
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
     assert len(rlrecord.open(tmp_path)) == 6 * 4 * 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("obstacle", ["another thread gets the signal", "the exit is swallowed"])
+def test_a_worker_ends_on_sigterm_whatever_happens(tmp_path, obstacle):
+    script = """
+import contextlib, multiprocessing, signal, sys, threading, time, gymnasium, rlrecord
+from rlrecord.recording.envs import sigterm
+def work(path, obstacle):
+    env = rlrecord.record_env(gymnasium.make("Pendulum-v1"), path)
+    env.reset(seed=0)
+    env.step([0.0])
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()
+    if "swallowed" in obstacle:
+        sigterm.GRACE_S = 2
+        with contextlib.suppress(SystemExit):
+            threading.Event().wait()
+    threading.Event().wait()
+worker = multiprocessing.get_context("fork").Process(target=work, args=sys.argv[1:], daemon=True)
+worker.start()
+worker.join(20)
+worker.kill()
+print(worker.exitcode)
+"""
+    result = subprocess.run([sys.executable, "-c", script, tmp_path, obstacle], capture_output=True, text=True)
+    assert result.stdout == "143\n", result.stderr
+    assert len(rlrecord.open(tmp_path)) == 1

@@ -200,6 +200,7 @@ def test_n_step_rows_have_the_frames_of_their_observations(run, log):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Few episodes carry the weight")
 @both_stacks
 def test_cartpole_scaled_down_is_replayed_without_its_frames(stack, run, monkeypatch):
     monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")

@@ -95,6 +95,8 @@ def watch(module, method):
 
 @pytest.mark.parametrize(("script", "agents"), SCRIPTS)
 def test_an_example_is_recorded_cloned_and_evaluated(tmp_path, monkeypatch, script, agents):
+    if script == "connectors.frame_stacking":
+        pytest.importorskip("ale_py", reason="It plays Atari, which the extra `bench` installs")
     teacher = config_of(script, agents, monkeypatch)
     student = student_of(teacher.copy()).offline_data(input_=rlrecord.input_from(tmp_path))
     teacher.env_runners(num_env_runners=0, num_envs_per_env_runner=2).debugging(seed=0)

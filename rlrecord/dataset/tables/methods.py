@@ -7,9 +7,7 @@ import pyarrow as pa
 from rlrecord.common.arguments import ColumnNames, whole_number
 from rlrecord.common.arrays import Array
 from rlrecord.errors import QueryError
-from rlrecord.format.batch import Part
 from rlrecord.format.decode import nest
-from rlrecord.storage.handouts import note_if_normalized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -63,11 +61,7 @@ def to_numpy(self: "Dataset", columns: ColumnNames = None, *, order: "Order" = "
 
     names = self._scan.resolve(self._checked(columns), with_run=True)
     arrays = read_arrays(self._scan, names, order, are_named=columns is not None)
-    nested = nest(arrays, tables.common_columns(self._scan, names))
-    footers = [source.footer for source in self._scan.sources]
-    if footers and all(footer.transforms.get("normalized_actions") for footer in footers):
-        note_if_normalized(Part(nested, footers[0].policy_id), footers[0].policy)
-    return nested
+    return nest(arrays, tables.common_columns(self._scan, names))
 
 
 def to_pandas(self: "Dataset", columns: ColumnNames = None, *, order: "Order" = "written") -> "pd.DataFrame":

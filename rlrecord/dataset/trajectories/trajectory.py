@@ -20,10 +20,9 @@ from rlrecord.dataset.tables.handing_out import hand_out_steps, with_tokens
 from rlrecord.dataset.trajectories.index import kept_index
 from rlrecord.dataset.trajectories.unfinished import Files
 from rlrecord.errors import QueryError
-from rlrecord.format.batch import Id, Part
+from rlrecord.format.batch import Id
 from rlrecord.format.columns import Column
 from rlrecord.format.layout import dotted
-from rlrecord.storage.handouts import note_if_normalized
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -260,6 +259,4 @@ def make_trajectory(
     object.__setattr__(trajectory, "_files", files)
     object.__setattr__(trajectory, "_stored", stored)
     object.__setattr__(trajectory, "_link", link)
-    if files and (file := files[0][0]).transforms.get("normalized_actions"):
-        note_if_normalized(Part(steps, file.policy_id), file.policy)
     return trajectory

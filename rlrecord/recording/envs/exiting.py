@@ -2,14 +2,10 @@
 
 import contextlib
 import logging
-import multiprocessing
-import signal
-import sys
 import threading
-import traceback
-from types import FrameType
 
 from rlrecord.common.forks import after_fork
+from rlrecord.recording.envs.sigterm import exit_on_sigterm
 from rlrecord.recording.recorder import Recorder
 from rlrecord.storage.journal.sealer import finish_at_exit
 
@@ -18,15 +14,12 @@ logger = logging.getLogger("rlrecord")
 _unclosed: set[Recorder] = set()
 #: For each of those, the thread that steps its env.
 _threads: dict[Recorder, threading.Thread] = {}
-#: Those that came while the process was exiting. They take effect once the recordings are finished.
-_waiting_signals: list[int] = []
 
 
 def close_at_exit(recorder: Recorder) -> None:
     """Keep a recorder until the process ends or `forget` is called. The caller is the thread that steps its env."""
-    is_in_worker = multiprocessing.current_process().daemon and threading.current_thread() is threading.main_thread()
-    if is_in_worker and recorder not in _unclosed and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _exit)
+    if recorder not in _unclosed:
+        exit_on_sigterm()
     _unclosed.add(recorder)
     _threads[recorder] = threading.current_thread()
 
@@ -34,18 +27,6 @@ def close_at_exit(recorder: Recorder) -> None:
 def forget(recorder: Recorder) -> None:
     _unclosed.discard(recorder)
     _threads.pop(recorder, None)
-
-
-def _exit(signal_number: int, frame: FrameType | None) -> None:
-    """A program that exits without closing its vector env ends the workers by SIGTERM, which would run no hook.
-
-    A pool sends it to workers that are exiting already. Raising then would cut the hook short, so the signal waits.
-    """
-    signal.signal(signal_number, signal.SIG_DFL)
-    work = type(multiprocessing.current_process()).run.__code__
-    if any(caller.f_code is work for caller, _ in traceback.walk_stack(frame)):
-        sys.exit(128 + signal_number)
-    _waiting_signals.append(signal_number)
 
 
 def _close_before_threads_end() -> None:
@@ -56,10 +37,6 @@ def _close_before_threads_end() -> None:
                 recorder.close()
             except Exception:  # Raised here, it would keep the writers' own hook from running.
                 logger.exception("An env's recording could not be finished at exit.")
-    if signal.getsignal(signal.SIGTERM) is _exit:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    for signal_number in _waiting_signals:
-        signal.raise_signal(signal_number)
 
 
 # Hooks run in the reverse order of these calls, and so before those of the writers.

@@ -222,11 +222,3 @@ def test_an_edit_of_any_one_feature_is_noticed(tmp_path, feature):
     frame = rlrecord.open(tmp_path / "a").to_pandas()
     with pytest.warns(RLRecordWarning, match="'obs' .* not as they were read"):
         written(tmp_path / "b", frame.assign(obs=list(obs * (np.arange(17) != feature))))
-
-
-@pytest.mark.parametrize(("seed", "read"), [(71, lambda data: data.to_numpy()), (72, lambda data: data.episode(1))])
-def test_normalised_actions_that_are_copied_as_arrays_are_noticed(tmp_path, seed, read):
-    record(tmp_path / "a", seed=seed)
-    actions = read(rlrecord.open(tmp_path / "a"))["actions"]
-    with pytest.warns(RLRecordWarning, match="look like normalised ones"), rlrecord.Writer(tmp_path / "b") as writer:
-        writer.write({"actions": actions})
