@@ -53,8 +53,12 @@ class _SigtermHandler:
         if any(caller.f_code is work for caller, _ in traceback.walk_stack(frame)):
             sys.exit(_EXIT_CODE)
 
+    def _is_installed(self) -> bool:
+        """The program may have put a handler of its own in its place."""
+        return signal.getsignal(signal.SIGTERM) is self
+
     def _see_to_the_end(self) -> None:
-        while os.read(self._reader, 1)[0] != signal.SIGTERM or signal.getsignal(signal.SIGTERM) is not self:
+        while os.read(self._reader, 1)[0] != signal.SIGTERM or not self._is_installed():
             pass
         main_thread, deadline = threading.main_thread().ident, time.monotonic() + GRACE_S
         assert main_thread is not None
